@@ -1,0 +1,120 @@
+"""Tensors in the host program: their sizes, reshapes, and elementwise maps."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import linalg, tensor
+
+from compiler_plugin.ir import ops
+from compiler_plugin.ir.values import Int, Val, as_val
+
+
+def static_shape(value: ir.Value) -> list[int | None]:
+    """Each dimension's size, or `None` where it is dynamic. A scalar has no dimensions."""
+    if not isinstance(value.type, ir.RankedTensorType):
+        return []
+    return [None if size < 0 else size for size in value.type.shape]
+
+
+def tensor_type(shape: Sequence[Int], element: ir.Type) -> ir.Type:
+    dynamic = ir.ShapedType.get_dynamic_size()
+    return ir.RankedTensorType.get(
+        [each if isinstance(each, int) else dynamic for each in shape], element
+    )
+
+
+def dynamic_sizes(shape: Sequence[Int]) -> list[ir.Value]:
+    return [each.raw for each in shape if isinstance(each, Val)]
+
+
+def shape_of(value: ir.Value) -> list[Int]:
+    return [size_of(value, dimension) for dimension in range(len(static_shape(value)))]
+
+
+def size_of(value: ir.Value, dimension: int) -> Int:
+    """One dimension's size, taken from what defines it, so as not to keep `value` alive."""
+    shape = static_shape(value)
+    if (size := shape[dimension]) is not None:
+        return size
+    op = ops.producer(value)
+    if op is not None and op.name == "linalg.generic":
+        return size_of(op.opview.outputs[value.result_number], dimension)
+    if op is not None and op.name in ("tensor.empty", "tensor.expand_shape", "flow.tensor.reshape"):
+        # Each of these ends its operands with the result's dynamic sizes.
+        return Val(op.operands[len(op.operands) - shape[dimension:].count(None)])
+    if op is not None and op.name == "tensor.collapse_shape":
+        group = op.attributes["reassociation"][dimension]
+        return product([size_of(op.operands[0], each.value) for each in group])
+    return Val(tensor.dim(value, as_val(dimension, "index").raw))
+
+
+def product(sizes: Sequence[Int]) -> Int:
+    total: Int = math.prod(each for each in sizes if isinstance(each, int))
+    for each in sizes:
+        if isinstance(each, Val):
+            total = each * total
+    return total
+
+
+def reshape(value: ir.Value, shape: Sequence[Int]) -> ir.Value:
+    """The same elements in the same order, under another shape."""
+    type = tensor_type(shape, value.type.element_type)
+    if type == value.type:
+        return value
+    groups = [value], dynamic_sizes(shape_of(value)), dynamic_sizes(shape)
+    operands = [each for group in groups for each in group]
+    sizes = ops.segments(*groups)
+    return ops.create("flow.tensor.reshape", operands, [type], operandSegmentSizes=sizes).result
+
+
+def empty(shape: Sequence[Int], element: ir.Type) -> ir.Value:
+    return ops.create("tensor.empty", dynamic_sizes(shape), [tensor_type(shape, element)]).result
+
+
+def zeros(shape: Sequence[Int], element: ir.Type) -> ir.Value:
+    return linalg.fill(as_val(0, str(element)).raw, outs=[empty(shape, element)])
+
+
+def pad_with_zeros(value: ir.Value, shape: Sequence[Int]) -> ir.Value:
+    """`value` in the leading corner of a tensor of zeros."""
+    old = shape_of(value)
+    return tensor.insert_slice(
+        value,
+        zeros(shape, value.type.element_type),
+        offsets=[],
+        sizes=dynamic_sizes(old),
+        strides=[],
+        static_offsets=[0] * len(old),
+        static_sizes=value.type.shape,
+        static_strides=[1] * len(old),
+    )
+
+
+def barrier(value: ir.Value) -> ir.Value:
+    """`value`, which IREE must now write to memory instead of recomputing it in each consumer."""
+    sizes = dynamic_sizes(shape_of(value))
+    hidden = ops.create("util.optimization_barrier", [value], [value.type]).result
+    return ops.create("flow.tensor.tie_shape", [hidden, *sizes], [value.type]).result
+
+
+def elementwise(
+    inputs: Sequence[tuple[ir.Value, ir.AffineMap]],
+    outputs: Sequence[tuple[ir.Value, ir.AffineMap]],
+    compute: Callable[[list[Val]], Sequence[Val]],
+) -> list[ir.Value]:
+    """An all-parallel `linalg.generic` over tensors and their indexing maps."""
+    tensors, maps = zip(*inputs, *outputs, strict=True)
+    op = ops.create(
+        "linalg.generic",
+        tensors,
+        [each.type for each, _ in outputs],
+        regions=1,
+        indexing_maps=maps,
+        iterator_types=[ir.Attribute.parse("#linalg.iterator_type<parallel>")] * maps[0].n_dims,
+        operandSegmentSizes=ops.segments(inputs, outputs),
+    )
+    with ops.inside(op.regions[0], *(ops.element_of(each.type) for each in tensors)) as elements:
+        results = compute([Val(each) for each in elements[: len(inputs)]])
+        ops.create("linalg.yield", [each.raw for each in results])
+    return list(op.results)

@@ -1,0 +1,24 @@
+"""Everything besides the program that decides what the compiler produces."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from compiler_plugin.planning.config import KernelConfig
+from compiler_plugin.targets import Target
+
+Accumulate = Literal["precise", "fast"]
+
+
+@dataclass(frozen=True)
+class Options:
+    """Each pass takes the fields that it names. The `repr` is part of the compile cache's key."""
+
+    target: Target
+    accumulate: Accumulate = "precise"
+    #: Choose only kernels in which a row's result does not depend on M.
+    batch_invariant: bool = False
+    #: Use this kernel for every matmul, in place of the cost model's choice.
+    config: KernelConfig | None = None
+    #: Measured winners, by `Problem.key`.
+    tuned: Mapping[str, KernelConfig] = field(default_factory=dict)

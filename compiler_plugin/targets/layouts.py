@@ -1,0 +1,71 @@
+"""Which element of a matrix each register of each lane holds."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+Offset = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class LaneLayout:
+    """A matrix spread over lanes. Each bit of the lane and register numbers adds an offset.
+
+    With lane bits (0,2) (0,4) (1,0).. and register bits (0,1) (8,0), as in `mma.sync`:
+
+                 column 0 1 2 3 4 5 6 7
+        row 0    lane   0 0 1 1 2 2 3 3     registers 0 1
+        row 1           4 4 5 5 6 6 7 7
+        ...
+        row 8           0 0 1 1 2 2 3 3     registers 2 3
+    """
+
+    lane_bits: tuple[Offset, ...]
+    register_bits: tuple[Offset, ...]
+
+    def __post_init__(self) -> None:
+        for axis, extent in enumerate(self.shape):
+            steps = sorted(bit[axis] for bit in self.lane_bits + self.register_bits if bit[axis])
+            if steps != [1 << i for i in range(extent.bit_length() - 1)]:
+                raise ValueError(f"{self} does not hold every element exactly once")
+
+    @cached_property
+    def shape(self) -> Offset:
+        rows, columns = _combine(self.lane_bits + self.register_bits, -1)
+        return rows + 1, columns + 1
+
+    @property
+    def lanes(self) -> int:
+        return 1 << len(self.lane_bits)
+
+    @cached_property
+    def registers(self) -> tuple[Offset, ...]:
+        """Each register's offset from the lane's first element."""
+        bits = self.register_bits
+        return tuple(_combine(bits, number) for number in range(1 << len(bits)))
+
+    def run(self, axis: int) -> int:
+        """How many consecutive registers hold neighbours along `axis`."""
+        length = 1
+        for bit in self.register_bits:
+            if bit[axis] != length:
+                break
+            length *= 2
+        return length
+
+    def transposed(self) -> "LaneLayout":
+        return LaneLayout(
+            tuple((column, row) for row, column in self.lane_bits),
+            tuple((column, row) for row, column in self.register_bits),
+        )
+
+
+def _combine(bits: tuple[Offset, ...], number: int) -> Offset:
+    chosen = [bit for position, bit in enumerate(bits) if number >> position & 1]
+    return sum(row for row, _ in chosen), sum(column for _, column in chosen)
+
+
+#: A warp's 16x8 accumulator.
+MMA_SYNC_16X8 = LaneLayout(((0, 2), (0, 4), (1, 0), (2, 0), (4, 0)), ((0, 1), (8, 0)))
+
+#: Eight columns of a warpgroup's accumulator: four warps' 16x8, one above the other.
+WGMMA_64X8 = LaneLayout((*MMA_SYNC_16X8.lane_bits, (16, 0), (32, 0)), MMA_SYNC_16X8.register_bits)
