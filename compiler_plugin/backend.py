@@ -1,0 +1,26 @@
+"""Stock `iree-compile`, which takes the lowered module to a .vmfb."""
+
+import re
+import subprocess
+
+from iree.compiler.tools import binaries
+
+from compiler_plugin.errors import CompileError
+
+
+def iree_compile(module: bytes, *flags: str) -> bytes:
+    """Run `iree-compile` in a process of its own, so that a crash in LLVM is only an error here."""
+    command = [
+        binaries.find_tool("iree-compile"),
+        "-",
+        "--mlir-print-op-on-diagnostic=false",
+        *flags,
+    ]
+    finished = subprocess.run(command, input=module, capture_output=True, check=False)
+    if finished.returncode == 0:
+        return finished.stdout
+    output = finished.stderr.decode(errors="replace")
+    if found := re.search(r"^(?:(.*:\d+:\d+)|.*?): error: (.*)", output, re.MULTILINE):
+        raise CompileError(f"IREE cannot compile this: {found[2]}", found[1])
+    detail = next((line for line in output.splitlines() if line.strip()), "it gave no message")
+    raise CompileError(f"iree-compile failed with status {finished.returncode}: {detail}")

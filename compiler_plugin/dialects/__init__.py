@@ -1,0 +1,1 @@
+"""The fp8 ops: builders, typed views and verifiers."""

@@ -1,0 +1,64 @@
+"""Expressions over M, N and K as ordinary linalg, for IREE to compile."""
+
+from collections.abc import Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import linalg, tensor
+
+from compiler_plugin.dialects.scaled_matmul import ScaledMatmul, affine_map
+from compiler_plugin.ir import expressions, ops, tensors
+from compiler_plugin.ir.expressions import Expr, Load, Position
+from compiler_plugin.ir.values import Int, Val, as_val
+from compiler_plugin.planning.problem import Dim, Indexing
+
+
+def evaluate(
+    outputs: Sequence[tuple[Expr, Indexing]], domain: Indexing, shape: Sequence[Int]
+) -> list[ir.Value]:
+    """A tensor for each expression, computed over `domain`, whose sizes are `shape`."""
+    axes = [dim.axis for dim in domain]
+    roots = [expr for expr, _ in outputs]
+    # IREE tiles floordiv indexing maps wrongly, so coarser blocks are gathered instead.
+    mapped = [read for read in expressions.loads(roots) if set(read.index) <= set(domain)]
+    mapped = [read for read in mapped if isinstance(read.source.type, ir.RankedTensorType)]
+
+    def map_of(indexing: Indexing) -> ir.AffineMap:
+        return affine_map(tuple(Dim(dim.axis) for dim in indexing), axes)
+
+    def position(dim: Dim) -> Val:
+        loop = axes.index(dim.axis)
+        return Val(linalg.index(loop)) // (dim.block // domain[loop].block)
+
+    def compute(elements: list[Val]) -> list[Val]:
+        def leaf(node: Expr) -> Val:
+            if isinstance(node, Position):
+                return position(Dim(node.where))
+            assert isinstance(node, Load)
+            if node in mapped:
+                value = elements[mapped.index(node)]
+            elif node.index:
+                value = Val(tensor.extract(node.source, [position(dim).raw for dim in node.index]))
+            else:
+                value = Val(node.source)
+            return value.bitcast(str(node.type))
+
+        return expressions.build(roots, leaf)
+
+    def destination(expr: Expr, indexing: Indexing) -> tuple[ir.Value, ir.AffineMap]:
+        sizes = [shape[domain.index(dim)] for dim in indexing]
+        return tensors.empty(sizes, expr.type), map_of(indexing)
+
+    inputs = [(read.source, map_of(read.index)) for read in mapped]
+    return tensors.elementwise(inputs, [destination(*each) for each in outputs], compute)
+
+
+def check_sizes(matmul: ScaledMatmul, op: ir.Operation) -> None:
+    """Make the program fail with a message if its dynamic sizes do not agree."""
+    where = ops.describe_location(op.location) or "a matmul"
+    for read in matmul.operands:
+        actual, expected = tensors.shape_of(read.source), matmul.shape(read.index)
+        for dim, have, want in zip(read.index, actual, expected, strict=True):
+            if isinstance(have, Val) or isinstance(want, Val):
+                agree = as_val(have, "index").equals(as_val(want, "index"))
+                message = f"{where}: the size of {read.source.type} along {dim.axis.upper()}"
+                ops.create("cf.assert", [agree.raw], msg=f"{message} does not match the matmul's")

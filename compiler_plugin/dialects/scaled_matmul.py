@@ -1,0 +1,335 @@
+"""`fp8.scaled_matmul`: what to compute, never how. docs/fp8-ops.md gives its written form.
+
+Passes read the op into a `ScaledMatmul`, change that value, and build it back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from iree.compiler import ir
+
+from compiler_plugin.errors import CompileError
+from compiler_plugin.formats import ELEMENT_BYTES, FLOAT8
+from compiler_plugin.ir import expressions, ops, tensors
+from compiler_plugin.ir.expressions import Accumulator, Apply, Expr, Load, Position
+from compiler_plugin.ir.values import Int, Val, apply, ceil_div
+from compiler_plugin.planning import problem
+from compiler_plugin.planning.config import KernelConfig, Variant
+from compiler_plugin.planning.problem import AXES, Dim, Indexing, Problem, TensorSpec
+
+NAME = "fp8.scaled_matmul"
+
+_OPERAND_FORMATS = (*FLOAT8, "f16", "bf16")
+_FREE_OPS = ("arith.constant", "arith.bitcast")
+_SLOW_OP_COST = 12
+
+
+def load(source: ir.Value, indexing: Indexing, element: ir.Type | None = None) -> Load:
+    """A tensor as the op indexes it. `element` gives the bytes of an i8 tensor another type."""
+    return Load(ops.element_of(source.type) if element is None else element, source, indexing)
+
+
+@dataclass(frozen=True)
+class Operand:
+    data: Load
+    #: In f32. Any block shape: it is given by the indexing.
+    scale: Load | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    #: Its leaves are the `Accumulator`, `Load`s indexed by M and N, and the `Position` of either.
+    value: Expr
+    indexing: Indexing = problem.MN
+
+
+@dataclass(frozen=True)
+class ScaledMatmul:
+    lhs: Operand
+    rhs: Operand
+    results: tuple[Result, ...]
+    accumulate: str = "precise"
+    #: What `select` chose. At run time the first kernel that applies is used.
+    kernels: tuple[Variant, ...] = ()
+    #: What was done to the operands on the way here that costs time, for the user to hear about.
+    notes: tuple[str, ...] = ()
+
+    @property
+    def epilogue(self) -> list[Expr]:
+        return [result.value for result in self.results]
+
+    @property
+    def inputs(self) -> list[Load]:
+        return expressions.loads(self.epilogue)
+
+    @property
+    def operands(self) -> list[Load]:
+        """Everything that the op reads, in its written order."""
+        scales = [each for each in (self.lhs.scale, self.rhs.scale) if each]
+        return [self.lhs.data, self.rhs.data, *scales, *self.inputs]
+
+    def _dimension(self, axis: str) -> tuple[ir.Value, int]:
+        """An operand dimension that spans `axis`; a static one, if there is one."""
+        spans = [
+            (data.source, data.index.index(Dim(axis)))
+            for data in (self.lhs.data, self.rhs.data)
+            if Dim(axis) in data.index
+        ]
+        return min(spans, key=lambda span: tensors.static_shape(span[0])[span[1]] is None)
+
+    def static_size(self, axis: str) -> int | None:
+        source, dimension = self._dimension(axis)
+        return tensors.static_shape(source)[dimension]
+
+    def size(self, axis: str) -> Int:
+        return tensors.size_of(*self._dimension(axis))
+
+    def shape(self, indexing: Indexing) -> list[Int]:
+        """The shape of a tensor that is indexed so."""
+        return [ceil_div(self.size(dim.axis), dim.block) for dim in indexing]
+
+    def with_epilogue(self, values: Sequence[Expr]) -> ScaledMatmul:
+        pairs = zip(self.results, values, strict=True)
+        return replace(self, results=tuple(Result(value, old.indexing) for old, value in pairs))
+
+    def transposed(self) -> ScaledMatmul:
+        """The same results, with the operands, and so M and N, exchanged."""
+
+        def flip(read: Load) -> Load:
+            return replace(read, index=problem.transpose(read.index))
+
+        def flip_leaf(node: Expr) -> Expr:
+            if isinstance(node, Position):
+                return replace(node, where=problem.OTHER_AXIS[node.where])
+            return flip(node) if isinstance(node, Load) else node
+
+        lhs, rhs = (Operand(flip(o.data), o.scale and flip(o.scale)) for o in (self.rhs, self.lhs))
+        values = expressions.rewrite(self.epilogue, flip_leaf)
+        indexings = [problem.transpose(result.indexing) for result in self.results]
+        return replace(self, lhs=lhs, rhs=rhs, results=tuple(map(Result, values, indexings)))
+
+    @property
+    def problem(self) -> Problem:
+        def spec(read: Load) -> TensorSpec:
+            return TensorSpec(str(read.type), read.index)
+
+        names = [each.name for each in expressions.nodes(self.epilogue) if isinstance(each, Apply)]
+        slow = [name for name in names if name.startswith(("math.", "arith.div"))]
+        return Problem(
+            m=self.static_size("m"),
+            n=self.static_size("n"),
+            k=self.static_size("k"),
+            lhs=spec(self.lhs.data),
+            rhs=spec(self.rhs.data),
+            lhs_scale=spec(self.lhs.scale) if self.lhs.scale else None,
+            rhs_scale=spec(self.rhs.scale) if self.rhs.scale else None,
+            inputs=tuple(map(spec, self.inputs)),
+            results=tuple(TensorSpec(str(r.value.type), r.indexing) for r in self.results),
+            precise=self.accumulate == "precise",
+            epilogue_cost=sum(name not in _FREE_OPS for name in names) + _SLOW_OP_COST * len(slow),
+        )
+
+    def result_types(self) -> list[ir.Type]:
+        dynamic = ir.ShapedType.get_dynamic_size()
+        sizes = {axis: self.static_size(axis) for axis in "mn"}
+        shapes = [[sizes[dim.axis] for dim in result.indexing] for result in self.results]
+        return [
+            ir.RankedTensorType.get([dynamic if n is None else n for n in shape], result.value.type)
+            for shape, result in zip(shapes, self.results, strict=True)
+        ]
+
+    def build(self) -> ir.Operation:
+        def describe(operand: Operand) -> dict[str, object]:
+            scale = {"scale": affine_map(operand.scale.index)} if operand.scale else {}
+            return {"format": operand.data.type, "map": affine_map(operand.data.index), **scale}
+
+        inputs = self.inputs
+        optional = {"kernels": list(map(_describe_variant, self.kernels)), "notes": self.notes}
+        op = ops.create(
+            NAME,
+            [each.source for each in self.operands],
+            self.result_types(),
+            # MLIR's inliner crashes on an unregistered op with exactly one region.
+            regions=2,
+            lhs=describe(self.lhs),
+            rhs=describe(self.rhs),
+            input_maps=[affine_map(each.index) for each in inputs],
+            result_maps=[affine_map(each.indexing) for each in self.results],
+            accumulate=self.accumulate,
+            **{name: value for name, value in optional.items() if value},
+        )
+        leaves = [accumulator(), *inputs]
+        with ops.inside(op.regions[0], *(each.type for each in leaves)) as arguments:
+            bound = dict(zip(leaves, map(Val, arguments), strict=True))
+
+            def leaf(node: Expr) -> Val:
+                if isinstance(node, Position):
+                    return apply("fp8.index", type=node.type, axis=node.where)
+                return bound[node]
+
+            ops.create("fp8.yield", [each.raw for each in expressions.build(self.epilogue, leaf)])
+        return op
+
+    @staticmethod
+    def read(op: ir.Operation) -> ScaledMatmul:
+        """The op as a value. This is also its verifier."""
+        try:
+            matmul = _read(op)
+            _verify_shapes(matmul, op)
+        except CompileError as error:
+            raise ops.error_at(op, f"{NAME}: {error}") from None
+        return matmul
+
+
+def accumulator() -> Expr:
+    return Accumulator(ops.type_named("f32"))
+
+
+def affine_map(indexing: Indexing, axes: Sequence[str] = AXES) -> ir.AffineMap:
+    dims = [ir.AffineDimExpr.get(axes.index(dim.axis)) for dim in indexing]
+    blocks = [
+        ir.AffineExpr.get_floor_div(d, dim.block) for d, dim in zip(dims, indexing, strict=True)
+    ]
+    return ir.AffineMap.get(len(axes), 0, blocks)
+
+
+def _require(condition: object, message: str) -> None:
+    if not condition:
+        raise CompileError(message)
+
+
+def _indexing(attribute: ir.Attribute, what: str, axes: str, whole: bool = False) -> Indexing:
+    """A map from (m, n, k). `whole` asks for each of `axes`, with no blocks."""
+    is_map = isinstance(attribute, ir.AffineMapAttr) and attribute.value.n_dims == len(AXES)
+    _require(is_map, f"{what} must be an affine map from (m, n, k)")
+    dims = []
+    for expr in attribute.value.results:
+        block = 1
+        if isinstance(expr, ir.AffineFloorDivExpr) and isinstance(expr.rhs, ir.AffineConstantExpr):
+            expr, block = expr.lhs, expr.rhs.value
+        plain = isinstance(expr, ir.AffineDimExpr) and block > 0
+        _require(plain, f"{what} may only use an axis, or an axis floordiv a block size")
+        dims.append(Dim(AXES[expr.position], block))
+    used = [dim.axis for dim in dims]
+    names = " and ".join(axes)
+    _require(len(set(used) & set(axes)) == len(used), f"{what} may only use {names}, once each")
+    _require(not whole or set(dims) == set(map(Dim, axes)), f"{what} must use all of {names}")
+    return tuple(dims)
+
+
+def _read(op: ir.Operation) -> ScaledMatmul:
+    attributes = ops.attributes_of(op)
+    sides = {name: attributes.get(name) for name in ("lhs", "rhs")}
+    for name, side in sides.items():
+        complete = isinstance(side, ir.DictAttr) and "format" in side and "map" in side
+        _require(complete, f"'{name}' must be a dictionary with a format and a map")
+    arrays = {
+        name: attributes.get(name, ir.ArrayAttr.get([]))
+        for name in ("input_maps", "result_maps", "kernels", "notes")
+    }
+    for name, array in arrays.items():
+        _require(isinstance(array, ir.ArrayAttr), f"'{name}' must be an array")
+    values = list(op.operands)
+    count = 2 + sum("scale" in side for side in sides.values() if side) + len(arrays["input_maps"])
+    _require(len(values) == count, f"its attributes describe {count} operands, not {len(values)}")
+
+    rest = iter(values[2:])
+    lhs = _read_operand("lhs", attributes["lhs"], "mk", values[0], rest)
+    rhs = _read_operand("rhs", attributes["rhs"], "nk", values[1], rest)
+    inputs = [load(next(rest), _indexing(m, "an input map", "mn")) for m in arrays["input_maps"]]
+    epilogue = _read_epilogue(op, [accumulator(), *inputs])
+    indexings = [_indexing(m, "a result map", "mn", whole=True) for m in arrays["result_maps"]]
+    agree = 0 < len(op.results) == len(indexings) == len(epilogue)
+    _require(agree, "it needs as many result maps and yielded values as results, and one at least")
+
+    accumulate = getattr(attributes.get("accumulate"), "value", "precise")
+    _require(accumulate in ("precise", "fast"), '\'accumulate\' must be "precise" or "fast"')
+    return ScaledMatmul(
+        lhs,
+        rhs,
+        tuple(map(Result, epilogue, indexings)),
+        accumulate,
+        tuple(map(_read_variant, arrays["kernels"])),
+        tuple(each.value for each in arrays["notes"] if isinstance(each, ir.StringAttr)),
+    )
+
+
+def _describe_variant(variant: Variant) -> dict[str, object]:
+    return {"config": str(variant.config), **({"m": variant.rows} if variant.rows else {})}
+
+
+def _read_variant(entry: ir.Attribute) -> Variant:
+    _require(isinstance(entry, ir.DictAttr) and "config" in entry, "each kernel needs a 'config'")
+    ranges = entry["m"] if "m" in entry else ()  # noqa: SIM401 (DictAttr has no `get`)
+    rows = tuple((first.value, last.value) for first, last in ranges)
+    return Variant(KernelConfig.parse(entry["config"].value), rows)
+
+
+def _read_operand(
+    name: str, side: ir.DictAttr, axes: str, source: ir.Value, rest: Iterator[ir.Value]
+) -> Operand:
+    format = str(side["format"])
+    formats = ", ".join(_OPERAND_FORMATS)
+    _require(format in _OPERAND_FORMATS, f"{name}.format must be one of {formats}")
+    stored = ops.element_name(source)
+    matches = stored == format or (stored == "i8" and format in FLOAT8)
+    _require(matches, f"{name} holds {stored}, which cannot be read as {format}")
+    indexing = _indexing(side["map"], f"{name}.map", axes, whole=True)
+    data = load(source, indexing, side["format"].value)
+    if "scale" not in side:
+        return Operand(data)
+    scale = load(next(rest), _indexing(side["scale"], f"{name}.scale", axes))
+    _require(str(scale.type) == "f32", f"{name}'s scale must hold f32, not {scale.type}")
+    block, multiple = problem.block_along(scale.index, "k") or 0, problem.SCALE_BLOCK_MULTIPLE
+    _require(
+        block % multiple == 0, f"{name}'s scale block along K must be a multiple of {multiple}"
+    )
+    return Operand(data, scale)
+
+
+def _read_epilogue(op: ir.Operation, leaves: list[Expr]) -> list[Expr]:
+    block_counts = [len(region.blocks) for region in op.regions]
+    _require(block_counts == [1, 0], "it takes an epilogue region, and then an empty one")
+    block = ops.body(op)
+    expected = [each.type for each in leaves]
+    names = ", ".join(map(str, expected))
+    _require(list(block.arguments.types) == expected, f"its epilogue must take ({names})")
+    known = dict(zip(block.arguments, leaves, strict=True))
+
+    def expression(value: ir.Value) -> Expr:
+        if value not in known:
+            # The canonicaliser moves constants out of regions.
+            constant = ops.producer(value, "arith.constant")
+            _require(constant, "its epilogue may only use its own arguments, and constants")
+            known[value] = Apply.of(constant, ())
+        return known[value]
+
+    inner = ops.children(block)
+    _require(inner and inner[-1].name == "fp8.yield", "its epilogue must end in fp8.yield")
+    for each in inner[:-1]:
+        if each.name == "fp8.index":
+            axis = getattr(ops.attributes_of(each).get("axis"), "value", None)
+            well_formed = axis in ("m", "n") and list(map(str, each.results.types)) == ["index"]
+            _require(well_formed, 'fp8.index takes axis = "m" or "n", and gives an index')
+            known[each.result] = Position(each.result.type, axis)
+        else:
+            _require(Apply.accepts(each), f"its epilogue may not use {each.name}")
+            known[each.result] = Apply.of(each, map(expression, each.operands))
+    return [expression(each) for each in inner[-1].operands]
+
+
+def _verify_shapes(matmul: ScaledMatmul, op: ir.Operation) -> None:
+    for read in matmul.operands:
+        rank = len(tensors.static_shape(read.source))
+        _require(rank == len(read.index), f"{read.source.type} does not have its map's rank")
+    for read in matmul.operands:
+        for actual, dim in zip(tensors.static_shape(read.source), read.index, strict=True):
+            size = matmul.static_size(dim.axis)
+            fits = actual is None or size is None or actual == ceil_div(size, dim.block)
+            _require(fits, f"{read.source.type} does not fit {dim.axis.upper()} = {size}")
+    for expr in (*matmul.inputs, *matmul.epilogue):
+        _require(str(expr.type) in ELEMENT_BYTES, f"it cannot load or store {expr.type}")
+    for expected, result in zip(matmul.result_types(), op.results, strict=True):
+        _require(expected == result.type, f"its result must be {expected}, not {result.type}")

@@ -1,0 +1,106 @@
+"""Runs the pipeline: parses a program, applies passes, and hands the result to `iree-compile`."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from iree.compiler import ir
+
+from compiler_plugin.abi import REFLECTION_KEY
+from compiler_plugin.backend import iree_compile
+from compiler_plugin.errors import CompileError
+from compiler_plugin.ir import ops
+from compiler_plugin.options import Options
+from compiler_plugin.passes.base import Pass
+from compiler_plugin.passes.describe import Describe, entry_points
+from compiler_plugin.pipeline import PIPELINE
+
+_BYTECODE_MAGIC = b"ML\xefR"
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+
+
+@contextmanager
+def _diagnostics_as_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ir.MLIRError as error:
+        first = next(iter(error.error_diagnostics), None)
+        if first is None:
+            raise CompileError(str(error)) from None
+        raise CompileError(
+            first.message, ops.describe_location(_named(first.location, name))
+        ) from None
+
+
+@contextmanager
+def parsed(source: bytes, name: str) -> Iterator[ir.Operation]:
+    """The module in `source`, text or bytecode, with its context current."""
+    with ir.Context() as context, ir.Location.unknown(), _diagnostics_as_errors(name):
+        context.allow_unregistered_dialects = True
+        context.enable_multithreading(False)
+        context.load_all_available_dialects()
+        if not source.startswith(_BYTECODE_MAGIC):
+            source = source.removeprefix(_BYTE_ORDER_MARK)
+        module = ir.Module.parse(source)
+        for op in ops.walk(module.operation):
+            op.location = _named(op.location, name)
+        yield module.operation
+
+
+def _named(location: ir.Location, name: str) -> ir.Location:
+    """The bindings' parser calls every file "-"."""
+    if location.typeid != ir.FileLineColLoc.static_typeid:
+        return location
+    position = ir.FileLineColLoc(location)
+    file = name if position.filename == "-" else position.filename
+    return ir.Location.file(file, position.start_line, position.start_col)
+
+
+def stages(stop_after: str | None = None) -> Sequence[type[Pass]]:
+    names = [stage.name for stage in PIPELINE]
+    if stop_after is not None and stop_after not in names:
+        raise CompileError(f"unknown stage '{stop_after}'; the stages are {', '.join(names)}")
+    return PIPELINE if stop_after is None else PIPELINE[: names.index(stop_after) + 1]
+
+
+def run_passes(module: ir.Operation, passes: Sequence[type[Pass]], options: Options) -> None:
+    for stage in passes:
+        stage.configured(options).run(module)
+        module.verify()
+
+
+def lower(source: bytes, name: str, options: Options, stop_after: str | None = None) -> str:
+    """The program as MLIR text, after the whole pipeline or after the stage `stop_after`."""
+    passes = stages(stop_after)
+    with parsed(source, name) as module:
+        run_passes(module, passes, options)
+        return str(module.get_asm())
+
+
+def describe(source: bytes, name: str, options: Options) -> dict[str, str]:
+    """The record that compiling would store for each public function."""
+    with parsed(source, name) as module:
+        run_passes(module, stages(Describe.name), options)
+        tables = {
+            op.attributes["sym_name"].value: op.attributes["iree.reflection"]
+            for op in entry_points(module)
+        }
+        return {function: table[REFLECTION_KEY].value for function, table in tables.items()}
+
+
+def compile(source: bytes, name: str, options: Options, dump_to: Path | None = None) -> bytes:
+    """The program as a .vmfb. `dump_to` receives the kernels' PTX or AMD assembly."""
+    with parsed(source, name) as module:
+        run_passes(module, PIPELINE, options)
+        lowered = to_bytecode(module)
+    flags = [
+        f"--iree-hal-dump-executable-{kind}-to={dump_to}" for kind in ("binaries", "intermediates")
+    ]
+    return iree_compile(lowered, *(flags if dump_to else ()))
+
+
+def to_bytecode(module: ir.Operation) -> bytes:
+    buffer = io.BytesIO()
+    module.write_bytecode(buffer)
+    return buffer.getvalue()

@@ -1,0 +1,1 @@
+"""The parts that the `tile` pass assembles into kernels."""

@@ -1,0 +1,77 @@
+"""What a kernel is given: sizes, and pointers to tensors in global memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
+from compiler_plugin.formats import FLOAT8
+from compiler_plugin.ir.expressions import Load
+from compiler_plugin.ir.memory import Pointer
+from compiler_plugin.ir.values import Int, Val, ceil_div, widened
+from compiler_plugin.planning.problem import TensorSpec
+
+#: A value for each of "m", "n" and "k", or for some of them. In a kernel these are 32 bits wide.
+Sizes = Mapping[str, Int]
+
+
+def storage_type(element: str) -> str:
+    """The type in which an element is loaded and stored."""
+    return "i8" if element in (*FLOAT8, "i1") else element
+
+
+@dataclass(frozen=True)
+class GlobalTensor:
+    start: Pointer
+    spec: TensorSpec
+    sizes: Sizes
+
+    def extent(self, dimension: int) -> Int:
+        dim = self.spec.indexing[dimension]
+        return ceil_div(self.sizes[dim.axis], dim.block)
+
+    @property
+    def row_bytes(self) -> Int:
+        return widened(self.extent(-1)) * self.spec.element_bytes
+
+    def at(self, position: Sizes) -> Pointer:
+        """The element for a position in the matmul. Axes that the tensor lacks are ignored."""
+        offset: Int = 0
+        for dimension, dim in enumerate(self.spec.indexing):
+            index = widened(position[dim.axis] // dim.block)
+            offset = offset * widened(self.extent(dimension)) + index if dimension else index
+        return self.start + offset * self.spec.element_bytes
+
+    def run_along(self, axis: str, wanted: int) -> int:
+        """How many neighbours along `axis` make one aligned vector, up to `wanted`."""
+        if not self.spec.indexing or str(self.spec.indexing[-1]) != axis:
+            return 1
+        size = self.sizes[axis]
+        run = min(wanted, 16 // self.spec.element_bytes)
+        while run > 1 and not (isinstance(size, int) and size % run == 0):
+            run //= 2
+        return run
+
+
+@dataclass(frozen=True)
+class Arguments:
+    matmul: ScaledMatmul
+    sizes: Sizes
+    #: Everything in `matmul.operands`. Scalars are passed by value.
+    operands: Mapping[Load, GlobalTensor | Val]
+    results: tuple[GlobalTensor, ...]
+
+    def tensor(self, read: Load) -> GlobalTensor:
+        tensor = self.operands[read]
+        assert isinstance(tensor, GlobalTensor)
+        return tensor
+
+    @property
+    def data(self) -> dict[str, GlobalTensor]:
+        """The operands, by the axis that their rows lie along."""
+        return {"m": self.tensor(self.matmul.lhs.data), "n": self.tensor(self.matmul.rhs.data)}
+
+    @property
+    def scales(self) -> dict[str, GlobalTensor]:
+        """The block scales, by their operand's axis."""
+        reads = {"m": self.matmul.lhs.scale, "n": self.matmul.rhs.scale}
+        return {axis: self.tensor(read) for axis, read in reads.items() if read}

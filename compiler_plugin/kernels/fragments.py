@@ -1,0 +1,97 @@
+"""A tile of sums in registers, and the multiplication that produces it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+from iree.compiler import ir
+from iree.compiler.dialects import linalg
+
+from compiler_plugin.dialects import tiles
+from compiler_plugin.dialects.scaled_matmul import affine_map
+from compiler_plugin.dialects.tiles import SharedTile
+from compiler_plugin.ir import ops, tensors
+from compiler_plugin.ir.values import Int, Val, constant, vector_type
+from compiler_plugin.planning.problem import Dim
+from compiler_plugin.targets.layouts import LaneLayout, Offset
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """A thread's share of a `rows` x `columns` tile: a vector for each atom, row by row."""
+
+    layout: LaneLayout
+    rows: int
+    columns: int
+    atoms: tuple[Val, ...]
+
+    @staticmethod
+    def zeros(layout: LaneLayout, rows: int, columns: int) -> Fragment:
+        zero = constant(0.0, _atom_type(layout))
+        return Fragment(layout, rows, columns, (zero,) * _atom_count(layout, rows, columns))
+
+    @staticmethod
+    def stack(parts: Sequence[Fragment]) -> Fragment:
+        """One above the other."""
+        atoms = tuple(atom for part in parts for atom in part.atoms)
+        return replace(parts[0], rows=sum(part.rows for part in parts), atoms=atoms)
+
+    def __iter__(self) -> Iterator[tuple[Offset, Val]]:
+        """Each atom, with the row and column at which it starts."""
+        height, width = self.layout.shape
+        corners = product(range(0, self.rows, height), range(0, self.columns, width))
+        return zip(corners, self.atoms, strict=True)
+
+    def __add__(self, other: Fragment) -> Fragment:
+        return self.with_atoms([a + b for a, b in zip(self.atoms, other.atoms, strict=True)])
+
+    def with_atoms(self, atoms: Sequence[Val]) -> Fragment:
+        return replace(self, atoms=tuple(atoms))
+
+    def slice_rows(self, first: int, count: int) -> Fragment:
+        atoms = tuple(atom for (row, _), atom in self if first <= row < first + count)
+        return replace(self, rows=count, atoms=atoms)
+
+    def offsets(self, corner: Offset) -> list[Offset]:
+        """Where an atom's registers lie, from the thread's first element of the tile."""
+        return [(corner[0] + row, corner[1] + column) for row, column in self.layout.registers]
+
+
+def _atom_type(layout: LaneLayout) -> ir.Type:
+    return vector_type(len(layout.registers), "f32")
+
+
+def _atom_count(layout: LaneLayout, rows: int, columns: int) -> int:
+    return rows // layout.shape[0] * (columns // layout.shape[1])
+
+
+def first_element(layout: LaneLayout, lane: Val) -> tuple[Int, Int]:
+    """The row and column of a lane's first register."""
+    position: list[Int] = [0, 0]
+    bits = list(enumerate(layout.lane_bits))
+    while bits:
+        # Take together the lane bits that count along one axis.
+        start, first = bits.pop(0)
+        size = 2
+        while bits and bits[0][1] == (first[0] * size, first[1] * size):
+            bits.pop(0)
+            size *= 2
+        axis = 0 if first[0] else 1
+        position[axis] += ((lane >> start) & (size - 1)) * first[axis]
+    return position[0], position[1]
+
+
+def matmul(a: SharedTile, b: SharedTile, onto: Fragment | LaneLayout) -> Fragment:
+    """`onto + a @ b.T`, by all of a layout's lanes together. A bare layout stands for zeros."""
+    shape = a.rows, b.rows
+    if isinstance(onto, Fragment):
+        layout, initial = onto.layout, tiles.join(onto.atoms, shape)
+    else:
+        layout, initial = onto, constant(0.0, tensors.tensor_type(shape, ops.type_named("f32"))).raw
+    maps = [affine_map(tuple(map(Dim, axes))) for axes in ("mk", "nk", "mn")]
+    tile = linalg.matmul(a.build(), b.build(), outs=[initial], indexing_maps=maps)
+    return Fragment(
+        layout, *shape, tiles.split(tile, _atom_type(layout), _atom_count(layout, *shape))
+    )

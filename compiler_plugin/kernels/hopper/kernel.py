@@ -1,0 +1,159 @@
+"""Puts the parts together: one warpgroup loads while the others multiply and store."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from iree.compiler import ir
+from iree.compiler.dialects import nvvm
+
+from compiler_plugin.ir import ops
+from compiler_plugin.ir.control import branch, when
+from compiler_plugin.ir.values import Int
+from compiler_plugin.kernels import nvidia
+from compiler_plugin.kernels.arguments import Arguments, Sizes
+from compiler_plugin.kernels.epilogue import Epilogue
+from compiler_plugin.kernels.fragments import Fragment, first_element
+from compiler_plugin.kernels.hopper import reductions, schedulers, tensor_maps
+from compiler_plugin.kernels.hopper.inputs import EarlyInputs
+from compiler_plugin.kernels.hopper.loaders import CopyLoader, TmaLoader
+from compiler_plugin.kernels.hopper.main_loop import MainLoop
+from compiler_plugin.kernels.hopper.ring import Ring, Turns
+from compiler_plugin.kernels.hopper.schedulers import (
+    DynamicScheduler,
+    StaticScheduler,
+    StreamKScheduler,
+    Work,
+)
+from compiler_plugin.kernels.hopper.workgroup import Workgroup
+from compiler_plugin.kernels.hopper.writer import TmaWriter, result_boxes
+from compiler_plugin.kernels.kernel import Kernel
+from compiler_plugin.planning.hopper_plan import HopperPlan
+
+
+@dataclass(frozen=True)
+class HopperKernel(Kernel):
+    @cached_property
+    def plan(self) -> HopperPlan:
+        return HopperPlan(self.problem, self.config, self.target)
+
+    @property
+    def threads(self) -> int:
+        return self.plan.threads
+
+    def workgroups(self, sizes: Sizes) -> Int:
+        return schedulers.cluster_count(self.plan, sizes) * self.config.cluster
+
+    def attributes(self) -> dict[str, ir.Attribute]:
+        # `setmaxnreg` is ignored unless the kernel's registers are capped at entry.
+        attributes = {"nvvm.minctasm": ops.integer_attribute(1, "i32")}
+        if self.config.cluster > 1:
+            attributes["nvvm.cluster_dim"] = ir.DenseI32ArrayAttr.get([self.config.cluster, 1, 1])
+        return attributes
+
+    def build(self, arguments: Arguments) -> None:
+        _Parts(Workgroup.enter(self.plan, arguments)).run()
+
+
+class _Parts:
+    def __init__(self, group: Workgroup) -> None:
+        plan, config = group.plan, group.config
+        self.group = group
+        self.loader = (TmaLoader if config.loader == "tma" else CopyLoader)(group)
+        self.turns = Turns(group.region("turn_barriers")) if plan.takes_turns else None
+        self.ring = Ring(
+            group.region("stage_barriers"),
+            config.stages,
+            self.loader.fillers,
+            readers=4 * config.groups_m,
+            sharers=config.cluster_m * config.cluster_n,
+        )
+        self.scheduler: StaticScheduler
+        if config.scheduler == "dynamic":
+            self.scheduler = DynamicScheduler(group, self.loader.warps + 4 * plan.consumers)
+        else:
+            self.scheduler = (
+                StreamKScheduler if config.scheduler == "streamk" else StaticScheduler
+            )(group)
+
+    def run(self) -> None:
+        group = self.group
+        loads = self.loader.boxes()
+        maps = tensor_maps.build_maps(group, loads + result_boxes(group))
+        self.load_maps, self.store_maps = maps[: len(loads)], maps[len(loads) :]
+        self._start()
+        branch(group.warp < 4, self._produce, self._consume)
+        if self.ring.sharers > 1:
+            # Its neighbours may still signal this workgroup's barriers.
+            nvidia.arrive_cluster()
+            nvidia.wait_cluster()
+
+    def _start(self) -> None:
+        group = self.group
+        with when(group.warp >= 4):
+            self.loader.warm_up(self.scheduler)
+        with when(group.warp.equals(3)):
+            self.ring.initialise(group.lane)
+            self.scheduler.initialise()
+            if self.turns:
+                self.turns.initialise(group.lane)
+            nvvm.fence_mbarrier_init()
+        if group.config.cluster > 1:
+            nvidia.arrive_cluster()
+            nvidia.wait_cluster()
+        else:
+            nvidia.sync_threads(0, group.plan.threads)
+
+    def _claim_registers(self, count: int, action: nvvm.SetMaxRegisterAction) -> None:
+        """With one consumer, every thread can have all 255 from the start."""
+        if self.group.plan.consumers > 1:
+            nvvm.setmaxregister(count, action)
+
+    def _produce(self) -> None:
+        self._claim_registers(
+            self.group.plan.producer_registers, nvvm.SetMaxRegisterAction.decrease
+        )
+        self.loader.produce(self.scheduler, self.ring, self.load_maps)
+        self.scheduler.serve()
+        if self.group.config.split_k > 1:
+            nvidia.arrive_cluster()
+            nvidia.wait_cluster()
+
+    def _consume(self) -> None:
+        group = self.group
+        self._claim_registers(group.plan.consumer_registers, nvvm.SetMaxRegisterAction.increase)
+        writer = TmaWriter(group, self.store_maps) if self.store_maps else None
+        for map in self.store_maps:
+            map.acquire()
+
+        def visit(work: Work) -> None:
+            with when((work.ordinal & 1).equals(group.consumer) if self.turns else None):
+                self._compute(work, writer)
+
+        self.scheduler.for_each(visit)
+        if writer:
+            writer.drain()
+
+    def _compute(self, work: Work, writer: TmaWriter | None) -> None:
+        group, turns = self.group, self.turns
+        inputs = EarlyInputs.fetch(group, work)
+        if turns:
+            turns.wait_for(work.ordinal)
+        sums = MainLoop(group, self.ring).run(
+            work, issued=lambda: turns.pass_on(work.ordinal, group.lane) if turns else None
+        )
+
+        def finish(total: Fragment) -> None:
+            row, column = first_element(total.layout, group.group_thread)
+            row, column = work.row + group.group_row + row, work.column + column
+            epilogue = Epilogue(group.arguments, total, row, column, inputs.share())
+            if writer:
+                writer.store(epilogue, work)
+            else:
+                epilogue.store(group.config)
+
+        if group.config.split_k > 1:
+            reductions.across_cluster(group, sums, finish)
+        elif isinstance(self.scheduler, StreamKScheduler):
+            reductions.across_stream(self.scheduler, work, sums, finish)
+        else:
+            finish(sums)

@@ -1,0 +1,72 @@
+"""The barriers through which producers and consumers hand slots of shared memory to each other."""
+
+from dataclasses import dataclass
+
+from compiler_plugin.ir.control import when
+from compiler_plugin.ir.memory import Pointer
+from compiler_plugin.ir.values import Int, Val
+from compiler_plugin.kernels import nvidia
+from compiler_plugin.kernels.nvidia import Barrier
+from compiler_plugin.planning.hopper_plan import BARRIER_BYTES
+
+
+@dataclass(frozen=True)
+class Ring:
+    """Slots that are filled and emptied in order. A position counts all the slots used so far."""
+
+    barriers: Pointer
+    size: int
+    #: Arrivals that fill a slot, and consumer warps in each workgroup that must release it.
+    fillers: int
+    readers: int
+    #: Workgroups whose producers all write to this slot, and so must all hear that it is free.
+    sharers: int = 1
+
+    def slot(self, position: Val) -> Val:
+        return position % self.size
+
+    def _barrier(self, number: Int) -> Barrier:
+        return Barrier(self.barriers + number * BARRIER_BYTES)
+
+    def full(self, position: Val) -> Barrier:
+        return self._barrier(self.slot(position))
+
+    def initialise(self, lane: Val) -> None:
+        """By one warp, a slot a lane."""
+        with when(lane < self.size):
+            self._barrier(lane).initialise(self.fillers)
+            self._barrier(lane + self.size).initialise(self.readers * self.sharers)
+
+    def wait_until_free(self, position: Val) -> None:
+        self._barrier(self.slot(position) + self.size).wait((position // self.size + 1) & 1)
+
+    def wait_until_full(self, position: Val) -> None:
+        self.full(position).wait(position // self.size & 1)
+
+    def release(self, position: Val, lane: Val) -> None:
+        """By each consumer warp, once it has read the slot."""
+        free = self._barrier(self.slot(position) + self.size)
+        with when(lane < self.sharers):
+            (Barrier(nvidia.in_workgroup(free.at, lane)) if self.sharers > 1 else free).arrive()
+
+
+@dataclass(frozen=True)
+class Turns:
+    """Makes two ping-pong warpgroups use the tensor cores alternately, a tile at a time."""
+
+    barriers: Pointer
+
+    def _barrier(self, ordinal: Val) -> Barrier:
+        return Barrier(self.barriers + (ordinal & 1) * BARRIER_BYTES)
+
+    def initialise(self, lane: Val) -> None:
+        with when(lane < 2):
+            self._barrier(lane).initialise(arrivals=4)
+
+    def wait_for(self, ordinal: Val) -> None:
+        """Wait until the tile before the workgroup's `ordinal`-th has been issued."""
+        self._barrier(ordinal).wait(((ordinal + 1) // 2 + 1) & 1)
+
+    def pass_on(self, ordinal: Val, lane: Val) -> None:
+        with when(lane.equals(0)):
+            self._barrier(ordinal + 1).arrive()

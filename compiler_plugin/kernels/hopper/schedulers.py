@@ -1,0 +1,174 @@
+"""Decide which tiles, and which part of K of each, a workgroup computes.
+
+The producer and the consumers each walk the same sequence of work on their own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from compiler_plugin.ir.control import loop, loop_while, when
+from compiler_plugin.ir.memory import Pointer, allocate_global
+from compiler_plugin.ir.values import Int, Val, as_val, ceil_div, maximum, minimum
+from compiler_plugin.kernels import nvidia
+from compiler_plugin.kernels.arguments import Sizes
+from compiler_plugin.kernels.hopper.ring import Ring
+from compiler_plugin.kernels.hopper.workgroup import Workgroup
+from compiler_plugin.kernels.tile_order import TileOrder
+from compiler_plugin.planning.hopper_plan import TICKETS, HopperPlan
+
+#: The producer's warp that hands out tiles. The loaders use the first two.
+_TICKET_WARP = 3
+
+
+@dataclass(frozen=True)
+class Work:
+    """Some consecutive stages of K of one tile."""
+
+    tile: Val
+    row: Val
+    column: Val
+    first_step: Int
+    steps: Int
+    #: How many pieces of work, and how many stages, the workgroup has had before this.
+    ordinal: Val
+    position: Val
+
+    @property
+    def corner(self) -> dict[str, Val]:
+        return {"m": self.row, "n": self.column}
+
+
+Visit = Callable[[Work], None]
+
+
+def cluster_count(plan: HopperPlan, sizes: Sizes) -> Int:
+    """Workgroups stay resident and take tile after tile, unless a cluster shares one tile's K."""
+    config = plan.config
+    tiles = TileOrder(config, sizes).count
+    if config.split_k > 1:
+        return tiles
+    resident = plan.target.processors // config.cluster
+    return resident if config.scheduler == "streamk" else minimum(tiles, resident)
+
+
+@dataclass
+class StaticScheduler:
+    """Workgroup i takes tiles i, i + workgroups, and so on."""
+
+    group: Workgroup
+
+    def __post_init__(self) -> None:
+        self.order = TileOrder(self.group.config, self.group.arguments.sizes)
+        self.clusters = maximum(cluster_count(self.group.plan, self.order.sizes), 1)
+        self.first_tile = self.group.id // self.group.config.cluster
+
+    def initialise(self) -> None:
+        """By one warp, before the workgroup's first barrier."""
+
+    def serve(self) -> None:
+        """By the producer's warps, after their loads."""
+
+    def work(self, tile: Val, ordinal: Val) -> Work:
+        config, rank = self.group.config, self.group.rank
+        row, column = self.order.corner(tile)
+        steps = self.order.steps
+        return Work(
+            tile,
+            row + rank * config.tile_m if config.cluster_m > 1 else row,
+            column + rank * config.tile_n if config.cluster_n > 1 else column,
+            first_step=rank * steps if config.split_k > 1 else 0,
+            steps=steps,
+            ordinal=ordinal,
+            position=ordinal * steps,
+        )
+
+    def for_each(self, visit: Visit) -> None:
+        with loop(self.first_tile, self.order.count, self.clusters, carry=as_val(0)) as tiles:
+            visit(self.work(tiles.index, tiles.carry))
+            tiles.carry += 1
+
+
+@dataclass
+class DynamicScheduler(StaticScheduler):
+    """After its first, a workgroup takes whichever tile is next, so a delayed one takes fewer."""
+
+    #: The warps that call `for_each`.
+    followers: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.ring = Ring(self.group.region("ticket_barriers"), TICKETS, 1, self.followers)
+
+    def _ticket(self, ordinal: Val) -> Pointer:
+        return self.group.region("tickets") + self.ring.slot(ordinal) * 4
+
+    def _has_work(self, state: tuple[Val, Val]) -> Val:
+        return state[0] < self.order.count
+
+    def initialise(self) -> None:
+        self.ring.initialise(self.group.lane)
+
+    def serve(self) -> None:
+        counter = allocate_global("tiles_taken", 4)
+        with (
+            when(self.group.thread.equals(_TICKET_WARP * 32)),
+            loop_while(self._has_work, carry=(self.first_tile, as_val(0))) as state,
+        ):
+            _, ordinal = state.carry
+            self.ring.wait_until_free(ordinal)
+            # There is one draw a tile, so the last leaves the counter at zero for the next launch.
+            tile = nvidia.increment_wrapping(counter, self.order.count) + self.clusters
+            self._ticket(ordinal).store(tile)
+            self.ring.full(ordinal).arrive()
+            state.carry = tile, ordinal + 1
+
+    def for_each(self, visit: Visit) -> None:
+        with loop_while(self._has_work, carry=(self.first_tile, as_val(0))) as state:
+            tile, ordinal = state.carry
+            visit(self.work(tile, ordinal))
+            self.ring.wait_until_full(ordinal)
+            following = nvidia.uniform(self._ticket(ordinal).load("i32"))
+            self.ring.release(ordinal, self.group.lane)
+            state.carry = following, ordinal + 1
+
+
+@dataclass
+class StreamKScheduler(StaticScheduler):
+    """Whole waves are scheduled statically. The stages of the tiles left over are shared evenly.
+
+    A workgroup's share is at most the end of one tile and then the start of the next.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.waves = self.order.count // self.clusters
+        self.streamed = self.order.count % self.clusters * self.order.steps
+        self.share = maximum(ceil_div(self.streamed, self.clusters), 1)
+
+    def for_each(self, visit: Visit) -> None:
+        steps = self.order.steps
+        begin = minimum(self.group.id * self.share, self.streamed)
+        end = minimum(begin + self.share, self.streamed)
+        pieces = (begin < end).select((end - 1) // steps - begin // steps + 1, 0)
+        with loop(0, pieces + self.waves, carry=as_val(0)) as item:
+            is_whole = item.index < self.waves
+            leftover = begin // steps + (item.index - self.waves)
+            first, last = maximum(begin, leftover * steps), minimum(end, (leftover + 1) * steps)
+            whole_tile = item.index * self.clusters + self.group.id
+            work = replace(
+                self.work(
+                    is_whole.select(whole_tile, leftover + self.waves * self.clusters), item.index
+                ),
+                first_step=is_whole.select(0, first - leftover * steps),
+                steps=is_whole.select(steps, last - first),
+                position=item.carry,
+            )
+            visit(work)
+            item.carry += work.steps
+
+    def helpers(self, work: Work) -> Val:
+        """How many of the following workgroups hold the rest of a tile that this one began."""
+        missing = self.order.steps - as_val(work.steps)
+        return as_val(ceil_div(missing, self.share))

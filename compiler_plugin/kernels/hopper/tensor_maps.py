@@ -1,0 +1,115 @@
+"""TMA's descriptors. IREE passes only pointers and integers, so the kernel builds its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from iree.compiler import ir
+from iree.compiler.dialects import llvm, nvvm
+
+from compiler_plugin.ir.control import when
+from compiler_plugin.ir.memory import CLUSTER_SHARED, Pointer, allocate_global
+from compiler_plugin.ir.values import Int, Val, apply, as_val
+from compiler_plugin.kernels import nvidia
+from compiler_plugin.kernels.arguments import GlobalTensor
+from compiler_plugin.kernels.hopper.workgroup import Workgroup
+from compiler_plugin.kernels.nvidia import Barrier
+from compiler_plugin.planning.hopper_plan import TENSOR_MAP_BYTES
+
+_MAX_SMS = 256
+_SWIZZLES = {16: "no_swizzling", 32: "b32", 64: "b64", 128: "b128"}
+
+
+@dataclass(frozen=True)
+class Box:
+    """What one TMA instruction moves of a matrix. Its rows are swizzled in shared memory."""
+
+    tensor: GlobalTensor
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    at: Pointer
+
+    def acquire(self) -> None:
+        """By each warp that will use the map: drop any copy that an earlier launch left cached."""
+        size = as_val(TENSOR_MAP_BYTES).raw
+        nvvm.FenceProxyAcquireOp(nvvm.MemScopeKind.GPU, self.at.generic().raw, size)
+
+    def load(self, to: Pointer, row: Int, column: Int, done: Barrier, copies: int = 1) -> None:
+        """Fetch a box, with zeros past the edges, into `copies` workgroups of the cluster."""
+        destination = apply(
+            "llvm.addrspacecast", to.address, type=llvm.PointerType.get(CLUSTER_SHARED)
+        )
+        nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp(
+            destination.raw,
+            self.at.generic().raw,
+            [as_val(column).raw, as_val(row).raw],
+            done.at.raw,
+            [],
+            multicastMask=as_val((1 << copies) - 1, "i16").raw if copies > 1 else None,
+        )
+
+    def store(self, source: Pointer, row: Int, column: Int) -> None:
+        """Start writing a box, less what lies past the edges."""
+        coordinates = [as_val(column).raw, as_val(row).raw]
+        nvvm.CpAsyncBulkTensorSharedCTAToGlobalOp(self.at.generic().raw, source.raw, coordinates)
+
+
+def build_maps(group: Workgroup, boxes: Sequence[Box]) -> list[TensorMap]:
+    """A map for each box, each built by its own warp. They are ready after the next barrier."""
+    if not boxes:
+        return []
+    size = len(boxes) * TENSOR_MAP_BYTES
+    # A workgroup has its SM to itself, so launches that overlap never share a place here.
+    ours = allocate_global("tensor_maps", _MAX_SMS * size) + nvidia.sm_id() * size
+    maps = [TensorMap(ours + number * TENSOR_MAP_BYTES) for number in range(len(boxes))]
+    for number, box in enumerate(boxes):
+        with when(group.warp.equals(number % (group.plan.threads // 32))):
+            draft = group.region("tensor_maps") + number * TENSOR_MAP_BYTES
+            (draft + group.lane * 4).store(as_val(0))
+            nvidia.sync_warp()
+            with when(group.lane.equals(0)):
+                _describe(draft, box)
+            nvidia.sync_warp()
+            _publish(maps[number].at, draft)
+    return maps
+
+
+def _describe(draft: Pointer, box: Box) -> None:
+    def put(field: str, value: Val, dimension: int | None = None) -> None:
+        nvvm.TensormapReplaceOp(
+            nvvm.TensormapField[field.upper()], draft.raw, new_value=value.raw, ord=dimension
+        )
+
+    def choose(field: str, word: str) -> None:
+        choice = ir.Attribute.parse(f"#nvvm.tensormap_{field}<{word}>")
+        nvvm.TensormapReplaceOp(
+            nvvm.TensormapField[field.upper()], draft.raw, new_value_attr=choice
+        )
+
+    tensor, size = box.tensor, box.tensor.spec.element_bytes
+    put("global_address", tensor.start.integer("i64"))
+    put("rank", as_val(1))  # one less than the rank
+    put("global_stride", as_val(tensor.row_bytes, "i64"), 0)
+    for dimension, span in enumerate((box.columns, box.rows)):
+        put("global_dim", as_val(tensor.extent(1 - dimension)), dimension)
+        put("box_dim", as_val(span), dimension)
+        put("element_stride", as_val(1), dimension)
+    choose("elemtype", f"u{8 * size}")
+    choose("interleave_layout", "no_interleave")
+    choose("swizzle_mode", _SWIZZLES[box.columns * size])
+    choose("fill_mode", "zero")
+
+
+def _publish(destination: Pointer, draft: Pointer) -> None:
+    nvidia.inline_ptx(
+        "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned"
+        f" [$0], [$1], {TENSOR_MAP_BYTES};",
+        "l,r",
+        destination.integer("i64"),
+        draft.integer("i32"),
+    )

@@ -1,0 +1,46 @@
+"""What the `tile` pass needs from a kind of kernel."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from iree.compiler import ir
+from iree.compiler.dialects import gpu
+
+from compiler_plugin.ir.values import Int, Val
+from compiler_plugin.kernels.arguments import Arguments, Sizes
+from compiler_plugin.planning.config import KernelConfig
+from compiler_plugin.planning.problem import Problem
+from compiler_plugin.targets import Gpu
+
+
+@dataclass(frozen=True)
+class Kernel(ABC):
+    """`problem` is as the kernel sees it, after any swap. Workgroups and grids are 1-D."""
+
+    problem: Problem
+    config: KernelConfig
+    target: Gpu
+
+    @property
+    @abstractmethod
+    def threads(self) -> int: ...
+
+    @abstractmethod
+    def workgroups(self, sizes: Sizes) -> Int:
+        """The size of the grid. Called for the host's launch, and may be called in the kernel."""
+
+    @abstractmethod
+    def build(self, arguments: Arguments) -> None:
+        """Emit the kernel's body."""
+
+    def attributes(self) -> dict[str, ir.Attribute]:
+        """For the kernel's function."""
+        return {}
+
+
+def thread_id() -> Val:
+    return Val(gpu.thread_id(gpu.Dimension.x)).to("i32")
+
+
+def workgroup_id() -> Val:
+    return Val(gpu.block_id(gpu.Dimension.x)).to("i32")

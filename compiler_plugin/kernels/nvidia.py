@@ -1,0 +1,144 @@
+"""NVIDIA's instructions for moving data and synchronising, each wrapped once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from iree.compiler import ir
+from iree.compiler.dialects import llvm, nvvm
+
+from compiler_plugin.ir import ops
+from compiler_plugin.ir.control import spin_until
+from compiler_plugin.ir.memory import CLUSTER_SHARED, Pointer
+from compiler_plugin.ir.values import Int, Val, apply, as_val
+
+_ALL_LANES = -1
+
+
+def inline_ptx(
+    text: str, constraints: str, *operands: Val, result: ir.Type | None = None
+) -> ir.Operation:
+    """For an instruction that has no op. It keeps its order among memory accesses."""
+    return llvm.InlineAsmOp(
+        result,
+        [each.raw for each in operands],
+        text,
+        f"{constraints},~{{memory}}",
+        has_side_effects=True,
+    ).operation
+
+
+def sm_id() -> Val:
+    return apply("nvvm.read.ptx.sreg.smid", type=ops.type_named("i32"))
+
+
+def sync_warp() -> None:
+    nvvm.bar_warp_sync(as_val(_ALL_LANES).raw)
+
+
+def sync_threads(barrier: Int, threads: int) -> None:
+    """A named barrier. Number 0 is the whole workgroup's."""
+    nvvm.BarrierOp(barrierId=as_val(barrier).raw, numberOfThreads=as_val(threads).raw)
+
+
+def arrive_cluster() -> None:
+    nvvm.ClusterArriveOp()
+
+
+def wait_cluster() -> None:
+    nvvm.ClusterWaitOp()
+
+
+def elect_one() -> Val:
+    """True in one lane of a converged warp, and in the same one each time."""
+    return Val(nvvm.ElectSyncOp().result)
+
+
+def uniform(value: Val) -> Val:
+    """Lane 0's `value`. This tells ptxas that it may live in a uniform register."""
+    mask, lane, clamp = (as_val(each).raw for each in (_ALL_LANES, 0, 31))
+    return Val(nvvm.ShflOp(mask, value.raw, lane, clamp, nvvm.ShflKind.idx).result)
+
+
+def in_workgroup(pointer: Pointer, rank: Int) -> Pointer:
+    """The same place in the shared memory of another workgroup of the cluster."""
+    type = llvm.PointerType.get(CLUSTER_SHARED)
+    return Pointer(Val(nvvm.mapa(type, pointer.raw, as_val(rank).raw)))
+
+
+def fence_shared_for_async() -> None:
+    """Make this thread's view of shared memory the one that TMA and wgmma see."""
+    nvvm.FenceProxyOp(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
+
+
+def copy_async(destination: Pointer, source: Pointer, size: int, valid: Val | None) -> None:
+    """`cp.async`. Where `valid` is false it reads nothing and writes zeros."""
+    # Only 16-byte copies can bypass L1.
+    cache = nvvm.LoadCacheModifierKind.CG if size == 16 else nvvm.LoadCacheModifierKind.CA
+    read = None if valid is None else valid.select(size, 0).raw
+    nvvm.CpAsyncOp(destination.raw, source.raw, size, cache, cpSize=read)
+
+
+def wait_for_all_copies() -> None:
+    nvvm.cp_async_commit_group()
+    nvvm.cp_async_wait_group(0)
+
+
+def increment_wrapping(counter: Pointer, period: Int) -> Val:
+    """Atomically count on, modulo `period`, and give the old value."""
+    operation, order = llvm.AtomicBinOp.uinc_wrap, llvm.AtomicOrdering.monotonic
+    return Val(
+        llvm.atomicrmw(operation, counter.raw, as_val(period - 1).raw, order, syncscope="device")
+    )
+
+
+def load_acquire(flag: Pointer) -> Val:
+    i32, order = ops.type_named("i32"), llvm.AtomicOrdering.acquire
+    return Val(llvm.load(i32, flag.raw, alignment=4, ordering=order, syncscope="device"))
+
+
+def store_release(flag: Pointer, value: Val) -> None:
+    order = llvm.AtomicOrdering.release
+    llvm.store(value.raw, flag.raw, alignment=4, ordering=order, syncscope="device")
+
+
+def prefetch_to_l2(pointer: Pointer) -> None:
+    nvvm.PrefetchOp(pointer.raw, cacheLevel=nvvm.PrefetchCacheLevel.L2)
+
+
+def store_matrices(row: Pointer, registers: Sequence[Val]) -> None:
+    """`stmatrix`: an 8x8 16-bit matrix a register. Lane `8i + r` names row r of the i-th."""
+    shape = ir.Attribute.parse("#nvvm.ld_st_matrix_shape<m = 8, n = 8>")
+    sources = [each.reinterpret(ops.type_named("i32")).raw for each in registers]
+    nvvm.StMatrixOp(row.raw, sources, nvvm.MMALayout.row, shape, nvvm.LdStMatrixEltType.B16)
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """An mbarrier in shared memory. Its phase flips when all arrivals and bytes are in."""
+
+    at: Pointer
+
+    def initialise(self, arrivals: int) -> None:
+        nvvm.MBarrierInitOp(self.at.raw, as_val(arrivals).raw)
+
+    def arrive(self) -> None:
+        local = self.at.address.type.address_space != CLUSTER_SHARED
+        nvvm.MBarrierArriveOp(self.at.raw, results=[ops.type_named("i64")] * local)
+
+    def arrive_expecting(self, size: int) -> None:
+        """Arrive, and hold the phase open until TMA has delivered `size` bytes."""
+        nvvm.MBarrierArriveExpectTxOp(
+            self.at.raw, as_val(size).raw, results=[ops.type_named("i64")]
+        )
+
+    def arrive_after_copies(self) -> None:
+        """Arrive once this thread's earlier `copy_async`s have landed."""
+        nvvm.CpAsyncMBarrierArriveOp(self.at.raw, noinc=True)
+
+    def wait(self, parity: Val) -> None:
+        """Wait for the end of a phase of this parity. A new barrier has just ended an odd one."""
+        spin_until(
+            lambda: apply(
+                "nvvm.mbarrier.try_wait", self.at.address, parity, type=ops.type_named("i1")
+            )
+        )

@@ -1,0 +1,48 @@
+"""Numbers a result's tiles so that those in flight together share operands in L2."""
+
+from dataclasses import dataclass
+
+from compiler_plugin.ir.values import Int, Val, ceil_div, maximum, minimum
+from compiler_plugin.kernels.arguments import Sizes
+from compiler_plugin.planning.config import KernelConfig
+
+
+@dataclass(frozen=True)
+class TileOrder:
+    """Goes down each column of a band of rows, then along the band, then to the next band.
+
+    In a cluster that multicasts, a tile here is the cluster's: its workgroups' tiles together.
+    """
+
+    config: KernelConfig
+    sizes: Sizes
+
+    @property
+    def height(self) -> int:
+        return self.config.tile_m * self.config.cluster_m
+
+    @property
+    def width(self) -> int:
+        return self.config.tile_n * self.config.cluster_n
+
+    @property
+    def count(self) -> Int:
+        return ceil_div(self.sizes["m"], self.height) * ceil_div(self.sizes["n"], self.width)
+
+    @property
+    def steps(self) -> Int:
+        """The stages of K that each workgroup multiplies. With K = 0, that is one of zeros."""
+        return maximum(ceil_div(self.sizes["k"], self.config.tile_k * self.config.split_k), 1)
+
+    def corner(self, tile: Val) -> tuple[Val, Val]:
+        """The row and column at which a tile starts."""
+        rows = maximum(ceil_div(self.sizes["m"], self.height), 1)
+        columns = maximum(ceil_div(self.sizes["n"], self.width), 1)
+        band = max(1, self.config.band // self.config.cluster_m)
+        first, within = tile // (columns * band) * band, tile % (columns * band)
+        height: Int
+        if isinstance(rows, int) and (rows <= band or rows % band == 0):
+            height = min(rows, band)
+        else:
+            height = minimum(rows - first, band)
+        return (first + within % height) * self.height, within // height * self.width

@@ -1,0 +1,1 @@
+"""From `vector.contract` to matrix instructions, one file an instruction family."""

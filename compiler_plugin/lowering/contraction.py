@@ -1,0 +1,79 @@
+"""A tile-sized `vector.contract`, read back into the kernel's terms."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from iree.compiler import ir
+
+from compiler_plugin.dialects import tiles
+from compiler_plugin.dialects.scaled_matmul import affine_map
+from compiler_plugin.dialects.tiles import SharedTile
+from compiler_plugin.ir import ops
+from compiler_plugin.ir.values import Val
+from compiler_plugin.planning.problem import Dim
+from compiler_plugin.targets.instructions import Instruction
+
+
+@dataclass(frozen=True)
+class TileContraction:
+    """`accumulators + a @ b.T`, where the operands are in shared memory."""
+
+    a: SharedTile
+    b: SharedTile
+    #: A vector for each atom, row by row; `None` for zeros.
+    accumulators: tuple[Val, ...] | None
+    #: The `fp8.split` whose results the lowering must supply.
+    split: ir.Operation
+
+    @property
+    def atom_type(self) -> ir.Type:
+        return self.split.results[0].type
+
+    def fits(self, instruction: Instruction) -> bool:
+        layout = instruction.accumulator
+        return (
+            self.atom_type.shape == [len(layout.registers)]
+            and self.a.rows % instruction.m == 0
+            and self.b.rows % layout.shape[1] == 0
+            and self.a.columns % instruction.k == 0
+            and len(self.split.results) * layout.shape[0] * layout.shape[1]
+            == self.a.rows * self.b.rows
+        )
+
+    @staticmethod
+    def read(op: ir.Operation) -> TileContraction:
+        maps = [each.value for each in op.attributes["indexing_maps"]]
+        if maps != [affine_map(tuple(map(Dim, axes))) for axes in ("mk", "nk", "mn")]:
+            raise ops.error_at(op, "a tile contraction must be (m, k) x (n, k) -> (m, n)")
+        lhs, rhs, initial = map(_origin, op.operands)
+        if not (lhs and rhs and lhs.name == rhs.name == tiles.SHARED_TILE):
+            raise ops.error_at(
+                op, f"a tile contraction's operands must come from {tiles.SHARED_TILE}"
+            )
+
+        if initial and initial.name == tiles.JOIN:
+            accumulators = tuple(map(Val, initial.operands))
+        elif initial and initial.name == "arith.constant" and _is_zero(initial.attributes["value"]):
+            accumulators = None
+        else:
+            raise ops.error_at(op, f"a tile contraction must start from zeros or from {tiles.JOIN}")
+
+        written = [
+            user.result for user in ops.users(op.result) if user.name == "vector.transfer_write"
+        ]
+        users = [user for value in written or [op.result] for user in ops.users(value)]
+        if [user.name for user in users] != [tiles.SPLIT]:
+            raise ops.error_at(op, f"a tile contraction's result must go to one {tiles.SPLIT}")
+        return TileContraction(SharedTile.read(lhs), SharedTile.read(rhs), accumulators, users[0])
+
+
+def _origin(value: ir.Value) -> ir.Operation | None:
+    """What `value` reads. Mixed types reach a contraction extended, which the instruction does."""
+    while op := ops.producer(value, "arith.extf", "vector.transfer_read"):
+        value = op.operands[0]
+    return ops.producer(value)
+
+
+def _is_zero(dense: ir.Attribute) -> bool:
+    return bool(dense.is_splat and dense.get_splat_value().value == 0)

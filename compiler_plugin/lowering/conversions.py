@@ -1,0 +1,57 @@
+"""Casts in kernels, on the chip's conversion instructions where those give the exact result."""
+
+from collections.abc import Callable
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, nvvm
+
+from compiler_plugin.formats import Float8
+from compiler_plugin.ir import casts, ops
+from compiler_plugin.ir.values import Val, apply, vector_of, vector_type
+from compiler_plugin.targets import Gpu
+
+
+def encoder(target: Gpu) -> Callable[[Val, Float8], Val]:
+    """The fastest function that equals `casts.encode`."""
+
+    def encode(value: Val, format: Float8) -> Val:
+        native = target.driver == "cuda" and target.instructions_for(format.name, format.name)
+        in_pairs = isinstance(value.type, ir.VectorType) and value.type.shape[0] % 2 == 0
+        if native and in_pairs and ops.element_name(value.raw) != "f64":
+            return _encode_with_cvt(value.to("f32"), format)
+        return casts.encode(value, format)
+
+    return encode
+
+
+def _encode_with_cvt(value: Val, format: Float8) -> Val:
+    """NVIDIA's `cvt` always saturates. The code after the largest is the NaN or the infinity."""
+    elements = value.elements()
+    codes = []
+    for low, high in zip(elements[::2], elements[1::2], strict=True):
+        pair = nvvm.ConvertF32x2ToF8x2Op(
+            vector_type(2, "i8"),
+            high.raw,
+            low.raw,
+            ops.type_named(format.name),
+            rnd=nvvm.FPRoundingMode.RN,
+            sat=nvvm.SaturationMode.SATFINITE,
+        )
+        codes += Val(pair.result).elements()
+
+    # Halfway to the next step above the largest value. That tie rounds up only from an odd code.
+    exponent, mantissa = divmod(format.largest_code, 1 << format.mantissa_bits)
+    halfway = (1 + (mantissa + 0.5) / (1 << format.mantissa_bits)) * 2.0 ** (exponent - format.bias)
+    predicate = arith.CmpFPredicate.OGE if format.largest_code % 2 else arith.CmpFPredicate.OGT
+    overflows = Val(arith.cmpf(predicate, apply("math.absf", value).raw, value.like(halfway).raw))
+    return vector_of(codes) + overflows.to("i8")
+
+
+def use_native_bf16(kernels: ir.Operation) -> None:
+    """IREE expands `arith`'s bf16 casts into integer code; LLVM's become one instruction a pair."""
+    for op in ops.walk(kernels, "arith.truncf"):
+        if ops.element_name(op.result) == "bf16" and "roundingmode" not in op.attributes:
+            with ops.before(op):
+                ops.replace(
+                    op, [apply("llvm.fptrunc", Val(op.operands[0]), type=op.result.type).raw]
+                )

@@ -1,0 +1,1 @@
+"""Reads linalg as scalar expressions over indexed tensors, to recognise matmuls in it."""

@@ -1,0 +1,82 @@
+"""Turns traced expressions into ones over M, N and K, reshaping the tensors that they read."""
+
+from collections.abc import Sequence
+
+from iree.compiler import ir
+
+from compiler_plugin.formats import ELEMENT_BYTES
+from compiler_plugin.ir import expressions, ops, tensors
+from compiler_plugin.ir.expressions import Expr, Load, Position
+from compiler_plugin.ir.values import Int
+from compiler_plugin.matching.digits import Axes, Digits
+from compiler_plugin.matching.tracing import Opaque
+from compiler_plugin.planning.problem import Dim, Indexing
+
+
+def can_bind(expr: Expr, axes: Axes) -> bool:
+    for node in expressions.nodes([expr]):
+        if isinstance(node, Load):
+            if str(node.type) not in ELEMENT_BYTES or axes.indexing(node.index) is None:
+                return False
+        elif isinstance(node, Position) and not _is_countable(node.where, axes):
+            return False
+    return True
+
+
+def bind(exprs: Sequence[Expr], axes: Axes) -> list[Expr]:
+    """`exprs`, with each load indexed by `Dim`s and each position on a whole axis."""
+    if not all(can_bind(expr, axes) for expr in exprs):
+        raise Opaque("a tensor's layout does not reduce to rows and columns")
+
+    def change(node: Expr) -> Expr:
+        if isinstance(node, Load):
+            indexing = axes.indexing(node.index) or ()
+            return Load(node.type, _collapse(node, axes, indexing), indexing)
+        return _count(node, axes) if isinstance(node, Position) else node
+
+    return expressions.rewrite(exprs, change)
+
+
+def with_axes(indexing: Indexing, axes: str) -> Indexing:
+    """`indexing` with the axes of size 1, which have no digits, put back in the order of `axes`."""
+    return indexing if len(indexing) == len(axes) else tuple(map(Dim, axes))
+
+
+def _collapse(read: Load, axes: Axes, indexing: Indexing) -> ir.Value:
+    """The tensor with one dimension an axis. Sizes are its own, so that a mismatch still shows."""
+    if not isinstance(read.source.type, ir.RankedTensorType):
+        return read.source
+    factors: dict[str | None, list[Int]] = {dim.axis: [] for dim in indexing}
+    for dimension, digits in enumerate(read.index):
+        owners = [axes.axis_of(digit.loop) for digit in digits]
+        if len(set(owners)) == 1:
+            factors[owners[0]].append(tensors.size_of(read.source, dimension))
+        else:
+            for owner, digit in zip(owners, digits, strict=True):
+                factors[owner].append(digit.extent or 0)
+    return tensors.reshape(read.source, [tensors.product(each) for each in factors.values()])
+
+
+def _is_countable(digits: Digits, axes: Axes) -> bool:
+    whole_axes = [loops[0] for loops in axes.loops.values() if len(loops) == 1]
+    inner_extents_known = all(digit.extent for digit in digits[1:])
+    return inner_extents_known and all(d.loop in whole_axes and not d.piece for d in digits)
+
+
+def _count(position: Position, axes: Axes) -> Expr:
+    """The number that a position's digits spell."""
+
+    def step(name: str, left: Expr, right: int) -> Expr:
+        return expressions.binary(name, left, expressions.literal(right, position.type))
+
+    total: Expr | None = None
+    for digit in position.where:
+        value: Expr = Position(ops.type_named("index"), axes.axis_of(digit.loop))
+        if digit.step > 1:
+            value = step("arith.divui", value, digit.step)
+        if not digit.is_leading:
+            value = step("arith.remui", value, digit.extent)
+        if total is not None:
+            value = expressions.binary("arith.addi", step("arith.muli", total, digit.extent), value)
+        total = value
+    return total or expressions.literal(0, position.type)

@@ -1,0 +1,62 @@
+"""`fp8-opt`: runs single passes, for lit tests and for reading what a pass does."""
+
+import argparse
+import re
+import sys
+from pathlib import Path
+
+from compiler_plugin import driver
+from compiler_plugin.errors import CompileError
+from compiler_plugin.options import Options
+from compiler_plugin.pipeline import PIPELINE
+from compiler_plugin.planning.config import KernelConfig
+from compiler_plugin.targets import find_target
+
+_SEPARATOR = "// -----"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="fp8-opt", description=__doc__, allow_abbrev=False)
+    parser.add_argument("file", nargs="?", default="-", help="MLIR text; standard input by default")
+    parser.add_argument("--target", default="sm_90a")
+    parser.add_argument("--accumulate", choices=("precise", "fast"), default="precise")
+    parser.add_argument("--batch-invariant", action="store_true")
+    parser.add_argument("--config", help="pin the kernel: name=value,name=value")
+    parser.add_argument(
+        "--split-input-file",
+        action="store_true",
+        help=f"treat each part between '{_SEPARATOR}' lines as a file, and go on after an error",
+    )
+    passes = parser.add_argument_group("passes, which run in the order given")
+    for stage in PIPELINE:
+        summary = (stage.__doc__ or "").splitlines()[0]
+        passes.add_argument(
+            f"--{stage.name}", dest="passes", action="append_const", const=stage, help=summary
+        )
+    return parser
+
+
+def main() -> int:
+    arguments = _parser().parse_args()
+    status = 0
+    try:
+        text = sys.stdin.read() if arguments.file == "-" else Path(arguments.file).read_text()
+        config = KernelConfig.parse(arguments.config) if arguments.config else None
+        options = Options(
+            find_target(arguments.target), arguments.accumulate, arguments.batch_invariant, config
+        )
+    except (CompileError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    parts = re.split(f"(?m)^{_SEPARATOR}$", text) if arguments.split_input_file else [text]
+    lines_before = 0
+    for part in parts:
+        try:
+            with driver.parsed(("\n" * lines_before + part).encode(), arguments.file) as module:
+                driver.run_passes(module, arguments.passes or (), options)
+                print(module.get_asm(use_local_scope=True), flush=True)
+        except CompileError as error:
+            print(f"error: {error}", file=sys.stderr, flush=True)
+            status = 1
+        lines_before += part.count("\n")
+    return status

@@ -1,0 +1,1 @@
+"""The passes, one a file. `compiler_plugin.pipeline` puts them in order."""

@@ -1,0 +1,55 @@
+"""`describe`: records each function's signature and what became of its matmuls."""
+
+import json
+from dataclasses import dataclass
+
+from iree.compiler import ir
+
+from compiler_plugin import report
+from compiler_plugin.abi import FORMAT_VERSION, REFLECTION_KEY
+from compiler_plugin.ir import ops
+from compiler_plugin.passes.base import Pass
+from compiler_plugin.targets import Cpu, Target
+
+FUNCTIONS = ("func.func", "util.func")
+
+
+@dataclass(frozen=True)
+class Describe(Pass):
+    """Put a record in each entry point's reflection table, from which the runtime works."""
+
+    name = "describe"
+    target: Target
+
+    def run(self, module: ir.Operation) -> None:
+        if not entry_points(module):
+            raise ops.error_at(module, "the program has no public function")
+        for function in entry_points(module):
+            type = function.attributes["function_type"].value
+            record = {
+                "version": FORMAT_VERSION,
+                "target": self.target.name,
+                **({"cpu": self.target.model} if isinstance(self.target, Cpu) else {}),
+                "location": ops.describe_location(function.location),
+                "arguments": list(map(_describe_type, type.inputs)),
+                "results": list(map(_describe_type, type.results)),
+                "matmuls": report.matmuls(function, self.target),
+            }
+            attributes = ops.attributes_of(function)
+            table = {each.name: each.attr for each in attributes.get("iree.reflection", ())}
+            table[REFLECTION_KEY] = json.dumps(record, separators=(",", ":"))
+            function.attributes["iree.reflection"] = ops.attribute(table)
+
+
+def entry_points(module: ir.Operation) -> list[ir.Operation]:
+    def is_public(op: ir.Operation) -> bool:
+        visibility = ops.attributes_of(op).get("sym_visibility")
+        return visibility is None or visibility.value == "public"
+
+    return [op for op in ops.children(ops.body(module)) if op.name in FUNCTIONS and is_public(op)]
+
+
+def _describe_type(type: ir.Type) -> dict[str, object]:
+    is_tensor = isinstance(type, ir.RankedTensorType)
+    shape = [None if size < 0 else size for size in type.shape] if is_tensor else None
+    return {"element": str(type.element_type if is_tensor else type), "shape": shape}

@@ -1,0 +1,68 @@
+"""`export`: makes the module self-contained, with entry points that fill the caller's storage."""
+
+from dataclasses import dataclass
+
+from iree.compiler import ir
+
+from compiler_plugin.abi import INTO_SUFFIX
+from compiler_plugin.ir import ops, tensors
+from compiler_plugin.passes.base import Pass
+from compiler_plugin.passes.describe import entry_points
+from compiler_plugin.targets import Target, iree_attributes
+
+
+@dataclass(frozen=True)
+class Export(Pass):
+    """Name the device in the module, so that `iree-compile` needs no flags."""
+
+    name = "export"
+    target: Target
+
+    def run(self, module: ir.Operation) -> None:
+        module.attributes["hal.device.targets"] = iree_attributes.device_targets(self.target)
+        for function in entry_points(module):
+            results = function.attributes["function_type"].value.results
+            if results and all(isinstance(each, ir.RankedTensorType) for each in results):
+                with ops.before(function):
+                    _add_storage_arguments(function.clone().operation)
+
+
+def _add_storage_arguments(function: ir.Operation) -> None:
+    type, buffer = function.attributes["function_type"].value, ops.type_named("!hal.buffer")
+    count = len(type.results)
+    storage = [ops.body(function).add_argument(buffer, function.location) for _ in range(count)]
+    attributes = ops.attributes_of(function)
+    changes = {
+        "sym_name": attributes["sym_name"].value + INTO_SUFFIX,
+        "function_type": ir.FunctionType.get([*type.inputs, *[buffer] * count], type.results),
+        "arg_attrs": [*attributes.get("arg_attrs", [{}] * len(type.inputs)), *[{}] * count],
+        "iree.reflection": {},
+    }
+    for name, value in changes.items():
+        function.attributes[name] = ops.attribute(value)
+    for block in function.regions[0]:
+        terminator = ops.children(block)[-1]
+        if terminator.name in ("func.return", "util.return"):
+            for number, buffer in enumerate(storage):
+                _place(terminator, number, buffer)
+
+
+def _place(user: ir.Operation, number: int, storage: ir.Value) -> None:
+    """Have the op that computes an operand of `user` write it into `storage`."""
+    value = user.operands[number]
+    source = ops.producer(value, "scf.if", "flow.tensor.reshape")
+    if source is not None and len([u for u in ops.users(value) if u.name != "tensor.dim"]) == 1:
+        # Outside the branches, IREE would allocate the result and then copy it.
+        if source.name == "scf.if":
+            for region in source.regions:
+                _place(ops.children(region.blocks[0])[-1], value.result_number, storage)
+        else:
+            _place(source, 0, storage)
+        return
+    with ops.before(user):
+        groups = [[value], tensors.dynamic_sizes(tensors.shape_of(value)), [storage], []]
+        operands = [each for group in groups for each in group]
+        alias = ops.create(
+            "hal.tensor.alias", operands, [value.type], operandSegmentSizes=ops.segments(*groups)
+        )
+    user.operands[number] = alias.result

@@ -1,0 +1,259 @@
+"""`fuse-epilogue`: elementwise consumers move into the matmul's scalar region."""
+
+from dataclasses import dataclass, field, replace
+
+from iree.compiler import ir
+
+from compiler_plugin.dialects import scaled_matmul
+from compiler_plugin.dialects.scaled_matmul import Operand, Result, ScaledMatmul
+from compiler_plugin.formats import ELEMENT_BYTES
+from compiler_plugin.ir import expressions, ops, tensors
+from compiler_plugin.ir.expressions import Apply, Expr
+from compiler_plugin.ir.values import Val, as_val
+from compiler_plugin.matching import binding, tracing
+from compiler_plugin.matching.digits import Axes, Index, Loop
+from compiler_plugin.matching.tracing import Generic, Opaque, Tracer
+from compiler_plugin.passes.base import Pass
+from compiler_plugin.planning.problem import block_along
+
+#: Ops of these dialects have no side effects on tensors, so a matmul may move past them.
+_PURE = (
+    "arith.",
+    "math.",
+    "affine.",
+    "tensor.",
+    "linalg.",
+    "flow.tensor.",
+    "fp8.",
+    "iree_linalg_ext.",
+)
+
+#: Limits on one epilogue, which is unrolled over a tile. What is left over runs as IREE's kernels.
+_MAX_NODES = 256
+_MAX_TENSORS = 16
+
+
+@dataclass(frozen=True)
+class FuseEpilogue(Pass):
+    """Fuse scales that are constant along K, and every elementwise op on a matmul's result."""
+
+    name = "fuse-epilogue"
+
+    def run(self, module: ir.Operation) -> None:
+        # Last first: an op that joins two matmuls goes to the one that runs later.
+        for op in reversed(ops.walk(module, scaled_matmul.NAME)):
+            if any(map(ops.users, op.results)):
+                _Fusion(op, _sink_constant_scales(ScaledMatmul.read(op))).run()
+            else:
+                op.erase()
+        ops.run_upstream(module, "canonicalize", "cse")
+
+
+def _sink_constant_scales(matmul: ScaledMatmul) -> ScaledMatmul:
+    scaled = accumulator = scaled_matmul.accumulator()
+    operands = []
+    for operand in (matmul.lhs, matmul.rhs):
+        if operand.scale and block_along(operand.scale.index, "k") is None:
+            scaled = expressions.binary("arith.mulf", scaled, operand.scale)
+            operand = Operand(operand.data)
+        operands.append(operand)
+    epilogue = expressions.rewrite(matmul.epilogue, lambda n: scaled if n == accumulator else n)
+    return replace(matmul, lhs=operands[0], rhs=operands[1]).with_epilogue(epilogue)
+
+
+@dataclass(frozen=True)
+class _Fused(Expr):
+    """Stands for a value that the epilogue already computes, whose leaves are bound."""
+
+    value: ir.Value
+
+
+@dataclass
+class _InputTracer(Tracer):
+    """Pulls in what prepares an epilogue's other inputs, such as broadcasts and `beta * C`."""
+
+    axes: Axes
+
+    def accepts(self, expr: Expr) -> bool:
+        return binding.can_bind(expr, self.axes)
+
+    def through(self, generic: Generic, result: int, index: Index) -> Expr:
+        if len(ops.children(ops.body(generic.op))) > 1:
+            if _follows_matmul(generic.op):
+                raise Opaque("it belongs in another matmul's epilogue")
+            is_full = len(self.axes.indexing(index) or ()) == 2
+            if is_full and len(set(ops.users(generic.op.results[result]))) > 1:
+                raise Opaque("it is in memory anyway")
+        return super().through(generic, result, index)
+
+
+def _follows_matmul(op: ir.Operation) -> bool:
+    """Whether a chain of elementwise ops and reshapes leads from a matmul to `op`."""
+    seen, pending = {op}, [op]
+    while pending:
+        for source in filter(None, map(ops.producer, pending.pop().operands)):
+            if source.name == scaled_matmul.NAME:
+                return True
+            generic = Generic.of(source)
+            passes_on = generic.is_elementwise if generic else source.name in tracing.RESHAPES
+            if passes_on and source not in seen:
+                seen.add(source)
+                pending.append(source)
+    return False
+
+
+@dataclass
+class _Fusion:
+    """Scans forward from one matmul, taking every op that can join it."""
+
+    op: ir.Operation
+    matmul: ScaledMatmul
+    #: The tensors that the epilogue computes: where each keeps the element, and its value.
+    indices: dict[ir.Value, Index] = field(default_factory=dict)
+    values: dict[ir.Value, Expr] = field(default_factory=dict)
+    #: Reshapes of those tensors.
+    views: dict[ir.Value, ir.Value] = field(default_factory=dict)
+    fused: list[ir.Operation] = field(default_factory=list)
+    #: Ops that need a result in memory, and so must come after the new matmul.
+    dependents: list[ir.Operation] = field(default_factory=list)
+
+    def run(self) -> None:
+        loops = {axis: Loop(self.matmul.static_size(axis)) for axis in "mn"}
+        self.axes = Axes({axis: (loop,) if loop.digits else () for axis, loop in loops.items()})
+        for value, result in zip(self.op.results, self.matmul.results, strict=True):
+            self.indices[value] = tuple(loops[dim.axis].digits for dim in result.indexing)
+            self.values[value] = result.value
+        self.fused.append(self.op)
+        self._resolve_sizes()
+
+        following = ops.children(self.op.block)
+        in_memory: set[ir.Value] = set()
+        for op in following[following.index(self.op) + 1 :]:
+            if not op.name.startswith(_PURE) or not all(map(_is_value, op.operands)):
+                break
+            used = _values_read(op)
+            if not used & (self.indices.keys() | in_memory):
+                continue
+            if used & in_memory or not self._absorb(op):
+                self.dependents.append(op)
+                in_memory.update(op.results)
+        self._rebuild()
+
+    def _absorb(self, op: ir.Operation) -> bool:
+        if op.name in tracing.RESHAPES and op.operands[0] in self.indices:
+            source = op.operands[0]
+            index = tracing.reshape_index(op, self.indices[source], to=op.result)
+            if index is not None:
+                self.indices[op.result] = index
+                self.views[op.result] = self.views.get(source, source)
+                self.dependents.append(op)
+            return index is not None
+        try:
+            with ops.before(op):
+                computed = self._read(op)
+        except Opaque:
+            return False
+        everything = [*self.values.values(), *(expr for expr, _ in computed)]
+        too_large = len(expressions.nodes(everything)) > _MAX_NODES
+        if too_large or len(expressions.loads(everything)) > _MAX_TENSORS:
+            return False
+        for value, (expr, index) in zip(op.results, computed, strict=True):
+            self.values[value], self.indices[value] = expr, index
+        self.fused.append(op)
+        return True
+
+    def _read(self, op: ir.Operation) -> list[tuple[Expr, Index]]:
+        """Each result of an elementwise op, as a value of the epilogue and where it is stored."""
+        computed: list[tuple[Expr, Index]]
+        if op.name == "tensor.bitcast":
+            source = op.operands[0]
+            cast = Apply(op.result.type.element_type, "arith.bitcast", (self._value(source),))
+            computed = [(cast, self.indices[source])]
+        elif (generic := Generic.of(op)) and generic.is_elementwise:
+            computed = self._read_generic(generic)
+        else:
+            raise Opaque("it is not elementwise")
+        for expr, index in computed:
+            if str(expr.type) not in ELEMENT_BYTES or self.axes.indexing(index) is None:
+                raise Opaque("its result is not a matrix that a kernel can store")
+        return computed
+
+    def _read_generic(self, generic: Generic) -> list[tuple[Expr, Index]]:
+        operands = list(generic.op.operands)
+        ours = [n for n, each in enumerate(operands) if each in self.indices and generic.reads(n)]
+        if not ours or _captured(generic.op) & self.indices.keys():
+            raise Opaque("it gathers from the result")
+        counters = generic.counters(ours[0], self.indices[operands[ours[0]]])
+        if len(counters) < len(generic.extents()):
+            raise Opaque("it broadcasts the result")
+        if any(generic.index(n, counters) != self.indices[operands[n]] for n in ours):
+            raise Opaque("it reads the result at two different places")
+
+        def given(number: int) -> Expr | None:
+            value = operands[number]
+            return _Fused(ops.element_of(value.type), value) if number in ours else None
+
+        bound = binding.bind(_InputTracer(self.axes).body(generic, counters, given), self.axes)
+        exprs = expressions.rewrite(
+            bound, lambda n: self._value(n.value) if isinstance(n, _Fused) else n
+        )
+        outputs = range(generic.input_count, len(operands))
+        return list(zip(exprs, (generic.index(n, counters) for n in outputs), strict=True))
+
+    def _value(self, value: ir.Value) -> Expr:
+        return self.values[self.views.get(value, value)]
+
+    def _escapes(self, value: ir.Value) -> bool:
+        """Whether something that is not fused uses `value`, or a reshape of it."""
+        for user in ops.users(value):
+            is_view = len(user.results) == 1 and user.result in self.views
+            if self._escapes(user.result) if is_view else user not in self.fused:
+                return True
+        return False
+
+    def _rebuild(self) -> None:
+        last = self.fused[-1]
+        if stored := [value for value in self.values if self._escapes(value)]:
+            layouts = [self.axes.indexing(self.indices[value]) or () for value in stored]
+            indexings = [binding.with_axes(layout, "mn") for layout in layouts]
+            results = tuple(map(Result, map(self._value, stored), indexings))
+            late = [op for op in self.dependents if op.is_before_in_block(last)]
+            with ops.before(last), self.op.location:
+                new = replace(self.matmul, results=results).build()
+                shaped = list(map(tensors.reshape, new.results, map(tensors.shape_of, stored)))
+            self._resolve_sizes()
+            for old, value in zip(stored, shaped, strict=True):
+                old.replace_all_uses_with(value)
+            for op in late:
+                op.move_before(last)
+        _erase_unused([*self.fused, *map(ops.producer, self.views)])
+
+    def _resolve_sizes(self) -> None:
+        """Answer `tensor.dim` of the matmul from its operands, which makes it no real use."""
+        for value, result in zip(self.op.results, self.matmul.results, strict=True):
+            for user in ops.users(value):
+                if user.name == "tensor.dim":
+                    with ops.before(user):
+                        sizes = [as_val(n, "index") for n in self.matmul.shape(result.indexing)]
+                        size = Val(user.operands[1]).equals(0).select(*sizes)
+                    ops.replace(user, [size.raw])
+
+
+def _is_value(operand: ir.Value) -> bool:
+    return not isinstance(operand.type, ir.MemRefType)
+
+
+def _captured(op: ir.Operation) -> set[ir.Value]:
+    return {operand for inner in ops.walk(op)[1:] for operand in inner.operands}
+
+
+def _values_read(op: ir.Operation) -> set[ir.Value]:
+    return {*op.operands, *_captured(op)}
+
+
+def _erase_unused(candidates: list[ir.Operation]) -> None:
+    """Erase these ops, and chains of them, where nothing uses their results."""
+    while unused := [op for op in candidates if not any(map(ops.users, op.results))]:
+        candidates = [op for op in candidates if op not in unused]
+        for op in unused:
+            op.erase()

@@ -1,0 +1,61 @@
+"""`lower-contract`: `vector.contract` becomes the chip's matrix instructions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from iree.compiler import ir
+
+from compiler_plugin.dialects import tiles
+from compiler_plugin.ir import ops
+from compiler_plugin.ir.values import Val
+from compiler_plugin.lowering import wgmma
+from compiler_plugin.lowering.contraction import TileContraction
+from compiler_plugin.passes.base import Pass
+from compiler_plugin.targets import Gpu, Target
+from compiler_plugin.targets.instructions import Instruction
+
+_FAMILIES: dict[str, Callable[[TileContraction, Instruction], list[Val]]] = {"wgmma": wgmma.lower}
+
+_SCAFFOLDING = (
+    "vector.transfer_write",
+    "vector.contract",
+    "arith.extf",
+    "vector.transfer_read",
+    tiles.JOIN,
+    tiles.SHARED_TILE,
+)
+
+
+@dataclass(frozen=True)
+class LowerContract(Pass):
+    """Choose the instruction from each contraction's shape and types, and emit it."""
+
+    name = "lower-contract"
+    target: Target
+
+    def run(self, module: ir.Operation) -> None:
+        if not isinstance(self.target, Gpu):
+            return
+        for function in ops.walk(module, "func.func"):
+            if ops.walk(function, tiles.SHARED_TILE):
+                for op in ops.walk(function, "vector.contract"):
+                    _lower(op, self.target)
+                for op in reversed(ops.walk(function, *_SCAFFOLDING)):
+                    if not any(map(ops.users, op.results)):
+                        op.erase()
+        ops.run_upstream(module, "canonicalize", "cse")
+
+
+def _lower(op: ir.Operation, target: Gpu) -> None:
+    contraction = TileContraction.read(op)
+    a, b = contraction.a, contraction.b
+    # An instruction that the chip lacks would abort LLVM, so this check is the user's only message.
+    instruction = next(
+        filter(contraction.fits, target.instructions_for(a.element, b.element)), None
+    )
+    if instruction is None:
+        what = f"{a.rows}x{b.rows}x{a.columns} of {a.element} by {b.element}"
+        raise ops.error_at(op, f"{target.name} has no matrix instruction for {what}")
+    with ops.before(op):
+        atoms = _FAMILIES[instruction.family](contraction, instruction)
+    ops.replace(contraction.split, [each.raw for each in atoms])

@@ -1,0 +1,49 @@
+"""`lower-to-linalg`: on a CPU, the matmul goes back to IREE in a form that it runs well."""
+
+from dataclasses import dataclass
+
+from iree.compiler import ir
+from iree.compiler.dialects import linalg
+
+from compiler_plugin.dialects import evaluation, scaled_matmul
+from compiler_plugin.dialects.scaled_matmul import Operand, ScaledMatmul
+from compiler_plugin.ir import expressions, ops, tensors
+from compiler_plugin.passes.base import Pass
+from compiler_plugin.planning.problem import MN, Dim
+from compiler_plugin.targets import Cpu, Target
+
+
+@dataclass(frozen=True)
+class LowerToLinalg(Pass):
+    """Widen and scale each operand once, multiply in f32, and apply the epilogue."""
+
+    name = "lower-to-linalg"
+    target: Target
+
+    def run(self, module: ir.Operation) -> None:
+        if isinstance(self.target, Cpu):
+            for op in ops.walk(module, scaled_matmul.NAME):
+                with ops.before(op):
+                    ops.replace(op, _expand(ScaledMatmul.read(op)))
+
+
+def _expand(matmul: ScaledMatmul) -> list[ir.Value]:
+    def widened(operand: Operand, axes: str) -> ir.Value:
+        value = expressions.resize(operand.data, "f32")
+        if operand.scale:
+            value = expressions.binary("arith.mulf", value, operand.scale)
+        layout = tuple(map(Dim, axes))
+        (matrix,) = evaluation.evaluate([(value, layout)], layout, matmul.shape(layout))
+        # Or IREE would fuse the conversion into the matmul, and repeat it for every tile.
+        return tensors.barrier(matrix)
+
+    shape = matmul.shape(MN)
+    accumulator = scaled_matmul.accumulator()
+    operands = widened(matmul.lhs, "mk"), widened(matmul.rhs, "kn")
+    sums = linalg.matmul(*operands, outs=[tensors.zeros(shape, accumulator.type)])
+    read = scaled_matmul.load(tensors.barrier(sums), MN)
+    values = expressions.rewrite(
+        matmul.epilogue, lambda node: read if node == accumulator else node
+    )
+    layouts = [result.indexing for result in matmul.results]
+    return evaluation.evaluate(list(zip(values, layouts, strict=True)), MN, shape)

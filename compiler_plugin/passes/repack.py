@@ -1,0 +1,94 @@
+"""`repack`: rewrites operands that the kernels cannot read as they are stored."""
+
+from dataclasses import dataclass, replace
+
+from iree.compiler import ir
+
+from compiler_plugin.dialects import evaluation, scaled_matmul
+from compiler_plugin.dialects.scaled_matmul import Operand, ScaledMatmul
+from compiler_plugin.dialects.tiles import CHUNK_BYTES
+from compiler_plugin.formats import ELEMENT_BYTES
+from compiler_plugin.ir import expressions, ops, tensors
+from compiler_plugin.ir.control import branch
+from compiler_plugin.ir.expressions import Load
+from compiler_plugin.ir.values import Int, Val, ceil_div
+from compiler_plugin.passes.base import Pass
+from compiler_plugin.planning.problem import Dim
+from compiler_plugin.targets import Gpu, Target
+
+
+@dataclass(frozen=True)
+class Repack(Pass):
+    """Make operands K-major, of a type that the chip multiplies, with rows of whole 16-byte chunks.
+
+    Each of these costs a pass over the operand, unless it is a constant, so each leaves a note.
+    """
+
+    name = "repack"
+    target: Target
+
+    def run(self, module: ir.Operation) -> None:
+        for op in ops.walk(module, scaled_matmul.NAME):
+            with ops.before(op):
+                matmul = ScaledMatmul.read(op)
+                evaluation.check_sizes(matmul, op)
+                if isinstance(self.target, Gpu):
+                    repacked = _padded(_converted(matmul, self.target, op))
+                    if repacked != matmul:
+                        ops.replace(op, repacked.build().results)
+
+
+def _converted(matmul: ScaledMatmul, target: Gpu, op: ir.Operation) -> ScaledMatmul:
+    sides = {"lhs": matmul.lhs, "rhs": matmul.rhs}
+    formats = [str(operand.data.type) for operand in sides.values()]
+    notes = list(matmul.notes)
+    if not target.instructions_for(*formats):
+        # Both 16-bit types hold every FP8 value exactly, but neither holds the other.
+        wide = "bf16" if "bf16" in formats else "f16"
+        if {"f16", "bf16"} <= set(formats):
+            raise ops.error_at(op, f"{target.name} cannot multiply f16 by bf16")
+        notes.append(
+            f"{target.name} has no {' x '.join(formats)}, so both are widened to {wide} first"
+        )
+        formats = [wide, wide]
+
+    for (name, operand), axis, format in zip(list(sides.items()), "mn", formats, strict=True):
+        data, wanted = operand.data, (Dim(axis), Dim("k"))
+        if data.index != wanted and 1 in tensors.static_shape(data.source):
+            data = Load(
+                data.type, tensors.reshape(data.source, tensors.shape_of(data.source)[::-1]), wanted
+            )
+        if data.index != wanted:
+            notes.append(f"{name} is not K-major, so it is transposed first")
+        if data.index != wanted or str(data.type) != format:
+            value = expressions.resize(data, format)
+            (source,) = evaluation.evaluate([(value, wanted)], wanted, matmul.shape(wanted))
+            data = scaled_matmul.load(source, wanted)
+        sides[name] = replace(operand, data=data)
+    return replace(matmul, lhs=sides["lhs"], rhs=sides["rhs"], notes=tuple(notes))
+
+
+def _padded(matmul: ScaledMatmul) -> ScaledMatmul:
+    multiple = CHUNK_BYTES // ELEMENT_BYTES[str(matmul.lhs.data.type)]
+    k = matmul.size("k")
+    if isinstance(k, int) and k % multiple == 0:
+        return matmul
+
+    def pad(operand: Operand) -> Operand:
+        source = operand.data.source
+        rows = tensors.size_of(source, 0)
+        shape: list[Int] = [rows, ceil_div(k, multiple) * multiple]
+        if isinstance(k, int):
+            source = tensors.pad_with_zeros(tensors.reshape(source, [rows, k]), shape)
+        else:
+            stored = Val(source)
+            aligned = (k % multiple).equals(0)
+            source = branch(
+                aligned, lambda: stored, lambda: Val(tensors.pad_with_zeros(stored.raw, shape))
+            ).raw
+        return replace(operand, data=replace(operand.data, source=source))
+
+    notes = matmul.notes
+    if isinstance(k, int):
+        notes += (f"K is not a multiple of {multiple}, so both operands are padded first",)
+    return replace(matmul, lhs=pad(matmul.lhs), rhs=pad(matmul.rhs), notes=notes)

@@ -1,0 +1,36 @@
+"""The stages from a user's program to MLIR that stock `iree-compile` finishes."""
+
+from compiler_plugin.passes.base import Pass
+from compiler_plugin.passes.describe import Describe
+from compiler_plugin.passes.export import Export
+from compiler_plugin.passes.fuse_epilogue import FuseEpilogue
+from compiler_plugin.passes.lower_casts import LowerCasts
+from compiler_plugin.passes.lower_contract import LowerContract
+from compiler_plugin.passes.lower_to_linalg import LowerToLinalg
+from compiler_plugin.passes.normalise import Normalise
+from compiler_plugin.passes.raise_matmuls import Raise
+from compiler_plugin.passes.repack import Repack
+from compiler_plugin.passes.select import Select
+from compiler_plugin.passes.store_as_bytes import StoreAsBytes
+from compiler_plugin.passes.tile import Tile
+from compiler_plugin.passes.vectorize import Vectorize
+
+PIPELINE: tuple[type[Pass], ...] = (
+    # What to compute.
+    Normalise,
+    Raise,
+    FuseEpilogue,
+    # How to compute it.
+    Repack,
+    Select,
+    Describe,
+    # The kernels; or on a CPU, plain linalg.
+    LowerToLinalg,
+    Tile,
+    Vectorize,
+    LowerContract,
+    # What IREE needs.
+    LowerCasts,
+    StoreAsBytes,
+    Export,
+)

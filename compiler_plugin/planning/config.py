@@ -1,0 +1,96 @@
+"""One kernel's tile sizes and schedule, and the text form in which users pin one."""
+
+from __future__ import annotations
+
+from dataclasses import MISSING, asdict, dataclass, fields
+from typing import Any
+
+from compiler_plugin.errors import CompileError
+
+#: The words that each named choice allows.
+CHOICES = {
+    "schedule": ("cooperative", "pingpong"),
+    "scheduler": ("static", "dynamic", "streamk"),
+    "loader": ("tma", "copy"),
+    "writer": ("tma", "direct"),
+}
+
+
+@dataclass(frozen=True)
+class KernelConfig:
+    """M and N here are the kernel's, which `swap` exchanges with the program's."""
+
+    tile_m: int
+    tile_n: int
+    #: Elements of K that one stage of shared memory holds.
+    tile_k: int
+    stages: int
+    #: The grid of multiplying groups: warpgroups with wgmma, and single waves otherwise.
+    groups_m: int = 1
+    groups_n: int = 1
+    #: Cooperative groups share a tile. Ping-pong groups take turns, with a tile each.
+    schedule: str = "cooperative"
+    scheduler: str = "static"
+    #: This many workgroups of a cluster share a tile, each summing a part of K.
+    split_k: int = 1
+    #: Workgroups in a cluster that own neighbouring tiles and multicast their common operand.
+    cluster_m: int = 1
+    cluster_n: int = 1
+    loader: str = "copy"
+    writer: str = "direct"
+    #: Compute the transposed product, so that a small M lies along the instruction's free N.
+    swap: bool = False
+    #: Tiles are visited in bands of this many rows of tiles, which keeps operands in L2.
+    band: int = 16
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            if name in CHOICES:
+                if value not in CHOICES[name]:
+                    allowed = ", ".join(CHOICES[name])
+                    raise CompileError(f"config: {name} must be one of {allowed}, not '{value}'")
+            elif name != "swap" and not (isinstance(value, int) and value > 0):
+                raise CompileError(f"config: {name} must be a positive integer, not '{value}'")
+
+    @property
+    def groups(self) -> int:
+        return self.groups_m * self.groups_n
+
+    @property
+    def cluster(self) -> int:
+        return self.cluster_m * self.cluster_n * self.split_k
+
+    def changes(self) -> dict[str, Any]:
+        """The fields that differ from their defaults."""
+        values = asdict(self)
+        return {f.name: values[f.name] for f in fields(self) if values[f.name] != f.default}
+
+    def __str__(self) -> str:
+        return ",".join(f"{name}={str(value).lower()}" for name, value in self.changes().items())
+
+    @staticmethod
+    def parse(text: str) -> KernelConfig:
+        """Read `name=value,name=value`, as `str` writes it."""
+        values: dict[str, Any] = {}
+        for item in text.replace(",", " ").split():
+            name, _, word = item.partition("=")
+            if name == "swap":
+                if word.lower() not in ("true", "false"):
+                    raise CompileError(f"config: swap must be true or false, not '{word}'")
+                values[name] = word.lower() == "true"
+            else:
+                values[name] = int(word) if word.isdecimal() else word
+        known = {each.name: each.default for each in fields(KernelConfig)}
+        if unknown := values.keys() - known.keys():
+            raise CompileError(f"config: no field '{min(unknown)}'; there are {', '.join(known)}")
+        if missing := [name for name in known if known[name] is MISSING and name not in values]:
+            raise CompileError(f"config: {', '.join(missing)} must be given")
+        return KernelConfig(**values)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A kernel, and the inclusive ranges of a dynamic M that it is for. None means any M."""
+
+    config: KernelConfig
+    rows: tuple[tuple[int, int], ...] = ()

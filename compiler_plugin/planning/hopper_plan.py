@@ -1,0 +1,197 @@
+"""A Hopper kernel's resources, worked out once for both the planner and the kernel builder."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from compiler_plugin.planning.config import KernelConfig
+from compiler_plugin.planning.problem import Problem, TensorSpec, block_along
+from compiler_plugin.targets import Gpu
+from compiler_plugin.targets.instructions import Instruction
+
+WARP = 32
+WARPGROUP = 128
+WARP_ROWS = 16
+#: A stage's rows are one 128-byte swizzle atom wide, and the atom repeats every 1024 bytes.
+ROW_BYTES = 128
+SWIZZLE_ALIGNMENT = 1024
+TENSOR_MAP_BYTES = 128
+BARRIER_BYTES = 8
+#: Block scales are fetched for this many intervals of K at once, to use whole memory sectors.
+SCALE_BATCH = 4
+#: How many tiles the dynamic scheduler hands out ahead of the one being multiplied.
+TICKETS = 2
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class ScaleRun:
+    """One operand's scales for a tile: `count` values, each for `span` rows or columns."""
+
+    offset: int
+    count: int
+    span: int
+
+
+@dataclass(frozen=True)
+class HopperPlan:
+    """`problem` is as the kernel sees it, after any swap."""
+
+    problem: Problem
+    config: KernelConfig
+    target: Gpu
+
+    @cached_property
+    def instruction(self) -> Instruction:
+        return self.target.instructions_for(self.problem.lhs.element, self.problem.rhs.element)[0]
+
+    @property
+    def promotes(self) -> bool:
+        """Whether partial sums leave the tensor cores during the main loop."""
+        return bool(self.problem.scales) or (self.problem.precise and self.instruction.narrow_sum)
+
+    @property
+    def takes_turns(self) -> bool:
+        return self.config.schedule == "pingpong"
+
+    @property
+    def consumers(self) -> int:
+        """How many warpgroups multiply. One more loads."""
+        return 2 if self.takes_turns else self.config.groups_m
+
+    @property
+    def group_rows(self) -> int:
+        return self.config.tile_m // self.config.groups_m
+
+    @property
+    def threads(self) -> int:
+        return WARPGROUP * (self.consumers + 1)
+
+    @property
+    def producer_registers(self) -> int:
+        return 56 if self.config.loader == "copy" else 32 if self.consumers == 3 else 40
+
+    @property
+    def consumer_registers(self) -> int:
+        at_launch = 65536 // self.threads // 8 * 8 * (self.consumers + 1)
+        return min(255, (at_launch - self.producer_registers) // self.consumers // 8 * 8)
+
+    @property
+    def accumulator_registers(self) -> int:
+        rows = self.group_rows + (self.instruction.m if self.promotes else 0)
+        return rows * self.config.tile_n // WARPGROUP
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.config.tile_m + self.config.tile_n) * ROW_BYTES
+
+    @cached_property
+    def scale_interval(self) -> int:
+        return self.problem.scale_interval(self.config.tile_k)
+
+    @cached_property
+    def scale_runs(self) -> dict[str, ScaleRun]:
+        """Where each axis's block scales lie in a slot of the scale ring, in floats."""
+        runs, offset = {}, 0
+        atom_m, atom_n = self.instruction.accumulator.shape
+        for axis, scale, extent, atom in (
+            ("m", self.problem.lhs_scale, self.config.tile_m, atom_m),
+            ("n", self.problem.rhs_scale, self.config.tile_n, atom_n),
+        ):
+            if scale:
+                span = math.gcd(extent, block_along(scale.indexing, axis) or 0)
+                span = span if span % atom == 0 else 1
+                runs[axis] = ScaleRun(offset, extent // span, span)
+                offset += round_up(extent // span, 2)
+        return runs
+
+    @property
+    def scale_slot_floats(self) -> int:
+        """Padded so that the slots of a batch start in different banks."""
+        used = max((run.offset + run.count for run in self.scale_runs.values()), default=0)
+        return round_up(used, 16) + 8 if used else 0
+
+    @property
+    def scale_slots(self) -> int:
+        """Enough for every stage, and for the part of a batch that runs ahead of its stage."""
+        intervals = self.config.tile_k // self.scale_interval
+        needed = (self.config.stages - 1) * intervals + max(intervals, SCALE_BATCH)
+        return 1 << (needed - 1).bit_length()
+
+    def vector_length(self, spec: TensorSpec) -> int:
+        """How many values of an epilogue input a warpgroup keeps in shared memory, if any."""
+        lengths: dict[tuple[str, ...], int] = {("m",): self.group_rows, ("n",): self.config.tile_n}
+        return lengths.get(spec.axes, 0)
+
+    @cached_property
+    def vector_bytes(self) -> int:
+        """For one warpgroup."""
+        return sum(
+            round_up(self.vector_length(s) * s.element_bytes, 16) for s in self.problem.inputs
+        )
+
+    @cached_property
+    def store_columns(self) -> int:
+        """The width of the pieces in which a warp hands its rows to TMA."""
+        widest = max(each.element_bytes for each in self.problem.results)
+        return math.gcd(self.config.tile_n, ROW_BYTES // widest)
+
+    def store_piece_bytes(self, result: TensorSpec) -> int:
+        """A power of two, so a multiple of the span over which its swizzle repeats."""
+        return WARP_ROWS * self.store_columns * result.element_bytes
+
+    @cached_property
+    def store_buffer_bytes(self) -> int:
+        pieces = list(map(self.store_piece_bytes, self.problem.results))
+        return max(pieces) * len(pieces) if self.config.writer == "tma" else 0
+
+    @cached_property
+    def _fixed_regions(self) -> dict[str, int]:
+        config = self.config
+        maps = 2 * (config.loader == "tma") + len(self.problem.results) * (config.writer == "tma")
+        return {
+            "tensor_maps": maps * TENSOR_MAP_BYTES,
+            "partial_sums": (config.split_k - 1) * config.tile_m * config.tile_n * 4,
+            "vectors": self.consumers * self.vector_bytes,
+            "scales": self.scale_slots * self.scale_slot_floats * 4,
+            "stage_barriers": 2 * config.stages * BARRIER_BYTES,
+            "turn_barriers": 2 * BARRIER_BYTES,
+            "ticket_barriers": 2 * TICKETS * BARRIER_BYTES,
+            "tickets": TICKETS * 4,
+        }
+
+    @cached_property
+    def store_buffers(self) -> int:
+        """For each warp: as many as are of use and fit beside the stages, and one at least."""
+        if not self.store_buffer_bytes:
+            return 0
+        taken = self.config.stages * self.stage_bytes + sum(self._fixed_regions.values())
+        spare = self.target.shared_bytes - SWIZZLE_ALIGNMENT - taken
+        pieces = self.group_rows // self.instruction.m * self.config.tile_n // self.store_columns
+        return max(1, min(pieces, spare // (self.consumers * 4 * self.store_buffer_bytes)))
+
+    @cached_property
+    def shared_regions(self) -> dict[str, int]:
+        """Sizes in bytes, in memory order. Each region keeps the alignment that the next needs."""
+        return {
+            "stages": self.config.stages * self.stage_bytes,
+            "stores": self.consumers * 4 * self.store_buffers * self.store_buffer_bytes,
+            **self._fixed_regions,
+        }
+
+    def shared_offset(self, region: str) -> int:
+        sizes = list(self.shared_regions.values())
+        return sum(sizes[: list(self.shared_regions).index(region)])
+
+    @property
+    def shared_bytes(self) -> int:
+        """Over half of an SM's if there are tensor maps, which are kept by SM."""
+        floor = self.target.shared_bytes // 2 if self.shared_regions["tensor_maps"] else 0
+        return max(floor, sum(self.shared_regions.values()))
+
+    @property
+    def fits(self) -> bool:
+        return self.shared_bytes + SWIZZLE_ALIGNMENT <= self.target.shared_bytes

@@ -1,0 +1,57 @@
+"""What the selection needs to know about a kind of kernel."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from compiler_plugin.planning.config import KernelConfig
+from compiler_plugin.planning.problem import Problem
+from compiler_plugin.targets import Gpu
+from compiler_plugin.targets.instructions import Instruction
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A kernel runs only if the size of `axis` is a positive multiple of `multiple`."""
+
+    axis: str
+    multiple: int
+
+    def holds(self, size: int) -> bool:
+        return size > 0 and size % self.multiple == 0
+
+    def __str__(self) -> str:
+        detail = "positive" if self.multiple == 1 else f"a positive multiple of {self.multiple}"
+        return f"{self.axis.upper()} is {detail}"
+
+
+@dataclass(frozen=True)
+class Planner(ABC):
+    """Plans `problem`, given as the program has it: before any `swap`."""
+
+    problem: Problem
+    target: Gpu
+
+    def oriented(self, config: KernelConfig) -> Problem:
+        """The problem as the kernel sees it."""
+        return self.problem.transposed() if config.swap else self.problem
+
+    @abstractmethod
+    def candidates(self) -> Iterator[KernelConfig]:
+        """The configurations worth scoring. Some may be illegal."""
+
+    @abstractmethod
+    def objection(self, config: KernelConfig) -> str | None:
+        """Why the kernel cannot be built so, if it cannot."""
+
+    @abstractmethod
+    def microseconds(self, config: KernelConfig, m: int, n: int, k: int) -> float:
+        """The predicted time at these sizes, which are the program's."""
+
+    @abstractmethod
+    def instruction(self, config: KernelConfig) -> Instruction:
+        """The matrix instruction that the main loop uses."""
+
+    def requirements(self, config: KernelConfig) -> tuple[Requirement, ...]:
+        """What the program's sizes must satisfy. Dynamic ones are tested at run time."""
+        return ()

@@ -1,0 +1,123 @@
+"""Picks the kernels for a problem: one for static sizes, and a few for a dynamic M."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from compiler_plugin.errors import CompileError
+from compiler_plugin.options import Options
+from compiler_plugin.planning.config import KernelConfig, Variant
+from compiler_plugin.planning.hopper import HopperPlanner
+from compiler_plugin.planning.planner import Planner, Requirement
+from compiler_plugin.planning.problem import Problem
+from compiler_plugin.targets import Gpu
+
+_PLANNERS: dict[str, type[Planner]] = {"hopper": HopperPlanner}
+
+#: Stands for a dynamic N or K in the cost model.
+_TYPICAL_SIZE = 4096
+#: The values of a dynamic M at which kernels are compared. Each stands for those up to it.
+_SAMPLED_ROWS = (
+    8,
+    16,
+    32,
+    48,
+    *range(64, 512, 64),
+    *range(512, 4096, 128),
+    *range(4096, 8193, 512),
+)
+_LARGEST_SIZE = 2**31 - 1
+#: Kernels are added for a dynamic M until none is predicted to lose more than this at any M.
+_TOLERATED_LOSS = 1.04
+_MAX_VARIANTS = 8
+
+
+def planner_for(problem: Problem, target: Gpu) -> Planner:
+    return _PLANNERS[target.kernel](problem, target)
+
+
+def run_time_requirements(planner: Planner, config: KernelConfig) -> list[Requirement]:
+    return [r for r in planner.requirements(config) if getattr(planner.problem, r.axis) is None]
+
+
+def objection(planner: Planner, config: KernelConfig, batch_invariant: bool = False) -> str | None:
+    """Why `config` cannot be used for the planner's problem, if it cannot."""
+    if batch_invariant and (config.split_k > 1 or config.scheduler == "streamk"):
+        return "splitting K makes a row's result depend on M, which batch_invariant forbids"
+    if reason := planner.objection(config):
+        return reason
+    for requirement in planner.requirements(config):
+        size = getattr(planner.problem, requirement.axis)
+        if size is not None and not requirement.holds(size):
+            return f"it runs only when {requirement}"
+    return None
+
+
+def legal_configs(planner: Planner, batch_invariant: bool = False) -> list[KernelConfig]:
+    distinct = dict.fromkeys(planner.candidates())
+    return [each for each in distinct if not objection(planner, each, batch_invariant)]
+
+
+def predicted_time(planner: Planner, config: KernelConfig, rows: int = _TYPICAL_SIZE) -> float:
+    """In microseconds. `rows` is used if M is dynamic."""
+    problem = planner.problem
+    sizes = zip(
+        (problem.m, problem.n, problem.k), (rows, _TYPICAL_SIZE, _TYPICAL_SIZE), strict=True
+    )
+    return planner.microseconds(config, *(max(1, guess if n is None else n) for n, guess in sizes))
+
+
+def select(problem: Problem, options: Options) -> tuple[Variant, ...]:
+    """The kernels to build. The last one applies whatever the dynamic sizes turn out to be."""
+    assert isinstance(options.target, Gpu)
+    planner = planner_for(problem, options.target)
+    legal = legal_configs(planner, options.batch_invariant)
+    tuned = options.tuned.get(problem.key)
+    if options.config:
+        if reason := objection(planner, options.config, options.batch_invariant):
+            raise CompileError(f"the pinned kernel cannot be used: {reason}")
+        variants = [Variant(options.config)]
+    elif tuned and not objection(planner, tuned, options.batch_invariant):
+        variants = [Variant(tuned)]
+    elif not legal:
+        raise CompileError(f"no {options.target.name} kernel fits the matmul {problem.key}")
+    elif problem.m is None:
+        variants = _cover_rows(planner, legal)
+    else:
+        variants = [Variant(min(legal, key=lambda each: predicted_time(planner, each)))]
+
+    if any(run_time_requirements(planner, each.config) for each in variants):
+        general = [each for each in legal if not run_time_requirements(planner, each)]
+        variants.append(Variant(min(general, key=lambda each: predicted_time(planner, each))))
+    return (*variants[:-1], replace(variants[-1], rows=()))
+
+
+def _cover_rows(planner: Planner, legal: Sequence[KernelConfig]) -> list[Variant]:
+    """Choose a few kernels so that, at every M, one of them is nearly the best of all."""
+    # A requirement on M itself would send most batch sizes to the general kernel.
+    usable = [c for c in legal if all(r.axis != "m" for r in planner.requirements(c))]
+    times = {each: [predicted_time(planner, each, m) for m in _SAMPLED_ROWS] for each in usable}
+    best = list(map(min, *times.values(), [float("inf")] * len(_SAMPLED_ROWS)))
+    losses = {each: [t / b for t, b in zip(times[each], best, strict=True)] for each in usable}
+
+    chosen: list[KernelConfig] = []
+    current = [float("inf")] * len(best)
+    while max(current) > _TOLERATED_LOSS and len(chosen) < _MAX_VARIANTS:
+        chosen.append(min(usable, key=lambda each: _excess(current, losses[each])))
+        current = list(map(min, current, losses[chosen[-1]]))
+
+    ranges: dict[KernelConfig, list[tuple[int, int]]] = {}
+    first = 0
+    samples = range(len(_SAMPLED_ROWS))
+    for config, run in groupby(samples, lambda i: min(chosen, key=lambda each: losses[each][i])):
+        *_, end = run
+        last = _LARGEST_SIZE if end == samples[-1] else _SAMPLED_ROWS[end]
+        ranges.setdefault(config, []).append((first, last))
+        first = last + 1
+    return [Variant(config, tuple(rows)) for config, rows in ranges.items()]
+
+
+def _excess(current: Sequence[float], losses: Sequence[float]) -> tuple[float, float]:
+    """How far over the tolerated loss, and then how slow, a set is with one more kernel."""
+    combined = list(map(min, current, losses))
+    return sum(max(0.0, each - _TOLERATED_LOSS) ** 0.5 for each in combined), sum(combined)
