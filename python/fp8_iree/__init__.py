@@ -1,0 +1,32 @@
+"""FP8 matmuls from ordinary MLIR, as kernels on a GPU's matrix units in a plain IREE module."""
+
+from fp8_iree.api import compile, compile_and_run, explain, load, lower, targets
+from fp8_iree.arrays import DeviceArray, empty, to_device
+from fp8_iree.errors import (
+    ArgumentError,
+    CompileError,
+    DeviceError,
+    Error,
+    LoadError,
+    SlowPathWarning,
+)
+from fp8_iree.program import Program
+
+__all__ = [
+    "ArgumentError",
+    "CompileError",
+    "DeviceArray",
+    "DeviceError",
+    "Error",
+    "LoadError",
+    "Program",
+    "SlowPathWarning",
+    "compile",
+    "compile_and_run",
+    "empty",
+    "explain",
+    "load",
+    "lower",
+    "targets",
+    "to_device",
+]

@@ -1,0 +1,82 @@
+"""The functions that users call. docs/api.md describes the options."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from compiler_plugin.targets import TARGETS
+from fp8_iree import cache, explanation
+from fp8_iree.errors import LoadError, from_compiler
+from fp8_iree.program import Program
+from fp8_iree.request import Mlir, Request
+
+
+def compile(
+    mlir: Mlir,
+    target: str | None = None,
+    *,
+    device: str | None = None,
+    function: str | None = None,
+    **options: Any,
+) -> Program:
+    """Compile MLIR text, or a `Path`'s file. The target defaults to the local GPU, else `cpu`."""
+    request = Request.of(mlir, target, device, options)
+
+    def build() -> bytes:
+        with from_compiler():
+            from compiler_plugin import driver
+
+            return driver.compile(request.source, request.name, request.options)
+
+    program = Program(
+        cache.fetch((request.name, request.options), request.source, build), device, function
+    )
+    program.warn_of_slow_paths()
+    return program
+
+
+def compile_and_run(
+    mlir: Mlir,
+    *inputs: Any,
+    target: str | None = None,
+    device: str | None = None,
+    function: str | None = None,
+    **options: Any,
+) -> Any:
+    """Compile, or take from the cache, and call once. Gives an array, or a tuple of them."""
+    return compile(mlir, target, device=device, function=function, **options)(*inputs)
+
+
+def load(
+    path: str | os.PathLike[str], *, device: str | None = None, function: str | None = None
+) -> Program:
+    """The program that `Program.save` wrote. This needs IREE's runtime, and not its compiler."""
+    try:
+        program = Program(Path(path).read_bytes(), device, function)
+    except OSError as error:
+        raise LoadError(f"cannot read {path}: {error.strerror}") from None
+    except LoadError as error:
+        raise LoadError(f"{path}: {error}") from None
+    program.warn_of_slow_paths()
+    return program
+
+
+def lower(
+    mlir: Mlir, target: str | None = None, *, stop_after: str | None = None, **options: Any
+) -> str:
+    """Self-contained MLIR that `iree-compile` takes with no flags, or the IR after one stage."""
+    request = Request.of(mlir, target, None, options)
+    with from_compiler():
+        from compiler_plugin import driver
+
+        return driver.lower(request.source, request.name, request.options, stop_after)
+
+
+def explain(mlir: Mlir, target: str | None = None, **options: Any) -> str:
+    """For each matmul: its instruction, its tile and what was fused, or why it was left to IREE."""
+    return explanation.render(explanation.signatures(Request.of(mlir, target, None, options)))
+
+
+def targets() -> tuple[str, ...]:
+    """The names of the supported targets."""
+    return tuple(target.name for target in TARGETS)

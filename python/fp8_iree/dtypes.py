@@ -1,0 +1,45 @@
+"""Element types under their three names: MLIR's, numpy's and the IREE runtime's."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from iree.runtime import HalElementType
+
+_TABLE = {
+    "f8E4M3FN": (ml_dtypes.float8_e4m3fn, HalElementType.FLOAT_8_E4M3_FN),
+    "f8E5M2": (ml_dtypes.float8_e5m2, HalElementType.FLOAT_8_E5M2),
+    "f8E4M3FNUZ": (ml_dtypes.float8_e4m3fnuz, HalElementType.FLOAT_8_E4M3_FNUZ),
+    "f8E5M2FNUZ": (ml_dtypes.float8_e5m2fnuz, HalElementType.FLOAT_8_E5M2_FNUZ),
+    "f8E4M3B11FNUZ": (ml_dtypes.float8_e4m3b11fnuz, HalElementType.INT_8),
+    "f16": (np.float16, HalElementType.FLOAT_16),
+    "bf16": (ml_dtypes.bfloat16, HalElementType.BFLOAT_16),
+    "f32": (np.float32, HalElementType.FLOAT_32),
+    "f64": (np.float64, HalElementType.FLOAT_64),
+    "i1": (np.bool_, HalElementType.BOOL_8),
+    "i8": (np.int8, HalElementType.INT_8),
+    "i16": (np.int16, HalElementType.INT_16),
+    "i32": (np.int32, HalElementType.INT_32),
+    "i64": (np.int64, HalElementType.INT_64),
+    "ui8": (np.uint8, HalElementType.UINT_8),
+    "ui16": (np.uint16, HalElementType.UINT_16),
+    "ui32": (np.uint32, HalElementType.UINT_32),
+    "ui64": (np.uint64, HalElementType.UINT_64),
+}
+
+#: By MLIR name.
+NUMPY_TYPES: dict[str, np.dtype[Any]] = {name: np.dtype(t) for name, (t, _) in _TABLE.items()}
+#: By numpy type.
+MLIR_NAMES = {dtype: name for name, dtype in NUMPY_TYPES.items()}
+HAL_TYPES = {np.dtype(dtype): hal for dtype, hal in _TABLE.values()}
+
+
+def can_pass(given: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
+    """MLIR's integers have no sign, and an i8 argument is how programs take any 8-bit float."""
+    if given == wanted:
+        return True
+    return (
+        wanted.kind == "i"
+        and given.itemsize == wanted.itemsize
+        and (given.kind == "u" or MLIR_NAMES.get(given, "").startswith("f8"))
+    )

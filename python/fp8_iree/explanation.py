@@ -1,0 +1,63 @@
+"""Puts the compiler's record of each matmul into words."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from fp8_iree.errors import from_compiler
+from fp8_iree.request import Request
+from fp8_iree.signature import Signature
+
+
+def signatures(request: Request) -> list[Signature]:
+    """Each function's record, without building any kernel."""
+    with from_compiler():
+        from compiler_plugin import driver
+
+        records = driver.describe(request.source, request.name, request.options)
+    return [Signature.parse(name, text) for name, text in records.items()]
+
+
+def render(functions: Sequence[Signature]) -> str:
+    lines = []
+    for function in functions:
+        lines.append(f"{function}  on {function.target}")
+        for matmul in function.matmuls:
+            lines.append(f"  matmul at {matmul['location']}")
+            lines += [f"    {label + ':':<14}{text}" for label, text in _facts(matmul)]
+        if not function.matmuls:
+            lines.append("  no matmuls")
+    return "\n".join(lines)
+
+
+def _facts(matmul: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if "left_to_iree" in matmul:
+        yield "left to IREE", matmul["left_to_iree"]
+        return
+    yield "M x N x K", matmul["shape"]
+    yield "operands", " x ".join(matmul["operands"])
+    if matmul["block_scales"]:
+        yield "block scales", " x ".join(matmul["block_scales"])
+    yield "accumulate", matmul["accumulate"]
+    fused = [
+        name + f" (x{count})" * (count > 1) for name, count in Counter(matmul["fused"]).items()
+    ]
+    yield "fused", ", ".join(fused) or "nothing"
+    if matmul["inputs"]:
+        yield "reading", ", ".join(matmul["inputs"])
+    yield "writing", ", ".join(matmul["results"])
+    for kernel in matmul["kernels"]:
+        tile = "x".join(map(str, kernel["tile"]))
+        when = (
+            f", when {kernel['when']}"
+            if kernel["when"]
+            else ", otherwise" * (len(matmul["kernels"]) > 1)
+        )
+        yield "kernel", f"{kernel['instruction']} on {tile} tiles{when}"
+        yield "  config", kernel["config"]
+    if not matmul["kernels"]:
+        yield "kernel", "IREE's f32 matmul, on operands that are widened once"
+    for remark in matmul["remarks"]:
+        yield "note", remark
+    for warning in matmul["warnings"]:
+        yield "slow", warning

@@ -1,0 +1,28 @@
+"""Writes files so that no reader, and no crash, ever sees half of one."""
+
+import os
+import secrets
+from pathlib import Path
+
+from fp8_iree.errors import Error
+
+
+def write_atomically(path: Path, *parts: bytes) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.writelines(parts)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_output(path: Path, data: bytes) -> None:
+    """Write a file that the user named, which may be a link, a pipe or a device."""
+    try:
+        if path.exists() and not path.is_file():
+            path.write_bytes(data)
+        else:
+            write_atomically(path.resolve(), data)
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}") from None

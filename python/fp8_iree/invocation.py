@@ -1,0 +1,165 @@
+"""Calls one function of a module that is loaded on a device."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from iree import runtime
+
+from compiler_plugin.abi import INTO_SUFFIX
+from fp8_iree import arrays
+from fp8_iree.arrays import DeviceArray
+from fp8_iree.devices import Device, device_errors, runtime_message, vm_instance
+from fp8_iree.dtypes import can_pass
+from fp8_iree.errors import ArgumentError, DeviceError
+from fp8_iree.signature import Signature, ValueType
+
+#: How the runtime reports a size that the program itself rejects, or storage that is too small.
+_REJECTIONS = ("does not match the matmul's", "byte length", "shape dimension")
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A module's code and state on one device. Its calls run one at a time."""
+
+    module: runtime.VmModule
+    device: Device
+    context: runtime.VmContext
+    lock: threading.Lock
+
+    @staticmethod
+    def on(device: Device, module: runtime.VmModule, *imports: runtime.VmModule) -> "Loaded":
+        device.enter()
+        with device_errors(f"loading the program on {device.name}"):
+            hal = runtime.create_hal_module(vm_instance(), device.hal)
+            context = runtime.VmContext(vm_instance(), [hal, *imports, module])
+        return Loaded(module, device, context, threading.Lock())
+
+
+class Function:
+    def __init__(self, loaded: Loaded, signature: Signature) -> None:
+        self._loaded, self._signature = loaded, signature
+        self._allocating = loaded.module.lookup_function(signature.name)
+        self._in_place = loaded.module.lookup_function(signature.name + INTO_SUFFIX)
+        # The last array types that passed the checks, so that a repeated call skips them.
+        self._accepted: dict[int, tuple[Any, ...]] = {}
+
+    def __call__(self, inputs: Sequence[Any], out: Any) -> Any:
+        signature = self._signature
+        if len(inputs) != len(signature.arguments):
+            count = f"takes {len(signature.arguments)} arguments, but was given {len(inputs)}"
+            raise ArgumentError(f"{signature} {count}", signature.location)
+        arguments = runtime.VmVariantList(len(inputs) + len(signature.results))
+        passed = []
+        for number, (given, type) in enumerate(zip(inputs, signature.arguments, strict=True)):
+            if type.shape is None:
+                self._push_scalar(arguments, given, type, number)
+            else:
+                passed.append(self._array(given, type, number))
+                arguments.push_ref(passed[-1]._view)
+
+        if out is None:
+            results = self._invoke(self._allocating, arguments)
+            stay = any(isinstance(each, DeviceArray) or arrays.is_on_gpu(each) for each in inputs)
+            values = [self._result(results, number, stay) for number in range(len(results))]
+            return values[0] if len(values) == 1 else tuple(values)
+        self._fill(out if isinstance(out, tuple | list) else (out,), arguments, passed)
+        return out
+
+    def _fill(self, outs: Sequence[Any], arguments: Any, inputs: list[DeviceArray]) -> None:
+        signature = self._signature
+        if len(outs) != len(signature.results) or self._in_place is None:
+            message = f"out needs an array for each result of {signature}, and all must be tensors"
+            raise ArgumentError(message, signature.location)
+        storage: list[DeviceArray] = []
+        for number, (given, type) in enumerate(zip(outs, signature.results, strict=True)):
+            array = self._array(given, type, ~number)
+            if any(map(array.overlaps, inputs + storage)):
+                raise ArgumentError(f"out {number} shares memory with another array of the call")
+            storage.append(array)
+            arguments.push_ref(array._buffer)
+        results = self._invoke(self._in_place, arguments)
+        for number, (given, array) in enumerate(zip(outs, storage, strict=True)):
+            if None in (signature.results[number].shape or ()):
+                shape = tuple(results.get_as_object(number, runtime.HalBufferView).shape)
+                if shape != array.shape:
+                    message = f"out {number} has shape {array.shape}, but the result has {shape}"
+                    raise ArgumentError(message, signature.location)
+            if not isinstance(given, DeviceArray) and not arrays.is_on_gpu(given):
+                host = arrays.to_numpy(given)
+                np.copyto(host, array.to_host().view(host.dtype))
+
+    def _array(self, given: Any, type: ValueType, number: int) -> DeviceArray:
+        """`given` on the device, as `type`. Results are numbered from -1 down."""
+        device = self._loaded.device
+        if isinstance(given, DeviceArray):
+            if self._accepted.get(number) == (given.shape, given.dtype, given._device):
+                return given
+        elif arrays.is_on_gpu(given):
+            given = arrays.to_device(given)
+        elif isinstance(given, bool | int | float) and not isinstance(given, np.generic):
+            given = self._number(given, type, number)
+        else:
+            given = arrays.to_numpy(given)
+        if not can_pass(given.dtype, type.dtype):
+            raise self._mismatch(number, type, f"has dtype {given.dtype}, not {type.dtype}")
+        if not type.admits(given.shape):
+            raise self._mismatch(number, type, f"has shape {given.shape}")
+        array = arrays.to_device(
+            given if given.dtype == type.dtype else given.view(type.dtype), device.name
+        )
+        self._accepted[number] = (array.shape, array.dtype, device)
+        return array
+
+    def _number(self, given: Any, type: ValueType, number: int) -> np.ndarray[Any, Any]:
+        """A Python or numpy number in the argument's type. Only floats may be rounded to fit."""
+        try:
+            converted = np.asarray(given).astype(type.dtype)
+        except (TypeError, ValueError, OverflowError):
+            raise self._mismatch(number, type, f"is {given!r}") from None
+        if converted.shape or (type.dtype.kind in "biu" and converted != given):
+            raise self._mismatch(number, type, f"is {given!r}")
+        return converted
+
+    def _push_scalar(self, arguments: Any, given: Any, type: ValueType, number: int) -> None:
+        value = self._number(given, type, number)
+        if type.element in ("f32", "f64"):
+            arguments.push_float(float(value))
+        else:
+            arguments.push_int(int(value.view(f"i{value.itemsize}")))
+
+    def _mismatch(self, number: int, type: ValueType, problem: str) -> ArgumentError:
+        which = f"argument {number}" if number >= 0 else f"out {~number}"
+        signature = self._signature
+        return ArgumentError(
+            f"{which} of {signature.name} must be {type}, but {problem}", signature.location
+        )
+
+    def _invoke(self, function: runtime.VmFunction, arguments: Any) -> Any:
+        loaded = self._loaded
+        results = runtime.VmVariantList(len(self._signature.results))
+        try:
+            with loaded.lock:
+                loaded.device.enter()
+                loaded.context.invoke(function, arguments, results)
+        except (RuntimeError, ValueError, IndexError) as error:
+            message = runtime_message(error)
+            if any(each in message for each in _REJECTIONS):
+                raise ArgumentError(message) from None
+            raise DeviceError(
+                f"{self._signature.name} failed on {loaded.device.name}: {message}"
+            ) from None
+        return results
+
+    def _result(self, results: Any, number: int, stay_on_device: bool) -> Any:
+        type = self._signature.results[number]
+        if type.shape is None:
+            value = results.get_variant(number)
+            if isinstance(value, float):
+                return type.dtype.type(value)
+            return np.array(value).astype(f"i{type.dtype.itemsize}").view(type.dtype)[()]
+        view = results.get_as_object(number, runtime.HalBufferView)
+        array = DeviceArray(self._loaded.device, view.get_buffer(), view.shape, type.dtype)
+        return array if stay_on_device else array.to_host()

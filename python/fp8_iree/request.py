@@ -1,0 +1,101 @@
+"""Turns what a caller passed into exactly what the compiler needs."""
+
+import inspect
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from compiler_plugin.options import Options
+from compiler_plugin.planning.config import KernelConfig
+from compiler_plugin.targets import TARGETS, Cpu, Target, find_target
+from fp8_iree import devices, hardware, tuning_store
+from fp8_iree.errors import CompileError, DeviceError, from_compiler
+
+Mlir = str | bytes | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Request:
+    source: bytes
+    #: What locations call the source.
+    name: str
+    options: Options
+
+    @staticmethod
+    def of(
+        mlir: Mlir, target: str | None, device: str | None, options: dict[str, Any]
+    ) -> "Request":
+        known = list(inspect.signature(_options).parameters)[1:]
+        if unknown := options.keys() - set(known):
+            raise CompileError(
+                f"unknown option '{min(unknown)}'; the options are {', '.join(known)}"
+            )
+        with from_compiler():
+            return Request(*_read(mlir), _options(_target(target, device), **options))
+
+
+def _read(mlir: Mlir) -> tuple[bytes, str]:
+    if isinstance(mlir, bytes):
+        return mlir, "<mlir>"
+    if isinstance(mlir, str):
+        if mlir.endswith((".mlir", ".mlirbc")) and "\n" not in mlir:
+            raise CompileError(f"a string is taken as MLIR text; for a file, pass Path({mlir!r})")
+        return mlir.encode(), "<mlir>"
+    if not isinstance(mlir, os.PathLike):
+        raise CompileError(
+            f"the program must be MLIR text, bytes or a Path, not {type(mlir).__name__}"
+        )
+    path = Path(mlir)
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise CompileError(f"cannot read {path}: {error.strerror}") from None
+    return source, str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _target(name: str | None, device: str | None) -> Target:
+    if name is not None:
+        return find_target(name)
+    gpu = devices.find_gpu(device or devices.default_name())
+    if gpu is None:
+        return Cpu()
+    if target := devices.target_of(gpu):
+        return target
+    supported = ", ".join(each.name for each in TARGETS)
+    raise DeviceError(
+        f"there is no target for {gpu.name} ({gpu.architecture}); there are {supported}"
+    )
+
+
+def _options(
+    target: Target,
+    accumulate: str = "precise",
+    batch_invariant: bool = False,
+    config: str | None = None,
+    processors: int | None = None,
+    cpu: str | None = None,
+) -> Options:
+    if accumulate not in ("precise", "fast"):
+        raise CompileError(f"accumulate must be 'precise' or 'fast', not {accumulate!r}")
+    mode: Any = accumulate
+    if isinstance(target, Cpu):
+        if config is not None:
+            raise CompileError("config pins a GPU kernel, and the target is the CPU")
+        if cpu not in (None, "generic", *hardware.X86_LEVELS):
+            raise CompileError(f"cpu must be generic or one of {', '.join(hardware.X86_LEVELS)}")
+        return Options(
+            replace(target, model=cpu or hardware.cpu_models()[-1]), mode, bool(batch_invariant)
+        )
+
+    if processors is None:
+        # Cards of one architecture differ in size, and a persistent grid must not exceed its card.
+        local = [gpu for gpu in hardware.local_gpus() if devices.target_of(gpu) == target]
+        processors = local[0].processors if local else target.processors
+    if not isinstance(processors, int) or processors < 1:
+        raise CompileError(f"processors must be a positive integer, not {processors!r}")
+    target = replace(target, processors=processors)
+    pinned = None if config is None else KernelConfig.parse(str(config))
+    return Options(
+        target, mode, bool(batch_invariant), pinned, {} if pinned else tuning_store.load(target)
+    )

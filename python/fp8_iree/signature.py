@@ -1,0 +1,82 @@
+"""A compiled function's record of itself: its types, its target, and its matmuls."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from compiler_plugin.abi import FORMAT_VERSION
+from fp8_iree.dtypes import NUMPY_TYPES
+from fp8_iree.errors import ArgumentError, LoadError
+
+
+@dataclass(frozen=True)
+class ValueType:
+    """An argument or a result. `shape` is `None` for a scalar, and has `None` for dynamic sizes."""
+
+    element: str
+    shape: tuple[int | None, ...] | None
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        name = "i64" if self.element == "index" and self.shape is None else self.element
+        if (dtype := NUMPY_TYPES.get(name.removeprefix("s"))) is None:
+            raise ArgumentError(f"{self} cannot be passed to or from Python")
+        return dtype
+
+    def admits(self, shape: tuple[int, ...]) -> bool:
+        wanted = self.shape or ()
+        return len(shape) == len(wanted) and all(
+            size in (None, given) for size, given in zip(wanted, shape, strict=True)
+        )
+
+    def __str__(self) -> str:
+        if self.shape is None:
+            return self.element
+        sizes = ["?" if size is None else str(size) for size in self.shape]
+        return f"tensor<{'x'.join([*sizes, self.element])}>"
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    location: str | None
+    target: str
+    #: For the CPU target, the instruction-set level that the code needs.
+    cpu: str | None
+    arguments: tuple[ValueType, ...]
+    results: tuple[ValueType, ...]
+    #: docs/formats.md lists the fields.
+    matmuls: tuple[dict[str, Any], ...]
+
+    @staticmethod
+    def parse(name: str, text: str) -> Signature:
+        record = json.loads(text)
+        if record["version"] > FORMAT_VERSION:
+            raise LoadError(
+                f"the module has format version {record['version']}, and this release of fp8_iree "
+                f"reads up to {FORMAT_VERSION}"
+            )
+
+        def types(entries: list[dict[str, Any]]) -> tuple[ValueType, ...]:
+            return tuple(
+                ValueType(each["element"], None if each["shape"] is None else tuple(each["shape"]))
+                for each in entries
+            )
+
+        return Signature(
+            name,
+            record["location"],
+            record["target"],
+            record.get("cpu"),
+            types(record["arguments"]),
+            types(record["results"]),
+            tuple(record["matmuls"]),
+        )
+
+    def __str__(self) -> str:
+        arguments, results = (", ".join(map(str, each)) for each in (self.arguments, self.results))
+        return f"{self.name}({arguments}) -> ({results})"
