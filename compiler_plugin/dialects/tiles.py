@@ -24,15 +24,8 @@ SHARED_TILE, JOIN, SPLIT = "fp8.shared_tile", "fp8.join", "fp8.split"
 
 #: The unit of swizzling, and of every wide copy.
 CHUNK_BYTES = 16
-#: Shared memory's 32 banks of 4 bytes.
-_BANK_ROW_BYTES = 128
-
-
-def swizzled(row: Int, byte: Int, row_bytes: int) -> Int:
-    """Where a byte of a row lies. Eight rows' chunks of one column fall in different banks."""
-    chunks = min(row_bytes, _BANK_ROW_BYTES) // CHUNK_BYTES
-    twist = row // max(1, _BANK_ROW_BYTES // row_bytes) % chunks * CHUNK_BYTES
-    return row * row_bytes + (byte ^ twist)
+#: Shared memory's 32 banks of 4 bytes, on every chip but those that have 64.
+_BANK_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -45,13 +38,27 @@ class SharedTile:
     columns: int
     row_bytes: int
     first_byte: int = 0
+    bank_bytes: int = _BANK_BYTES
 
     @staticmethod
-    def whole(start: Pointer, element: str, rows: int, columns: int) -> SharedTile:
-        return SharedTile(start, element, rows, columns, columns * ELEMENT_BYTES[element])
+    def whole(
+        start: Pointer, element: str, rows: int, columns: int, bank_bytes: int = _BANK_BYTES
+    ) -> SharedTile:
+        row_bytes = columns * ELEMENT_BYTES[element]
+        return SharedTile(start, element, rows, columns, row_bytes, bank_bytes=bank_bytes)
+
+    @property
+    def period(self) -> int:
+        """The swizzle repeats after this many rows, whose chunks of a column share no bank."""
+        return self.bank_bytes // CHUNK_BYTES
+
+    def twist(self, row: Int) -> Int:
+        """What the swizzle XORs into the offsets within a row."""
+        chunks = min(self.row_bytes, self.bank_bytes) // CHUNK_BYTES
+        return row // max(1, self.bank_bytes // self.row_bytes) % chunks * CHUNK_BYTES
 
     def slice_rows(self, first: Int, count: int) -> SharedTile:
-        """`first` is a multiple of 8, so that the swizzle is unchanged."""
+        """`first` is a multiple of the period, so that the swizzle is unchanged."""
         return replace(self, start=self.start + first * self.row_bytes, rows=count)
 
     def slice_k(self, first: int, count: int) -> SharedTile:
@@ -59,11 +66,13 @@ class SharedTile:
         return replace(self, columns=count, first_byte=first_byte)
 
     def at(self, row: Int, byte: Int) -> Pointer:
-        return self.start + swizzled(row, byte + self.first_byte, self.row_bytes)
+        return self.start + (row * self.row_bytes + ((byte + self.first_byte) ^ self.twist(row)))
 
     def build(self) -> ir.Value:
         type = tensors.tensor_type([self.rows, self.columns], ops.type_named(self.element))
         layout = {"row_bytes": self.row_bytes, "first_byte": self.first_byte}
+        if self.bank_bytes != _BANK_BYTES:
+            layout["bank_bytes"] = self.bank_bytes
         return ops.create(SHARED_TILE, [self.start.raw], [type], **layout).result
 
     @staticmethod
@@ -86,6 +95,7 @@ class SharedTile:
             columns=op.result.type.shape[1],
             row_bytes=attributes["row_bytes"].value,
             first_byte=attributes["first_byte"].value if "first_byte" in attributes else 0,
+            bank_bytes=getattr(attributes.get("bank_bytes"), "value", _BANK_BYTES),
         )
 
 

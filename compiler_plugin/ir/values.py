@@ -137,6 +137,12 @@ class Val:
         """The same bits as a type of another shape, such as `vector<2xbf16>` as `i32`."""
         return self if type == self.type else apply("llvm.bitcast", self, type=type)
 
+    def regroup(self, element: str) -> Val:
+        """A vector's bits as elements of another width."""
+        bits = self.type.shape[0] * self.type.element_type.width
+        type = vector_type(bits // ops.type_named(element).width, element)
+        return self if type == self.type else apply("vector.bitcast", self, type=type)
+
     def elements(self) -> list[Val]:
         return [Val(each) for each in vector.ToElementsOp(self.raw).results]
 

@@ -11,31 +11,57 @@ from compiler_plugin.kernels.arguments import GlobalTensor
 
 
 @dataclass(frozen=True)
+class Place:
+    """A chunk of a tile, at `byte` of the row `row + rows_below`."""
+
+    row: Val
+    #: Kept apart from `row`, so that a thread's addresses differ by constants.
+    rows_below: int
+    byte: Val
+    #: Whether this thread has a chunk at all, when the tile has fewer than the threads can take.
+    present: Val | None
+
+    def within(self, tile: SharedTile) -> Pointer:
+        return tile.at(self.row, self.byte) + self.rows_below * tile.row_bytes
+
+
+def places(tile: SharedTile, thread: Val, threads: int, in_order: bool = False) -> Iterator[Place]:
+    """A thread's chunks. Neighbouring threads take neighbouring chunks, so reads are coalesced.
+
+    They are neighbours before the swizzle or, if `in_order`, after it.
+    """
+    per_row = tile.row_bytes // CHUNK_BYTES
+    first, byte = thread // per_row, thread % per_row * CHUNK_BYTES
+    rows_a_pass = threads // per_row
+    for offset in range(0, tile.rows, rows_a_pass):
+        row = first + offset % tile.period
+        yield Place(
+            row,
+            offset - offset % tile.period,
+            byte ^ tile.twist(row) if in_order else byte,
+            present=None if offset + rows_a_pass <= tile.rows else first < tile.rows - offset,
+        )
+
+
+@dataclass(frozen=True)
 class Chunk:
     destination: Pointer
     source: Pointer
     #: Whether the source lies inside the operand. If not, the destination must get zeros.
     valid: Val | None
-    #: Whether this thread has a chunk at all, when the tile has fewer than the threads can take.
     present: Val | None
 
 
 def chunks(
     operand: GlobalTensor, tile: SharedTile, first_row: Int, first_k: Int, thread: Val, threads: int
 ) -> Iterator[Chunk]:
-    """A thread's chunks. Neighbouring threads take neighbouring chunks, so reads are coalesced."""
+    """A thread's `places`, with their addresses in global and shared memory."""
     axis, _ = operand.spec.axes
-    per_row = tile.row_bytes // CHUNK_BYTES
-    row, byte = thread // per_row, thread % per_row * CHUNK_BYTES
-    k = byte // operand.spec.element_bytes + first_k
-    source, destination = operand.at({axis: row + first_row, "k": k}), tile.at(row, byte)
-    inside_k = k < operand.sizes["k"]
-    rows_a_pass = threads // per_row
-    for offset in range(0, tile.rows, rows_a_pass):
+    for place in places(tile, thread, threads):
+        row, k = place.row + first_row, place.byte // operand.spec.element_bytes + first_k
         yield Chunk(
-            # A pass is a multiple of 8 rows, so each has the same swizzle.
-            destination + offset * tile.row_bytes,
-            source + operand.row_bytes * offset,
-            valid=all_of(inside_k, row + first_row + offset < operand.sizes[axis]),
-            present=None if offset + rows_a_pass <= tile.rows else row < tile.rows - offset,
+            place.within(tile),
+            operand.at({axis: row, "k": k}) + operand.row_bytes * place.rows_below,
+            valid=all_of(k < operand.sizes["k"], row + place.rows_below < operand.sizes[axis]),
+            present=place.present,
         )

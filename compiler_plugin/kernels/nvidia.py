@@ -105,6 +105,13 @@ def prefetch_to_l2(pointer: Pointer) -> None:
     nvvm.PrefetchOp(pointer.raw, cacheLevel=nvvm.PrefetchCacheLevel.L2)
 
 
+def load_matrices(row: Pointer, count: int) -> list[Val]:
+    """`ldmatrix`: the inverse of `store_matrices`, for two or four registers."""
+    shape = ir.Attribute.parse("#nvvm.ld_st_matrix_shape<m = 8, n = 8>")
+    op = nvvm.LdMatrixOp(row.raw, count, nvvm.MMALayout.row, shape, nvvm.LdStMatrixEltType.B16)
+    return [Val(llvm.extractvalue(ops.type_named("i32"), op.result, [i])) for i in range(count)]
+
+
 def store_matrices(row: Pointer, registers: Sequence[Val]) -> None:
     """`stmatrix`: an 8x8 16-bit matrix a register. Lane `8i + r` names row r of the i-th."""
     shape = ir.Attribute.parse("#nvvm.ld_st_matrix_shape<m = 8, n = 8>")

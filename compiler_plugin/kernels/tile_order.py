@@ -46,3 +46,12 @@ class TileOrder:
         else:
             height = minimum(rows - first, band)
         return (first + within % height) * self.height, within // height * self.width
+
+
+def by_chiplet(workgroup: Val, count: Int, chiplets: int) -> Val:
+    """Workgroups are dealt to the chiplets in turn. This gives each chiplet consecutive tiles."""
+    if chiplets == 1:
+        return workgroup
+    chiplet = workgroup % chiplets
+    first = chiplet * (count // chiplets) + minimum(chiplet, count % chiplets)
+    return first + workgroup // chiplets

@@ -10,7 +10,7 @@ from compiler_plugin.dialects import tiles
 from compiler_plugin.dialects.scaled_matmul import affine_map
 from compiler_plugin.dialects.tiles import SharedTile
 from compiler_plugin.ir import ops
-from compiler_plugin.ir.values import Val
+from compiler_plugin.ir.values import Val, constant
 from compiler_plugin.planning.problem import Dim
 from compiler_plugin.targets.instructions import Instruction
 
@@ -29,6 +29,9 @@ class TileContraction:
     @property
     def atom_type(self) -> ir.Type:
         return self.split.results[0].type
+
+    def initial_atoms(self) -> list[Val]:
+        return list(self.accumulators or [constant(0.0, self.atom_type)] * len(self.split.results))
 
     def fits(self, instruction: Instruction) -> bool:
         layout = instruction.accumulator

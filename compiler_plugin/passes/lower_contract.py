@@ -8,13 +8,17 @@ from iree.compiler import ir
 from compiler_plugin.dialects import tiles
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.values import Val
-from compiler_plugin.lowering import wgmma
+from compiler_plugin.lowering import mfma, mma_sync, wgmma
 from compiler_plugin.lowering.contraction import TileContraction
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.targets import Gpu, Target
 from compiler_plugin.targets.instructions import Instruction
 
-_FAMILIES: dict[str, Callable[[TileContraction, Instruction], list[Val]]] = {"wgmma": wgmma.lower}
+_FAMILIES: dict[str, Callable[[TileContraction, Instruction], list[Val]]] = {
+    "mfma": mfma.lower,
+    "mma.sync": mma_sync.lower,
+    "wgmma": wgmma.lower,
+}
 
 _SCAFFOLDING = (
     "vector.transfer_write",

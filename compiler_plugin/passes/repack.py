@@ -13,6 +13,7 @@ from compiler_plugin.ir.control import branch
 from compiler_plugin.ir.expressions import Load
 from compiler_plugin.ir.values import Int, Val, ceil_div
 from compiler_plugin.passes.base import Pass
+from compiler_plugin.planning.pipelined_plan import LONGEST_BUFFER_ROW
 from compiler_plugin.planning.problem import Dim
 from compiler_plugin.targets import Gpu, Target
 
@@ -34,6 +35,8 @@ class Repack(Pass):
                 evaluation.check_sizes(matmul, op)
                 if isinstance(self.target, Gpu):
                     repacked = _padded(_converted(matmul, self.target, op))
+                    if self.target.driver == "hip":
+                        _check_row_length(repacked, self.target, op)
                     if repacked != matmul:
                         ops.replace(op, repacked.build().results)
 
@@ -42,7 +45,7 @@ def _converted(matmul: ScaledMatmul, target: Gpu, op: ir.Operation) -> ScaledMat
     sides = {"lhs": matmul.lhs, "rhs": matmul.rhs}
     formats = [str(operand.data.type) for operand in sides.values()]
     notes = list(matmul.notes)
-    if not target.instructions_for(*formats):
+    if not target.instructions_for(*map(target.multiplied_as, formats)):
         # Both 16-bit types hold every FP8 value exactly, but neither holds the other.
         wide = "bf16" if "bf16" in formats else "f16"
         if {"f16", "bf16"} <= set(formats):
@@ -92,3 +95,14 @@ def _padded(matmul: ScaledMatmul) -> ScaledMatmul:
     if isinstance(k, int):
         notes += (f"K is not a multiple of {multiple}, so both operands are padded first",)
     return replace(matmul, lhs=pad(matmul.lhs), rhs=pad(matmul.rhs), notes=notes)
+
+
+def _check_row_length(matmul: ScaledMatmul, target: Gpu, op: ir.Operation) -> None:
+    """Buffer loads have 32-bit offsets, which must reach every row of a tile."""
+    k, limit = matmul.size("k"), LONGEST_BUFFER_ROW // matmul.problem.lhs.element_bytes
+    message = f"on {target.name}, K can be at most {limit}"
+    if isinstance(k, Val):
+        where = ops.describe_location(op.location) or "a matmul"
+        ops.create("cf.assert", [(k <= limit).raw], msg=f"{where}: {message}")
+    elif k > limit:
+        raise ops.error_at(op, message)

@@ -16,12 +16,13 @@ from compiler_plugin.ir.values import Val, as_val
 from compiler_plugin.kernels import executable
 from compiler_plugin.kernels.hopper.kernel import HopperKernel
 from compiler_plugin.kernels.kernel import Kernel
+from compiler_plugin.kernels.pipelined.kernel import PipelinedKernel
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.planning import selection
 from compiler_plugin.planning.config import KernelConfig, Variant
 from compiler_plugin.targets import Gpu, Target
 
-_KERNELS: dict[str, type[Kernel]] = {"hopper": HopperKernel}
+_KERNELS: dict[str, type[Kernel]] = {"hopper": HopperKernel, "pipelined": PipelinedKernel}
 
 
 @dataclass(frozen=True)

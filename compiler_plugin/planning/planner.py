@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.problem import Problem
@@ -28,6 +29,9 @@ class Requirement:
 @dataclass(frozen=True)
 class Planner(ABC):
     """Plans `problem`, given as the program has it: before any `swap`."""
+
+    #: How many kernels a dynamic M is worth, since each takes time to compile.
+    max_variants: ClassVar[int] = 8
 
     problem: Problem
     target: Gpu

@@ -8,11 +8,12 @@ from compiler_plugin.errors import CompileError
 from compiler_plugin.options import Options
 from compiler_plugin.planning.config import KernelConfig, Variant
 from compiler_plugin.planning.hopper import HopperPlanner
+from compiler_plugin.planning.pipelined import PipelinedPlanner
 from compiler_plugin.planning.planner import Planner, Requirement
 from compiler_plugin.planning.problem import Problem
 from compiler_plugin.targets import Gpu
 
-_PLANNERS: dict[str, type[Planner]] = {"hopper": HopperPlanner}
+_PLANNERS: dict[str, type[Planner]] = {"hopper": HopperPlanner, "pipelined": PipelinedPlanner}
 
 #: Stands for a dynamic N or K in the cost model.
 _TYPICAL_SIZE = 4096
@@ -29,7 +30,6 @@ _SAMPLED_ROWS = (
 _LARGEST_SIZE = 2**31 - 1
 #: Kernels are added for a dynamic M until none is predicted to lose more than this at any M.
 _TOLERATED_LOSS = 1.04
-_MAX_VARIANTS = 8
 
 
 def planner_for(problem: Problem, target: Gpu) -> Planner:
@@ -102,7 +102,7 @@ def _cover_rows(planner: Planner, legal: Sequence[KernelConfig]) -> list[Variant
 
     chosen: list[KernelConfig] = []
     current = [float("inf")] * len(best)
-    while max(current) > _TOLERATED_LOSS and len(chosen) < _MAX_VARIANTS:
+    while max(current) > _TOLERATED_LOSS and len(chosen) < planner.max_variants:
         chosen.append(min(usable, key=lambda each: _excess(current, losses[each])))
         current = list(map(min, current, losses[chosen[-1]]))
 

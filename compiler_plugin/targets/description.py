@@ -18,6 +18,19 @@ class Cpu:
 
 
 @dataclass(frozen=True)
+class Rates:
+    """Round figures for a typical card, from which the cost model ranks kernels."""
+
+    megahertz: int
+    #: FP8 multiply-adds that one processor does in a cycle.
+    products: int
+    #: Bytes a cycle that L2 delivers to one processor.
+    cache_bytes: int
+    #: Bytes a microsecond from memory, for the whole card.
+    memory_bytes: float
+
+
+@dataclass(frozen=True)
 class Gpu:
     name: str
     chips: str
@@ -34,6 +47,29 @@ class Gpu:
     processors: int
     #: Shared memory (LDS) that one workgroup may have.
     shared_bytes: int
+    rates: Rates = field(repr=False)
+    #: How a wave's own loads reach shared memory: by NVIDIA's `cp.async`, or by AMD's buffer
+    #: loads, either through registers or directly.
+    copies: Literal["cp.async", "buffer", "buffer.lds"] = "cp.async"
+    #: The width of all of shared memory's banks together.
+    bank_bytes: int = 128
+    #: Dies with an L2 each. Consecutive workgroups go to them in turn.
+    chiplets: int = 1
+    #: Formats that the loader turns into one of the chip's own, which holds half of each value.
+    recoded: tuple[tuple[str, str], ...] = ()
+    #: Names of chips that LLVM has no back end for, and that get this one's code with a notice.
+    stands_in_for: tuple[str, ...] = ()
+
+    def multiplied_as(self, element: str) -> str:
+        """The type that the matrix instruction sees for an operand stored as `element`."""
+        return dict(self.recoded).get(element, element)
+
+    def runs_on(self, architecture: str) -> bool:
+        """PTX also runs on every later chip, unless its target ends in "a"."""
+        if self.name.removesuffix("a") == architecture:
+            return True
+        own, other = self.name.removeprefix("sm_"), architecture.removeprefix("sm_")
+        return own.isdecimal() and other.isdecimal() and int(own) <= int(other)
 
     def instructions_for(self, lhs: str, rhs: str) -> tuple[Instruction, ...]:
         """The instructions that multiply these two element types, best first."""

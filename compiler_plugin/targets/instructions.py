@@ -3,14 +3,20 @@
 from dataclasses import dataclass
 from itertools import product
 
-from compiler_plugin.targets.layouts import WGMMA_64X8, LaneLayout
+from compiler_plugin.targets.layouts import (
+    MFMA_16X16,
+    MFMA_32X32,
+    MMA_SYNC_16X8,
+    WGMMA_64X8,
+    LaneLayout,
+)
 
 
 @dataclass(frozen=True)
 class Instruction:
     """`D[m, n] += A[m, k] * B[n, k]` in f32, issued by `accumulator.lanes` lanes together."""
 
-    #: Names the file in `compiler_plugin.lowering` that emits it.
+    #: Chooses the file in `compiler_plugin.lowering` that emits it.
     family: str
     m: int
     #: The widest N. The instruction also takes any narrower multiple of its accumulator's width.
@@ -20,6 +26,8 @@ class Instruction:
     accumulator: LaneLayout
     #: The running sum keeps only about 13 fraction bits, so precise mode has to promote it.
     narrow_sum: bool = False
+    #: Its throughput, as a share of the chip's best for these types.
+    rate: float = 1.0
 
     def name(self, n: int) -> str:
         """Its name when it is used on `n` columns."""
@@ -31,9 +39,37 @@ def any_pair(*types: str) -> frozenset[tuple[str, str]]:
 
 
 OCP = any_pair("f8E4M3FN", "f8E5M2")
+FNUZ = any_pair("f8E4M3FNUZ", "f8E5M2FNUZ")
 HALVES = any_pair("f16") | any_pair("bf16")
 
 WGMMA = (
     Instruction("wgmma", 64, 256, 32, OCP, WGMMA_64X8, narrow_sum=True),
     Instruction("wgmma", 64, 256, 16, HALVES, WGMMA_64X8),
+)
+
+ADA = (
+    Instruction("mma.sync", 16, 8, 32, OCP, MMA_SYNC_16X8, narrow_sum=True),
+    Instruction("mma.sync", 16, 8, 16, HALVES, MMA_SYNC_16X8),
+)
+
+BLACKWELL = (
+    Instruction("mma.sync", 16, 8, 32, OCP, MMA_SYNC_16X8),
+    Instruction("mma.sync", 16, 8, 16, HALVES, MMA_SYNC_16X8),
+)
+
+CDNA3 = (
+    Instruction("mfma", 16, 16, 32, FNUZ, MFMA_16X16),
+    Instruction("mfma", 32, 32, 16, FNUZ, MFMA_32X32),
+    Instruction("mfma", 16, 16, 16, HALVES, MFMA_16X16),
+    Instruction("mfma", 32, 32, 8, HALVES, MFMA_32X32),
+)
+
+CDNA4 = (
+    Instruction("mfma", 16, 16, 128, OCP, MFMA_16X16),
+    Instruction("mfma", 32, 32, 64, OCP, MFMA_32X32),
+    # These run at half the rate, and are for scale blocks that the two above would straddle.
+    Instruction("mfma", 16, 16, 32, OCP, MFMA_16X16, rate=0.5),
+    Instruction("mfma", 32, 32, 16, OCP, MFMA_32X32, rate=0.5),
+    Instruction("mfma", 16, 16, 32, HALVES, MFMA_16X16),
+    Instruction("mfma", 32, 32, 16, HALVES, MFMA_32X32),
 )

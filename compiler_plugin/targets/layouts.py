@@ -69,3 +69,10 @@ MMA_SYNC_16X8 = LaneLayout(((0, 2), (0, 4), (1, 0), (2, 0), (4, 0)), ((0, 1), (8
 
 #: Eight columns of a warpgroup's accumulator: four warps' 16x8, one above the other.
 WGMMA_64X8 = LaneLayout((*MMA_SYNC_16X8.lane_bits, (16, 0), (32, 0)), MMA_SYNC_16X8.register_bits)
+
+#: MFMA's results, transposed. A lane's registers run down a column of the instruction's own
+#: result, so the lowering exchanges the operands: then they run along a row, for wide stores.
+MFMA_16X16 = LaneLayout(((1, 0), (2, 0), (4, 0), (8, 0), (0, 4), (0, 8)), ((0, 1), (0, 2)))
+MFMA_32X32 = LaneLayout(
+    ((1, 0), (2, 0), (4, 0), (8, 0), (16, 0), (0, 4)), ((0, 1), (0, 2), (0, 8), (0, 16))
+)

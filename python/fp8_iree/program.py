@@ -71,8 +71,7 @@ class Program:
         gpu = devices.find_gpu(
             self._device or (target.driver if isinstance(target, Gpu) else "cpu")
         )
-        runs = devices.target_of(gpu) if gpu else find_target("cpu")
-        if runs != target:
+        if not (gpu and target.runs_on(gpu.architecture) if isinstance(target, Gpu) else not gpu):
             actual = f"{gpu.name} ({gpu.architecture})" if gpu else "the CPU"
             raise DeviceError(
                 f"the program was compiled for {target.name}, and cannot run on {actual}"

@@ -1,0 +1,111 @@
+"""A workgroup for each tile: load, multiply, and store from registers."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from iree.compiler import ir
+
+from compiler_plugin.ir import ops
+from compiler_plugin.ir.control import loop, when
+from compiler_plugin.ir.memory import allocate_shared
+from compiler_plugin.ir.values import Int, Val
+from compiler_plugin.kernels import amd, nvidia
+from compiler_plugin.kernels.arguments import Arguments, Sizes
+from compiler_plugin.kernels.epilogue import Epilogue
+from compiler_plugin.kernels.fragments import Fragment, first_element, matmul
+from compiler_plugin.kernels.kernel import Kernel, thread_id, workgroup_id
+from compiler_plugin.kernels.pipelined.loaders import LOADERS
+from compiler_plugin.kernels.pipelined.scales import from_row, read_scales
+from compiler_plugin.kernels.pipelined.workgroup import Workgroup
+from compiler_plugin.kernels.promotion import BlockScales, promote
+from compiler_plugin.kernels.tile_order import TileOrder, by_chiplet
+from compiler_plugin.planning.pipelined_plan import PipelinedPlan
+
+
+@dataclass(frozen=True)
+class PipelinedKernel(Kernel):
+    @cached_property
+    def plan(self) -> PipelinedPlan:
+        return PipelinedPlan(self.problem, self.config, self.target)
+
+    @property
+    def threads(self) -> int:
+        return self.plan.threads
+
+    def workgroups(self, sizes: Sizes) -> Int:
+        return TileOrder(self.config, sizes).count
+
+    def attributes(self) -> dict[str, ir.Attribute]:
+        if self.target.driver == "hip":
+            return {}
+        # Otherwise ptxas spills a few registers where that would fit one more workgroup.
+        return {"nvvm.minctasm": ops.integer_attribute(1, "i32")}
+
+    def build(self, arguments: Arguments) -> None:
+        order = TileOrder(self.config, arguments.sizes)
+        shared, thread, count = allocate_shared(self.plan.shared_bytes), thread_id(), order.count
+        vendor = amd if self.target.driver == "hip" else nvidia
+        wave = vendor.uniform(thread // self.target.wave_size)
+        # An empty result still gets one workgroup.
+        with when(None if isinstance(count, int) and count else workgroup_id() < count):
+            row, column = order.corner(by_chiplet(workgroup_id(), count, self.target.chiplets))
+            group = Workgroup(self.plan, arguments, shared, thread, wave, {"m": row, "n": column})
+            _store(group, _sum_over_k(group))
+
+
+def _sum_over_k(group: Workgroup) -> Fragment:
+    plan = group.plan
+    loader = LOADERS[plan.target.copies](group)
+    zeros = Fragment.zeros(plan.instruction.accumulator, *map(plan.wave_extent, "mn"))
+    with loop(0, group.steps, carry=(zeros, loader.start())) as step:
+        total, held = step.carry
+        # Scales go first: AMD's loads return in order, and the loader's are not needed yet.
+        scales = _scales_for(group, total, step.index)
+        loader.acquire(step.index)
+        total = _multiply(group, step.index, total, scales)
+        step.carry = total, loader.release(step.index, held)
+    loader.finish()
+    total, _ = step.carry
+    return (
+        total.with_atoms([atom * plan.recoding_factor for atom in total.atoms])
+        if plan.recoding_factor > 1
+        else total
+    )
+
+
+def _scales_for(group: Workgroup, total: Fragment, step: Val) -> dict[int, BlockScales]:
+    """For each interval of a stage, by its offset along K."""
+    depth, interval = group.plan.config.tile_k, group.plan.interval
+    return {k: read_scales(group, total, step * depth + k) for k in range(0, depth, interval)}
+
+
+def _multiply(
+    group: Workgroup, step: Val, total: Fragment, scales: dict[int, BlockScales]
+) -> Fragment:
+    """Add this wave's part of one stage to `total`."""
+    plan = group.plan
+    a, b = (
+        tile.slice_rows(group.wave_offset(axis), plan.wave_extent(axis))
+        for axis, tile in group.stage(step).items()
+    )
+    if not plan.promotes:
+        return matmul(a, b, total)
+
+    # Partial sums are made a row of atoms at a time, so that they take few registers.
+    height = plan.instruction.m
+    for k, factors in scales.items():
+        slabs = []
+        for row in range(0, a.rows, height):
+            rows = a.slice_rows(row, height).slice_k(k, plan.interval)
+            partial = matmul(rows, b.slice_k(k, plan.interval), total.layout)
+            slabs.append(promote(total.slice_rows(row, height), partial, from_row(factors, row)))
+        total = Fragment.stack(slabs)
+    return total
+
+
+def _store(group: Workgroup, sums: Fragment) -> None:
+    row, column = (
+        group.corner[axis] + group.wave_offset(axis) + own
+        for axis, own in zip("mn", first_element(sums.layout, group.lane), strict=True)
+    )
+    Epilogue(group.arguments, sums, row, column).store(group.plan.config)

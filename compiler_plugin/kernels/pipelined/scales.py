@@ -1,0 +1,42 @@
+"""Block scales, which each thread reads straight from global memory."""
+
+from dataclasses import replace
+from functools import cache
+
+from compiler_plugin.ir.values import Val, minimum
+from compiler_plugin.kernels import promotion
+from compiler_plugin.kernels.fragments import Fragment, first_element
+from compiler_plugin.kernels.pipelined.workgroup import Workgroup
+from compiler_plugin.kernels.promotion import BlockScales
+
+
+def read_scales(group: Workgroup, sums: Fragment, k: Val) -> BlockScales:
+    """The scales of a wave's `sums` for the interval that starts at `k`."""
+    return BlockScales(*(_along(group, sums, axis, k) for axis in "mn"))
+
+
+def _along(group: Workgroup, sums: Fragment, axis: str, k: Val) -> dict[int, Val] | None:
+    plan, tensor, dimension = group.plan, group.arguments.scales.get(axis), "mn".index(axis)
+    if tensor is None:
+        return None
+    span, sizes = plan.scale_span(axis), tensor.sizes
+    first = group.corner[axis] + group.wave_offset(axis)
+    if span == 1:
+        first += first_element(sums.layout, group.lane)[dimension]
+    may_pass_k = not plan.has_whole_steps and plan.interval < plan.config.tile_k
+
+    @cache
+    def load(offset: int) -> Val:
+        position = {axis: first + offset, "k": minimum(k, sizes["k"] - 1) if may_pass_k else k}
+        if not plan.has_whole_tiles(axis):
+            position[axis] = minimum(position[axis], sizes[axis] - 1)
+        scale = tensor.at(position).load("f32", invariant=True)
+        # Past K the sums are zero, which an infinite scale would turn into NaN.
+        return (k < sizes["k"]).select(scale, 0.0) if may_pass_k else scale
+
+    return {at: load(at // span * span) for at in promotion.offsets_along(sums, dimension)}
+
+
+def from_row(scales: BlockScales, first: int) -> BlockScales:
+    """The scales for the part of a fragment that starts `first` rows down."""
+    return replace(scales, rows=scales.rows and {at - first: s for at, s in scales.rows.items()})

@@ -1,0 +1,49 @@
+"""Where a thread is: its workgroup's tile, its wave's part of that, and their shared memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from compiler_plugin.dialects.tiles import SharedTile
+from compiler_plugin.ir.memory import Pointer
+from compiler_plugin.ir.values import Int, Val, ceil_div
+from compiler_plugin.kernels.arguments import Arguments
+from compiler_plugin.planning.pipelined_plan import PipelinedPlan
+
+
+@dataclass(frozen=True)
+class Workgroup:
+    plan: PipelinedPlan
+    arguments: Arguments
+    shared: Pointer
+    thread: Val
+    wave: Val
+    #: The tile's first row and column, by axis.
+    corner: dict[str, Val]
+
+    @property
+    def lane(self) -> Val:
+        return self.thread % self.plan.target.wave_size
+
+    @property
+    def steps(self) -> Int:
+        """How many stages K fills."""
+        return ceil_div(self.arguments.sizes["k"], self.plan.config.tile_k)
+
+    def wave_offset(self, axis: str) -> Val:
+        """Where this wave's part starts within the tile."""
+        across = self.plan.config.groups_n
+        index = self.wave // across if axis == "m" else self.wave % across
+        return index * self.plan.wave_extent(axis)
+
+    def stage(self, step: Int) -> dict[str, SharedTile]:
+        """Each operand's tile for a step of K, by the axis that its rows lie along."""
+        plan, config = self.plan, self.plan.config
+        start = self.shared + step % config.stages * plan.stage_bytes
+        starts = {"m": start, "n": start + config.tile_m * plan.row_bytes}
+        return {
+            axis: SharedTile.whole(
+                starts[axis], element, plan.extent(axis), config.tile_k, plan.target.bank_bytes
+            )
+            for axis, element in plan.elements.items()
+        }

@@ -1,0 +1,92 @@
+"""`vector.contract` as NVIDIA's warp instructions, whose operands `ldmatrix` brings in.
+
+In bytes, the 8-bit and 16-bit instructions are alike: A is 16 rows of 32, and B is 8 rows of 32.
+"""
+
+from collections.abc import Sequence
+from itertools import product
+
+from iree.compiler import ir
+from iree.compiler.dialects import llvm, nvvm, vector
+
+from compiler_plugin.dialects.tiles import CHUNK_BYTES, SharedTile
+from compiler_plugin.ir import ops
+from compiler_plugin.ir.values import Val, apply, constant, vector_of
+from compiler_plugin.kernels import nvidia
+from compiler_plugin.kernels.kernel import thread_id
+from compiler_plugin.lowering.contraction import TileContraction
+from compiler_plugin.targets.instructions import Instruction
+
+_PTX_TYPES = {"f8E4M3FN": "e4m3", "f8E5M2": "e5m2"}
+
+#: One instruction's operand, in 32-bit registers.
+Registers = Sequence[Val]
+
+
+def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
+    a, b = contraction.a, contraction.b
+    lane = thread_id() % instruction.accumulator.lanes
+    atoms = contraction.initial_atoms()
+    for k in range(0, a.columns, instruction.k):
+        rows = _load_a(a.slice_k(k, instruction.k), lane)
+        columns = _load_b(b.slice_k(k, instruction.k), lane)
+        for number, (row, column) in enumerate(product(rows, columns)):
+            if a.element == b.element:
+                atoms[number] = _multiply(instruction, a.element, row, column, atoms[number])
+            else:
+                types = a.element, b.element
+                atoms[number] = _multiply_mixed(instruction, types, row, column, atoms[number])
+    return atoms
+
+
+def _load_a(tile: SharedTile, lane: Val) -> list[Registers]:
+    """The four 8x16-byte matrices of an A go down, and then across."""
+    start = tile.at(lane % 16, lane // 16 * CHUNK_BYTES)
+    return [
+        nvidia.load_matrices(start + row * tile.row_bytes, 4) for row in range(0, tile.rows, 16)
+    ]
+
+
+def _load_b(tile: SharedTile, lane: Val) -> list[Registers]:
+    """A B is two matrices side by side, so one load brings two of them."""
+    start = tile.at(lane % 8 + lane // 16 * 8, lane // 8 % 2 * CHUNK_BYTES)
+    registers = []
+    for row in range(0, tile.rows, 16):
+        registers += nvidia.load_matrices(
+            start + row * tile.row_bytes, min(tile.rows - row, 16) // 4
+        )
+    return [registers[first : first + 2] for first in range(0, len(registers), 2)]
+
+
+def _multiply(instruction: Instruction, element: str, a: Registers, b: Registers, sums: Val) -> Val:
+    def matrix(registers: Registers) -> Val:
+        rows = [vector_of([each]).regroup(element) for each in registers]
+        result = constant(
+            0.0, ir.VectorType.get([len(rows), *rows[0].type.shape], rows[0].type.element_type)
+        )
+        for number, row in enumerate(rows):
+            result = Val(vector.insert(row.raw, result.raw, [], [number]))
+        return result
+
+    square = apply("vector.shape_cast", sums, type=ir.VectorType.get([2, 2], ops.type_named("f32")))
+    shape = [instruction.m, instruction.n, instruction.k]
+    result = apply("nvgpu.mma.sync", matrix(a), matrix(b), square, type=square.type, mmaShape=shape)
+    return apply("vector.shape_cast", result, type=sums.type)
+
+
+def _multiply_mixed(
+    instruction: Instruction, elements: tuple[str, str], a: Registers, b: Registers, sums: Val
+) -> Val:
+    """`nvgpu.mma.sync` wants both operands of one type, though the hardware does not."""
+    f32, count = ops.type_named("f32"), sums.type.shape[0]
+    shape = f"#nvvm.shape<m = {instruction.m}, n = {instruction.n}, k = {instruction.k}>"
+    result = nvvm.MmaOp(
+        llvm.StructType.get_literal([f32] * count),
+        ir.Attribute.parse(shape),
+        nvvm.MMALayout.row,
+        nvvm.MMALayout.col,
+        *([each.raw for each in operand] for operand in (a, b, sums.elements())),
+        multiplicandAPtxType=nvvm.MMATypes[_PTX_TYPES[elements[0]]],
+        multiplicandBPtxType=nvvm.MMATypes[_PTX_TYPES[elements[1]]],
+    ).result
+    return vector_of([Val(llvm.extractvalue(f32, result, [index])) for index in range(count)])

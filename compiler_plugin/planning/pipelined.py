@@ -1,0 +1,134 @@
+"""Which pipelined kernels are legal, and which are worth considering."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import product
+
+from compiler_plugin.planning import pipelined_cost
+from compiler_plugin.planning.config import KernelConfig
+from compiler_plugin.planning.pipelined_plan import (
+    CHUNK_BYTES,
+    LARGEST_TILE,
+    LONGEST_INTERVAL,
+    PipelinedPlan,
+)
+from compiler_plugin.planning.planner import Planner
+from compiler_plugin.targets.instructions import Instruction
+
+_ROW_BYTES = (16, 32, 64, 128, 256)
+_EXTENTS = (8, 16, 32, 64, 128, 256)
+_WAVE_GRIDS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4))
+_STAGES = (2, 3, 4, 6)
+_MAX_STAGES = 8
+_MAX_WAVES = 16
+#: Longer runs of copies bloat the loop, and AMD's counter of loads in flight stops at 63.
+_MAX_CHUNKS = 16
+#: The fields of a configuration that this kernel obeys. The rest are Hopper's.
+_FIELDS = {"tile_m", "tile_n", "tile_k", "stages", "groups_m", "groups_n", "swap", "band"}
+
+_plan = lru_cache(maxsize=4096)(PipelinedPlan)
+
+
+@dataclass(frozen=True)
+class PipelinedPlanner(Planner):
+    """A problem's candidates all add in the same order, so a row's result never depends on M."""
+
+    max_variants = 3
+
+    def plan(self, config: KernelConfig) -> PipelinedPlan:
+        return _plan(self.oriented(config), config, self.target)
+
+    def instruction(self, config: KernelConfig) -> Instruction:
+        return self.plan(config).instruction
+
+    def microseconds(self, config: KernelConfig, m: int, n: int, k: int) -> float:
+        sizes = (n, m) if config.swap else (m, n)
+        return pipelined_cost.microseconds(self.plan(config), *sizes, k)
+
+    def candidates(self) -> Iterator[KernelConfig]:
+        for tile_k in self._depths():
+            instruction = self._probe(tile_k).suitable_instructions[0]
+            for shape in self._shapes(tile_k, instruction):
+                plan = self.plan(shape)
+                for stages in (2,) if self.target.copies == "buffer" else _STAGES:
+                    is_filled = self.problem.k is None or (stages - 1) * tile_k <= self.problem.k
+                    fits = stages * plan.stage_bytes <= self.target.shared_bytes
+                    if fits and (stages == 2 or is_filled):
+                        yield replace(shape, stages=stages)
+
+    def _probe(self, tile_k: int) -> PipelinedPlan:
+        return self.plan(KernelConfig(LARGEST_TILE, LARGEST_TILE, tile_k, stages=2))
+
+    def _depths(self) -> list[int]:
+        """The values of `tile_k` that give the best instruction and interval."""
+        element_bytes = self.problem.lhs.element_bytes
+        probes = [self._probe(each // element_bytes) for each in _ROW_BYTES]
+        probes = [each for each in probes if each.suitable_instructions]
+        if self.problem.k is not None and self.problem.k * element_bytes < LONGEST_INTERVAL:
+            return [next(p.config.tile_k for p in probes if p.config.tile_k >= self.problem.k)]
+        best = probes[-1]
+        return [
+            each.config.tile_k
+            for each in probes
+            if each.row_bytes >= 64
+            and each.suitable_instructions[0] == best.suitable_instructions[0]
+            and (not best.promotes or each.interval == best.interval)
+            and (
+                each.row_bytes <= LONGEST_INTERVAL
+                or (self.problem.k or 1 << 31) > each.config.tile_k
+            )
+        ]
+
+    def _shapes(self, tile_k: int, instruction: Instruction) -> Iterator[KernelConfig]:
+        """Tiles, and how waves share them."""
+
+        def extents(size: int | None, atom: int) -> list[int]:
+            useful = [each for each in _EXTENTS if size is None or each < 2 * size]
+            return [each for each in useful if each >= atom] or [atom]
+
+        is_row_major = all(each.axes[-1] == "n" for each in self.problem.results)
+        for swap in (False, True):
+            sizes = (self.problem.n, self.problem.m) if swap else (self.problem.m, self.problem.n)
+            tiles = product(extents(sizes[0], instruction.m), extents(sizes[1], instruction.n))
+            for (tile_m, tile_n), (groups_m, groups_n) in product(tiles, _WAVE_GRIDS):
+                # A swap costs row-major results their wide stores, so it must gain a narrower tile.
+                if swap and is_row_major and tile_n >= instruction.m:
+                    continue
+                if tile_m < groups_m * instruction.m or tile_n < groups_n * instruction.n:
+                    continue
+                # The tiles that one L2 serves at a time should form about a square.
+                side = (self.target.processors / self.target.chiplets * tile_n / tile_m) ** 0.5
+                band = 1 << max(0, int(side).bit_length() - 1)
+                yield KernelConfig(
+                    tile_m, tile_n, tile_k, 2, groups_m, groups_n, swap=swap, band=band
+                )
+
+    def objection(self, config: KernelConfig) -> str | None:
+        return next(self._objections(self.plan(config)), None)
+
+    def _objections(self, plan: PipelinedPlan) -> Iterator[str]:
+        """Each may assume that those before it did not apply."""
+        config, target = plan.config, self.target
+        if foreign := config.changes().keys() - _FIELDS:
+            yield f"{target.name} kernels have no choice of {min(foreign)}"
+        if plan.row_bytes not in _ROW_BYTES:
+            depths = (str(each // self.problem.lhs.element_bytes) for each in _ROW_BYTES)
+            yield f"tile_k must be one of {', '.join(depths)}"
+        if max(config.tile_m, config.tile_n) > LARGEST_TILE:
+            yield f"a tile has at most {LARGEST_TILE} rows and columns"
+        if config.groups > _MAX_WAVES:
+            yield f"a workgroup has at most {_MAX_WAVES} waves"
+        if not plan.fitting_instructions:
+            shape = f"{plan.wave_extent('m')}x{plan.wave_extent('n')}x{plan.interval}"
+            yield f"no matrix instruction of {target.name} divides each wave's {shape}"
+        if target.copies == "buffer" and config.stages != 2:
+            yield f"{target.name} kernels have two stages"
+        if not 2 <= config.stages <= _MAX_STAGES:
+            yield f"it needs from 2 to {_MAX_STAGES} stages"
+        if plan.shared_bytes > target.shared_bytes:
+            yield f"it needs {plan.shared_bytes} bytes of shared memory, of {target.shared_bytes}"
+        if plan.chunks > _MAX_CHUNKS:
+            yield f"a thread copies at most {_MAX_CHUNKS * CHUNK_BYTES} bytes of a stage"
+        if plan.registers > plan.register_limit:
+            yield f"it needs about {plan.registers} registers a thread, of {plan.register_limit}"

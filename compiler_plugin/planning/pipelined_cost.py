@@ -1,0 +1,68 @@
+"""Predicts a pipelined kernel's time from the chip's published rates.
+
+A step of K takes as long as the slowest of the units that work on it. The figures rank kernels;
+they have not been fitted to measurements.
+"""
+
+from compiler_plugin.planning.pipelined_plan import SIMDS, PipelinedPlan
+
+# In cycles.
+_LAUNCH = 4000
+_MEMORY_LATENCY = 1200
+#: A barrier, and the first reads of shared memory after it.
+_STEP_LATENCY = 120
+#: One wave's store of a row segment that does not fill a sector.
+_STORE = 2
+#: The share of the other units' time that hides behind the slowest.
+_OVERLAP = 0.85
+
+
+def microseconds(plan: PipelinedPlan, m: int, n: int, k: int) -> float:
+    config, target = plan.config, plan.target
+    tiles = -(-m // config.tile_m) * -(-n // config.tile_n)
+    queued = -(-tiles // target.processors)
+    together = min(queued, plan.resident)
+    steps = -(-k // config.tile_k)
+
+    # Rows past an edge are multiplied, but not fetched.
+    fetched = (min(m, config.tile_m) + min(n, config.tile_n)) * plan.row_bytes
+    a_round = steps * _step(plan, together, fetched) + _MEMORY_LATENCY + _epilogue(plan, together)
+    computing = queued / together * a_round / target.rates.megahertz
+
+    stored = m * n * sum(each.element_bytes for each in plan.problem.results)
+    streaming = ((m + n) * k * plan.problem.lhs.element_bytes + stored) / target.rates.memory_bytes
+    return _LAUNCH / target.rates.megahertz + _overlapped(computing, streaming)
+
+
+def _overlapped(*times: float) -> float:
+    return max(times) + (1 - _OVERLAP) * (sum(times) - max(times))
+
+
+def _step(plan: PipelinedPlan, together: int, fetched: int) -> float:
+    """Cycles in which each of a processor's `together` workgroups advances by one stage."""
+    config, target = plan.config, plan.target
+    rows, columns = map(plan.wave_extent, "mn")
+    waves = together * config.groups
+    per_simd = -(-waves // SIMDS)
+
+    rate = target.rates.products * plan.instruction.rate / plan.problem.lhs.element_bytes / SIMDS
+    matrix = per_simd * rows * columns * config.tile_k / rate
+    shared = (
+        waves * (rows + columns) * plan.row_bytes + together * plan.stage_bytes
+    ) / target.bank_bytes
+    cache = together * fetched / target.rates.cache_bytes
+    promoting = (rows * columns / target.wave_size + 4 * plan.scale_loads) * plan.promotes
+    loading = plan.chunks * (4 if plan.recoding_factor == 1 else 36)
+    # A 64-lane wave passes through its 16-lane unit in four cycles.
+    issue = 4 if target.wave_size == 64 else 1
+    vector = per_simd * issue * (promoting * config.tile_k / plan.interval + loading)
+
+    busy = _overlapped(matrix, shared, cache, vector) + _STEP_LATENCY / per_simd
+    return max(busy, _MEMORY_LATENCY / (config.stages - 1))
+
+
+def _epilogue(plan: PipelinedPlan, together: int) -> float:
+    config, layout = plan.config, plan.instruction.accumulator
+    elements = together * config.tile_m * config.tile_n
+    stores = sum(1 / layout.run("mn".index(each.axes[-1])) for each in plan.problem.results)
+    return elements * (plan.problem.epilogue_cost / 64 + stores * _STORE / 8)

@@ -1,0 +1,172 @@
+"""A pipelined kernel's resources, worked out once for both the planner and the kernel builder."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from compiler_plugin.planning.config import KernelConfig
+from compiler_plugin.planning.problem import Problem, block_along
+from compiler_plugin.targets import Gpu
+from compiler_plugin.targets.instructions import Instruction
+
+#: What one lane moves in one access.
+CHUNK_BYTES = 16
+#: Partial sums are promoted at least once in this many bytes of K.
+LONGEST_INTERVAL = 128
+LARGEST_TILE = 256
+#: The rows of a tile must fit in the 2 GiB of an AMD buffer resource.
+LONGEST_BUFFER_ROW = (1 << 31) // LARGEST_TILE
+#: A processor has four of these, each with its own matrix unit and 512 registers for each lane.
+SIMDS = 4
+_SIMD_REGISTERS = 512
+#: For addresses, indices and the compiler's own temporaries.
+_BOOKKEEPING_REGISTERS = 24
+
+
+@dataclass(frozen=True)
+class PipelinedPlan:
+    """`problem` is as the kernel sees it, after any swap."""
+
+    problem: Problem
+    config: KernelConfig
+    target: Gpu
+
+    def extent(self, axis: str) -> int:
+        return self.config.tile_m if axis == "m" else self.config.tile_n
+
+    def wave_extent(self, axis: str) -> int:
+        return self.extent(axis) // (self.config.groups_m if axis == "m" else self.config.groups_n)
+
+    def has_whole_tiles(self, axis: str) -> bool:
+        size = getattr(self.problem, axis)
+        return size is not None and size % self.extent(axis) == 0
+
+    @property
+    def has_whole_steps(self) -> bool:
+        """Whether K is known to fill one stage at least, and no stage in part."""
+        k = self.problem.k
+        return k is not None and k > 0 and k % self.config.tile_k == 0
+
+    @cached_property
+    def elements(self) -> dict[str, str]:
+        """Each operand's type in shared memory, by the axis that its rows lie along."""
+        operands = {"m": self.problem.lhs, "n": self.problem.rhs}
+        return {axis: self.target.multiplied_as(each.element) for axis, each in operands.items()}
+
+    @property
+    def recoding_factor(self) -> float:
+        """What the sums lack, since the loader halves each operand that it recodes."""
+        stored = self.problem.lhs.element, self.problem.rhs.element
+        return 2.0 ** sum(self.target.multiplied_as(each) != each for each in stored)
+
+    @cached_property
+    def _instructions(self) -> tuple[Instruction, ...]:
+        return self.target.instructions_for(*self.elements.values())
+
+    @cached_property
+    def promotes(self) -> bool:
+        """Whether partial sums leave the matrix units during the main loop."""
+        is_narrow = self._instructions[0].narrow_sum
+        return bool(self.problem.scales) or (self.problem.precise and is_narrow)
+
+    @cached_property
+    def interval(self) -> int:
+        """How much of K one tile contraction takes."""
+        if not self.promotes:
+            return self.config.tile_k
+        longest = LONGEST_INTERVAL // self.problem.lhs.element_bytes
+        return self.problem.scale_interval(math.gcd(longest, self.config.tile_k))
+
+    @cached_property
+    def suitable_instructions(self) -> list[Instruction]:
+        """Those that divide the interval, best first, whatever the size of a wave's tile."""
+
+        def reads_half_chunks(each: Instruction) -> bool:
+            """Such reads of a longer row cannot avoid bank conflicts."""
+            per_lane = (
+                self.interval * self.problem.lhs.element_bytes * each.m // self.target.wave_size
+            )
+            return per_lane < CHUNK_BYTES and self.interval < self.config.tile_k
+
+        dividing = [each for each in self._instructions if self.interval % each.k == 0]
+        return sorted(dividing, key=reads_half_chunks)
+
+    @cached_property
+    def fitting_instructions(self) -> list[Instruction]:
+        return [
+            each
+            for each in self.suitable_instructions
+            if self.config.tile_m % (each.m * self.config.groups_m) == 0
+            and self.config.tile_n % (each.n * self.config.groups_n) == 0
+        ]
+
+    @property
+    def instruction(self) -> Instruction:
+        return self.fitting_instructions[0]
+
+    def scale_span(self, axis: str) -> int:
+        """How many of a wave's rows or columns share a scale: whole atoms, or else 1."""
+        scale = self.problem.lhs_scale if axis == "m" else self.problem.rhs_scale
+        assert scale is not None
+        span = math.gcd(self.wave_extent(axis), block_along(scale.indexing, axis) or 0)
+        return span if span % self.instruction.accumulator.shape["mn".index(axis)] == 0 else 1
+
+    @cached_property
+    def scale_loads(self) -> int:
+        """How many scales a thread reads for each interval."""
+        layout, count = self.instruction.accumulator, 0
+        for dimension, scale in enumerate((self.problem.lhs_scale, self.problem.rhs_scale)):
+            if scale:
+                axis = "mn"[dimension]
+                per_atom = len({offset[dimension] for offset in layout.registers})
+                atoms = self.wave_extent(axis) // layout.shape[dimension]
+                span = self.scale_span(axis)
+                count += atoms * per_atom if span == 1 else self.wave_extent(axis) // span
+        return count
+
+    @property
+    def threads(self) -> int:
+        return self.config.groups * self.target.wave_size
+
+    @property
+    def row_bytes(self) -> int:
+        return self.config.tile_k * self.problem.lhs.element_bytes
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.config.tile_m + self.config.tile_n) * self.row_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.config.stages * self.stage_bytes
+
+    @property
+    def chunks(self) -> int:
+        """How many a thread copies for each stage."""
+        a_pass = self.threads * CHUNK_BYTES
+        return sum(-(-self.extent(axis) * self.row_bytes // a_pass) for axis in "mn")
+
+    @cached_property
+    def registers(self) -> int:
+        """About how many a thread needs."""
+        rows, columns = map(self.wave_extent, "mn")
+        lanes, instruction = self.target.wave_size, self.instruction
+        sums = (rows + instruction.m * self.promotes) * columns // lanes
+        # All of B's rows stay in registers while those of A pass by.
+        depth = self.interval if self.promotes else instruction.k
+        depth_bytes = depth * self.problem.lhs.element_bytes
+        operands = (columns + instruction.m) * max(depth_bytes, 32) // (4 * lanes)
+        loading = self.chunks * {"cp.async": 1, "buffer": 5, "buffer.lds": 1}[self.target.copies]
+        scales = self.scale_loads * (2 + self.config.tile_k // self.interval)
+        return sums + operands + loading + scales + _BOOKKEEPING_REGISTERS
+
+    @property
+    def register_limit(self) -> int:
+        """Arithmetic can name only 256, though an AMD wave alone on its SIMD may own twice that."""
+        return min(256, _SIMD_REGISTERS // -(-self.config.groups // SIMDS))
+
+    @cached_property
+    def resident(self) -> int:
+        """How many workgroups one processor holds at once."""
+        by_registers = _SIMD_REGISTERS // self.registers * SIMDS // self.config.groups
+        return max(1, min(by_registers, self.target.shared_bytes // self.shared_bytes))
