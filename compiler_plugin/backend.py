@@ -1,6 +1,7 @@
 """Stock `iree-compile`, which takes the lowered module to a .vmfb."""
 
 import re
+import signal
 import subprocess
 
 from iree.compiler.tools import binaries
@@ -22,5 +23,7 @@ def iree_compile(module: bytes, *flags: str) -> bytes:
     output = finished.stderr.decode(errors="replace")
     if found := re.search(r"^(?:(.*:\d+:\d+)|.*?): error: (.*)", output, re.MULTILINE):
         raise CompileError(f"IREE cannot compile this: {found[2]}", found[1])
+    if finished.returncode < 0:
+        raise CompileError(f"iree-compile crashed: {signal.strsignal(-finished.returncode)}")
     detail = next((line for line in output.splitlines() if line.strip()), "it gave no message")
     raise CompileError(f"iree-compile failed with status {finished.returncode}: {detail}")

@@ -7,9 +7,9 @@ from iree.compiler.dialects import linalg, tensor
 
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul, affine_map
 from compiler_plugin.ir import expressions, ops, tensors
-from compiler_plugin.ir.expressions import Expr, Load, Position
+from compiler_plugin.ir.expressions import Accumulator, Expr, Load, Position
 from compiler_plugin.ir.values import Int, Val, as_val
-from compiler_plugin.planning.problem import Dim, Indexing
+from compiler_plugin.planning.problem import MN, Dim, Indexing
 
 
 def evaluate(
@@ -27,7 +27,7 @@ def evaluate(
 
     def position(dim: Dim) -> Val:
         loop = axes.index(dim.axis)
-        return Val(linalg.index(loop)) // (dim.block // domain[loop].block)
+        return Val(linalg.IndexOp(loop).result) // (dim.block // domain[loop].block)
 
     def compute(elements: list[Val]) -> list[Val]:
         def leaf(node: Expr) -> Val:
@@ -50,6 +50,15 @@ def evaluate(
 
     inputs = [(read.source, map_of(read.index)) for read in mapped]
     return tensors.elementwise(inputs, [destination(*each) for each in outputs], compute)
+
+
+def epilogue(matmul: ScaledMatmul, sums: Expr) -> list[ir.Value]:
+    """The matmul's results, given its sums over K."""
+    values = expressions.rewrite(
+        matmul.epilogue, lambda node: sums if isinstance(node, Accumulator) else node
+    )
+    layouts = [result.indexing for result in matmul.results]
+    return evaluate(list(zip(values, layouts, strict=True)), MN, matmul.shape(MN))
 
 
 def check_sizes(matmul: ScaledMatmul, op: ir.Operation) -> None:

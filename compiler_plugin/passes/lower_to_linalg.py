@@ -37,13 +37,6 @@ def _expand(matmul: ScaledMatmul) -> list[ir.Value]:
         # Or IREE would fuse the conversion into the matmul, and repeat it for every tile.
         return tensors.barrier(matrix)
 
-    shape = matmul.shape(MN)
-    accumulator = scaled_matmul.accumulator()
     operands = widened(matmul.lhs, "mk"), widened(matmul.rhs, "kn")
-    sums = linalg.matmul(*operands, outs=[tensors.zeros(shape, accumulator.type)])
-    read = scaled_matmul.load(tensors.barrier(sums), MN)
-    values = expressions.rewrite(
-        matmul.epilogue, lambda node: read if node == accumulator else node
-    )
-    layouts = [result.indexing for result in matmul.results]
-    return evaluation.evaluate(list(zip(values, layouts, strict=True)), MN, shape)
+    sums = linalg.matmul(*operands, outs=[tensors.zeros(matmul.shape(MN), ops.type_named("f32"))])
+    return evaluation.epilogue(matmul, scaled_matmul.load(tensors.barrier(sums), MN))

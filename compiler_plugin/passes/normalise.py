@@ -1,12 +1,14 @@
 """`normalise`: one spelling for each kind of op, so that the matchers have few to know."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from iree.compiler import ir
 
-from compiler_plugin.dialects import scaled_matmul
+from compiler_plugin.dialects import evaluation, scaled_matmul
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
-from compiler_plugin.ir import ops
+from compiler_plugin.ir import expressions, ops, tensors
+from compiler_plugin.matching.tracing import Generic
 from compiler_plugin.passes.base import Pass
 
 _USER_OPS = (scaled_matmul.NAME, "fp8.index", "fp8.yield")
@@ -14,7 +16,7 @@ _USER_OPS = (scaled_matmul.NAME, "fp8.index", "fp8.yield")
 
 @dataclass(frozen=True)
 class Normalise(Pass):
-    """Inline calls, and write elementwise and named ops as `linalg.generic`."""
+    """Inline calls, write elementwise and named ops as `linalg.generic`, and drop empty ones."""
 
     name = "normalise"
 
@@ -35,3 +37,22 @@ class Normalise(Pass):
             "canonicalize",
             "cse",
         )
+        for op in ops.walk(module, "linalg.generic", scaled_matmul.NAME):
+            with ops.before(op):
+                if results := _without_steps(op):
+                    ops.replace(op, results)
+
+
+def _without_steps(op: ir.Operation) -> Sequence[ir.Value]:
+    """The results of an op that has a loop of no steps. IREE divides by zero when it tiles one."""
+    if op.name != scaled_matmul.NAME:
+        generic = Generic.of(op)
+        return (
+            list(op.operands)[generic.input_count :] if generic and 0 in generic.extents() else ()
+        )
+    matmul = ScaledMatmul.read(op)
+    if 0 in map(matmul.static_size, "mn"):
+        return [tensors.empty(matmul.shape(r.indexing), r.value.type) for r in matmul.results]
+    if matmul.static_size("k") == 0:
+        return evaluation.epilogue(matmul, expressions.literal(0.0, ops.type_named("f32")))
+    return ()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from iree.compiler import ir
 
 from compiler_plugin.formats import FLOAT8
-from compiler_plugin.ir import ops, tensors
+from compiler_plugin.ir import constants, ops
 from compiler_plugin.matching.tracing import BITCASTS
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.passes.describe import FUNCTIONS
@@ -13,14 +13,8 @@ from compiler_plugin.passes.describe import FUNCTIONS
 #: IREE's runtime has no element type for it, so callers pass its bytes as i8.
 _UNKNOWN_TO_RUNTIME = "f8E4M3B11FNUZ"
 
-#: Ops that name their data or its type elsewhere. They stay as they are, beside a bitcast.
-_STORAGE = (
-    "arith.constant",
-    "flow.tensor.constant",
-    "util.unfoldable_constant",
-    "util.global.",
-    "ml_program.global_",
-)
+#: Where functions, constants and globals keep a type, or data of one.
+_TYPED_ATTRIBUTES = ("function_type", "type", "value", "initial_value")
 
 
 @dataclass(frozen=True)
@@ -31,14 +25,10 @@ class StoreAsBytes(Pass):
 
     def run(self, module: ir.Operation) -> None:
         for op in ops.walk_host(module):
-            if op.name.startswith(_STORAGE):
-                _cast_around(op)
-                continue
             if op.name in FUNCTIONS:
                 _keep_external_types(op)
-                op.attributes["function_type"] = ops.attribute(
-                    _as_bytes(op.attributes["function_type"].value)
-                )
+            with op.location:
+                _retype_attributes(op)
             arguments = [
                 each for region in op.regions for block in region for each in block.arguments
             ]
@@ -49,35 +39,13 @@ class StoreAsBytes(Pass):
         ops.run_upstream(module, "canonicalize")
 
 
-def _cast_around(op: ir.Operation) -> None:
-    for result in op.results:
-        if _as_bytes(result.type) != result.type:
-            uses = [(use.owner, use.operand_number) for use in result.uses]
-            with ir.InsertionPoint.after(op), op.location:
-                cast = _bitcast(result, _as_bytes(result.type), op)
-            for user, number in uses:
-                user.operands[number] = cast
-    if op.name.endswith("store"):
-        variable = ir.SymbolTable(_module_of(op))[op.attributes["global"].value]
-        with ops.before(op):
-            op.operands[0] = _bitcast(op.operands[0], variable.attributes["type"].value, op)
-
-
-def _module_of(op: ir.Operation) -> ir.Operation:
-    return op if op.name == "builtin.module" else _module_of(op.parent)
-
-
-def _bitcast(value: ir.Value, type: ir.Type, storage: ir.Operation) -> ir.Value:
-    if ops.element_of(value.type) == ops.element_of(type):
-        return value
-    is_splat = getattr(ops.attributes_of(storage).get("value"), "is_splat", False)
-    if is_splat or not isinstance(type, ir.RankedTensorType):
-        return ops.create("arith.bitcast", [value], [type]).result
-    sizes = tensors.dynamic_sizes(tensors.shape_of(value))
-    groups = ops.segments([value], sizes, sizes)
-    return ops.create(
-        "flow.tensor.bitcast", [value, *sizes, *sizes], [type], operandSegmentSizes=groups
-    ).result
+def _retype_attributes(op: ir.Operation) -> None:
+    for name in filter(op.attributes.__contains__, _TYPED_ATTRIBUTES):
+        attribute = op.attributes[name]
+        if isinstance(attribute, ir.TypeAttr):
+            op.attributes[name] = ops.attribute(_as_bytes(attribute.value))
+        elif _as_bytes(attribute.type) != attribute.type:
+            op.attributes[name] = constants.as_bytes(attribute)
 
 
 def _as_bytes(type: ir.Type) -> ir.Type:

@@ -1,0 +1,49 @@
+"""FP8 constants as i8 constants with the same bits.
+
+The bindings give no access to the data of an FP8 attribute, but its printed form is exact.
+"""
+
+import re
+
+import ml_dtypes
+import numpy as np
+from iree.compiler import ir
+
+from compiler_plugin.ir import ops
+
+
+def as_bytes(constant: ir.Attribute) -> ir.Attribute:
+    type = ops.with_element(constant.type, ops.type_named("i8"))
+    text = str(constant).rpartition(" : ")[0]
+    format = str(ops.element_of(constant.type))
+    if isinstance(constant, ir.FloatAttr):
+        return ir.IntegerAttr.get(type, int(np.frombuffer(_code(text, format), np.int8)[0]))
+    if text.startswith("dense_resource<") and (blob := _blob(constant)):
+        data = np.frombuffer(blob, np.int8)
+        return ir.DenseResourceElementsAttr.get_from_buffer(data, "fp8_bytes", type, alignment=1)
+    if not text.startswith("dense<"):
+        return ir.Attribute.parse(f"{text} : {type}")  # it only names its data, as parameters do
+    content = text.removeprefix("dense<").removesuffix(">")
+    if content.startswith('"0x'):
+        codes = bytes.fromhex(content[3:-1])
+    else:
+        codes = b"".join(_code(each, format) for each in re.findall(r"[^][, ]+", content))
+    return ir.DenseElementsAttr.get(np.frombuffer(codes, np.int8), type=type)
+
+
+def _code(literal: str, format: str) -> bytes:
+    if literal.startswith("0x"):
+        return bytes.fromhex(literal[2:].zfill(2))
+    return (
+        np.array(float(literal))
+        .astype(getattr(ml_dtypes, f"float8_{format[2:].lower()}"))
+        .tobytes()
+    )
+
+
+def _blob(resource: ir.Attribute) -> bytes | None:
+    """Only an op with no parent prints its resources. Their first four bytes are an alignment."""
+    holder = ir.Operation.create("fp8.holder", attributes={"data": resource}, ip=False)
+    found = re.search(r': "0x[0-9A-F]{8}([0-9A-F]+)"', holder.get_asm())
+    holder.erase()
+    return bytes.fromhex(found[1]) if found else None

@@ -1,0 +1,29 @@
+"""Seeded random arguments, for trying a program that comes with none."""
+
+from typing import Any
+
+import numpy as np
+
+from fp8_iree.signature import Signature, ValueType
+
+Array = np.ndarray[Any, Any]
+
+
+def arguments(signature: Signature, dynamic_size: int, seed: int = 0) -> list[Array]:
+    rng = np.random.default_rng(seed)
+    return [random(each, shape_of(each, dynamic_size), rng) for each in signature.arguments]
+
+
+def shape_of(type: ValueType, dynamic_size: int) -> tuple[int, ...]:
+    return tuple(dynamic_size if size is None else size for size in type.shape or ())
+
+
+def random(type: ValueType, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+    """Normal floats, and small integers. An i8 may be read as FP8, and is then finite."""
+    dtype = type.dtype
+    if dtype.kind not in "biu":
+        return np.asarray(rng.standard_normal(shape, np.float32)).astype(dtype)
+    if dtype.kind != "b" and dtype.itemsize == 1:
+        codes = rng.integers(0x28, 0x50, shape) | rng.integers(0, 2, shape) << 7
+        return np.asarray(codes).astype(np.uint8).view(dtype)
+    return np.asarray(rng.integers(0, 2, shape)).astype(dtype)

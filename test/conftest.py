@@ -1,0 +1,19 @@
+"""Options of the test suite. They are here, at its root, so that any pytest command takes them."""
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("fp8_iree", "the end-to-end suite")
+    group.addoption("--target", action="append", help="only this target; may be repeated")
+    group.addoption("--device", choices=("cpu", "gpu", "sim"), help="only this kind of device")
+    group.addoption(
+        "--prepare",
+        action="append",
+        metavar="TARGET",
+        help="run nothing, and fill $FP8_IREE_CACHE for a machine with this GPU and no compiler",
+    )
+    group.addoption(
+        "--run-as",
+        action="append",
+        metavar="TARGET",
+        help="run an older NVIDIA target's code on the newer GPU of this machine",
+    )
