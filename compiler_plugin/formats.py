@@ -61,3 +61,6 @@ ELEMENT_BYTES = {
     "i32": 4,
     "i64": 8,
 }
+
+#: The unit of swizzling, and of every wide copy.
+CHUNK_BYTES = 16

@@ -15,15 +15,13 @@ from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 
-from compiler_plugin.formats import ELEMENT_BYTES
+from compiler_plugin.formats import CHUNK_BYTES, ELEMENT_BYTES
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val
 
 SHARED_TILE, JOIN, SPLIT = "fp8.shared_tile", "fp8.join", "fp8.split"
 
-#: The unit of swizzling, and of every wide copy.
-CHUNK_BYTES = 16
 #: Shared memory's 32 banks of 4 bytes, on every chip but those that have 64.
 _BANK_BYTES = 128
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from iree.compiler.dialects import amdgpu, llvm, rocdl
 
-from compiler_plugin.dialects.tiles import CHUNK_BYTES
+from compiler_plugin.formats import CHUNK_BYTES
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val, as_val, vector_type
 

@@ -9,8 +9,8 @@ from itertools import product
 
 from iree.compiler.dialects import amdgpu
 
-from compiler_plugin.dialects.tiles import CHUNK_BYTES, SharedTile
-from compiler_plugin.formats import ELEMENT_BYTES
+from compiler_plugin.dialects.tiles import SharedTile
+from compiler_plugin.formats import CHUNK_BYTES, ELEMENT_BYTES
 from compiler_plugin.ir.values import Val, vector_of, vector_type
 from compiler_plugin.kernels.kernel import thread_id
 from compiler_plugin.lowering.contraction import TileContraction

@@ -9,7 +9,8 @@ from itertools import product
 from iree.compiler import ir
 from iree.compiler.dialects import llvm, nvvm, vector
 
-from compiler_plugin.dialects.tiles import CHUNK_BYTES, SharedTile
+from compiler_plugin.dialects.tiles import SharedTile
+from compiler_plugin.formats import CHUNK_BYTES
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.values import Val, apply, constant, vector_of
 from compiler_plugin.kernels import nvidia

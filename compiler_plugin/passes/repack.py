@@ -6,8 +6,7 @@ from iree.compiler import ir
 
 from compiler_plugin.dialects import evaluation, scaled_matmul
 from compiler_plugin.dialects.scaled_matmul import Operand, ScaledMatmul
-from compiler_plugin.dialects.tiles import CHUNK_BYTES
-from compiler_plugin.formats import ELEMENT_BYTES
+from compiler_plugin.formats import CHUNK_BYTES, ELEMENT_BYTES
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.control import branch
 from compiler_plugin.ir.expressions import Load

@@ -1,22 +1,22 @@
 """Which pipelined kernels are legal, and which are worth considering."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
 from itertools import product
 
+from compiler_plugin.formats import CHUNK_BYTES
 from compiler_plugin.planning import pipelined_cost
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.pipelined_plan import (
-    CHUNK_BYTES,
     LARGEST_TILE,
     LONGEST_INTERVAL,
+    SIMDS,
     PipelinedPlan,
 )
 from compiler_plugin.planning.planner import Planner
 from compiler_plugin.targets.instructions import Instruction
 
-_ROW_BYTES = (16, 32, 64, 128, 256)
+_ROW_BYTES = (16, 32, 64, 128, 256, 512)
 _EXTENTS = (8, 16, 32, 64, 128, 256)
 _WAVE_GRIDS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4))
 _STAGES = (2, 3, 4, 6)
@@ -27,17 +27,19 @@ _MAX_CHUNKS = 16
 #: The fields of a configuration that this kernel obeys. The rest are Hopper's.
 _FIELDS = {"tile_m", "tile_n", "tile_k", "stages", "groups_m", "groups_n", "swap", "band"}
 
-_plan = lru_cache(maxsize=4096)(PipelinedPlan)
-
 
 @dataclass(frozen=True)
 class PipelinedPlanner(Planner):
     """A problem's candidates all add in the same order, so a row's result never depends on M."""
 
-    max_variants = 3
+    max_variants = 4
+
+    _plans: dict[KernelConfig, PipelinedPlan] = field(default_factory=dict, compare=False)
 
     def plan(self, config: KernelConfig) -> PipelinedPlan:
-        return _plan(self.oriented(config), config, self.target)
+        if config not in self._plans:
+            self._plans[config] = PipelinedPlan(self.oriented(config), config, self.target)
+        return self._plans[config]
 
     def instruction(self, config: KernelConfig) -> Instruction:
         return self.plan(config).instruction
@@ -96,6 +98,10 @@ class PipelinedPlanner(Planner):
                 if swap and is_row_major and tile_n >= instruction.m:
                     continue
                 if tile_m < groups_m * instruction.m or tile_n < groups_n * instruction.n:
+                    continue
+                # Only a small tile is worth fewer waves than a processor has matrix units.
+                atoms = tile_m * tile_n // (instruction.m * instruction.n)
+                if groups_m * groups_n < min(atoms, SIMDS):
                     continue
                 # The tiles that one L2 serves at a time should form about a square.
                 side = (self.target.processors / self.target.chiplets * tile_n / tile_m) ** 0.5

@@ -4,13 +4,12 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+from compiler_plugin.formats import CHUNK_BYTES
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.problem import Problem, block_along
 from compiler_plugin.targets import Gpu
 from compiler_plugin.targets.instructions import Instruction
 
-#: What one lane moves in one access.
-CHUNK_BYTES = 16
 #: Partial sums are promoted at least once in this many bytes of K.
 LONGEST_INTERVAL = 128
 LARGEST_TILE = 256
@@ -157,7 +156,8 @@ class PipelinedPlan:
         depth_bytes = depth * self.problem.lhs.element_bytes
         operands = (columns + instruction.m) * max(depth_bytes, 32) // (4 * lanes)
         loading = self.chunks * {"cp.async": 1, "buffer": 5, "buffer.lds": 1}[self.target.copies]
-        scales = self.scale_loads * (2 + self.config.tile_k // self.interval)
+        # A scale has an address, a value for each interval, and its product with the other side's.
+        scales = self.scale_loads * (3 + self.config.tile_k // self.interval)
         return sums + operands + loading + scales + _BOOKKEEPING_REGISTERS
 
     @property

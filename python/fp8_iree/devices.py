@@ -57,6 +57,9 @@ class Device:
         if self.gpu and self.gpu.driver == "cuda" and (driver := hardware.cuda_driver()):
             self.enter()
             driver.cuCtxSynchronize()
+        elif self.gpu and self.gpu.driver == "hip" and (hip := hardware.hip_runtime()):
+            hip.hipSetDevice(self.gpu.index)
+            hip.hipDeviceSynchronize()
 
     def allocate(self, size: int) -> runtime.HalBuffer:
         self.enter()

@@ -2,13 +2,15 @@
 
 import inspect
 import os
+import warnings
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from compiler_plugin.options import Options
 from compiler_plugin.planning.config import KernelConfig
-from compiler_plugin.targets import TARGETS, Cpu, Target, find_target
+from compiler_plugin.targets import TARGETS, Cpu, Target, find_target, notice_for
 from fp8_iree import devices, hardware, tuning_store
 from fp8_iree.errors import CompileError, DeviceError, from_compiler
 
@@ -54,8 +56,16 @@ def _read(mlir: Mlir) -> tuple[bytes, str]:
     return source, str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
+@cache
+def _give_notice(target: str) -> None:
+    """Once a process, whatever the warning filters."""
+    if notice := notice_for(target):
+        warnings.warn(notice, stacklevel=5)
+
+
 def _target(name: str | None, device: str | None) -> Target:
     if name is not None:
+        _give_notice(name)
         return find_target(name)
     gpu = devices.find_gpu(device or devices.default_name())
     if gpu is None:

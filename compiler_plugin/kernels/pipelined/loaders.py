@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from iree.compiler.dialects import gpu, nvvm
 
-from compiler_plugin.dialects.tiles import CHUNK_BYTES
+from compiler_plugin.formats import CHUNK_BYTES
 from compiler_plugin.ir.control import when
 from compiler_plugin.ir.values import Int, Val, as_val, minimum, widened
 from compiler_plugin.kernels import amd, copying, nvidia
