@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from compiler_plugin.targets import TARGETS
-from fp8_iree import cache, explanation
-from fp8_iree.errors import LoadError, from_compiler
+from fp8_iree import cache, devices, explanation
+from fp8_iree.errors import DeviceError, LoadError, from_compiler
 from fp8_iree.program import Program
 from fp8_iree.request import Mlir, Request
 
@@ -28,9 +28,16 @@ def compile(
 
             return driver.compile(request.source, request.name, request.options)
 
-    program = Program(
-        cache.fetch((request.name, request.options), request.source, build), device, function
-    )
+    def fetch() -> bytes:
+        return cache.fetch((request.name, request.options), request.source, build)
+
+    if devices.is_simulator(device):
+        with from_compiler():
+            from fp8_iree.sim.program import SimulatedProgram
+
+        program: Program = SimulatedProgram(request, function, fetch)
+    else:
+        program = Program(fetch(), device, function)
     program.warn_of_slow_paths()
     return program
 
@@ -51,6 +58,11 @@ def load(
     path: str | os.PathLike[str], *, device: str | None = None, function: str | None = None
 ) -> Program:
     """The program that `Program.save` wrote. This needs IREE's runtime, and not its compiler."""
+    if devices.is_simulator(device):
+        raise DeviceError(
+            f"cannot simulate {path}, whose kernels are machine code; "
+            "compile its MLIR with device 'sim'"
+        )
     try:
         program = Program(Path(path).read_bytes(), device, function)
     except OSError as error:

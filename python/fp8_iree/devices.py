@@ -117,9 +117,13 @@ def default_name() -> str:
     return f"{gpus[0].driver}:{gpus[0].index}" if gpus else "cpu"
 
 
+def is_simulator(name: str | None) -> bool:
+    return name is not None and name.lower() == "sim"
+
+
 def find_gpu(name: str) -> LocalGpu | None:
-    """The GPU that a device name such as "cuda" or "hip:1" means; `None` for "cpu"."""
-    if name.lower() in ("cpu", "local-task"):
+    """The GPU that a device name such as "cuda" or "hip:1" means; `None` for "cpu" and "sim"."""
+    if name.lower() in ("cpu", "local-task") or is_simulator(name):
         return None
     found = re.fullmatch(r"(cuda|hip)(?::(\d+))?", name.lower())
     if not found:

@@ -1,0 +1,86 @@
+"""Barriers of every kind. Each counts arrivals, and hands on what those who arrived knew."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from fp8_iree.sim.clocks import Clocks
+from fp8_iree.sim.errors import Fault
+from fp8_iree.sim.types import Array
+
+K = TypeVar("K")
+
+
+def grouped(keys: Iterable[K], waves: Array) -> dict[K, list[int]]:
+    groups = defaultdict(list)
+    for key, wave in zip(keys, waves.tolist(), strict=True):
+        groups[key].append(wave)
+    return groups
+
+
+@dataclass(eq=False)
+class Barrier:
+    expected: int
+    #: What has been released to it so far, and what had been when the last phase ended.
+    gathered: Array
+    published: Array
+    #: For an mbarrier, the agent of the transfers that it counts.
+    agent: int | None = None
+    phase: int = 0
+    arrived: int = 0
+    bytes_due: int = 0
+
+    @staticmethod
+    def new(clocks: Clocks, expected: int, agent: int | None = None) -> "Barrier":
+        nothing = np.full_like(clocks.known[0], -1)
+        return Barrier(expected, nothing, nothing, agent)
+
+    def arrive(self, count: int, knowledge: Array) -> None:
+        self.gathered = np.maximum(self.gathered, knowledge)
+        self.arrived += count
+        if self.arrived > self.expected:
+            raise Fault(f"a barrier that expects {self.expected} arrivals gets {self.arrived}")
+        self.expect_bytes(0)
+
+    def expect_bytes(self, count: int) -> None:
+        """A negative count is of bytes that have been delivered."""
+        self.bytes_due += count
+        if self.arrived == self.expected and self.bytes_due == 0:
+            self.phase += 1
+            self.arrived = 0
+            self.published = self.gathered.copy()
+            if self.agent is not None:
+                self.published[self.agent] = self.phase
+
+
+class WaveBarriers:
+    """The barriers that count whole waves, and that a wave waits at after it has arrived."""
+
+    def __init__(self, clocks: Clocks) -> None:
+        self._clocks = clocks
+        self._barriers: dict[Hashable, Barrier] = {}
+        self._awaited: dict[int, tuple[Barrier, int]] = {}
+
+    def arrive(self, name: Hashable, expected: int, waves: list[int]) -> None:
+        if name not in self._barriers:
+            self._barriers[name] = Barrier.new(self._clocks, expected)
+        barrier = self._barriers[name]
+        if barrier.arrived and barrier.expected != expected:
+            raise Fault("waves disagree on how many threads a barrier is for")
+        barrier.expected = expected
+        self._awaited.update(dict.fromkeys(waves, (barrier, barrier.phase)))
+        barrier.arrive(len(waves), self._clocks.release(waves))
+
+    def try_to_pass(self, waves: Array) -> list[int]:
+        """Those of the waves that may go on."""
+        passing = []
+        for awaited, group in grouped(map(self._awaited.get, waves.tolist()), waves).items():
+            if awaited and awaited[0].phase > awaited[1]:
+                self._clocks.acquire(group, awaited[0].published)
+                passing += group
+        for wave in passing:
+            del self._awaited[wave]
+        return passing

@@ -1,0 +1,133 @@
+"""Splits a lowered program into its kernels, and a CPU program that calls Python to launch them."""
+
+import json
+from dataclasses import asdict, dataclass
+
+from iree.compiler import ir
+
+from compiler_plugin import driver
+from compiler_plugin.backend import iree_compile
+from compiler_plugin.ir import ops
+from compiler_plugin.ir.values import Val, as_val
+from compiler_plugin.options import Options
+from compiler_plugin.pipeline import PIPELINE
+from compiler_plugin.targets import Cpu, iree_attributes
+
+#: The module that the CPU program imports its launches from.
+IMPORTS = "sim"
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """An imported function. It takes the grid, the words, the results' sizes, and the inputs."""
+
+    kernel: str
+    words: int
+    inputs: int
+    #: The element type and the rank of each.
+    results: list[tuple[str, int]]
+
+    @property
+    def integers(self) -> int:
+        return 3 + self.words + sum(rank for _, rank in self.results)
+
+
+@dataclass(frozen=True)
+class SplitProgram:
+    vmfb: bytes
+    dispatches: dict[str, Dispatch]
+    #: A module for each kernel, which is lowered only if it is launched.
+    kernels: dict[str, bytes]
+
+    def to_bytes(self) -> bytes:
+        dispatches = {name: asdict(each) for name, each in self.dispatches.items()}
+        kernels = {name: each.hex() for name, each in self.kernels.items()}
+        return json.dumps([self.vmfb.hex(), dispatches, kernels]).encode()
+
+    @staticmethod
+    def from_bytes(stored: bytes) -> "SplitProgram":
+        vmfb, dispatches, kernels = json.loads(stored)
+        return SplitProgram(
+            bytes.fromhex(vmfb),
+            {name: Dispatch(**each) for name, each in dispatches.items()},
+            {name: bytes.fromhex(each) for name, each in kernels.items()},
+        )
+
+
+def split(source: bytes, name: str, options: Options, cpu: Cpu) -> SplitProgram:
+    with driver.parsed(source, name) as module:
+        driver.run_passes(module, PIPELINE, options)
+        executables = {
+            op.attributes["sym_name"].value: op for op in ops.walk(module, "hal.executable")
+        }
+        dispatches: dict[str, Dispatch] = {}
+        for op in ops.walk_host(module, "flow.dispatch"):
+            kernel = op.attributes["entry_points"][0].value[0]
+            if kernel in executables:
+                function = f"launch_{len(dispatches)}"
+                dispatches[function] = _call_python(module, op, function, executables[kernel])
+        kernels = {kernel: _extract(module, op) for kernel, op in executables.items()}
+        module.attributes["hal.device.targets"] = iree_attributes.device_targets(cpu)
+        host = driver.to_bytecode(module)
+    return SplitProgram(iree_compile(host), dispatches, kernels)
+
+
+def lower_kernel(module: bytes) -> bytes:
+    """IREE's own lowering, up to the LLVM dialect."""
+    phases = "--compile-from=executable-sources", "--compile-to=executable-targets"
+    return iree_compile(module, *phases, "--emit-mlir-bytecode")
+
+
+def _extract(module: ir.Operation, executable: ir.Operation) -> bytes:
+    alone = ir.Module.create()
+    alone.operation.attributes["hal.device.targets"] = module.attributes["hal.device.targets"]
+    alone.body.append(executable)
+    del executable.attributes["sym_visibility"]  # or it would be dropped as unused
+    return driver.to_bytecode(alone.operation)
+
+
+def _call_python(
+    module: ir.Operation, dispatch: ir.Operation, function: str, executable: ir.Operation
+) -> Dispatch:
+    remaining = iter(dispatch.operands)
+    workload, arguments, _, dynamic_sizes = (
+        [next(remaining) for _ in range(size)]
+        for size in dispatch.attributes["operandSegmentSizes"]
+    )
+    inputs = [each for each in arguments if isinstance(each.type, ir.ShapedType)]
+    words = [each for each in arguments if each not in inputs]
+    types = [each.type for each in dispatch.results]
+    symbol = f"{IMPORTS}.{function}"
+    with ops.before(dispatch):
+        sizes = [
+            dynamic_sizes.pop(0) if size < 0 else as_val(size, "index").raw
+            for type in types
+            for size in type.shape
+        ]
+        integers = [*_grid(executable, workload), *words, *sizes]
+        operands = [*(Val(each).to("i64").raw for each in integers), *inputs]
+        call = ops.create("func.call", operands, types, callee=ir.FlatSymbolRefAttr.get(symbol))
+    with ir.InsertionPoint.at_block_begin(ops.body(module)):
+        ops.create(
+            "func.func",
+            regions=1,
+            sym_name=symbol,
+            sym_visibility="private",
+            function_type=ir.FunctionType.get([each.type for each in operands], types),
+        )
+    ops.replace(dispatch, list(call.results))
+    results = [(str(type.element_type), type.rank) for type in types]
+    return Dispatch(executable.attributes["sym_name"].value, len(words), len(inputs), results)
+
+
+def _grid(executable: ir.Operation, workload: list[ir.Value]) -> list[ir.Value]:
+    """Copy the export's computation of its grid to the insertion point."""
+    (export,) = ops.walk(executable, "hal.executable.export")
+    block = ops.body(export)
+    copies = dict(zip(list(block.arguments)[1:], workload, strict=True))
+    *body, terminator = ops.children(block)
+    for op in body:
+        operands, types = [copies[each] for each in op.operands], [r.type for r in op.results]
+        copy = ops.create(op.name, operands, types, **ops.attributes_of(op))
+        copies.update(zip(op.results, copy.results, strict=True))
+    return [copies[each] for each in terminator.operands]
