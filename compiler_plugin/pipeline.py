@@ -2,6 +2,7 @@
 
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.passes.describe import Describe
+from compiler_plugin.passes.expand_blocks import ExpandBlocks
 from compiler_plugin.passes.export import Export
 from compiler_plugin.passes.fuse_epilogue import FuseEpilogue
 from compiler_plugin.passes.lower_casts import LowerCasts
@@ -30,6 +31,7 @@ PIPELINE: tuple[type[Pass], ...] = (
     Vectorize,
     LowerContract,
     # What IREE needs.
+    ExpandBlocks,
     LowerCasts,
     StoreAsBytes,
     Export,

@@ -76,6 +76,9 @@ class Program:
             raise DeviceError(
                 f"the program was compiled for {target.name}, and cannot run on {actual}"
             )
+        if gpu and devices.target_of(gpu) != target:
+            message = f"{gpu.name} ({gpu.architecture}) is running older code, for {target.name}"
+            warnings.warn(message, SlowPathWarning, stacklevel=3)
         level = next(iter(self.functions.values())).cpu
         if level and level not in hardware.cpu_models():
             raise DeviceError(

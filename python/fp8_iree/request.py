@@ -34,10 +34,11 @@ class Request:
                 f"unknown option '{min(unknown)}'; the options are {', '.join(known)}"
             )
         with from_compiler():
-            return Request(*_read(mlir), _options(_target(target, device), **options))
+            return Request(*read_source(mlir), _options(_target(target, device), **options))
 
 
-def _read(mlir: Mlir) -> tuple[bytes, str]:
+def read_source(mlir: Mlir) -> tuple[bytes, str]:
+    """The program, and what locations call it."""
     if isinstance(mlir, bytes):
         return mlir, "<mlir>"
     if isinstance(mlir, str):

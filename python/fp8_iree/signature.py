@@ -33,6 +33,13 @@ class ValueType:
             size in (None, given) for size, given in zip(wanted, shape, strict=True)
         )
 
+    def holds(self, number: Any) -> bool:
+        """Floats are rounded to fit. An integer must fit as it is, with or without a sign."""
+        if self.dtype.kind not in "biu":
+            return True
+        bits = 1 if self.dtype.kind == "b" else 8 * self.dtype.itemsize
+        return bool(-(1 << bits - 1) <= number < 1 << bits and number == int(number))
+
     def __str__(self) -> str:
         if self.shape is None:
             return self.element

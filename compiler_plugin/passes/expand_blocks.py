@@ -1,0 +1,69 @@
+"""`expand-blocks`: what is left to IREE reads its block scales from tensors of the full size."""
+
+from dataclasses import dataclass
+
+from iree.compiler import ir
+from iree.compiler.dialects import affine, linalg, tensor
+
+from compiler_plugin.ir import ops, tensors
+from compiler_plugin.ir.values import Int, Val
+from compiler_plugin.passes.base import Pass
+
+
+@dataclass(frozen=True)
+class ExpandBlocks(Pass):
+    """IREE tiles an indexing map that divides wrongly, or fails on it, so it sees none."""
+
+    name = "expand-blocks"
+
+    def run(self, module: ir.Operation) -> None:
+        for op in ops.walk_host(module, "linalg.generic"):
+            maps = [each.value for each in op.attributes["indexing_maps"]]
+            for number in range(len(op.opview.inputs) if len(op.results) else 0):
+                if any(_divides(each) for each in maps[number].results):
+                    with ops.before(op):
+                        op.operands[number], maps[number] = _expanded(op, number, maps)
+            op.attributes["indexing_maps"] = ops.attribute(maps)
+
+
+def _divides(expr: ir.AffineExpr) -> bool:
+    if isinstance(expr, ir.AffineAddExpr | ir.AffineMulExpr):
+        return _divides(expr.lhs) or _divides(expr.rhs)
+    return isinstance(expr, ir.AffineBinaryExpr)
+
+
+def _loops(expr: ir.AffineExpr) -> set[int]:
+    if isinstance(expr, ir.AffineBinaryExpr):
+        return _loops(expr.lhs) | _loops(expr.rhs)
+    return {expr.position} if isinstance(expr, ir.AffineDimExpr) else set()
+
+
+def _extent(op: ir.Operation, maps: list[ir.AffineMap], loop: ir.AffineExpr) -> Int:
+    sizes = [
+        tensors.size_of(operand, list(map.results).index(loop))
+        for operand, map in zip(op.operands, maps, strict=True)
+        if loop in list(map.results)
+    ]
+    return min(sizes, key=lambda size: isinstance(size, Val))
+
+
+def _expanded(
+    op: ir.Operation, number: int, maps: list[ir.AffineMap]
+) -> tuple[ir.Value, ir.AffineMap]:
+    """An input with a dimension for each loop that it varies with, and its new map."""
+    source, map = op.operands[number], maps[number]
+    used = sorted(set().union(*(_loops(each) for each in map.results)))
+    dims = [ir.AffineDimExpr.get(loop) for loop in used]
+
+    def element(_: list[Val]) -> list[Val]:
+        counters = [
+            linalg.IndexOp(used.index(loop) if loop in used else 0).result
+            for loop in range(map.n_dims)
+        ]
+        index = [affine.apply(ir.AffineMap.get(map.n_dims, 0, [e]), counters) for e in map.results]
+        return [Val(tensor.extract(source, index))]
+
+    whole = tensors.empty([_extent(op, maps, each) for each in dims], source.type.element_type)
+    (whole,) = tensors.elementwise([], [(whole, ir.AffineMap.get_identity(len(dims)))], element)
+    # IREE would fuse the gather into a reduction, which it then cannot distribute on a GPU.
+    return tensors.barrier(whole), ir.AffineMap.get(map.n_dims, 0, dims)

@@ -1,0 +1,71 @@
+"""`fp8-iree`: compile and run FP8 matmuls that are written in MLIR."""
+
+import argparse
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from fp8_iree.cli import compiling, running
+from fp8_iree.errors import Error
+
+_PROGRAM = "fp8-iree"
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # A flag that is added later would make an abbreviation ambiguous.
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{_PROGRAM}: error: {message} (see '{self.prog} --help')\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog=_PROGRAM,
+        description="Compile and run FP8 matmuls that are written in MLIR.",
+        epilog=f"example: {_PROGRAM} run samples/mlir/linear_gelu.mlir --check",
+    )
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    running.register(subparsers)
+    compiling.register(subparsers)
+    return parser
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    # Before Python 3.12, argparse leaves over the inputs that come after a flag.
+    if "inputs" in arguments and not any(each.startswith("--") for each in rest):
+        arguments.inputs += rest
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return arguments
+
+
+def _say(kind: str, message: object) -> None:
+    print(f"{_PROGRAM}: {kind}: {' '.join(str(message).splitlines())}", file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parse(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+            status: int = arguments.handler(arguments)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # The reader has had enough, as `head` does. Python would complain when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (Error, OSError) as error:
+        _say("error", error)
+    except MemoryError as error:
+        _say("error", f"out of memory: {error}")
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 1

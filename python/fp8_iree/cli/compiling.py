@@ -1,0 +1,81 @@
+"""The commands that need no device: compile, lower, explain and targets."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from compiler_plugin.targets import TARGETS, Gpu
+from fp8_iree import api, devices, explanation, files, hardware
+from fp8_iree.cli import flags
+from fp8_iree.errors import Error
+from fp8_iree.request import Request
+
+
+def register(subparsers: Any) -> None:
+    parser = flags.add_command(subparsers, "compile", "write a .vmfb that any IREE runtime runs")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT")
+    parser.set_defaults(handler=_compile)
+
+    parser = flags.add_command(subparsers, "lower", "print MLIR that iree-compile takes as it is")
+    parser.add_argument("-o", "--output", type=Path, metavar="OUT", help="write it to this file")
+    parser.add_argument(
+        "--stop-after", metavar="STAGE", help="print the IR after a stage of 'fp8-opt --help'"
+    )
+    parser.set_defaults(handler=_lower)
+
+    parser = flags.add_command(subparsers, "explain", "say what becomes of each matmul")
+    parser.add_argument("--json", action="store_true", help="print each function's matmul records")
+    parser.set_defaults(handler=_explain)
+
+    summary = "list the targets, and mark this machine's"
+    subparsers.add_parser("targets", help=summary, description=summary).set_defaults(
+        handler=_targets
+    )
+
+
+def _refuse_to_overwrite_the_source(arguments: argparse.Namespace) -> None:
+    source, output = Path(arguments.file), arguments.output
+    if output and output.is_file() and source.exists() and output.samefile(source):
+        raise Error(f"the output would overwrite the program {source}")
+
+
+def _compile(arguments: argparse.Namespace) -> int:
+    _refuse_to_overwrite_the_source(arguments)
+    program = api.compile(flags.source(arguments), arguments.target, **flags.options(arguments))
+    program.save("/dev/stdout" if str(arguments.output) == "-" else arguments.output)
+    return 0
+
+
+def _lower(arguments: argparse.Namespace) -> int:
+    _refuse_to_overwrite_the_source(arguments)
+    text = api.lower(
+        flags.source(arguments),
+        arguments.target,
+        stop_after=arguments.stop_after,
+        **flags.options(arguments),
+    )
+    if arguments.output and str(arguments.output) != "-":
+        files.write_output(arguments.output, text.encode())
+    else:
+        sys.stdout.write(text)
+    return 0
+
+
+def _explain(arguments: argparse.Namespace) -> int:
+    request = Request.of(flags.source(arguments), arguments.target, None, flags.options(arguments))
+    functions = explanation.signatures(request)
+    if arguments.json:
+        print(json.dumps({each.name: each.matmuls for each in functions}, indent=2))
+    else:
+        print(explanation.render(functions))
+    return 0
+
+
+def _targets(_: argparse.Namespace) -> int:
+    local = {devices.target_of(gpu) for gpu in hardware.local_gpus()}
+    for target in TARGETS:
+        is_here = target in local or not isinstance(target, Gpu)
+        print(f"{target.name:<9}{target.chips}{' (on this machine)' * is_here}")
+    return 0

@@ -1,0 +1,62 @@
+"""The flags that every compiling command takes."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+from fp8_iree.request import Mlir
+
+_OPTIONS = ("accumulate", "batch_invariant", "config", "processors", "cpu")
+
+
+def add_command(
+    subparsers: Any, name: str, summary: str, file: str = "MLIR text or bytecode"
+) -> argparse.ArgumentParser:
+    """A command that takes a program, a target, and the options of `fp8_iree.compile`."""
+    parser: argparse.ArgumentParser = subparsers.add_parser(
+        name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
+    )
+    parser.add_argument("file", metavar="FILE", help=f"{file}; - for standard input")
+    group = parser.add_argument_group("compile options")
+    group.add_argument(
+        "--target", help="one of 'fp8-iree targets' (default: the local GPU, or else cpu)"
+    )
+    group.add_argument(
+        "--accumulate",
+        choices=("precise", "fast"),
+        help="fast leaves sums in the tensor cores' short accumulator (default: precise)",
+    )
+    group.add_argument(
+        "--batch-invariant",
+        action="store_true",
+        default=None,
+        help="make a row's result independent of M",
+    )
+    group.add_argument("--config", help="pin the GPU kernel, in the form that 'explain' prints")
+    group.add_argument(
+        "--processors",
+        type=int,
+        metavar="N",
+        help="the GPU's SMs or CUs (default: the local card's, or else a typical card's)",
+    )
+    group.add_argument(
+        "--cpu",
+        metavar="LEVEL",
+        help="for the cpu target: generic, or x86-64-v2, -v3 or -v4 (default: this machine's)",
+    )
+    return parser
+
+
+def source(arguments: argparse.Namespace) -> Mlir:
+    return sys.stdin.buffer.read() if arguments.file == "-" else Path(arguments.file)
+
+
+def options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
+
+
+def natural(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number")
+    return int(text)

@@ -1,0 +1,148 @@
+"""The command `run`."""
+
+import argparse
+import io
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fp8_iree import api, examples, files
+from fp8_iree.cli import flags
+from fp8_iree.dtypes import MLIR_NAMES
+from fp8_iree.errors import ArgumentError, Error
+from fp8_iree.program import Program
+from fp8_iree.reference import Accumulation, Reference, compare
+from fp8_iree.request import read_source
+from fp8_iree.signature import Signature, ValueType
+
+Array = np.ndarray[Any, Any]
+
+
+def register(subparsers: Any) -> None:
+    parser = flags.add_command(
+        subparsers, "run", "compile a program and run it", "MLIR, or a .vmfb from 'compile'"
+    )
+    parser.add_argument(
+        "inputs",
+        nargs="*",
+        metavar="INPUT",
+        help="for each argument: a .npy file; a number, to fill it with; or random:SHAPE, such as "
+        "random:8x512, or plain random (default: all random)",
+    )
+    parser.add_argument(
+        "--check", action="store_true", help="compare with a float64 evaluation of the MLIR"
+    )
+    parser.add_argument("--function", help="(default: the only public one, or else main)")
+    parser.add_argument("--device", help="cpu, cuda[:N], hip[:N] or sim (default: the target's)")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        action="append",
+        metavar="OUT.npy",
+        help="save a result instead of printing it; give one for each result",
+    )
+    parser.add_argument(
+        "--seed", type=flags.natural, default=0, metavar="N", help="of random inputs (default: 0)"
+    )
+    parser.add_argument(
+        "--dynamic-size",
+        type=flags.natural,
+        default=100,
+        metavar="N",
+        help="the size of each ? in an input that is not given a shape (default: 100)",
+    )
+    parser.set_defaults(handler=_run)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    program, reference = _open(arguments)
+    signature = program.signature()
+    if arguments.output and len(arguments.output) != len(signature.results):
+        raise ArgumentError(f"-o must be given once for each result of {signature}")
+    inputs = _inputs(arguments, signature)
+    returned = program(*inputs)
+    results = list(map(np.asarray, returned if isinstance(returned, tuple) else [returned]))
+
+    for number, (result, type) in enumerate(zip(results, signature.results, strict=True)):
+        actual = type if type.shape is None else ValueType(type.element, result.shape)
+        print(f"result {number}: {actual} on {program.target}")
+        if arguments.output:
+            _save(arguments.output[number], result)
+        else:
+            shown = result if result.dtype.kind in "biu" else result.astype(np.float64)
+            print(np.array2string(shown, precision=5, threshold=64, max_line_width=100))
+    if reference is None:
+        return 0
+
+    rounding = Accumulation.of(program.target, arguments.accumulate or "precise")
+    comparisons = list(map(compare, results, reference(signature.name, inputs, rounding)))
+    for number, each in enumerate(comparisons):
+        print(f"check: result {number} {each.summary}", file=None if each.passed else sys.stderr)
+    return int(not all(each.passed for each in comparisons))
+
+
+def _open(arguments: argparse.Namespace) -> tuple[Program, Reference | None]:
+    where = {"device": arguments.device, "function": arguments.function}
+    options = flags.options(arguments)
+    if arguments.file.endswith(".vmfb"):
+        if arguments.check or arguments.target or options:
+            raise Error("--check and the compile options need the MLIR, not a .vmfb")
+        return api.load(arguments.file, **where), None
+    source = flags.source(arguments)
+    program = api.compile(source, arguments.target, **where, **options)
+    return program, Reference(*read_source(source)) if arguments.check else None
+
+
+def _inputs(arguments: argparse.Namespace, signature: Signature) -> list[Array]:
+    given = arguments.inputs or ["random"] * len(signature.arguments)
+    if len(given) != len(signature.arguments):
+        count = f"takes {len(signature.arguments)} arguments, but was given {len(given)}"
+        raise ArgumentError(f"{signature} {count}", signature.location)
+    rng = np.random.default_rng(arguments.seed)
+
+    def make(text: str, type: ValueType) -> Array:
+        shape = examples.shape_of(type, arguments.dynamic_size)
+        if found := re.fullmatch(r"random(?::(\d+(?:x\d+)*))?", text):
+            shape = tuple(map(int, found[1].split("x"))) if found[1] else shape
+            return examples.random(type, shape, rng)
+        try:
+            number = int(text) if text.lstrip("-").isdecimal() else float(text)
+        except ValueError:
+            return _load(Path(text), type)
+        if not type.holds(number):
+            raise ArgumentError(f"{text} does not fit {type}", signature.location)
+        return np.full(shape, np.asarray(number).astype(type.dtype))
+
+    return list(map(make, given, signature.arguments))
+
+
+def _load(path: Path, type: ValueType) -> Array:
+    """A .npy file has no names for bf16 and FP8, so those come as integers or as raw bytes."""
+    try:
+        array: Array = np.lib.format.read_array(io.BytesIO(_relabelled(path.read_bytes())))
+    except OSError as error:
+        raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, EOFError) as error:
+        raise ArgumentError(f"{path} is not a whole .npy file of numbers: {error}") from None
+    is_raw = array.dtype.kind == "V" or (array.dtype.kind in "iu" and _has_no_npy_name(type.dtype))
+    return array.view(type.dtype) if is_raw and array.itemsize == type.dtype.itemsize else array
+
+
+def _relabelled(npy: bytes) -> bytes:
+    """`numpy.save` calls E5M2 "<f1", which `numpy.load` then refuses."""
+    header, newline, data = npy.partition(b"\n")
+    return header.replace(b"'<f1'", b"'|V1'") + newline + data
+
+
+def _has_no_npy_name(dtype: np.dtype[Any]) -> bool:
+    return MLIR_NAMES[dtype].startswith(("f8", "bf"))
+
+
+def _save(path: Path, array: Array) -> None:
+    buffer = io.BytesIO()
+    np.save(buffer, array.view(f"u{array.itemsize}") if _has_no_npy_name(array.dtype) else array)
+    files.write_output(path, buffer.getvalue())
