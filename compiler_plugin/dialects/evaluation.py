@@ -49,7 +49,7 @@ def evaluate(
         return tensors.empty(sizes, expr.type), map_of(indexing)
 
     inputs = [(read.source, map_of(read.index)) for read in mapped]
-    return tensors.elementwise(inputs, [destination(*each) for each in outputs], compute)
+    return tensors.generic(inputs, [destination(*each) for each in outputs], compute)
 
 
 def epilogue(matmul: ScaledMatmul, sums: Expr) -> list[ir.Value]:

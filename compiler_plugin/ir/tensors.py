@@ -1,4 +1,4 @@
-"""Tensors in the host program: their sizes, reshapes, and elementwise maps."""
+"""Tensors in the host program: their sizes, reshapes, and generic ops."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -98,23 +98,25 @@ def barrier(value: ir.Value) -> ir.Value:
     return ops.create("flow.tensor.tie_shape", [hidden, *sizes], [value.type]).result
 
 
-def elementwise(
+def generic(
     inputs: Sequence[tuple[ir.Value, ir.AffineMap]],
     outputs: Sequence[tuple[ir.Value, ir.AffineMap]],
     compute: Callable[[list[Val]], Sequence[Val]],
+    reductions: int = 0,
 ) -> list[ir.Value]:
-    """An all-parallel `linalg.generic` over tensors and their indexing maps."""
+    """A `linalg.generic` whose last `reductions` loops reduce. `compute` gets every element."""
     tensors, maps = zip(*inputs, *outputs, strict=True)
+    kinds = ["parallel"] * (maps[0].n_dims - reductions) + ["reduction"] * reductions
     op = ops.create(
         "linalg.generic",
         tensors,
         [each.type for each, _ in outputs],
         regions=1,
         indexing_maps=maps,
-        iterator_types=[ir.Attribute.parse("#linalg.iterator_type<parallel>")] * maps[0].n_dims,
+        iterator_types=[ir.Attribute.parse(f"#linalg.iterator_type<{kind}>") for kind in kinds],
         operandSegmentSizes=ops.segments(inputs, outputs),
     )
     with ops.inside(op.regions[0], *(ops.element_of(each.type) for each in tensors)) as elements:
-        results = compute([Val(each) for each in elements[: len(inputs)]])
+        results = compute(list(map(Val, elements)))
         ops.create("linalg.yield", [each.raw for each in results])
     return list(op.results)

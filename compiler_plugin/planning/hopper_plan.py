@@ -72,7 +72,9 @@ class HopperPlan:
 
     @property
     def producer_registers(self) -> int:
-        return 56 if self.config.loader == "copy" else 32 if self.consumers == 3 else 40
+        if self.config.loader == "copy":
+            return 56
+        return 40 if self.problem.scales and self.consumers < 3 else 24
 
     @property
     def consumer_registers(self) -> int:

@@ -122,8 +122,6 @@ class _Parts:
         group = self.group
         self._claim_registers(group.plan.consumer_registers, nvvm.SetMaxRegisterAction.increase)
         writer = TmaWriter(group, self.store_maps) if self.store_maps else None
-        for map in self.store_maps:
-            map.acquire()
 
         def visit(work: Work) -> None:
             with when((work.ordinal & 1).equals(group.consumer) if self.turns else None):

@@ -114,8 +114,6 @@ class TmaLoader(CopyLoader):
             ring.full(position).arrive_after_copies()
 
         with when(group.warp.equals(0)):
-            for map in maps:
-                map.acquire()
             _each_stage(scheduler, ring, load_operands)
         if group.arguments.scales:
             with when(group.warp.equals(1)):

@@ -68,24 +68,31 @@ class MainLoop:
             a, b = self._acquire(position)
             totals = list(step.carry)
             for interval, slab in turns:
+                if (interval, slab) != turns[0]:
+                    # This passes at once, but its branch stops ptxas from starting the next wgmma
+                    # in the middle of the last promotion, for which there are no registers.
+                    self.ring.wait_until_full(position)
                 rows, k = a.slice_rows(slab * height, height), interval * depth
-                running = matmul(rows.slice_k(k, depth), b.slice_k(k, depth), layout)
-                scales = scale_ring.read(position, interval, running, slab * height)
-                partial = _finished(running)
+                scales = scale_ring.read(position, interval, totals[slab], slab * height)
+                partial = _finished(matmul(rows.slice_k(k, depth), b.slice_k(k, depth), layout))
                 if (interval, slab) == turns[-1]:
                     self.ring.release(position, self.group.lane)
-                totals[slab] = promote(totals[slab], partial, scales)
+                totals[slab] = _pinned(promote(totals[slab], partial, scales))
             step.carry = tuple(totals)
         return Fragment.stack(step.carry)
 
 
 def _finished(sums: Fragment) -> Fragment:
-    """Wait for wgmma, and give back `sums` as values that LLVM cannot use any earlier."""
+    """Wait for wgmma, and give back `sums` as values that cannot be used any earlier."""
     nvvm.wgmma_wait_group_sync_aligned(0)
+    return _pinned(sums)
 
-    def pinned(value: Val) -> Val:
-        return Val(
-            llvm.InlineAsmOp(value.type, [value.raw], "", "=f,0", has_side_effects=True).result
-        )
 
-    return sums.with_atoms([vector_of(list(map(pinned, atom.elements()))) for atom in sums.atoms])
+def _pinned(sums: Fragment) -> Fragment:
+    """`sums`, through empty statements across which LLVM moves neither their making nor use."""
+
+    def pin(value: Val) -> Val:
+        statement = llvm.InlineAsmOp(value.type, [value.raw], "", "=f,0", has_side_effects=True)
+        return Val(statement.result)
+
+    return sums.with_atoms([vector_of(list(map(pin, atom.elements()))) for atom in sums.atoms])

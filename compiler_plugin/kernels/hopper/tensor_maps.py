@@ -34,11 +34,6 @@ class Box:
 class TensorMap:
     at: Pointer
 
-    def acquire(self) -> None:
-        """By each warp that will use the map: drop any copy that an earlier launch left cached."""
-        size = as_val(TENSOR_MAP_BYTES).raw
-        nvvm.FenceProxyAcquireOp(nvvm.MemScopeKind.GPU, self.at.generic().raw, size)
-
     def load(self, to: Pointer, row: Int, column: Int, done: Barrier, copies: int = 1) -> None:
         """Fetch a box, with zeros past the edges, into `copies` workgroups of the cluster."""
         destination = apply(
@@ -113,3 +108,6 @@ def _publish(destination: Pointer, draft: Pointer) -> None:
         destination.integer("i64"),
         draft.integer("i32"),
     )
+    # This waits for the copy, and drops any version that an earlier launch left cached in the SM.
+    size = as_val(TENSOR_MAP_BYTES).raw
+    nvvm.FenceProxyAcquireOp(nvvm.MemScopeKind.GPU, destination.generic().raw, size)

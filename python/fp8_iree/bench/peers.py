@@ -1,0 +1,59 @@
+"""The libraries that are timed beside ours. Each gets its operands in the layout that it wants."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+from fp8_iree.bench.operands import Operands
+from fp8_iree.bench.timing import torch_on_gpu
+
+Call = Callable[[], Any]
+
+TORCH = "torch"
+
+
+def _column_major(matrix: Any) -> Any:
+    return matrix.T.contiguous().T
+
+
+def _scaled_mm(operands: Operands) -> Call | None:
+    torch, case = torch_on_gpu(), operands.case
+    a_scale, b_scale = operands.a_scale, operands.b_scale
+    if case.scales == "row":
+        a_scale, b_scale = a_scale[:, None], b_scale[None, :]
+    elif case.scales.startswith("block"):
+        a_scale = _column_major(a_scale)
+        b_scale = b_scale.T if case.scales == "block" else b_scale.T.contiguous()
+    options = {"out_dtype": operands.dtype, "use_fast_accum": case.accumulate == "fast"}
+    return lambda: torch._scaled_mm(operands.a, operands.b.T, a_scale, b_scale, **options)
+
+
+def _deep_gemm(operands: Operands) -> Call | None:
+    if operands.case.scales != "block" or not find_spec("deep_gemm"):
+        return None
+    import deep_gemm
+
+    a = operands.a, deep_gemm.get_mn_major_tma_aligned_tensor(operands.a_scale)
+    out = torch_on_gpu().empty(operands.case.shape[:2], dtype=operands.dtype, device="cuda")
+
+    def call() -> Any:
+        deep_gemm.fp8_gemm_nt(a, (operands.b, operands.b_scale), out)
+        return out
+
+    return call
+
+
+_PEERS = {TORCH: _scaled_mm, "deep_gemm": _deep_gemm}
+
+
+def available(operands: Operands, refused: Callable[[str, str], None]) -> dict[str, Call]:
+    """The peers that are installed and that take this case."""
+    calls = {}
+    for name, prepare in _PEERS.items():
+        try:
+            if call := prepare(operands):
+                call()
+                calls[name] = call
+        except (RuntimeError, ValueError, AssertionError) as error:
+            refused(name, str(error).partition("\n")[0])
+    return calls

@@ -1,0 +1,65 @@
+"""Times kernels with CUPTI, each launch starting from a cold L2."""
+
+import json
+import statistics
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from fp8_iree.errors import DeviceError
+
+_FLUSH_BYTES = 256 << 20
+#: Part of the name of the kernel that flushes, which marks where each launch's kernels begin.
+_FLUSH_KERNEL = "at::native::reduce_kernel"
+
+
+@cache
+def torch_on_gpu() -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise DeviceError("timing kernels needs PyTorch, built for your GPU") from None
+    if not torch.cuda.is_available():
+        raise DeviceError("no GPU: PyTorch finds none to time kernels on")
+    return torch
+
+
+@cache
+def _flush_buffer() -> Any:
+    torch = torch_on_gpu()
+    return torch.ones(_FLUSH_BYTES // 4, dtype=torch.float32, device="cuda").view(-1, 16384)
+
+
+def kernel_microseconds(calls: Sequence[Callable[[], object]], launches: int = 11) -> list[float]:
+    """The median GPU time of each call. They take turns, so all meet the same clocks and heat."""
+    torch = torch_on_gpu()
+    for call in calls:
+        call()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for call in list(calls) * launches:
+            # Flushing by writing would leave dirty lines for the timed kernel to evict.
+            _flush_buffer().sum(dim=1)
+            torch.cuda.synchronize()
+            call()
+            torch.cuda.synchronize()
+
+    times: list[float] = []
+    for event in _gpu_events(profile):
+        if _FLUSH_KERNEL in event["name"]:
+            times.append(0.0)
+        elif times:
+            times[-1] += event["dur"]
+    if len(times) != len(calls) * launches or not all(times):
+        raise DeviceError("the profiler lost track of some launches")
+    return [statistics.median(times[number :: len(calls)]) for number in range(len(calls))]
+
+
+def _gpu_events(profile: Any) -> list[dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as directory:
+        trace = Path(directory) / "trace.json"
+        profile.export_chrome_trace(str(trace))
+        events = json.loads(trace.read_bytes())["traceEvents"]
+    on_gpu = [each for each in events if each.get("cat") in ("kernel", "gpu_memset", "gpu_memcpy")]
+    return sorted(on_gpu, key=lambda each: each["ts"])
