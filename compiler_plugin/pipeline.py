@@ -7,12 +7,14 @@ from compiler_plugin.passes.export import Export
 from compiler_plugin.passes.fuse_epilogue import FuseEpilogue
 from compiler_plugin.passes.lower_casts import LowerCasts
 from compiler_plugin.passes.lower_contract import LowerContract
+from compiler_plugin.passes.lower_math import LowerMath
 from compiler_plugin.passes.lower_to_linalg import LowerToLinalg
 from compiler_plugin.passes.normalise import Normalise
 from compiler_plugin.passes.raise_matmuls import Raise
 from compiler_plugin.passes.repack import Repack
 from compiler_plugin.passes.select import Select
 from compiler_plugin.passes.store_as_bytes import StoreAsBytes
+from compiler_plugin.passes.streamline import Streamline
 from compiler_plugin.passes.tile import Tile
 from compiler_plugin.passes.vectorize import Vectorize
 
@@ -27,9 +29,11 @@ PIPELINE: tuple[type[Pass], ...] = (
     Describe,
     # The kernels; or on a CPU, plain linalg.
     LowerToLinalg,
+    Streamline,
     Tile,
     Vectorize,
     LowerContract,
+    LowerMath,
     # What IREE needs.
     ExpandBlocks,
     LowerCasts,

@@ -64,6 +64,6 @@ def _expanded(
         return [Val(tensor.extract(source, index))]
 
     whole = tensors.empty([_extent(op, maps, each) for each in dims], source.type.element_type)
-    (whole,) = tensors.elementwise([], [(whole, ir.AffineMap.get_identity(len(dims)))], element)
+    (whole,) = tensors.generic([], [(whole, ir.AffineMap.get_identity(len(dims)))], element)
     # IREE would fuse the gather into a reduction, which it then cannot distribute on a GPU.
     return tensors.barrier(whole), ir.AffineMap.get(map.n_dims, 0, dims)

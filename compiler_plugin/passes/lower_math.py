@@ -1,0 +1,44 @@
+"""`lower-math`: functions that may be approximate become NVIDIA's single instructions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from iree.compiler import ir
+from iree.compiler.dialects import nvvm
+
+from compiler_plugin.ir import ops
+from compiler_plugin.ir.values import Val, vector_of
+from compiler_plugin.passes.base import Pass
+from compiler_plugin.targets import Gpu, Target
+
+
+@dataclass(frozen=True)
+class LowerMath(Pass):
+    """In kernels, `exp2` and division marked `fastmath<afn>` use the special function unit."""
+
+    name = "lower-math"
+    target: Target
+
+    def run(self, module: ir.Operation) -> None:
+        if not (isinstance(self.target, Gpu) and self.target.driver == "cuda"):
+            return
+        for executable in ops.walk(module, "hal.executable"):
+            for op in filter(_is_approximate, ops.walk(executable, "math.exp2", "arith.divf")):
+                with ops.before(op):
+                    *dividend, argument = map(Val, op.operands)
+                    if dividend:
+                        value = dividend[0] * _each(nvvm.rcp_approx_ftz_f, argument)
+                    else:
+                        value = _each(lambda x: nvvm.ex2(x, ftz=True), argument)
+                ops.replace(op, [value.raw])
+
+
+def _is_approximate(op: ir.Operation) -> bool:
+    is_f32_vector = (
+        isinstance(op.result.type, ir.VectorType) and ops.element_name(op.result) == "f32"
+    )
+    return is_f32_vector and "afn" in str(ops.attributes_of(op).get("fastmath"))
+
+
+def _each(instruction: Callable[[ir.Value], ir.Value], vector: Val) -> Val:
+    return vector_of([Val(instruction(each.raw)) for each in vector.elements()])

@@ -1,0 +1,125 @@
+"""`streamline`: cheaper arithmetic for a GPU's epilogue, within a few f32 roundings."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from functools import reduce
+from itertools import permutations
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith
+
+from compiler_plugin.dialects import scaled_matmul
+from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
+from compiler_plugin.ir import expressions, ops
+from compiler_plugin.ir.expressions import Apply, Expr, binary, is_op, literal, literal_value
+from compiler_plugin.passes.base import Pass
+from compiler_plugin.targets import Gpu, Target
+
+#: log2(erfc(t)) / t for t up to `_ERFC_RANGE`, highest power first. A minimax fit, weighted so that
+#: erfc is within 1e-7. Beyond the range erfc is under 2e-8, and the last slope takes it to zero.
+_ERFC_EXPONENT = (
+    -2.08336096e-05,
+    0.000245659612,
+    -0.000859923777,
+    -0.00175538799,
+    0.0290542915,
+    -0.148814306,
+    -0.918354154,
+    -1.62791228,
+)
+_ERFC_RANGE = 4.0
+
+
+@dataclass(frozen=True)
+class Streamline(Pass):
+    """Fuse multiplies into adds, and shorten `1 + tanh(x)`, `1 + erf(x)` and `y / (1 + exp(x))`."""
+
+    name = "streamline"
+    target: Target
+
+    def run(self, module: ir.Operation) -> None:
+        if not isinstance(self.target, Gpu):
+            return
+        for op in ops.walk(module, scaled_matmul.NAME):
+            with ops.before(op):
+                matmul = ScaledMatmul.read(op)
+                epilogue = _contracted(expressions.rewrite(matmul.epilogue, _streamlined))
+                ops.replace(op, matmul.with_epilogue(epilogue).build().results)
+
+
+def _is_f32(expr: Expr, name: str) -> bool:
+    return is_op(expr, name) and str(expr.type) == "f32"
+
+
+def _approximate(name: str, *operands: Expr) -> Expr:
+    """An op that may be off by an ulp or two, which lets it be a single instruction."""
+    return Apply(
+        operands[0].type, name, operands, {"fastmath": ir.Attribute.parse("#arith.fastmath<afn>")}
+    )
+
+
+def _times(expr: Expr, factor: float) -> Expr:
+    if is_op(expr, "arith.mulf") and (inner := literal_value(expr.operands[1])) is not None:
+        expr, factor = expr.operands[0], factor * inner
+    return binary("arith.mulf", expr, literal(factor, expr.type))
+
+
+def _exp(x: Expr, factor: float = 1.0) -> Expr:
+    """exp(factor * x)."""
+    return _approximate("math.exp2", _times(x, factor * math.log2(math.e)))
+
+
+def _fma(a: Expr, b: Expr, c: Expr) -> Expr:
+    return Apply(a.type, "math.fma", (a, b, c))
+
+
+def _added_to_one(expr: Expr, function: str) -> Expr | None:
+    """`x`, if `expr` is `1 + function(x)`."""
+    for one, other in permutations(expr.operands) if _is_f32(expr, "arith.addf") else ():
+        if literal_value(one) == 1 and is_op(other, function):
+            return other.operands[0]
+    return None
+
+
+def _streamlined(expr: Expr) -> Expr:
+    if x := _added_to_one(expr, "math.tanh"):
+        # 1 / (1/2 + exp(-2x) / 2) keeps its digits where tanh(x) nears -1.
+        one, half = literal(1.0, expr.type), literal(0.5, expr.type)
+        return _approximate("arith.divf", one, _fma(_exp(x, -2.0), half, half))
+    if x := _added_to_one(expr, "math.erf"):
+        return _one_plus_erf(x)
+    if _is_f32(expr, "arith.divf") and (x := _added_to_one(expr.operands[1], "math.exp")):
+        denominator = binary("arith.addf", _exp(x), literal(1.0, expr.type))
+        return _approximate("arith.divf", expr.operands[0], denominator)
+    return expr
+
+
+def _one_plus_erf(x: Expr) -> Expr:
+    """erfc(|x|) for a negative x, and 2 - erfc(x) otherwise."""
+    size = Apply(x.type, "math.absf", (x,))
+    bounded = binary("arith.minnumf", size, literal(_ERFC_RANGE, x.type))
+    coefficients: list[Expr] = [literal(each, x.type) for each in _ERFC_EXPONENT]
+    slope = reduce(lambda total, each: _fma(total, bounded, each), coefficients)
+    tail = _approximate("math.exp2", binary("arith.mulf", slope, size))
+    less_than = {"predicate": ops.attribute(int(arith.CmpFPredicate.OLT))}
+    is_negative = Apply(ops.type_named("i1"), "arith.cmpf", (x, literal(0.0, x.type)), less_than)
+    complement = binary("arith.subf", literal(2.0, x.type), tail)
+    return Apply(x.type, "arith.select", (is_negative, tail, complement))
+
+
+def _contracted(roots: list[Expr]) -> list[Expr]:
+    """Done here, and not left to the back end, so that every kernel rounds alike."""
+    uses = Counter([*roots, *(each for node in expressions.nodes(roots) for each in node.operands)])
+
+    def visit(node: Expr, operands: list[Expr]) -> Expr:
+        if not isinstance(node, Apply):
+            return node
+        for side in (0, 1) if _is_f32(node, "arith.addf") else ():
+            if is_op(operands[side], "arith.mulf") and uses[node.operands[side]] == 1:
+                return _fma(
+                    operands[side].operands[0], operands[side].operands[1], operands[1 - side]
+                )
+        return Apply(node.type, node.name, tuple(operands), node.attributes)
+
+    return expressions.fold(roots, visit)
