@@ -9,12 +9,16 @@ from iree.compiler import ir
 
 from compiler_plugin.abi import REFLECTION_KEY
 from compiler_plugin.backend import iree_compile
+from compiler_plugin.dialects import scaled_matmul
+from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
 from compiler_plugin.errors import CompileError
 from compiler_plugin.ir import ops
 from compiler_plugin.options import Options
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.passes.describe import Describe, entry_points
+from compiler_plugin.passes.repack import Repack
 from compiler_plugin.pipeline import PIPELINE
+from compiler_plugin.planning import selection
 
 _BYTECODE_MAGIC = b"ML\xefR"
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
@@ -87,6 +91,14 @@ def describe(source: bytes, name: str, options: Options) -> dict[str, str]:
             for op in entry_points(module)
         }
         return {function: table[REFLECTION_KEY].value for function, table in tables.items()}
+
+
+def rank_kernels(source: bytes, name: str, options: Options) -> dict[str, list[tuple[str, float]]]:
+    """For each distinct matmul, its legal kernels and their predicted times, best first."""
+    with parsed(source, name) as module:
+        run_passes(module, stages(Repack.name), options)
+        problems = [ScaledMatmul.read(op).problem for op in ops.walk(module, scaled_matmul.NAME)]
+    return {problem.key: selection.rank(problem, options) for problem in problems}
 
 
 def compile(source: bytes, name: str, options: Options, dump_to: Path | None = None) -> bytes:

@@ -67,6 +67,14 @@ def predicted_time(planner: Planner, config: KernelConfig, rows: int = _TYPICAL_
     return planner.microseconds(config, *(max(1, guess if n is None else n) for n, guess in sizes))
 
 
+def rank(problem: Problem, options: Options) -> list[tuple[str, float]]:
+    """Every legal kernel with its predicted time, best first."""
+    assert isinstance(options.target, Gpu)
+    planner = planner_for(problem, options.target)
+    legal = legal_configs(planner, options.batch_invariant)
+    return sorted(((str(c), predicted_time(planner, c)) for c in legal), key=lambda each: each[1])
+
+
 def select(problem: Problem, options: Options) -> tuple[Variant, ...]:
     """The kernels to build. The last one applies whatever the dynamic sizes turn out to be."""
     assert isinstance(options.target, Gpu)

@@ -20,8 +20,14 @@ def compile(
     **options: Any,
 ) -> Program:
     """Compile MLIR text, or a `Path`'s file. The target defaults to the local GPU, else `cpu`."""
-    request = Request.of(mlir, target, device, options)
+    program = compile_request(Request.of(mlir, target, device, options), device, function)
+    program.warn_of_slow_paths()
+    return program
 
+
+def compile_request(
+    request: Request, device: str | None = None, function: str | None = None
+) -> Program:
     def build() -> bytes:
         with from_compiler():
             from compiler_plugin import driver
@@ -35,11 +41,8 @@ def compile(
         with from_compiler():
             from fp8_iree.sim.program import SimulatedProgram
 
-        program: Program = SimulatedProgram(request, function, fetch)
-    else:
-        program = Program(fetch(), device, function)
-    program.warn_of_slow_paths()
-    return program
+        return SimulatedProgram(request, function, fetch)
+    return Program(fetch(), device, function)
 
 
 def compile_and_run(

@@ -66,7 +66,9 @@ class Operands:
             raise Error(f"{who} is wrong on {self.case} in {wrong}")
 
     def bind(self, program: Program) -> "BoundCall":
-        out = torch_on_gpu().full(self.case.shape[:2], float("nan"), dtype=self.dtype, device="cuda")
+        out = torch_on_gpu().full(
+            self.case.shape[:2], float("nan"), dtype=self.dtype, device="cuda"
+        )
         return BoundCall(program, [self.a, self.b, self.a_scale, self.b_scale, *self.bias], out)
 
 

@@ -43,17 +43,38 @@ def _deep_gemm(operands: Operands) -> Call | None:
     return call
 
 
-_PEERS = {TORCH: _scaled_mm, "deep_gemm": _deep_gemm}
+def _humming(operands: Operands) -> Call | None:
+    if operands.case.scales != "block" or not find_spec("humming"):
+        return None
+    from humming.layer import HummingLayer
+
+    _, n, k = operands.case.shape
+    if n % 128:
+        raise ValueError("it has no partial blocks of scales")
+    layer = HummingLayer(
+        shape_n=n,
+        shape_k=k,
+        weight_config={"quant_method": "fp8", "weight_block_size": (128, 128)},
+        input_config={"dtype": "float8e4m3", "group_size": 128},
+        torch_dtype=operands.dtype,
+    ).cuda()
+    layer.load_from_tensors({"weight": operands.b, "weight_scale_inv": operands.b_scale})
+    layer.transform()
+    return lambda: layer(operands.a, input_scale=operands.a_scale)
+
+
+_PEERS = {TORCH: _scaled_mm, "deep_gemm": _deep_gemm, "humming": _humming}
+NAMES = tuple(_PEERS)
 
 
 def available(operands: Operands, refused: Callable[[str, str], None]) -> dict[str, Call]:
-    """The peers that are installed and that take this case."""
+    """The peers that are installed, and that take this case and get it right."""
     calls = {}
     for name, prepare in _PEERS.items():
         try:
             if call := prepare(operands):
-                call()
+                operands.check(call(), name)
                 calls[name] = call
-        except (RuntimeError, ValueError, AssertionError) as error:
+        except Exception as error:  # each library refuses in its own way
             refused(name, str(error).partition("\n")[0])
     return calls

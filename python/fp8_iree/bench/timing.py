@@ -32,7 +32,9 @@ def _flush_buffer() -> Any:
     return torch.ones(_FLUSH_BYTES // 4, dtype=torch.float32, device="cuda").view(-1, 16384)
 
 
-def kernel_microseconds(calls: Sequence[Callable[[], object]], launches: int = 11) -> list[float]:
+def kernel_microseconds(
+    calls: Sequence[Callable[[], object]], launches: int = 11, cold: bool = True
+) -> list[float]:
     """The median GPU time of each call. They take turns, so all meet the same clocks and heat."""
     torch = torch_on_gpu()
     for call in calls:
@@ -40,7 +42,7 @@ def kernel_microseconds(calls: Sequence[Callable[[], object]], launches: int = 1
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for call in list(calls) * launches:
             # Flushing by writing would leave dirty lines for the timed kernel to evict.
-            _flush_buffer().sum(dim=1)
+            _flush_buffer()[: None if cold else 2, : None if cold else 2].sum(dim=1)
             torch.cuda.synchronize()
             call()
             torch.cuda.synchronize()
