@@ -10,7 +10,7 @@ from compiler_plugin.formats import CHUNK_BYTES, ELEMENT_BYTES
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.control import branch
 from compiler_plugin.ir.expressions import Load
-from compiler_plugin.ir.values import Int, Val, ceil_div
+from compiler_plugin.ir.values import Int, Val, apply, ceil_div
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.planning.pipelined_plan import LONGEST_BUFFER_ROW
 from compiler_plugin.planning.problem import Dim
@@ -86,7 +86,9 @@ def _padded(matmul: ScaledMatmul) -> ScaledMatmul:
             stored = Val(source)
             aligned = (k % multiple).equals(0)
             source = branch(
-                aligned, lambda: stored, lambda: Val(tensors.pad_with_zeros(stored.raw, shape))
+                aligned,
+                lambda: _whole_buffer(stored),
+                lambda: _whole_buffer(Val(tensors.pad_with_zeros(stored.raw, shape))),
             ).raw
         return replace(operand, data=replace(operand.data, source=source))
 
@@ -94,6 +96,15 @@ def _padded(matmul: ScaledMatmul) -> ScaledMatmul:
     if isinstance(k, int):
         notes += (f"K is not a multiple of {multiple}, so both operands are padded first",)
     return replace(matmul, lhs=pad(matmul.lhs), rhs=pad(matmul.rhs), notes=notes)
+
+
+def _whole_buffer(tensor: Val) -> Val:
+    """Keeps a tensor's offset in its allocation from becoming a result of the enclosing `scf.if`.
+
+    IREE 3.14 infers no range for a dynamic offset, and folds such a result to the other arm's 0.
+    """
+    sizes = map(Val, tensors.dynamic_sizes(tensors.shape_of(tensor.raw)))
+    return apply("flow.tensor.tie_shape", apply("util.optimization_barrier", tensor), *sizes)
 
 
 def _check_row_length(matmul: ScaledMatmul, target: Gpu, op: ir.Operation) -> None:
