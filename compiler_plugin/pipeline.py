@@ -1,6 +1,8 @@
 """The stages from a user's program to MLIR that stock `iree-compile` finishes."""
 
+from compiler_plugin.passes.align import Align
 from compiler_plugin.passes.base import Pass
+from compiler_plugin.passes.check_sizes import CheckSizes
 from compiler_plugin.passes.describe import Describe
 from compiler_plugin.passes.expand_blocks import ExpandBlocks
 from compiler_plugin.passes.export import Export
@@ -23,7 +25,9 @@ PIPELINE: tuple[type[Pass], ...] = (
     Normalise,
     Raise,
     FuseEpilogue,
+    CheckSizes,
     # How to compute it.
+    Align,
     Repack,
     Select,
     Describe,

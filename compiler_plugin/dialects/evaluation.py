@@ -6,9 +6,9 @@ from iree.compiler import ir
 from iree.compiler.dialects import linalg, tensor
 
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul, affine_map
-from compiler_plugin.ir import expressions, ops, tensors
+from compiler_plugin.ir import expressions, tensors
 from compiler_plugin.ir.expressions import Accumulator, Expr, Load, Position
-from compiler_plugin.ir.values import Int, Val, as_val
+from compiler_plugin.ir.values import Int, Val
 from compiler_plugin.planning.problem import MN, Dim, Indexing
 
 
@@ -59,15 +59,3 @@ def epilogue(matmul: ScaledMatmul, sums: Expr) -> list[ir.Value]:
     )
     layouts = [result.indexing for result in matmul.results]
     return evaluate(list(zip(values, layouts, strict=True)), MN, matmul.shape(MN))
-
-
-def check_sizes(matmul: ScaledMatmul, op: ir.Operation) -> None:
-    """Make the program fail with a message if its dynamic sizes do not agree."""
-    where = ops.describe_location(op.location) or "a matmul"
-    for read in matmul.operands:
-        actual, expected = tensors.shape_of(read.source), matmul.shape(read.index)
-        for dim, have, want in zip(read.index, actual, expected, strict=True):
-            if isinstance(have, Val) or isinstance(want, Val):
-                agree = as_val(have, "index").equals(as_val(want, "index"))
-                message = f"{where}: the size of {read.source.type} along {dim.axis.upper()}"
-                ops.create("cf.assert", [agree.raw], msg=f"{message} does not match the matmul's")

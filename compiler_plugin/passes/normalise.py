@@ -37,10 +37,26 @@ class Normalise(Pass):
             "canonicalize",
             "cse",
         )
+        _demote_f64(module)
         for op in ops.walk(module, "linalg.generic", scaled_matmul.NAME):
             with ops.before(op):
                 if results := _without_steps(op):
                     ops.replace(op, results)
+
+
+def _demote_f64(module: ir.Operation) -> None:
+    """IREE turns every f64 into f32 without a word. Only a narrowed constant survives that."""
+    found = False
+    for op in ops.walk(module):
+        arguments = [each for region in op.regions for block in region for each in block.arguments]
+        for value in (*arguments, *op.results):
+            if ops.element_name(value) == "f64":
+                found = True
+                is_narrowed = all(user.name == "arith.truncf" for user in ops.users(value))
+                if op.name != "arith.constant" or not is_narrowed:
+                    raise ops.error_at(op, "IREE does not compute in f64; use f32")
+    if found:
+        ops.run_upstream(module, "iree-input-conversion-demote-f64-to-f32", "canonicalize")
 
 
 def _without_steps(op: ir.Operation) -> Sequence[ir.Value]:

@@ -31,7 +31,6 @@ class Repack(Pass):
         for op in ops.walk(module, scaled_matmul.NAME):
             with ops.before(op):
                 matmul = ScaledMatmul.read(op)
-                evaluation.check_sizes(matmul, op)
                 if isinstance(self.target, Gpu):
                     repacked = _padded(_converted(matmul, self.target, op))
                     if self.target.driver == "hip":

@@ -12,12 +12,12 @@ from compiler_plugin.abi import INTO_SUFFIX
 from fp8_iree import arrays
 from fp8_iree.arrays import DeviceArray
 from fp8_iree.devices import Device, device_errors, runtime_message, vm_instance
-from fp8_iree.dtypes import can_pass
+from fp8_iree.dtypes import HAL_TYPES, can_pass
 from fp8_iree.errors import ArgumentError, DeviceError
 from fp8_iree.signature import Signature, ValueType
 
 #: How the runtime reports a size that the program itself rejects, or storage that is too small.
-_REJECTIONS = ("does not match the matmul's", "byte length", "shape dimension")
+_REJECTIONS = ("does not match the ", "less than 2^31", "byte length", "shape dimension")
 
 
 @dataclass(frozen=True)
@@ -115,17 +115,15 @@ class Function:
 
     def _number(self, given: Any, type: ValueType, number: int) -> np.ndarray[Any, Any]:
         """A Python or numpy number in the argument's type. Only floats may be rounded to fit."""
-        try:
-            converted = np.asarray(given).astype(type.dtype)
-        except (TypeError, ValueError, OverflowError):
-            raise self._mismatch(number, type, f"is {given!r}") from None
-        if converted.shape or (type.dtype.kind in "biu" and converted != given):
+        scalar = arrays.to_numpy(given)
+        is_number = scalar.dtype in HAL_TYPES and not scalar.shape
+        if not is_number or not type.holds(scalar.item()):
             raise self._mismatch(number, type, f"is {given!r}")
-        return converted
+        return scalar.astype(type.dtype)
 
     def _push_scalar(self, arguments: Any, given: Any, type: ValueType, number: int) -> None:
         value = self._number(given, type, number)
-        if type.element in ("f32", "f64"):
+        if type.element == "f32":
             arguments.push_float(float(value))
         else:
             arguments.push_int(int(value.view(f"i{value.itemsize}")))

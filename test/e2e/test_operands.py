@@ -147,6 +147,18 @@ def slices_at_unaligned_offsets(f):
     return f.map("m n, n -> m n", [sums, f.slice(scales, [1], [N])], product)
 
 
+@sources.case(complete=False)
+def intermediates_at_unaligned_offsets(f):
+    """IREE would hand the kernel both of these in place."""
+    flat = f.tensor("f32", M * K + 3).to(E4M3)
+    sums = f.matmul(f.expand(f.slice(flat, [3], [M * K]), [M, K]), f.tensor(E4M3, N, K))
+    head, tail = f.tensor("f32", 3), f.collapse(sums, [M, N])
+    text = f"({head.type}, {tail.type}) -> tensor<{M * N + 3}xf32>"
+    return flat, f.emit(
+        f"tensor.concat dim(0) {head.name}, {tail.name} : {text}", "f32", [M * N + 3]
+    )
+
+
 @sources.case()
 def quantised_in_the_program(f):
     x = f.each(f.tensor("f32", M, K), lambda x: (x * 2).clamp(-448, 448).to(E4M3))

@@ -1,0 +1,65 @@
+"""`check-sizes`: sizes that do not agree stop the program, before anything reads past a buffer."""
+
+from dataclasses import dataclass
+
+from iree.compiler import ir
+
+from compiler_plugin.dialects import scaled_matmul
+from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
+from compiler_plugin.ir import ops, tensors
+from compiler_plugin.ir.values import Int, Val, as_val
+from compiler_plugin.matching.tracing import Generic
+from compiler_plugin.passes.base import Pass
+from compiler_plugin.planning.problem import AXES
+
+#: Kernels count rows, columns and steps of K in 32 bits. Only their offsets have 64.
+_SIZE_LIMIT = 2**31
+
+
+@dataclass(frozen=True)
+class CheckSizes(Pass):
+    """Assert at run time what MLIR's verifier can only check of static sizes."""
+
+    name = "check-sizes"
+
+    def run(self, module: ir.Operation) -> None:
+        for op in ops.walk_host(module, scaled_matmul.NAME, "linalg.generic"):
+            with ops.before(op):
+                if op.name == scaled_matmul.NAME:
+                    _check_matmul(op, ScaledMatmul.read(op))
+                elif generic := Generic.of(op):
+                    _check_generic(generic)
+
+
+def _check_matmul(op: ir.Operation, matmul: ScaledMatmul) -> None:
+    for axis in AXES:
+        size, message = matmul.size(axis), f"{axis.upper()} must be less than 2^31"
+        if isinstance(size, Val):
+            _assert(size < _SIZE_LIMIT, op, message)
+        elif size >= _SIZE_LIMIT:
+            raise ops.error_at(op, message)
+    for read in matmul.operands:
+        actual, expected = tensors.shape_of(read.source), matmul.shape(read.index)
+        for dim, have, want in zip(read.index, actual, expected, strict=True):
+            what = f"the size of {read.source.type} along {dim.axis.upper()}"
+            _assert_equal(have, want, op, f"{what} does not match the matmul's")
+
+
+def _check_generic(generic: Generic) -> None:
+    extents: dict[int, Int] = {}
+    for operand, map in zip(generic.op.operands, generic.maps, strict=True):
+        for dimension, expr in enumerate(map.results):
+            if isinstance(expr, ir.AffineDimExpr):
+                size = tensors.size_of(operand, dimension)
+                message = f"size {dimension} of {operand.type} does not match the other operands'"
+                _assert_equal(size, extents.setdefault(expr.position, size), generic.op, message)
+
+
+def _assert_equal(have: Int, want: Int, op: ir.Operation, message: str) -> None:
+    if have is not want and (isinstance(have, Val) or isinstance(want, Val)):
+        _assert(as_val(have, "index").equals(as_val(want, "index")), op, message)
+
+
+def _assert(condition: Val, op: ir.Operation, message: str) -> None:
+    where = ops.describe_location(op.location) or op.name
+    ops.create("cf.assert", [condition.raw], msg=f"{where}: {message}")
