@@ -76,12 +76,13 @@ class SharedTile:
     @staticmethod
     def read(op: ir.Operation) -> SharedTile:
         attributes = ops.attributes_of(op)
-        shape = tensors.static_shape(op.result)
+        type = op.result.type
+        is_static = isinstance(type, ir.ShapedType) and type.has_static_shape
+        shape = type.shape if is_static else ()
         if (
             "row_bytes" not in attributes
             or len(op.operands) != 1
             or len(shape) != 2
-            or None in shape
         ):
             raise ops.error_at(
                 op, f"{SHARED_TILE} takes a pointer and 'row_bytes', and gives a matrix"
@@ -89,8 +90,8 @@ class SharedTile:
         return SharedTile(
             Pointer(Val(op.operands[0])),
             ops.element_name(op.result),
-            rows=op.result.type.shape[0],
-            columns=op.result.type.shape[1],
+            rows=shape[0],
+            columns=shape[1],
             row_bytes=attributes["row_bytes"].value,
             first_byte=attributes["first_byte"].value if "first_byte" in attributes else 0,
             bank_bytes=getattr(attributes.get("bank_bytes"), "value", _BANK_BYTES),

@@ -74,6 +74,12 @@ def loop(start: Int, stop: Int, step: Int = 1, *, carry: Any = None) -> Iterator
     state.carry = _unflatten(carry, list(op.results))
 
 
+def keep_rolled() -> None:
+    """In the body of a `loop`: forbid LLVM to unroll it."""
+    annotation = ir.Attribute.parse("#llvm.loop_annotation<unroll = <disable = true>>")
+    ir.InsertionPoint.current.block.owner.attributes["loop_annotation"] = annotation
+
+
 @contextmanager
 def loop_while(condition: Callable[[T], Val], *, carry: T) -> Iterator[Loop[T]]:
     """`while condition(carry)`. The loop's `index` is the condition."""

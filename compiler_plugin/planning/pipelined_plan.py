@@ -155,6 +155,10 @@ class PipelinedPlan:
         depth = self.interval if self.promotes else instruction.k
         depth_bytes = depth * self.problem.lhs.element_bytes
         operands = (columns + instruction.m) * max(depth_bytes, 32) // (4 * lanes)
+        if instruction.is_emulated:
+            # No product waits for another, so ptxas starts on all of a stage's at once.
+            sums += rows * columns // lanes
+            operands = 2 * (rows + columns) * self.row_bytes // (4 * lanes)
         loading = self.chunks * {"cp.async": 1, "buffer": 5, "buffer.lds": 1}[self.target.copies]
         # A scale has an address, a value for each interval, and its product with the other side's.
         scales = self.scale_loads * (3 + self.config.tile_k // self.interval)

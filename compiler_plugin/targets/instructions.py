@@ -28,6 +28,8 @@ class Instruction:
     narrow_sum: bool = False
     #: Its throughput, as a share of the chip's best for these types.
     rate: float = 1.0
+    #: The assembler converts the operands to f16, and adds each product to the sum separately.
+    is_emulated: bool = False
 
     def name(self, n: int) -> str:
         """Its name when it is used on `n` columns."""
@@ -52,7 +54,12 @@ ADA = (
     Instruction("mma.sync", 16, 8, 16, HALVES, MMA_SYNC_16X8),
 )
 
-BLACKWELL = (
+BLACKWELL_SERVER = (
+    Instruction("mma.sync", 16, 8, 32, OCP, MMA_SYNC_16X8, is_emulated=True),
+    Instruction("mma.sync", 16, 8, 16, HALVES, MMA_SYNC_16X8),
+)
+
+BLACKWELL_RTX = (
     Instruction("mma.sync", 16, 8, 32, OCP, MMA_SYNC_16X8),
     Instruction("mma.sync", 16, 8, 16, HALVES, MMA_SYNC_16X8),
 )

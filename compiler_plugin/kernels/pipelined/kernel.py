@@ -6,7 +6,7 @@ from functools import cached_property
 from iree.compiler import ir
 
 from compiler_plugin.ir import ops
-from compiler_plugin.ir.control import loop, when
+from compiler_plugin.ir.control import keep_rolled, loop, when
 from compiler_plugin.ir.memory import allocate_shared
 from compiler_plugin.ir.values import Int, Val
 from compiler_plugin.kernels import amd, nvidia
@@ -58,6 +58,8 @@ def _sum_over_k(group: Workgroup) -> Fragment:
     loader = LOADERS[plan.target.copies](group)
     zeros = Fragment.zeros(plan.instruction.accumulator, *map(plan.wave_extent, "mn"))
     with loop(0, group.steps, carry=(zeros, loader.start())) as step:
+        # Unrolled, a short K's steps overlap until their registers spill.
+        keep_rolled()
         total, held = step.carry
         # Scales go first: AMD's loads return in order, and the loader's are not needed yet.
         scales = _scales_for(group, total, step.index)

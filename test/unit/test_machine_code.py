@@ -1,0 +1,106 @@
+"""What the chips would run: the PTX as NVIDIA's assembler takes it, and AMD's assembly."""
+
+import json
+import re
+import runpy
+import subprocess
+from importlib.metadata import distribution
+from pathlib import Path
+
+import pytest
+
+from compiler_plugin import driver
+from compiler_plugin.options import Options
+from compiler_plugin.targets import TARGETS, Gpu, find_target
+
+ROOT = Path(__file__).parents[2]
+SAMPLES = sorted((ROOT / "samples" / "mlir").glob("*.mlir"))
+GPUS = [each for each in TARGETS if isinstance(each, Gpu)]
+PTXAS = distribution("nvidia-cuda-nvcc-cu12").locate_file("nvidia/cuda_nvcc/bin/ptxas")
+
+#: The suffix of each operand type in PTX, and in AMD's mnemonics.
+PTX_TYPES = {"f8E4M3FN": "e4m3", "f8E5M2": "e5m2"}
+AMD_TYPES = {"f8E4M3FN": "fp8", "f8E4M3FNUZ": "fp8", "f8E5M2": "bf8", "f8E5M2FNUZ": "bf8"}
+
+
+def assemble(source, target, folder):
+    """The text of a program's kernels, once it is known that none of them spills."""
+    driver.compile(source, "program", Options(target), dump_to=folder)
+    if target.driver == "hip":
+        text = "".join(each.read_text() for each in folder.glob("*.rocmasm"))
+        sizes = re.findall(r"\.(?:[sv]gpr_spill_count|private_segment_fixed_size): +(\d+)", text)
+    else:
+        (ptx,) = folder.glob("*.ptx")
+        command = [PTXAS, "-v", f"-arch={target.name}", ptx, "-o", folder / "cubin"]
+        log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        text, sizes = ptx.read_text(), re.findall(r"(\d+) bytes (?:stack frame|spill)", log)
+    assert set(sizes) == {"0"}
+    return text
+
+
+def mnemonics(source, target):
+    """A pattern for the instruction that each kernel of the program is reported to use."""
+    records = map(json.loads, driver.describe(source, "program", Options(target)).values())
+    for matmul in (each for record in records for each in record["matmuls"]):
+        for kernel in matmul["kernels"]:
+            types = [each.partition("[")[0] for each in matmul["operands"]]
+            types = types[::-1] if "swap=true" in kernel["config"] else types
+            family, m, n, k = re.fullmatch(
+                r"(.*)\.m(\d+)n(\d+)k(\d+)", kernel["instruction"]
+            ).groups()
+            if family == "mfma":
+                pair = "_".join(
+                    dict.fromkeys(types) if "16" in types[0] else map(AMD_TYPES.get, types[::-1])
+                )
+                yield rf"v_mfma_f32_{m}x{n}x{k}_{'f8f6f4' if int(k) >= 64 else pair}"
+            else:
+                pair = ".".join(PTX_TYPES.get(each, each) for each in types)
+                yield rf"{family}\S*\.m{m}n{n}k{k}\S*\.f32\.{pair}"
+
+
+@pytest.mark.parametrize("target", GPUS, ids=lambda target: target.name)
+@pytest.mark.parametrize("path", SAMPLES, ids=lambda path: path.stem)
+def test_sample_reaches_its_instruction_without_spills(path, target, tmp_path):
+    source = path.read_bytes()
+    text = assemble(source, target, tmp_path)
+    patterns = list(mnemonics(source, target))
+    assert bool(patterns) == (b"matmul" in source or b'"reduction"' in source)
+    for pattern in patterns:
+        assert re.search(pattern, text), pattern
+
+
+def matmul(m, n, k, lhs, rhs):
+    """The one-instruction sample, at other sizes and types."""
+    text = (ROOT / "samples" / "mlir" / "one_mfma.mlir").read_text()
+    sides = iter([f"{m}x{k}x{lhs}", f"{n}x{k}x{rhs}"] * 2)
+    text = re.sub("16x32xf8E4M3FNUZ", lambda _: next(sides), text)
+    return text.replace("<16x16xf32", f"<{m}x{n}xf32").encode()
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "types", "mnemonic"),
+    [
+        ("gfx942", (16, 16, 32), ("f8E4M3FNUZ", "f8E5M2FNUZ"), "16x16x32_bf8_fp8"),
+        ("gfx942", (32, 32, 16), ("f8E5M2FNUZ", "f8E4M3FNUZ"), "32x32x16_fp8_bf8"),
+        ("gfx950", (16, 16, 128), ("f8E4M3FN", "f8E4M3FN"), "16x16x128_f8f6f4"),
+        ("gfx950", (32, 32, 64), ("f8E5M2", "f8E4M3FN"), "32x32x64_f8f6f4"),
+    ],
+)
+def test_one_instructions_shape_is_one_instruction(name, shape, types, mnemonic, tmp_path):
+    text = assemble(matmul(*shape, *types), find_target(name), tmp_path)
+    assert re.findall(r"v_mfma_f32_(\w+)", text) == [mnemonic]
+
+
+@pytest.mark.parametrize("name", ["gfx942", "gfx950", "sm_89", "sm_100a", "sm_120a"])
+def test_the_largest_tiles_do_not_spill(name, tmp_path):
+    source, target = matmul(4000, 4000, 4000, "f8E4M3FN", "f8E4M3FN"), find_target(name)
+    (pattern,) = mnemonics(source, target)
+    assert re.search(pattern, assemble(source, target, tmp_path))
+
+
+@pytest.mark.parametrize("name", ["gfx942", "gfx950"])
+def test_amd_main_loop_is_no_worse_than_stock_irees(name):
+    figures = runpy.run_path(str(ROOT / "benchmarks" / "amd_assembly.py"))["compare"](name, 4096)
+    ours, stock = figures["fp8_iree"], figures["stock IREE"]
+    assert ours.mfma_share >= stock.mfma_share > 0
+    assert 0 < ours.bytes_per_flop <= stock.bytes_per_flop
