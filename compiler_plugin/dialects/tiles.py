@@ -78,12 +78,8 @@ class SharedTile:
         attributes = ops.attributes_of(op)
         type = op.result.type
         is_static = isinstance(type, ir.ShapedType) and type.has_static_shape
-        shape = type.shape if is_static else ()
-        if (
-            "row_bytes" not in attributes
-            or len(op.operands) != 1
-            or len(shape) != 2
-        ):
+        shape = type.shape if is_static else []
+        if "row_bytes" not in attributes or len(op.operands) != 1 or len(shape) != 2:
             raise ops.error_at(
                 op, f"{SHARED_TILE} takes a pointer and 'row_bytes', and gives a matrix"
             )

@@ -1,4 +1,4 @@
-"""Predicts a pipelined kernel's time from the chip's published rates.
+"""Predicts a pipelined kernel's time from round figures for the chip.
 
 A step of K takes as long as the slowest of the units that work on it. The figures rank kernels;
 they have not been fitted to measurements.

@@ -18,10 +18,13 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Drop the cases that are for hardware alone from the other devices."""
+    """Drop the cases that are for hardware alone from the other devices, and likewise targets."""
 
     def is_wanted(item):
         backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
+        only = item.get_closest_marker("targets")
+        if only and backend.target not in only.args:
+            return False
         is_slow = isinstance(backend, Backend) and backend.device in ("cpu", "sim")
         return not (is_slow and item.get_closest_marker("hardware"))
 

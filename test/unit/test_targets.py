@@ -1,0 +1,137 @@
+"""Target names, local GPUs, and the rules of the MFMA and mma.sync planner."""
+
+import ctypes
+import warnings
+from pathlib import Path
+
+import pytest
+
+import fp8_iree
+from compiler_plugin.options import Options
+from compiler_plugin.planning import selection
+from compiler_plugin.planning.problem import MN, Dim, Problem, TensorSpec
+from compiler_plugin.targets import find_target
+from fp8_iree import devices, hardware, request
+
+SAMPLE = Path(__file__).parents[2] / "samples" / "mlir" / "one_mfma.mlir"
+PIPELINED = ["gfx942", "gfx950", "sm_89", "sm_100a", "sm_120a"]
+
+
+@pytest.mark.parametrize(
+    ("written", "name"),
+    [
+        ("MI300X", "gfx942"),
+        ("gfx941", "gfx942"),
+        ("mi355x", "gfx950"),
+        ("RTX 4090", "sm_89"),
+        ("sm89", "sm_89"),
+        ("H100", "sm_90a"),
+        ("sm_90", "sm_90a"),
+        ("B200", "sm_100a"),
+        ("sm_120", "sm_120a"),
+    ],
+)
+def test_names_as_people_write_them(written, name):
+    assert find_target(written).name == name
+
+
+def test_an_unknown_target_gets_the_list():
+    with pytest.raises(fp8_iree.CompileError, match=", ".join(fp8_iree.targets())):
+        fp8_iree.explain(SAMPLE, "gfx90a")
+
+
+@pytest.mark.parametrize(("name", "notices"), [("gfx940", 1), ("MI300", 1), ("mi300x", 0)])
+def test_a_stand_in_is_announced_once(name, notices):
+    request._give_notice.cache_clear()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(2):
+            assert "mfma" in fp8_iree.explain(SAMPLE, name)
+    assert [f"{name} compiles for gfx942" in str(w.message) for w in caught] == [True] * notices
+
+
+@pytest.mark.parametrize(
+    ("name", "architectures"),
+    [
+        ("sm_89", ["sm_89", "sm_90", "sm_100", "sm_120"]),
+        ("sm_90a", ["sm_90"]),
+        ("sm_100a", ["sm_100"]),
+        ("sm_120a", ["sm_120"]),
+        ("gfx942", ["gfx942"]),
+    ],
+)
+def test_where_code_runs(name, architectures):
+    everything = ["sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942", "gfx950"]
+    assert list(filter(find_target(name).runs_on, everything)) == architectures
+
+
+class FakeHip:
+    """The calls of the HIP runtime that describe a machine with one MI300A."""
+
+    def hipGetDeviceCount(self, count):
+        count._obj.value = 1
+        return 0
+
+    def hipGetDeviceProperties(self, properties, index):
+        record = b"AMD Instinct MI300A".ljust(396, b"\0") + b"gfx942:sramecc+:xnack-"
+        ctypes.memmove(properties, record, len(record))
+
+    def hipDeviceGetAttribute(self, value, attribute, index):
+        value._obj.value = {63: 228}[attribute]
+
+
+def test_a_local_amd_gpu_is_the_default(monkeypatch):
+    monkeypatch.setattr(hardware, "cuda_driver", lambda: None)
+    monkeypatch.setattr(hardware, "hip_runtime", FakeHip)
+    monkeypatch.setattr(hardware, "local_gpus", hardware.local_gpus.__wrapped__)
+    assert devices.default_name() == "hip:0"
+    target = request.Request.of(SAMPLE, None, None, {}).options.target
+    assert (target.name, target.processors) == ("gfx942", 228)
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "reason"),
+    [
+        ("gfx942", "tile_m=64,tile_n=64,tile_k=64,stages=3", "two stages"),
+        ("gfx942", "tile_m=24,tile_n=16,tile_k=64,stages=2", "no matrix instruction"),
+        ("gfx942", "tile_m=256,tile_n=256,tile_k=128,stages=2", "bytes of shared memory"),
+        ("gfx950", "tile_m=64,tile_n=64,tile_k=48,stages=2", "tile_k must be one of"),
+        ("gfx950", "tile_m=64,tile_n=64,tile_k=64,stages=1", "from 2 to 8 stages"),
+        ("sm_89", "tile_m=64,tile_n=64,tile_k=64,stages=2,split_k=2", "no choice of split_k"),
+        ("sm_89", "tile_m=128,tile_n=128,tile_k=16,stages=2", "registers a thread"),
+    ],
+)
+def test_a_bad_pin_is_explained(name, config, reason):
+    with pytest.raises(fp8_iree.CompileError, match=reason):
+        fp8_iree.explain(SAMPLE, name, config=config)
+
+
+def test_rows_that_buffer_offsets_cannot_span_are_refused():
+    source = SAMPLE.read_text().replace("16x32x", f"16x{2**23 + 16}x")
+    with pytest.raises(fp8_iree.CompileError, match=f"K can be at most {2**23}"):
+        fp8_iree.explain(source, "gfx942")
+
+
+def problem(m, block=None):
+    lhs, rhs = (TensorSpec("f8E4M3FN", (Dim(axis), Dim("k"))) for axis in "mn")
+    scale = block and TensorSpec("f32", (Dim("m"), Dim("k", block)))
+    return Problem(m, 4096, 4096, lhs, rhs, scale, None, (), (TensorSpec("bf16", MN),), True, 1)
+
+
+@pytest.mark.parametrize("name", PIPELINED)
+def test_few_rows_get_small_tiles_and_dynamic_rows_few_kernels(name):
+    options = Options(find_target(name))
+    (decode,) = selection.select(problem(1), options)
+    assert (decode.config.tile_n if decode.config.swap else decode.config.tile_m) <= 16
+    assert 2 <= len(selection.select(problem(None), options)) <= 4
+
+
+@pytest.mark.parametrize("name", PIPELINED)
+@pytest.mark.parametrize("block", [None, 32, 64, 256])
+def test_all_candidates_add_in_one_order(name, block):
+    """`batch_invariant` relies on this."""
+    orders = set()
+    for m in (1, 4096):
+        planner = selection.planner_for(problem(m, block), find_target(name))
+        plans = map(planner.plan, selection.legal_configs(planner))
+        orders |= {(each.instruction, each.promotes and each.interval) for each in plans}
+    assert len(orders) == 1
