@@ -59,12 +59,13 @@ class Barrier:
 class WaveBarriers:
     """The barriers that count whole waves, and that a wave waits at after it has arrived."""
 
-    def __init__(self, clocks: Clocks) -> None:
-        self._clocks = clocks
+    def __init__(self, clocks: Clocks, exited: Array) -> None:
+        self._clocks, self._exited = clocks, exited
         self._barriers: dict[Hashable, Barrier] = {}
+        self._members: dict[Barrier, slice] = {}
         self._awaited: dict[int, tuple[Barrier, int]] = {}
 
-    def arrive(self, name: Hashable, expected: int, waves: list[int]) -> None:
+    def arrive(self, name: Hashable, expected: int, waves: list[int]) -> Barrier:
         if name not in self._barriers:
             self._barriers[name] = Barrier.new(self._clocks, expected)
         barrier = self._barriers[name]
@@ -73,14 +74,27 @@ class WaveBarriers:
         barrier.expected = expected
         self._awaited.update(dict.fromkeys(waves, (barrier, barrier.phase)))
         barrier.arrive(len(waves), self._clocks.release(waves))
+        return barrier
+
+    def arrive_in_teams(self, size: int, waves: Array) -> None:
+        """At the barrier of each wave's workgroup or cluster. It awaits no wave that has ended."""
+        for team, arriving in grouped((waves // size).tolist(), waves).items():
+            self._members[self.arrive(team, size, arriving)] = slice(team * size, (team + 1) * size)
 
     def try_to_pass(self, waves: Array) -> list[int]:
         """Those of the waves that may go on."""
         passing = []
         for awaited, group in grouped(map(self._awaited.get, waves.tolist()), waves).items():
-            if awaited and awaited[0].phase > awaited[1]:
+            if awaited and self._has_ended(*awaited):
                 self._clocks.acquire(group, awaited[0].published)
                 passing += group
         for wave in passing:
             del self._awaited[wave]
         return passing
+
+    def _has_ended(self, barrier: Barrier, phase: int) -> bool:
+        if barrier.phase == phase and barrier in self._members:
+            gone = int(self._exited[self._members[barrier]].sum())
+            if barrier.arrived + gone >= barrier.expected:
+                barrier.arrive(barrier.expected - barrier.arrived, barrier.gathered)
+        return barrier.phase > phase

@@ -41,7 +41,7 @@ _UNFINISHED = {
 class Clocks:
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
-        self._cluster_waves = batch.cluster * batch.workgroup_waves
+        self._cluster_waves = batch.cluster_waves
         self._wave_agents = 1 + len(Queue) * self._cluster_waves
         self._barriers = [0] * (len(batch.workgroups) // batch.cluster)
         waves = np.arange(batch.waves)
@@ -55,6 +55,9 @@ class Clocks:
         self.known[:, NOBODY] = -1
         # By queue and wave, the times at which groups were closed, the latest first.
         self._groups = np.zeros((len(Queue), batch.waves, _GROUPS), np.int32)
+        #: By cluster and agent: the last time whose writes wgmma and TMA can see.
+        self.fenced = np.zeros((len(self._barriers), agents), np.int32)
+        self.fenced[:, self._wave_agents :] = np.iinfo(np.int32).max
         self._tick(waves)
 
     def _tick(self, waves: Array | list[int]) -> None:
@@ -69,6 +72,10 @@ class Clocks:
 
     def acquire(self, waves: list[int], knowledge: Array) -> None:
         self.known[waves] = np.maximum(self.known[waves], knowledge)
+
+    def fence_for_async(self, waves: Array) -> None:
+        np.maximum.at(self.fenced, waves // self._cluster_waves, self.known[waves])
+        self._tick(waves)
 
     def issue(self, queue: Queue, waves: Array) -> None:
         """Before an asynchronous access."""
@@ -95,6 +102,14 @@ class Clocks:
         """The time up to which each wave has waited for its own queue."""
         return np.asarray(self.known[waves, self.agent[queue, waves]])
 
+    def require_idle(self, waves: Array) -> None:
+        """At the end of the kernel, after which shared memory may go to another workgroup."""
+        for queue in (Queue.WGMMA, Queue.TMA_STORES):
+            is_busy = self.now[queue, waves] > self.done(queue, waves)
+            if is_busy.any():
+                who = self._batch.describe(waves[is_busy.argmax()])
+                raise Fault(f"{who} ends while {_UNFINISHED[queue]} is un-waited")
+
     def new_barrier_agent(self, workgroup: int) -> int:
         cluster = workgroup // self._batch.cluster
         agent = self._wave_agents + self._barriers[cluster]
@@ -104,7 +119,7 @@ class Clocks:
         return agent
 
     def explain(self, wave: int, agent: int, time: int, access: str) -> str:
-        """Why `wave` may not touch bytes that `agent` had `access` ("wrote" or "read") to."""
+        """Why `wave` may not touch bytes that `agent` "wrote" or "read" at `time`."""
         if agent == NOBODY:
             return "which is unwritten"
         if agent >= self._wave_agents:

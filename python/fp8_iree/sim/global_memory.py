@@ -4,7 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from fp8_iree.sim.clocks import Clocks
 from fp8_iree.sim.errors import Fault
+from fp8_iree.sim.handovers import Handovers
 from fp8_iree.sim.statistics import Statistics
 from fp8_iree.sim.threads import Batch
 from fp8_iree.sim.types import Array, reinterpret, windows
@@ -29,12 +31,22 @@ class Buffer:
 class GlobalMemory:
     """Accesses come as arrays: for each, the wave that makes it and its address."""
 
-    def __init__(self, batch: Batch, buffers: list[Buffer], statistics: Statistics) -> None:
+    def __init__(
+        self, batch: Batch, clocks: Clocks, buffers: list[Buffer], statistics: Statistics
+    ) -> None:
         self._batch, self._buffers, self._statistics = batch, buffers, statistics
+        self.handovers = Handovers(batch, clocks)
 
-    def read(self, waves: Array, addresses: Array, size: int) -> Array:
+    def peek(self, wave: int, address: int, size: int) -> Array:
+        """Bytes that are read on a wave's behalf, and not counted as its traffic."""
+        ((buffer, _, offsets),) = self._resolve(np.array([wave]), np.array([address]), size)
+        return buffer.data[offsets[0] : offsets[0] + size]
+
+    def read(self, waves: Array, addresses: Array, size: int, is_atomic: bool = False) -> Array:
         data = np.empty(len(addresses), f"V{size}")
         for buffer, chosen, offsets in self._resolve(waves, addresses, size):
+            if not is_atomic:
+                self.handovers.check_read(buffer.name, waves[chosen], offsets)
             data[chosen] = windows(buffer.data, size)[offsets]
         self._statistics.global_bytes_read += data.nbytes
         return data.view(np.uint8).reshape(-1, size)
@@ -46,7 +58,9 @@ class GlobalMemory:
             if buffer.read_only:
                 raise Fault(f"{self._batch.describe(waves[chosen][0])} writes to {buffer.name}")
             windows(buffer.data, size)[offsets] = items[chosen]
-            if buffer.written is not None:
+            if buffer.written is None:
+                self.handovers.note_write(buffer.name, len(buffer.data), waves[chosen], offsets)
+            else:
                 windows(buffer.written, size)[offsets] = np.void(b"\1" * size)
         self._statistics.global_bytes_written += items.nbytes
 

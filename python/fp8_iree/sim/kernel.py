@@ -7,11 +7,12 @@ import numpy as np
 from iree.compiler import ir
 
 from compiler_plugin.ir import ops
-from fp8_iree.sim import instructions, types
+from fp8_iree.sim import types
 from fp8_iree.sim.chips import find_chip
 from fp8_iree.sim.decoder import Decoder
 from fp8_iree.sim.errors import Fault, SimulationError
 from fp8_iree.sim.global_memory import Buffer, address_of
+from fp8_iree.sim.instructions import wgmma
 from fp8_iree.sim.machine import Extent, Machine
 from fp8_iree.sim.scheduler import Scheduler
 from fp8_iree.sim.statistics import Statistics
@@ -43,7 +44,7 @@ class Kernel:
             try:
                 addresses = self._place_variables(found)
                 self._code = Decoder(self._chip, addresses).decode(function)
-                instructions.finish(self._code)
+                wgmma.guard_results(self._code)
             except Fault as fault:
                 raise SimulationError(f"kernel {self.name}: {fault}") from None
         gates = [segment.gate.op for segment in self._code.segments if segment.gate]

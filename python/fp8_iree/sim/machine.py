@@ -34,8 +34,10 @@ class Machine:
         self.statistics = statistics
         self.clocks = Clocks(batch)
         self.shared = SharedMemory(batch, self.clocks, shared)
-        self.memory = GlobalMemory(batch, buffers, statistics)
-        self.barriers = WaveBarriers(self.clocks)
+        self.memory = GlobalMemory(batch, self.clocks, buffers, statistics)
+        #: By wave.
+        self.exited = np.zeros(batch.waves, bool)
+        self.barriers = WaveBarriers(self.clocks, self.exited)
         #: The threads that are executing.
         self.lanes = batch.lanes(batch.thread_ids < batch.workgroup_threads)
         self._units: dict[Any, Any] = {}

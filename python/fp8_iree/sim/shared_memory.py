@@ -31,7 +31,15 @@ class SharedMemory:
         if self._batch.cluster > 1 and (self.owner(places) != self._workgroups(waves)).any():
             raise Fault("reads of another workgroup's shared memory are unknown to the simulator")
         records = self._records(places, size)
-        self._check_writers(waves, records, "reads")
+        agents, times = self._check_writers(waves, records, "reads")
+        if queue != Queue.LANES:
+            fenced = self._clocks.fenced
+            clusters = waves // self._batch.cluster_waves
+            unfenced = times > fenced.take(agents + (clusters * fenced.shape[1])[:, None])
+            if unfenced.any():
+                row, column = np.argwhere(unfenced)[0]
+                reason = "with no proxy fence since it was written"
+                raise self._fault(waves[row], "reads", records[row, column], reason)
         count = self._batch.workgroup_waves
         if queue not in self._read_times:
             self._read_times[queue] = np.zeros((len(self._writer), count), np.int32)
@@ -63,9 +71,8 @@ class SharedMemory:
     def locate(self, waves: Array, addresses: Array, size: int) -> Array:
         """Addresses as indices into the whole batch's memory."""
         offsets, workgroups = addresses & 0xFFFF_FFFF, self._workgroups(waves)
-        cluster = self._batch.cluster
-        if cluster > 1:
-            ranks = offsets >> RANK_SHIFT
+        if offsets.max() > OFFSET_MASK:
+            cluster, ranks = self._batch.cluster, offsets >> RANK_SHIFT
             is_remote = (ranks > 0) & (ranks <= cluster)
             workgroups = np.where(
                 is_remote, workgroups // cluster * cluster + ranks - 1, workgroups
@@ -98,7 +105,8 @@ class SharedMemory:
             self._write_time = self._write_time.repeat(parts)
             self._read_times = {q: each.repeat(parts, 0) for q, each in self._read_times.items()}
 
-    def _check_writers(self, waves: Array, records: Array, verb: str) -> None:
+    def _check_writers(self, waves: Array, records: Array, verb: str) -> tuple[Array, Array]:
+        """Gives the agents and the times of the last writes."""
         known, agents = self._clocks.known, self._writer.take(records)
         times = self._write_time.take(records)
         unseen = times > known.take(agents + (waves * known.shape[1])[:, None])
@@ -110,6 +118,7 @@ class SharedMemory:
                 waves[row], agents[row, column], times[row, column], "wrote"
             )
             raise self._fault(waves[row], verb, records[row, column], reason)
+        return agents, times
 
     def _check_readers(self, waves: Array, places: Array, records: Array) -> None:
         count, known = self._batch.workgroup_waves, self._clocks.known

@@ -29,6 +29,10 @@ class Batch:
         return -(-self.workgroup_threads // self.wave_size)
 
     @cached_property
+    def cluster_waves(self) -> int:
+        return self.cluster * self.workgroup_waves
+
+    @cached_property
     def waves(self) -> int:
         return len(self.workgroups) * self.workgroup_waves
 

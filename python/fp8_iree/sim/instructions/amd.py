@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from fp8_iree.sim.barriers import grouped
 from fp8_iree.sim.clocks import Queue
 from fp8_iree.sim.decoder import Decoder, Op, Symbol, decodes
 from fp8_iree.sim.instructions import buffers
@@ -18,12 +17,7 @@ decodes("llvm.fence", "rocdl.sched.*", "rocdl.s.setprio", "rocdl.iglp.opt", "roc
 
 @decodes("rocdl.s.barrier", "rocdl.barrier")
 def _barrier(decoder: Decoder, op: Op) -> None:
-    def arrive(machine: Machine) -> None:
-        waves, count = machine.lanes.waves, machine.batch.workgroup_waves
-        for workgroup, group in grouped((waves // count).tolist(), waves).items():
-            machine.barriers.arrive(workgroup, count, group)
-
-    decoder.act(arrive)
+    decoder.act(lambda m: m.barriers.arrive_in_teams(m.batch.workgroup_waves, m.lanes.waves))
     decoder.wait(lambda machine: machine.barriers.try_to_pass(machine.lanes.waves))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from fp8_iree.sim import types
 from fp8_iree.sim.decoder import Decoder, Op, Symbol, decodes
-from fp8_iree.sim.instructions import buffers
+from fp8_iree.sim.instructions import atomics, buffers
 from fp8_iree.sim.machine import Machine
 from fp8_iree.sim.threads import Lanes
 from fp8_iree.sim.types import Array, reinterpret, signed
@@ -98,7 +98,9 @@ def _write(machine: Machine, kind: str, pointers: Array, data: Array, alignment:
 def _load(decoder: Decoder, op: Op) -> Symbol:
     type, kind = op.type, kind_of(decoder, op, op.operand_type(0))
     alignment = op.integer("alignment", type.dtype.itemsize)
-    op.require(not op.integer("ordering"), "an atomic load")
+    if op.integer("ordering"):
+        op.require(kind == "global", f"an atomic in {kind} memory")
+        return atomics.load(decoder, op)
 
     def load(machine: Machine, pointers: Array) -> Array:
         data = _read(machine, kind, pointers, type.size, alignment)
@@ -111,9 +113,19 @@ def _load(decoder: Decoder, op: Op) -> Symbol:
 def _store(decoder: Decoder, op: Op) -> None:
     kind = kind_of(decoder, op, op.operand_type(1))
     alignment = op.integer("alignment", op.operand_type(0).dtype.itemsize)
-    op.require(not op.integer("ordering"), "an atomic store")
+    if op.integer("ordering"):
+        op.require(kind == "global", f"an atomic in {kind} memory")
+        atomics.store(decoder, op)
+        return
 
     def store(machine: Machine, value: Array, pointers: Array) -> None:
         _write(machine, kind, pointers, reinterpret(machine.lanes.pick(value), np.uint8), alignment)
 
     decoder.act(store, *op.operands)
+
+
+@decodes("llvm.atomicrmw")
+def _read_modify_write(decoder: Decoder, op: Op) -> Symbol:
+    kind = kind_of(decoder, op, op.operand_type(0))
+    op.require(kind == "global", f"an atomic in {kind} memory")
+    return atomics.read_modify_write(decoder, op)

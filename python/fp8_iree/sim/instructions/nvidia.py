@@ -1,4 +1,4 @@
-"""NVIDIA's ops for synchronising, copying, crossing lanes and converting, up to sm_89."""
+"""NVIDIA's ops for synchronising, copying, crossing lanes and converting."""
 
 import numpy as np
 
@@ -20,14 +20,18 @@ decodes("nvvm.bar.warp.sync", "nvvm.prefetch")(ignore)
 @decodes("nvvm.barrier")
 def _barrier(decoder: Decoder, op: Op) -> None:
     name, count = (group[0] if group else decoder.constant(0) for group in op.groups())
+    is_counted = bool(op.groups()[1])
 
     def arrive(machine: Machine, name: Array, count: Array) -> None:
         lanes, size = machine.lanes, machine.batch.workgroup_waves
         lanes.require_whole_waves()
+        if not is_counted:
+            machine.barriers.arrive_in_teams(size, lanes.waves)
+            return
         names, counts = (lanes.uniform(each, "the barrier")[:, 0] for each in (name, count))
         keys = zip((lanes.waves // size).tolist(), names.tolist(), counts.tolist(), strict=True)
         for (workgroup, number, threads), waves in grouped(keys, lanes.waves).items():
-            machine.barriers.arrive((workgroup, number), threads // WARP or size, waves)
+            machine.barriers.arrive((workgroup, number), threads // WARP, waves)
 
     decoder.act(arrive, name, count)
     decoder.wait(lambda machine: machine.barriers.try_to_pass(machine.lanes.waves))
@@ -113,6 +117,15 @@ def _store_matrices(decoder: Decoder, op: Op) -> None:
         machine.shared.write(lanes.wave, addresses, rows)
 
     decoder.act(store, pointers, tuple(elements(each, 1)[0] for each in registers))
+
+
+@decodes("nvvm.elect.sync")
+def _elect(decoder: Decoder, op: Op) -> Symbol:
+    def elect(machine: Machine) -> Array:
+        machine.lanes.require_whole_waves()
+        return np.asarray(machine.batch.thread_ids[:, None] % WARP == 0)
+
+    return decoder.act(elect)
 
 
 @decodes("nvvm.shfl.sync")

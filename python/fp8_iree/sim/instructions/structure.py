@@ -100,7 +100,16 @@ def _conditional_branch(decoder: Decoder, op: Op) -> None:
         decoder.jump(block, values)
 
 
-@decodes("llvm.return", "llvm.intr.assume")
+@decodes("llvm.return")
+def _return(decoder: Decoder, op: Op) -> None:
+    def leave(machine: Machine) -> None:
+        machine.clocks.require_idle(machine.lanes.waves)
+        machine.exited[machine.lanes.waves] = True
+
+    decoder.act(leave)
+
+
+@decodes("llvm.intr.assume")
 def ignore(decoder: Decoder, op: Op) -> None:
     """For ops that change nothing that the simulator models."""
 

@@ -1,0 +1,35 @@
+"""Inline assembly. Each piece that the simulator knows is matched whole, against one pattern."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from fp8_iree.sim.decoder import Decoder, Op, Symbol, decodes
+from fp8_iree.sim.errors import Fault
+from fp8_iree.sim.instructions import tma, wgmma
+
+
+def _pin(decoder: Decoder, op: Op, _: object) -> Symbol | None:
+    """No instruction: it only keeps LLVM from moving a value's uses. That makes it a use."""
+    tied = re.fullmatch(r"=\w,0(,~\{memory\})?", op.raw.attributes["constraints"].value)
+    op.require(tied or not len(op.raw.results), "empty assembly with these results")
+    return decoder.compute(lambda value: value, *op.operands) if tied else None
+
+
+_PIECES: dict[str, Callable[[Decoder, Op, re.Match[str]], Any]] = {
+    "": _pin,
+    wgmma.TEXT: wgmma.multiply,
+    re.escape(
+        "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned "
+        "[$0], [$1], 128;"
+    ): tma.publish_map,
+}
+
+
+@decodes("llvm.inline_asm")
+def _inline_assembly(decoder: Decoder, op: Op) -> Any:
+    text = " ".join(op.raw.attributes["asm_string"].value.split())
+    for pattern, rule in _PIECES.items():
+        if found := re.fullmatch(pattern, text):
+            return rule(decoder, op, found)
+    raise Fault(f"'{text[:100]}' is unknown to the simulator")
