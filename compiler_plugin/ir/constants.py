@@ -5,17 +5,17 @@ The bindings give no access to the data of an FP8 attribute, but its printed for
 
 import re
 
-import ml_dtypes
 import numpy as np
 from iree.compiler import ir
 
+from compiler_plugin.formats import FLOAT8, Float8
 from compiler_plugin.ir import ops
 
 
 def as_bytes(constant: ir.Attribute) -> ir.Attribute:
     type = ops.with_element(constant.type, ops.type_named("i8"))
     text = str(constant).rpartition(" : ")[0]
-    format = str(ops.element_of(constant.type))
+    format = FLOAT8[str(ops.element_of(constant.type))]
     if isinstance(constant, ir.FloatAttr):
         return ir.IntegerAttr.get(type, int(np.frombuffer(_code(text, format), np.int8)[0]))
     if text.startswith("dense_resource<") and (blob := _blob(constant)):
@@ -31,14 +31,17 @@ def as_bytes(constant: ir.Attribute) -> ir.Attribute:
     return ir.DenseElementsAttr.get(np.frombuffer(codes, np.int8), type=type)
 
 
-def _code(literal: str, format: str) -> bytes:
+def _code(literal: str, format: Float8) -> bytes:
+    """MLIR prints a finite value in decimal, and any other as its bits."""
     if literal.startswith("0x"):
-        return bytes.fromhex(literal[2:].zfill(2))
-    return (
-        np.array(float(literal))
-        .astype(getattr(ml_dtypes, f"float8_{format[2:].lower()}"))
-        .tobytes()
-    )
+        return bytes([int(literal, 16)])
+
+    def distance(code: int) -> float:
+        exponent, mantissa = divmod(code, 1 << format.mantissa_bits)
+        steps = (mantissa | 1 << format.mantissa_bits) << exponent - 1 if exponent else mantissa
+        return abs(steps * format.smallest_subnormal - abs(float(literal)))
+
+    return bytes([min(range(0x80), key=distance) | 0x80 * literal.startswith("-")])
 
 
 def _blob(resource: ir.Attribute) -> bytes | None:

@@ -160,7 +160,7 @@ class Tracer:
         if not len(op.operands):
             return None
         source = op.operands[0]
-        if op.name == "tensor.splat" or (op.name == "tensor.from_elements" and not any(index)):
+        if op.name == "tensor.from_elements" and not any(index):
             return self.element(source, ())
         if op.name == "tensor.extract" and set(tensors.static_shape(source)) <= {1}:
             return self.element(source, ((),) * source.type.rank)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from iree.compiler import ir
+from iree.compiler.dialects import linalg
 
 from compiler_plugin.dialects import evaluation, scaled_matmul
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
@@ -28,6 +29,11 @@ class Normalise(Pass):
                 raise ops.error_at(op, f"{op.name} belongs in the epilogue of {scaled_matmul.NAME}")
             elif op.name not in _USER_OPS and not op.context.is_registered_operation(op.name):
                 raise ops.error_at(op, f"unknown operation '{op.name}'")
+        for op in ops.walk(module, "tensor.splat"):  # which IREE cannot compile
+            with ops.before(op):
+                element, *sizes = op.operands
+                empty = ops.create("tensor.empty", sizes, [op.result.type]).result
+                ops.replace(op, [linalg.fill(element, outs=[empty])])
         ops.run_upstream(
             module,
             "inline",

@@ -127,7 +127,10 @@ def to_numpy(array: Any) -> Array:
         dtype = capsule.dtype
         capsule.label_as_unsigned()
         return np.from_dlpack(capsule).view(dtype)
-    host = np.asarray(array)
+    try:
+        host = np.asarray(array)
+    except ValueError as error:
+        raise ArgumentError(f"the {type(array).__name__} is not an array: {error}") from None
     return host if host.dtype.isnative else host.astype(host.dtype.newbyteorder("="))
 
 

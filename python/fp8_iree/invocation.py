@@ -1,5 +1,6 @@
 """Calls one function of a module that is loaded on a device."""
 
+import re
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +18,8 @@ from fp8_iree.errors import ArgumentError, DeviceError
 from fp8_iree.signature import Signature, ValueType
 
 #: How the runtime reports a size that the program itself rejects, or storage that is too small.
-_REJECTIONS = ("does not match the ", "less than 2^31", "byte length", "shape dimension")
+_REJECTIONS = ("does not match the ", "less than 2^31", "shape dimension")
+_TOO_SMALL = re.compile(r"byte length (\d+) less than expected minimum (\d+)")
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,8 @@ class Function:
         storage: list[DeviceArray] = []
         for number, (given, type) in enumerate(zip(outs, signature.results, strict=True)):
             array = self._array(given, type, ~number)
+            if not _is_writable(given):
+                raise self._mismatch(~number, type, "cannot be written to")
             if any(map(array.overlaps, inputs + storage)):
                 raise ArgumentError(f"out {number} shares memory with another array of the call")
             storage.append(array)
@@ -144,6 +148,9 @@ class Function:
                 loaded.context.invoke(function, arguments, results)
         except (RuntimeError, ValueError, IndexError) as error:
             message = runtime_message(error)
+            if found := _TOO_SMALL.search(message):
+                sizes = f"it has {found[1]} bytes, and its result needs {found[2]}"
+                raise ArgumentError(f"an out is too small: {sizes}") from None
             if any(each in message for each in _REJECTIONS):
                 raise ArgumentError(message) from None
             raise DeviceError(
@@ -161,3 +168,8 @@ class Function:
         view = results.get_as_object(number, runtime.HalBufferView)
         array = DeviceArray(self._loaded.device, view.get_buffer(), view.shape, type.dtype)
         return array if stay_on_device else array.to_host()
+
+
+def _is_writable(out: Any) -> bool:
+    """Anything else, such as a list, would be copied, and its caller would never see the result."""
+    return bool(out.flags.writeable) if isinstance(out, np.ndarray) else hasattr(out, "__dlpack__")

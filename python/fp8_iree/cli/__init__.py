@@ -40,6 +40,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)
     # Before Python 3.12, argparse leaves over the inputs that come after a flag.
+    rest = [each for each in rest if each != "--"]
     if "inputs" in arguments and not any(each.startswith("--") for each in rest):
         arguments.inputs += rest
     elif rest:

@@ -1,0 +1,69 @@
+// RUN: not fp8-opt %s --split-input-file --normalise --raise --check-sizes --describe --tile --lower-casts 2>&1 | filecheck %s
+// RUN: not fp8-opt %s --target sm_1 2>&1 | filecheck %s --check-prefix TARGET
+// RUN: not fp8-opt %s --config tile_m=64 2>&1 | filecheck %s --check-prefix CONFIG
+
+// TARGET: error: unknown target 'sm_1'; the supported targets are cpu,
+// CONFIG: error: config: tile_n, tile_k, stages must be given
+
+func.func @syntax() {
+  // CHECK: errors.mlir:[[# @LINE + 1]]:10: use of undeclared SSA value name
+  return %missing : f32
+}
+
+// -----
+
+func.func @unknown_op() {
+  // CHECK: errors.mlir:[[# @LINE + 1]]:3: unknown operation 'other.op'
+  "other.op"() : () -> ()
+  return
+}
+
+// -----
+
+func.func @stray_index() -> index {
+  // CHECK: errors.mlir:[[# @LINE + 1]]:8: fp8.index belongs in the epilogue of fp8.scaled_matmul
+  %m = "fp8.index"() {axis = "m"} : () -> index
+  return %m : index
+}
+
+// -----
+
+// CHECK: errors.mlir:[[# @LINE + 1]]:1: IREE does not compute in f64; use f32
+func.func @f64(%x: tensor<4xf64>) -> tensor<4xf64> {
+  return %x : tensor<4xf64>
+}
+
+// -----
+
+// CHECK: the program has no public function
+func.func private @hidden() {
+  return
+}
+
+// -----
+
+func.func @rounding_mode(%x: f32) -> f8E5M2 {
+  // CHECK: errors.mlir:[[# @LINE + 1]]:8: a cast to FP8 can only round to nearest, ties to even
+  %y = arith.truncf %x toward_zero : f32 to f8E5M2
+  return %y : f8E5M2
+}
+
+// -----
+
+!a = tensor<2147483648x16xf8E5M2>
+!c = tensor<2147483648x16xf32>
+func.func @too_many_rows(%a: !a, %b: tensor<16x16xf8E5M2>, %c: !c) -> !c {
+  // CHECK: errors.mlir:[[# @LINE + 1]]:8: M must be less than 2^31
+  %d = linalg.matmul ins(%a, %b : !a, tensor<16x16xf8E5M2>) outs(%c : !c) -> !c
+  return %d : !c
+}
+
+// -----
+
+!a = tensor<16x16xf8E5M2>
+!c = tensor<16x16xf32>
+func.func @not_selected(%a: !a, %b: !a, %c: !c) -> !c {
+  // CHECK: errors.mlir:[[# @LINE + 1]]:8: no kernel has been selected for this matmul
+  %d = linalg.matmul ins(%a, %b : !a, !a) outs(%c : !c) -> !c
+  return %d : !c
+}

@@ -1,0 +1,92 @@
+"""The compile cache: whole entries or none, and hits that need no compiler."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import fp8_iree
+from fp8_iree import cache
+
+SAMPLE = Path(__file__).parents[2] / "samples" / "mlir" / "extend_fnuz.mlir"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("FP8_IREE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "compiled"
+
+
+def never():
+    pytest.fail("the entry should have been in the cache")
+
+
+def test_an_entry_depends_on_source_and_description():
+    keys = [("a", b"x"), ("a", b"y"), ("b", b"x")]
+    for number, key in enumerate(keys):
+        cache.fetch(*key, lambda number=number: bytes([number]))
+    assert [cache.fetch(*key, never) for key in keys] == [b"\0", b"\1", b"\2"]
+
+
+@pytest.mark.parametrize("damage", [lambda d: d[:-1], lambda d: d[:-1] + b"?", lambda d: b""])
+def test_a_damaged_entry_is_replaced(folder, damage):
+    cache.fetch("key", b"", lambda: b"first")
+    (entry,) = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert cache.fetch("key", b"", lambda: b"second") == b"second"
+    assert cache.fetch("key", b"", never) == b"second"
+
+
+def test_concurrent_writers_never_show_half_an_entry(folder):
+    content = bytes(range(256)) * 4096
+    cache.fetch("key", b"", lambda: content)
+    (entry,) = folder.iterdir()
+    whole = entry.read_bytes()
+
+    def write_and_read(_):
+        entry.unlink(missing_ok=True)
+        assert cache.fetch("key", b"", lambda: content) == content
+        try:
+            return entry.read_bytes() == whole
+        except FileNotFoundError:
+            return True
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(write_and_read, range(64)))
+    assert set(folder.iterdir()) <= {entry}
+
+
+def test_a_cache_that_cannot_be_written_only_warns(folder):
+    folder.parent.write_text("a file, where the folder should be")
+    with pytest.warns(RuntimeWarning, match="FP8_IREE_CACHE moves it"):
+        assert cache.fetch("key", b"", lambda: b"result") == b"result"
+
+
+WITHOUT_THE_COMPILER = """
+import sys
+sys.modules["iree.compiler"] = None
+
+from pathlib import Path
+import numpy as np
+import fp8_iree
+
+sample, saved = map(Path, sys.argv[1:])
+codes = np.full(32, 0x48, np.uint8)
+print(fp8_iree.compile_and_run(sample, codes, target="cpu")[0], fp8_iree.load(saved)(codes)[0])
+try:
+    fp8_iree.compile(sample, "cpu", accumulate="fast")
+except fp8_iree.CompileError as error:
+    print(error)
+"""
+
+
+def test_hits_and_saved_programs_need_no_compiler(tmp_path):
+    fp8_iree.compile(SAMPLE, "cpu").save(tmp_path / "saved.vmfb")
+    command = [sys.executable, "-c", WITHOUT_THE_COMPILER, SAMPLE, tmp_path / "saved.vmfb"]
+    finished = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert finished.stdout.splitlines() == [
+        "2.0 2.0",
+        "this program is not in the compile cache, and iree-base-compiler is not installed",
+    ], finished.stderr

@@ -1,0 +1,129 @@
+"""`fp8-iree`, and stock IREE's tools on what it writes."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from fp8_iree.cli import main, running
+from fp8_iree.reference import Reference
+
+SAMPLES = Path(__file__).parents[2] / "samples" / "mlir"
+TOOLS = Path(sys.executable).parent
+
+SOURCE = """
+func.func @main(%x: tensor<?xf8E5M2>, %scale: f32) -> tensor<?xbf16> {
+  %c0 = arith.constant 0 : index
+  %size = tensor.dim %x, %c0 : tensor<?xf8E5M2>
+  %scales = tensor.splat %scale[%size] : tensor<?xf32>
+  %wide = arith.extf %x : tensor<?xf8E5M2> to tensor<?xf32>
+  %scaled = arith.mulf %wide, %scales : tensor<?xf32>
+  %narrow = arith.truncf %scaled : tensor<?xf32> to tensor<?xbf16>
+  return %narrow : tensor<?xbf16>
+}
+"""
+X = np.array([1, -2, 6], ml_dtypes.float8_e5m2)
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("scale.mlir").write_text(SOURCE)
+
+    def call(*words):
+        try:
+            status = main([word for each in words for word in str(each).split(" ")])
+        except SystemExit as exit:
+            status = exit.code
+        return status, *capsys.readouterr()
+
+    return call
+
+
+def test_run_checks_random_inputs_that_follow_the_seed(cli):
+    first, again, other = (cli("run scale.mlir --target cpu --check --seed", n) for n in (1, 1, 2))
+    assert first[0] == 0 and "tensor<100xbf16>" in first[1] and "matches float64" in first[1]
+    assert first == again != other
+    assert "tensor<7xbf16>" in cli("run scale.mlir --target cpu random:7 random")[1]
+    assert "[-3. -3.]" in cli("run scale.mlir --target cpu --dynamic-size 2 -- 2 -1.5")[1]
+
+
+def test_check_fails_on_a_wrong_result(cli, monkeypatch):
+    other = SOURCE.replace("mulf", "addf").encode()
+    monkeypatch.setattr(running, "Reference", lambda *_: Reference(other))
+    status, _, errors = cli("run scale.mlir --target cpu --check")
+    assert status == 1 and "differs from float64" in errors
+
+
+@pytest.mark.parametrize("stored", [X, X.view("u1"), X.view("i1"), X.view("V1")])
+def test_fp8_comes_from_npy_files_in_any_labelling(cli, stored):
+    np.save("x.npy", stored)
+    assert cli("run scale.mlir --target cpu -o y.npy x.npy 0.5")[0] == 0
+    assert np.load("y.npy").view(ml_dtypes.bfloat16).tolist() == [0.5, -1, 3]
+
+
+def test_a_compiled_file_runs_here_and_in_iree_run_module(cli):
+    assert cli("compile scale.mlir --target cpu -o scale.vmfb")[0] == 0
+    assert "[6.]" in cli("run scale.vmfb --dynamic-size 1 2 3")[1]
+    flags = ["--module=scale.vmfb", "--function=main", "--input=2xf8E5M2=1 2", "--input=4"]
+    assert b"2xbf16=4 8" in subprocess.check_output([TOOLS / "iree-run-module", *flags])
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_90a"])
+def test_lowered_text_compiles_with_no_flags(target, tmp_path):
+    lower = [sys.executable, "-m", "fp8_iree", "lower", "-", "--target", target]
+    text = subprocess.check_output(lower, input=(SAMPLES / "matmul_fnuz.mlir").read_bytes())
+    module = subprocess.check_output([TOOLS / "iree-compile", "-"], input=text)
+    assert (b"wgmma" in module) == (target == "sm_90a") and b"fp8_iree" in module
+
+
+def test_lower_stops_after_a_stage(cli):
+    _, text, _ = cli("lower", SAMPLES / "mlp.mlir", "--target sm_90a --stop-after fuse-epilogue")
+    assert text.count('"fp8.scaled_matmul"') == 2 and "linalg." not in text
+
+
+def test_explain_names_the_instruction_and_what_was_fused(cli):
+    words = "explain", SAMPLES / "mlp.mlir", "--target h100 --accumulate fast"
+    _, text, _ = cli(*words)
+    assert "wgmma.m64" in text and "arith.maximumf" in text
+    records = json.loads(cli(*words, "--json")[1])["main"]
+    assert [each["accumulate"] for each in records] == ["fast", "fast"]
+
+
+def test_targets(cli):
+    assert {"cpu", "sm_90a"} <= {line.split()[0] for line in cli("targets")[1].splitlines()}
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("run", "required: FILE"),
+        ("explain scale.mlir --targ cpu", "unrecognized arguments"),
+        ("run scale.mlir --seed -1", "not a whole number"),
+        ("run absent.mlir", "cannot read absent.mlir"),
+        ("run bad.mlir", "bad.mlir:1:1: "),
+        ("run scale.mlir --target z80", "unknown target 'z80'"),
+        ("run scale.mlir --target cpu --device abacus", "unknown device 'abacus'"),
+        ("run scale.mlir --target cpu 1", "takes 2 arguments, but was given 1"),
+        ("run scale.mlir --target cpu absent.npy 1", "cannot read absent.npy"),
+        ("run scale.mlir --target cpu bad.mlir 1", "not a whole .npy file"),
+        ("run scale.mlir --target cpu wide.npy 1", "has dtype float64"),
+        ("run scale.mlir --target cpu random:2x2 1", "has shape (2, 2)"),
+        ("run scale.mlir --target cpu -o a.npy -o b.npy", "once for each result"),
+        ("run scale.vmfb --check", "need the MLIR"),
+        ("compile scale.mlir --target cpu -o absent/x.vmfb", "cannot write absent/x.vmfb"),
+        ("compile scale.mlir --target cpu -o scale.mlir", "would overwrite"),
+        ("lower scale.mlir --stop-after tea", "unknown stage 'tea'"),
+    ],
+)
+def test_an_error_is_one_line(cli, command, message):
+    Path("bad.mlir").write_text("nonsense")
+    np.save("wide.npy", np.ones(3))
+    status, output, errors = cli(command)
+    (line,) = errors.splitlines()
+    assert status != 0 and not output
+    assert line.startswith("fp8-iree: error: ") and message in line
