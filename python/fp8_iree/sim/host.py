@@ -16,6 +16,13 @@ from compiler_plugin.targets import Cpu, iree_attributes
 #: The module that the CPU program imports its launches from.
 IMPORTS = "sim"
 
+# These programs are small and run only a few times: compiling them is what takes the time.
+_QUICKLY = (
+    "--mlir-disable-threading",
+    "--iree-opt-const-eval=false",
+    "--iree-llvmcpu-debug-symbols=false",
+)
+
 
 @dataclass(frozen=True)
 class Dispatch:
@@ -69,13 +76,13 @@ def split(source: bytes, name: str, options: Options, cpu: Cpu) -> SplitProgram:
         kernels = {kernel: _extract(module, op) for kernel, op in executables.items()}
         module.attributes["hal.device.targets"] = iree_attributes.device_targets(cpu)
         host = driver.to_bytecode(module)
-    return SplitProgram(iree_compile(host), dispatches, kernels)
+    return SplitProgram(iree_compile(host, *_QUICKLY), dispatches, kernels)
 
 
 def lower_kernel(module: bytes) -> bytes:
     """IREE's own lowering, up to the LLVM dialect."""
     phases = "--compile-from=executable-sources", "--compile-to=executable-targets"
-    return iree_compile(module, *phases, "--emit-mlir-bytecode")
+    return iree_compile(module, *phases, *_QUICKLY, "--emit-mlir-bytecode")
 
 
 def _extract(module: ir.Operation, executable: ir.Operation) -> bytes:
