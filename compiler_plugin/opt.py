@@ -40,7 +40,9 @@ def main() -> int:
     arguments = _parser().parse_args()
     status = 0
     try:
-        text = sys.stdin.read() if arguments.file == "-" else Path(arguments.file).read_text()
+        text = (
+            sys.stdin.buffer.read() if arguments.file == "-" else Path(arguments.file).read_bytes()
+        )
         config = KernelConfig.parse(arguments.config) if arguments.config else None
         options = Options(
             find_target(arguments.target), arguments.accumulate, arguments.batch_invariant, config
@@ -48,15 +50,17 @@ def main() -> int:
     except (CompileError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
-    parts = re.split(f"(?m)^{_SEPARATOR}$", text) if arguments.split_input_file else [text]
+    parts = (
+        re.split(f"(?m)^{_SEPARATOR}\r?$".encode(), text) if arguments.split_input_file else [text]
+    )
     lines_before = 0
     for part in parts:
         try:
-            with driver.parsed(("\n" * lines_before + part).encode(), arguments.file) as module:
+            with driver.parsed(b"\n" * lines_before + part, arguments.file) as module:
                 driver.run_passes(module, arguments.passes or (), options)
                 print(module.get_asm(use_local_scope=True), flush=True)
         except CompileError as error:
             print(f"error: {error}", file=sys.stderr, flush=True)
             status = 1
-        lines_before += part.count("\n")
+        lines_before += part.count(b"\n")
     return status

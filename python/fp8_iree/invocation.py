@@ -17,8 +17,8 @@ from fp8_iree.dtypes import HAL_TYPES, can_pass
 from fp8_iree.errors import ArgumentError, DeviceError
 from fp8_iree.signature import Signature, ValueType
 
-#: How the runtime reports a size that the program itself rejects, or storage that is too small.
-_REJECTIONS = ("does not match the ", "less than 2^31", "shape dimension")
+#: How the runtime reports a failed `cf.assert`, such as one on sizes, and an `out` that is short.
+_ASSERTION = re.compile(r"<vm>:0: FAILED_PRECONDITION; (?:(.*?:\d+:\d+): )?([^;\n]*)")
 _TOO_SMALL = re.compile(r"byte length (\d+) less than expected minimum (\d+)")
 
 
@@ -151,8 +151,8 @@ class Function:
             if found := _TOO_SMALL.search(message):
                 sizes = f"it has {found[1]} bytes, and its result needs {found[2]}"
                 raise ArgumentError(f"an out is too small: {sizes}") from None
-            if any(each in message for each in _REJECTIONS):
-                raise ArgumentError(message) from None
+            if found := _ASSERTION.search(str(error)):
+                raise ArgumentError(found[2], found[1]) from None
             raise DeviceError(
                 f"{self._signature.name} failed on {loaded.device.name}: {message}"
             ) from None

@@ -3,11 +3,10 @@
 import json
 import re
 import runpy
-import subprocess
-from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
+from assembly import assemble, check_ptx
 
 from compiler_plugin import driver
 from compiler_plugin.options import Options
@@ -16,26 +15,10 @@ from compiler_plugin.targets import TARGETS, Gpu, find_target
 ROOT = Path(__file__).parents[2]
 SAMPLES = sorted((ROOT / "samples" / "mlir").glob("*.mlir"))
 GPUS = [each for each in TARGETS if isinstance(each, Gpu)]
-PTXAS = distribution("nvidia-cuda-nvcc-cu12").locate_file("nvidia/cuda_nvcc/bin/ptxas")
 
 #: The suffix of each operand type in PTX, and in AMD's mnemonics.
 PTX_TYPES = {"f8E4M3FN": "e4m3", "f8E5M2": "e5m2"}
 AMD_TYPES = {"f8E4M3FN": "fp8", "f8E4M3FNUZ": "fp8", "f8E5M2": "bf8", "f8E5M2FNUZ": "bf8"}
-
-
-def assemble(source, target, folder):
-    """The text of a program's kernels, once it is known that none of them spills."""
-    driver.compile(source, "program", Options(target), dump_to=folder)
-    if target.driver == "hip":
-        text = "".join(each.read_text() for each in folder.glob("*.rocmasm"))
-        sizes = re.findall(r"\.(?:[sv]gpr_spill_count|private_segment_fixed_size): +(\d+)", text)
-    else:
-        (ptx,) = folder.glob("*.ptx")
-        command = [PTXAS, "-v", f"-arch={target.name}", ptx, "-o", folder / "cubin"]
-        log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-        text, sizes = ptx.read_text(), re.findall(r"(\d+) bytes (?:stack frame|spill)", log)
-    assert set(sizes) == {"0"}
-    return text
 
 
 def mnemonics(source, target):
@@ -96,6 +79,16 @@ def test_the_largest_tiles_do_not_spill(name, tmp_path):
     source, target = matmul(4000, 4000, 4000, "f8E4M3FN", "f8E4M3FN"), find_target(name)
     (pattern,) = mnemonics(source, target)
     assert re.search(pattern, assemble(source, target, tmp_path))
+
+
+@pytest.mark.parametrize("accumulate", ["precise", "fast"])
+def test_large_hopper_tiles_keep_their_wgmmas_in_flight(accumulate, tmp_path):
+    source, target = matmul(4096, 4096, 4096, "f8E4M3FN", "f8E4M3FN"), find_target("sm_90a")
+    text = assemble(source, target, tmp_path, accumulate=accumulate)
+    # With no waits, the sums are read in flight, and the check must see ptxas mend that.
+    (tmp_path / "no_waits.ptx").write_text(re.sub(r"wgmma\.wait_group.*?;", "", text))
+    with pytest.raises(AssertionError, match="C75"):
+        check_ptx(tmp_path / "no_waits.ptx", target)
 
 
 @pytest.mark.parametrize("name", ["gfx942", "gfx950"])
