@@ -9,7 +9,6 @@ from compiler_plugin.planning import pipelined_cost
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.pipelined_plan import (
     LARGEST_TILE,
-    LONGEST_INTERVAL,
     SIMDS,
     PipelinedPlan,
 )
@@ -17,6 +16,7 @@ from compiler_plugin.planning.planner import Planner
 from compiler_plugin.targets.instructions import Instruction
 
 _ROW_BYTES = (16, 32, 64, 128, 256, 512)
+_LINE_BYTES = 128
 _EXTENTS = (8, 16, 32, 64, 128, 256)
 _WAVE_GRIDS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4))
 _STAGES = (2, 3, 4, 6)
@@ -64,23 +64,25 @@ class PipelinedPlanner(Planner):
 
     def _depths(self) -> list[int]:
         """The values of `tile_k` that give the best instruction and interval."""
-        element_bytes = self.problem.lhs.element_bytes
+        k, element_bytes = self.problem.k, self.problem.lhs.element_bytes
         probes = [self._probe(each // element_bytes) for each in _ROW_BYTES]
         probes = [each for each in probes if each.suitable_instructions]
-        if self.problem.k is not None and self.problem.k * element_bytes < LONGEST_INTERVAL:
-            return [next(p.config.tile_k for p in probes if p.config.tile_k >= self.problem.k)]
-        best = probes[-1]
-        return [
-            each.config.tile_k
-            for each in probes
-            if each.row_bytes >= 64
-            and each.suitable_instructions[0] == best.suitable_instructions[0]
-            and (not best.promotes or each.interval == best.interval)
-            and (
-                each.row_bytes <= LONGEST_INTERVAL
-                or (self.problem.k or 1 << 31) > each.config.tile_k
-            )
-        ]
+        if k is not None and k * element_bytes < _LINE_BYTES:
+            return [next(each.config.tile_k for each in probes if each.config.tile_k >= k)]
+        deepest = probes[-1]
+
+        def adds_alike(probe: PipelinedPlan) -> bool:
+            same_interval = not probe.promotes or probe.interval == deepest.interval
+            best = probe.suitable_instructions[0]
+            return same_interval and best == deepest.suitable_instructions[0]
+
+        def is_useful(probe: PipelinedPlan) -> bool:
+            """Short rows waste cache lines, and long ones need a K of several stages."""
+            if probe.row_bytes > _LINE_BYTES:
+                return k is None or k > probe.config.tile_k
+            return probe.row_bytes >= _LINE_BYTES // 2
+
+        return [each.config.tile_k for each in probes if is_useful(each) and adds_alike(each)]
 
     def _shapes(self, tile_k: int, instruction: Instruction) -> Iterator[KernelConfig]:
         """Tiles, and how waves share them."""

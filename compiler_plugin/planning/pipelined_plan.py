@@ -11,7 +11,7 @@ from compiler_plugin.targets import Gpu
 from compiler_plugin.targets.instructions import Instruction
 
 #: Partial sums are promoted at least once in this many bytes of K.
-LONGEST_INTERVAL = 128
+_LONGEST_INTERVAL = 128
 LARGEST_TILE = 256
 #: The rows of a tile must fit in the 2 GiB of an AMD buffer resource.
 LONGEST_BUFFER_ROW = (1 << 31) // LARGEST_TILE
@@ -73,7 +73,7 @@ class PipelinedPlan:
         """How much of K one tile contraction takes."""
         if not self.promotes:
             return self.config.tile_k
-        longest = LONGEST_INTERVAL // self.problem.lhs.element_bytes
+        longest = _LONGEST_INTERVAL // self.problem.lhs.element_bytes
         return self.problem.scale_interval(math.gcd(longest, self.config.tile_k))
 
     @cached_property
@@ -152,8 +152,9 @@ class PipelinedPlan:
         lanes, instruction = self.target.wave_size, self.instruction
         sums = (rows + instruction.m * self.promotes) * columns // lanes
         # All of B's rows stay in registers while those of A pass by.
-        depth = self.interval if self.promotes else instruction.k
-        depth_bytes = depth * self.problem.lhs.element_bytes
+        depth_bytes = instruction.k * self.problem.lhs.element_bytes
+        if self.promotes:
+            depth_bytes = min(self.row_bytes, _LONGEST_INTERVAL)
         operands = (columns + instruction.m) * max(depth_bytes, 32) // (4 * lanes)
         if instruction.is_emulated:
             # No product waits for another, so ptxas starts on all of a stage's at once.

@@ -68,11 +68,9 @@ def _sum_over_k(group: Workgroup) -> Fragment:
         step.carry = total, loader.release(step.index, held)
     loader.finish()
     total, _ = step.carry
-    return (
-        total.with_atoms([atom * plan.recoding_factor for atom in total.atoms])
-        if plan.recoding_factor > 1
-        else total
-    )
+    if plan.recoding_factor > 1:
+        total = total.with_atoms([atom * plan.recoding_factor for atom in total.atoms])
+    return total
 
 
 def _scales_for(group: Workgroup, total: Fragment, step: Val) -> dict[int, BlockScales]:
