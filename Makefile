@@ -17,7 +17,7 @@ lit: .venv/installed
 	$(BIN)/lit --succinct --verbose test/lit
 
 pytest: .venv/installed
-	$(BIN)/pytest --numprocesses auto --quiet
+	$(BIN)/pytest --numprocesses auto --dist loadgroup --quiet
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,7 +1,5 @@
 """Gives each test a `backend`: the CPU, and every GPU target on hardware and in the simulator."""
 
-import importlib.util
-
 import pytest
 
 from compiler_plugin.targets import TARGETS, Gpu, find_target
@@ -9,7 +7,11 @@ from fp8_iree import devices, hardware
 
 pytest.register_assert_rewrite("harness")
 
-from harness import Backend  # noqa: E402
+from harness import Backend, Case  # noqa: E402
+
+#: Simulating every case on every target takes too long for CI. Unless a target or a device is
+#: asked for, these stand for the rest, and the first alone runs the cases about the front end.
+_SIMULATED = ("sm_90a", "sm_89", "gfx942", "gfx950")
 
 
 def pytest_generate_tests(metafunc):
@@ -17,18 +19,31 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", list(_backends(metafunc.config)))
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
-    """Drop the cases that are for hardware alone from the other devices, and likewise targets."""
+    items[:] = [each for each in items if not _backend(each) or _is_wanted(each, config)]
+    for item in filter(_backend, items):
+        # The cases of a suite share a module, which one worker should compile.
+        case, backend = item.callspec.params.get("case"), _backend(item)
+        suite = case.suite.cases[0].function.name if isinstance(case, Case) else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(f"{suite}-{backend.target}-{backend.device}"))
 
-    def is_wanted(item):
-        backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
-        only = item.get_closest_marker("targets")
-        if only and backend.target not in only.args:
-            return False
-        is_slow = isinstance(backend, Backend) and backend.device in ("cpu", "sim")
-        return not (is_slow and item.get_closest_marker("hardware"))
 
-    items[:] = filter(is_wanted, items)
+def _backend(item):
+    backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
+    return backend if isinstance(backend, Backend) else None
+
+
+def _is_wanted(item, config):
+    backend, only = _backend(item), item.get_closest_marker("targets")
+    if backend.device in ("cpu", "sim") and item.get_closest_marker("hardware"):
+        return False
+    if only:
+        return backend.target in only.args
+    if backend.device != "sim" or config.getoption("--target") or config.getoption("--device"):
+        return True
+    is_front_end = item.get_closest_marker("front_end")
+    return backend.target in (_SIMULATED[:1] if is_front_end else _SIMULATED)
 
 
 def _backends(config):
@@ -50,5 +65,5 @@ def _backends(config):
             skip = pytest.mark.skipif(absent, reason=f"this machine has no {target.name} GPU")
             backend = Backend(target.name, device, prepare=bool(prepared))
             yield pytest.param(backend, id=target.name, marks=skip)
-        if "sim" in kinds and importlib.util.find_spec("fp8_iree.sim"):
+        if "sim" in kinds:
             yield pytest.param(Backend(target.name, "sim"), id=f"{target.name}-sim")

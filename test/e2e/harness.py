@@ -123,6 +123,8 @@ class Suite:
     options: dict = field(default_factory=dict)
     #: Too large for the CPU and for the simulator.
     hardware_only: bool = False
+    #: About what is matched and fused, more than about any one target's kernel.
+    front_end: bool = False
     cases: list = field(default_factory=list)
 
     def case(self, name=None, **expectations):
@@ -134,6 +136,12 @@ class Suite:
 
         return add
 
+    @property
+    def marks(self):
+        return [pytest.mark.hardware] * self.hardware_only + [
+            pytest.mark.front_end
+        ] * self.front_end
+
     @cached_property
     def text(self):
         return module_text([each.function for each in self.cases])
@@ -142,9 +150,7 @@ class Suite:
 def cases_of(*suites):
     """Parametrises a test's `case` argument."""
     cases = [
-        pytest.param(
-            case, id=case.function.name, marks=[pytest.mark.hardware] * suite.hardware_only
-        )
+        pytest.param(case, id=case.function.name, marks=suite.marks)
         for suite in suites
         for case in suite.cases
     ]

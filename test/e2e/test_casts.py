@@ -66,6 +66,7 @@ def overflow_is_intended():
         yield
 
 
+@pytest.mark.front_end
 def test_every_code_extends(backend):
     compiled = backend.compile(OUTSIDE)
     inputs = [CODES.view(NUMPY_TYPES[each]) for each in FORMATS]
@@ -75,6 +76,7 @@ def test_every_code_extends(backend):
         assert_same_bits(*pair)
 
 
+@pytest.mark.front_end
 def test_truncation_rounds_once_and_does_not_saturate(backend):
     compiled = backend.compile(OUTSIDE)
     inputs = [hard_values(each).astype(NUMPY_TYPES[wide]) for each in FORMATS for wide in WIDE]

@@ -5,7 +5,7 @@ from programs import E4M3, product
 
 M, N, K = 8, 16, 64
 
-suite = Suite()
+suite = Suite(front_end=True)
 
 
 def operands(f):

@@ -37,7 +37,7 @@ def one_element_of_bitcast_bytes(f):
     return f.matmul(f.bitcast_bytes(E4M3, 1, 1), f.bitcast_bytes(E4M3, 1, 1))
 
 
-empty = Suite()
+empty = Suite(front_end=True)
 add_cases(empty, layer, (8, 16, 0), (0, 16, 32), raised=0)
 
 dynamic = Suite()
@@ -46,7 +46,7 @@ dynamic.case(
     "all_dynamic", sizes=[dict(zip("MNK", each, strict=True)) for each in [*EVERYTHING, (4, 8, 0)]]
 )(layer("M", "N", "K"))
 
-batched = Suite()
+batched = Suite(front_end=True)
 
 
 @batched.case(sizes=[{"B": 1, "S": 1}, {"B": 3, "S": 7}], fused=["arith.mulf"])
@@ -76,6 +76,7 @@ def test_sizes(case, backend):
     case.run(backend)
 
 
+@pytest.mark.front_end
 def test_sizes_that_disagree_are_refused(backend):
     compiled = backend.compile(dynamic.text)
     a, b, *rest = dynamic.cases[0].function.inputs(
