@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from fp8_iree.sim.clocks import Clocks
+from fp8_iree.sim.clocks import Clocks, Queue
 from fp8_iree.sim.errors import Fault
 from fp8_iree.sim.types import Array
 
@@ -65,7 +65,9 @@ class WaveBarriers:
         self._members: dict[Barrier, slice] = {}
         self._awaited: dict[int, tuple[Barrier, int]] = {}
 
-    def arrive(self, name: Hashable, expected: int, waves: list[int]) -> Barrier:
+    def arrive(
+        self, name: Hashable, expected: int, waves: list[int], is_relaxed: bool = False
+    ) -> Barrier:
         if name not in self._barriers:
             self._barriers[name] = Barrier.new(self._clocks, expected)
         barrier = self._barriers[name]
@@ -73,13 +75,18 @@ class WaveBarriers:
             raise Fault("waves disagree on how many threads a barrier is for")
         barrier.expected = expected
         self._awaited.update(dict.fromkeys(waves, (barrier, barrier.phase)))
-        barrier.arrive(len(waves), self._clocks.release(waves))
+        if is_relaxed:
+            knowledge = self._clocks.release_only(Queue.MBARRIER_INITS, waves, uncommitted=False)
+        else:
+            knowledge = self._clocks.release(waves)
+        barrier.arrive(len(waves), knowledge)
         return barrier
 
-    def arrive_in_teams(self, size: int, waves: Array) -> None:
+    def arrive_in_teams(self, size: int, waves: Array, is_relaxed: bool = False) -> None:
         """At the barrier of each wave's workgroup or cluster. It awaits no wave that has ended."""
         for team, arriving in grouped((waves // size).tolist(), waves).items():
-            self._members[self.arrive(team, size, arriving)] = slice(team * size, (team + 1) * size)
+            barrier = self.arrive(team, size, arriving, is_relaxed)
+            self._members[barrier] = slice(team * size, (team + 1) * size)
 
     def try_to_pass(self, waves: Array) -> list[int]:
         """Those of the waves that may go on."""

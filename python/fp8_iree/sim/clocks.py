@@ -29,6 +29,8 @@ class Queue(IntEnum):
     COPIES = 1
     WGMMA = 2
     TMA_STORES = 3
+    #: They finish at once, but a fence can publish them apart from all else that the lanes did.
+    MBARRIER_INITS = 4
 
 
 _UNFINISHED = {
@@ -68,6 +70,13 @@ class Clocks:
         """All that these waves know between them, for others to `acquire`."""
         knowledge: Array = self.known[waves].max(axis=0)
         self._tick(waves)
+        return knowledge
+
+    def release_only(self, queue: Queue, waves: list[int], uncommitted: bool) -> Array:
+        """Knowledge of these waves' committed work in one queue, or of all of it, and no more."""
+        knowledge: Array = np.full_like(self.known[0], -1)
+        times = self.now[queue, waves] if uncommitted else self._groups[queue, waves, 0]
+        knowledge[self.agent[queue, waves]] = times
         return knowledge
 
     def acquire(self, waves: list[int], knowledge: Array) -> None:
@@ -123,7 +132,7 @@ class Clocks:
         if agent == NOBODY:
             return "which is unwritten"
         if agent >= self._wave_agents:
-            return "without waiting for the async copy (TMA) that fills it"
+            return "without waiting for the async copy that fills it, at its mbarrier"
         queue, number = divmod(int(agent) - 1, self._cluster_waves)
         owner = wave - wave % self._cluster_waves + number
         who = self._batch.describe(owner)

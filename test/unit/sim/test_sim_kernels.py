@@ -5,6 +5,7 @@ from planting import Matmul, changing_operand, dropping, find, setting, swapping
 
 from compiler_plugin.ir import ops
 from fp8_iree.sim.errors import SimulationError
+from fp8_iree.sim.instructions import wgmma
 
 # IREE's kernels owe nothing to our tables, so they calibrate the simulator's instructions.
 STOCK_AMD = Matmul("gfx942", (128, 128, 256))
@@ -141,7 +142,7 @@ FAULTS = {
     ),
     "store_wait": (TMA, dropping("nvvm.cp.async.bulk.wait_group"), "TMA store .*un-waited"),
     "proxy_fence": (COPY, dropping("nvvm.fence.proxy"), "no proxy fence"),
-    "cluster_wait": (SPLIT_K, dropping("nvvm.cluster.wait", slice(1, None)), "race|unwritten"),
+    "cluster_wait": (SPLIT_K, dropping("nvvm.cluster.wait"), "race|not initialised"),
     "release": (STREAM_K, relax_releases, "no release and acquire"),
 }
 
@@ -153,16 +154,7 @@ def test_a_planted_fault_is_named(name):
         matmul.run(plant)
 
 
-def test_a_stage_may_not_be_refilled_under_a_running_wgmma():
-    def release_before_the_wait(module):
-        """Unpin the sums from the wait, and move the wait past the release of the stage."""
-        for op in find(module, "llvm.inline_asm"):
-            if not op.attributes["asm_string"].value:
-                ops.replace(op, [op.operands[0]])
-        (wait,) = find(module, "nvvm.wgmma.wait")
-        (release,) = [op for op in find(module, "nvvm.mbarrier.arrive") if len(op.operands) == 1]
-        (following,) = ops.children(release.block)[-1].successors
-        wait.move_before(ops.children(following)[0])
-
+def test_a_stage_may_not_be_refilled_under_a_running_wgmma(monkeypatch):
+    monkeypatch.setattr(wgmma, "guard_results", lambda code: None)  # it would object first
     with pytest.raises(SimulationError, match=r"writes shared memory .* a wgmma of .* un-waited"):
-        TMA.run(release_before_the_wait)
+        TMA.run(dropping("nvvm.wgmma.wait"))

@@ -102,6 +102,15 @@ def test_a_barrier_that_too_few_reach_is_a_deadlock():
         run("nvvm.barrier id = %c1 number_of_threads = %c160", "sm_89")
 
 
+def test_a_relaxed_arrival_orders_no_data():
+    def run_with(arrival):
+        return run(exchange(first=f"{arrival}\nnvvm.cluster.wait"), "sm_90a")[0]
+
+    np.testing.assert_array_equal(run_with("nvvm.cluster.arrive"), np.roll(WORDS, 64))
+    with pytest.raises(SimulationError, match="race"):
+        run_with("nvvm.cluster.arrive.relaxed")
+
+
 def test_spinning_on_a_flag_that_nobody_sets_is_a_deadlock():
     body = """llvm.br ^spin
       ^spin:

@@ -6,7 +6,7 @@ from typing import Any
 
 from fp8_iree.sim.decoder import Decoder, Op, Symbol, decodes
 from fp8_iree.sim.errors import Fault
-from fp8_iree.sim.instructions import tma, wgmma
+from fp8_iree.sim.instructions import mbarriers, tma, wgmma
 
 
 def _pin(decoder: Decoder, op: Op, _: object) -> Symbol | None:
@@ -23,6 +23,10 @@ _PIECES: dict[str, Callable[[Decoder, Op, re.Match[str]], Any]] = {
         "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned "
         "[$0], [$1], 128;"
     ): tma.publish_map,
+    re.escape(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
+        "[$0], {$1, $2, $3, $4}, [$5];"
+    ): mbarriers.store_async,
 }
 
 

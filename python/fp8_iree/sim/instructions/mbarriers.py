@@ -7,8 +7,9 @@ import numpy as np
 
 from fp8_iree.sim.barriers import Barrier, WaveBarriers, grouped
 from fp8_iree.sim.clocks import Queue
-from fp8_iree.sim.decoder import Decoder, Op, Symbol, decodes
+from fp8_iree.sim.decoder import Decoder, Op, Symbol, decodes, elements
 from fp8_iree.sim.errors import Fault
+from fp8_iree.sim.instructions.memory import addresses_of
 from fp8_iree.sim.instructions.structure import ignore
 from fp8_iree.sim.machine import Machine
 from fp8_iree.sim.shared_memory import OFFSET_MASK, RANK_SHIFT
@@ -16,7 +17,7 @@ from fp8_iree.sim.types import Array
 
 _BYTES = 8
 
-decodes("nvvm.fence.mbarrier.init", "nvvm.setmaxregister")(ignore)
+decodes("nvvm.setmaxregister")(ignore)
 
 
 class MBarriers:
@@ -35,9 +36,12 @@ class MBarriers:
 
     def initialise(self, waves: Array, addresses: Array, counts: Array) -> None:
         machine, clocks = self._machine, self._machine.clocks
+        queue = Queue.MBARRIER_INITS
+        clocks.issue(queue, waves)
+        clocks.wait_for_all_but(queue, waves, 0)
         for place, wave, count in zip(self._places(waves, addresses), waves, counts, strict=True):
             agent = clocks.new_barrier_agent(wave // machine.batch.workgroup_waves)
-            stamp = clocks.agent[Queue.LANES, wave], clocks.now[Queue.LANES, wave]
+            stamp = clocks.agent[queue, wave], clocks.now[queue, wave]
             self._barriers[place] = (Barrier.new(clocks, int(count), agent), *stamp)
 
     def find(self, waves: Array, addresses: Array) -> dict[Barrier, list[int]]:
@@ -52,6 +56,14 @@ class MBarriers:
                 raise Fault(f"{who} uses an mbarrier in a race with its initialisation")
             found[barrier] = users
         return found
+
+    def deliver(self, wave: int, barrier_address: int, addresses: Array, data: Array) -> None:
+        """A write to shared memory that is complete only for those who wait at the barrier."""
+        waves = np.full(len(addresses), wave)
+        (barrier,) = self.find(waves[:1], np.array([barrier_address]))
+        assert barrier.agent is not None
+        self._machine.shared.write_as(barrier.agent, barrier.phase + 1, waves, addresses, data)
+        barrier.expect_bytes(-data.nbytes)
 
 
 def _named(machine: Machine, pointers: Array) -> Any:
@@ -68,6 +80,11 @@ def _initialise(decoder: Decoder, op: Op) -> None:
         machine.unit(MBarriers).initialise(lanes.wave, addresses, counts)
 
     decoder.act(initialise, *op.operands)
+
+
+@decodes("nvvm.fence.mbarrier.init")
+def _fence_initialisation(decoder: Decoder, op: Op) -> None:
+    decoder.act(lambda machine: machine.clocks.commit(Queue.MBARRIER_INITS, machine.lanes.waves))
 
 
 @decodes("nvvm.mbarrier.arrive", "nvvm.mbarrier.arrive.expect_tx")
@@ -94,10 +111,8 @@ def _arrive_after_copies(decoder: Decoder, op: Op) -> None:
     count = int(op.has("noinc"))
 
     def arrive(machine: Machine, pointers: Array) -> None:
-        clocks = machine.clocks
         for barrier, waves in _named(machine, pointers):
-            knowledge = np.full_like(barrier.gathered, -1)
-            knowledge[clocks.agent[Queue.COPIES, waves]] = clocks.now[Queue.COPIES, waves]
+            knowledge = machine.clocks.release_only(Queue.COPIES, waves, uncommitted=True)
             barrier.arrive(count * len(waves), knowledge)
 
     decoder.act(arrive, *op.operands)
@@ -123,16 +138,33 @@ def _wait(decoder: Decoder, op: Op) -> Symbol:
     return decoder.constant(True)
 
 
+def store_async(decoder: Decoder, op: Op, _: object) -> None:
+    """`st.async`: each thread stores a vector in a workgroup, and counts it on a barrier there."""
+    pointers, *values, barriers = op.operands
+
+    def store(machine: Machine, pointers: Array, vectors: Array, barriers: Array) -> None:
+        lanes = machine.lanes
+        addresses, vectors = addresses_of(lanes, pointers, 16).astype(np.int64), lanes.pick(vectors)
+        for (wave, barrier), rows in grouped(
+            lanes.scalars(barriers), np.arange(lanes.count)
+        ).items():
+            machine.unit(MBarriers).deliver(wave, barrier, addresses[rows], vectors[rows])
+
+    decoder.act(store, pointers, tuple(elements(each, 1)[0] for each in values), barriers)
+
+
 def _cluster_barriers(machine: Machine) -> WaveBarriers:
     return WaveBarriers(machine.clocks, machine.exited)
 
 
-@decodes("nvvm.cluster.arrive")
+@decodes("nvvm.cluster.arrive", "nvvm.cluster.arrive.relaxed")
 def _arrive_at_cluster(decoder: Decoder, op: Op) -> None:
+    is_relaxed = op.name.endswith("relaxed")
+
     def arrive(machine: Machine) -> None:
         machine.lanes.require_whole_waves()
         barriers = machine.unit(_cluster_barriers)
-        barriers.arrive_in_teams(machine.batch.cluster_waves, machine.lanes.waves)
+        barriers.arrive_in_teams(machine.batch.cluster_waves, machine.lanes.waves, is_relaxed)
 
     decoder.act(arrive)
 

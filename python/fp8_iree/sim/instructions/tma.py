@@ -155,15 +155,7 @@ def _load(decoder: Decoder, op: Op) -> None:
                 ranks = [rank for rank in range(16) if masks[0] >> rank & 1]
                 targets = [(in_workgroup(box.chunks, r), in_workgroup(done, r)) for r in ranks]
             for chunks, address in targets:
-                (counter,) = machine.unit(MBarriers).find(waves[:1], np.array([address]))
-                machine.shared.write_as(
-                    counter.agent or 0,
-                    counter.phase + 1,
-                    waves[: len(chunks)],
-                    chunks,
-                    data.reshape(-1, CHUNK),
-                )
-                counter.expect_bytes(-data.size)
+                machine.unit(MBarriers).deliver(wave, address, chunks, data.reshape(-1, CHUNK))
 
     decoder.act(load, destination, descriptor, *coordinates, barrier, *multicast)
 
