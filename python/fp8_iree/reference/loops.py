@@ -44,6 +44,12 @@ def affine(expr: list[Any], inputs: Sequence[Array]) -> Array:
     )
 
 
+def _permutation(map: AffineMap) -> list[int] | None:
+    """The loop of each dimension, if that is all there is to a map. Then a view serves for it."""
+    loops = [expr[1] for expr in map if expr[0] == "input"]
+    return loops if len(set(loops)) == len(map) else None
+
+
 @dataclass
 class _Nest:
     """One evaluation of a body, at all of `counters` at once. Values are computed on demand."""
@@ -59,10 +65,20 @@ class _Nest:
         self.sizes = [each.size for each in self.counters]
 
     def gather(self, tensor: Estimate, map: AffineMap) -> Estimate:
-        return tensor.map(lambda array: array[tuple(affine(e, self.counters) for e in map)])
+        loops = _permutation(map)
+        if loops is None or tensor.shape != tuple(self.sizes[loop] for loop in loops):
+            return tensor.map(lambda array: array[tuple(affine(e, self.counters) for e in map)])
+        unread = [loop for loop in range(len(self.sizes)) if loop not in loops]
+        return tensor.map(lambda a: np.expand_dims(a.transpose(np.argsort(loops)), unread))
 
     def scatter(self, elements: Estimate, map: AffineMap, shape: Sequence[int]) -> Estimate:
+        loops = _permutation(map)
+
         def store(array: Array) -> Array:
+            if loops is not None:
+                order = [*(loop for loop in range(len(self.sizes)) if loop not in loops), *loops]
+                moved = array.transpose(order) if array.ndim else array
+                return np.broadcast_to(moved.reshape(moved.shape[len(order) - len(loops) :]), shape)
             tensor = np.zeros(shape, array.dtype)
             index = tuple(affine(each, self.counters) for each in map)
             tensor[index] = array if index else array.reshape(())
