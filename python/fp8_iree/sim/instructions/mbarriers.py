@@ -118,24 +118,36 @@ def _arrive_after_copies(decoder: Decoder, op: Op) -> None:
     decoder.act(arrive, *op.operands)
 
 
+def _past_the_phase(machine: Machine, pointers: Array, parities: Array) -> list[int]:
+    """The waves whose barrier has ended a phase of this parity, and who now know what it does."""
+    lanes = machine.lanes
+    addresses = lanes.uniform(pointers, "the mbarrier")[:, 0]
+    parity = dict(zip(lanes.waves.tolist(), lanes.first(parities)[:, 0].tolist(), strict=True))
+    passing = []
+    for barrier, waves in machine.unit(MBarriers).find(lanes.waves, addresses).items():
+        if over := [wave for wave in waves if parity[wave] != barrier.phase % 2]:
+            machine.clocks.acquire(over, barrier.published)
+            passing += over
+    return passing
+
+
 @decodes("nvvm.mbarrier.try_wait", "nvvm.mbarrier.try_wait.parity")
 def _wait(decoder: Decoder, op: Op) -> Symbol:
     """The hardware may block here for as long as it likes. This blocks until the answer is yes."""
     op.require(op.operand_type(1).dtype == np.uint32, "waiting by anything but parity")
-
-    def may_pass(machine: Machine, pointers: Array, parities: Array) -> list[int]:
-        lanes = machine.lanes
-        addresses = lanes.uniform(pointers, "the mbarrier")[:, 0]
-        parity = dict(zip(lanes.waves.tolist(), lanes.first(parities)[:, 0].tolist(), strict=True))
-        passing = []
-        for barrier, waves in machine.unit(MBarriers).find(lanes.waves, addresses).items():
-            if over := [wave for wave in waves if parity[wave] != barrier.phase % 2]:
-                machine.clocks.acquire(over, barrier.published)
-                passing += over
-        return passing
-
-    decoder.wait(may_pass, *op.operands[:2])
+    decoder.wait(_past_the_phase, *op.operands[:2])
     return decoder.constant(True)
+
+
+@decodes("nvvm.mbarrier.test.wait")
+def _test(decoder: Decoder, op: Op) -> Symbol:
+    op.require(op.operand_type(1).dtype == np.uint32, "testing by anything but parity")
+
+    def test(machine: Machine, pointers: Array, parities: Array) -> Array:
+        passing = _past_the_phase(machine, pointers, parities)
+        return machine.lanes.spread(np.isin(machine.lanes.wave, passing)[:, None])
+
+    return decoder.act(test, *op.operands)
 
 
 def store_async(decoder: Decoder, op: Op, _: object) -> None:

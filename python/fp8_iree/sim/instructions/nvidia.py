@@ -17,10 +17,12 @@ WARP = 32
 decodes("nvvm.bar.warp.sync", "nvvm.prefetch")(ignore)
 
 
-@decodes("nvvm.barrier")
+@decodes("nvvm.barrier", "nvvm.barrier.arrive")
 def _barrier(decoder: Decoder, op: Op) -> None:
-    name, count = (group[0] if group else decoder.constant(0) for group in op.groups())
-    is_counted = bool(op.groups()[1])
+    waits = op.name == "nvvm.barrier"
+    groups = op.groups() if waits else [op.operands[:-1], op.operands[-1:]]
+    name, count = (group[0] if group else decoder.constant(0) for group in groups)
+    is_counted = bool(groups[1])
 
     def arrive(machine: Machine, name: Array, count: Array) -> None:
         lanes, size = machine.lanes, machine.batch.workgroup_waves
@@ -34,7 +36,8 @@ def _barrier(decoder: Decoder, op: Op) -> None:
             machine.barriers.arrive((workgroup, number), threads // WARP, waves)
 
     decoder.act(arrive, name, count)
-    decoder.wait(lambda machine: machine.barriers.try_to_pass(machine.lanes.waves))
+    if waits:
+        decoder.wait(lambda machine: machine.barriers.try_to_pass(machine.lanes.waves))
 
 
 @decodes("nvvm.cp.async.shared.global")
