@@ -40,8 +40,14 @@ def sync_threads(barrier: Int, threads: int) -> None:
     nvvm.BarrierOp(barrierId=as_val(barrier).raw, numberOfThreads=as_val(threads).raw)
 
 
+def arrive_threads(barrier: Int, threads: int) -> None:
+    """Count towards a named barrier, without waiting for it."""
+    nvvm.BarrierArriveOp(as_val(threads).raw, barrierId=as_val(barrier).raw)
+
+
 def arrive_cluster() -> None:
-    nvvm.ClusterArriveOp()
+    """Orders no ordinary memory accesses, which would cost a fence of about a microsecond."""
+    nvvm.ClusterArriveRelaxedOp()
 
 
 def wait_cluster() -> None:
@@ -101,10 +107,6 @@ def store_release(flag: Pointer, value: Val) -> None:
     llvm.store(value.raw, flag.raw, alignment=4, ordering=order, syncscope="device")
 
 
-def prefetch_to_l2(pointer: Pointer) -> None:
-    nvvm.PrefetchOp(pointer.raw, cacheLevel=nvvm.PrefetchCacheLevel.L2)
-
-
 def load_matrices(row: Pointer, count: int) -> list[Val]:
     """`ldmatrix`: the inverse of `store_matrices`, for two or four registers."""
     shape = ir.Attribute.parse("#nvvm.ld_st_matrix_shape<m = 8, n = 8>")
@@ -138,14 +140,27 @@ class Barrier:
             self.at.raw, as_val(size).raw, results=[ops.type_named("i64")]
         )
 
+    def send(self, value: Val, to: Pointer) -> None:
+        """Store four floats in another workgroup, whose barrier this is, and count them on it."""
+        inline_ptx(
+            "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+            " [$0], {$1, $2, $3, $4}, [$5];",
+            "r,f,f,f,f,r",
+            to.integer("i32"),
+            *value.elements(),
+            self.at.integer("i32"),
+        )
+
     def arrive_after_copies(self) -> None:
         """Arrive once this thread's earlier `copy_async`s have landed."""
         nvvm.CpAsyncMBarrierArriveOp(self.at.raw, noinc=True)
 
+    def _poll(self, op: str, parity: Val) -> Val:
+        return apply(op, self.at.address, parity, type=ops.type_named("i1"))
+
+    def has_ended(self, parity: Val) -> Val:
+        """Whether a phase of this parity has ended. A new barrier has just ended an odd one."""
+        return self._poll("nvvm.mbarrier.test.wait", parity)
+
     def wait(self, parity: Val) -> None:
-        """Wait for the end of a phase of this parity. A new barrier has just ended an odd one."""
-        spin_until(
-            lambda: apply(
-                "nvvm.mbarrier.try_wait", self.at.address, parity, type=ops.type_named("i1")
-            )
-        )
+        spin_until(lambda: self._poll("nvvm.mbarrier.try_wait", parity))

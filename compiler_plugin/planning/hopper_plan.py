@@ -17,8 +17,6 @@ ROW_BYTES = 128
 SWIZZLE_ALIGNMENT = 1024
 TENSOR_MAP_BYTES = 128
 BARRIER_BYTES = 8
-#: Block scales are fetched for this many intervals of K at once, to use whole memory sectors.
-SCALE_BATCH = 4
 #: How many tiles the dynamic scheduler hands out ahead of the one being multiplied.
 TICKETS = 2
 
@@ -82,17 +80,50 @@ class HopperPlan:
         return min(255, (at_launch - self.producer_registers) // self.consumers // 8 * 8)
 
     @property
+    def slabs(self) -> int:
+        """How many instructions high a warpgroup's rows are."""
+        return self.group_rows // self.instruction.m
+
+    @property
+    def overlaps_intervals(self) -> bool:
+        """Whether a stage's intervals are in flight together, each in registers of its own."""
+        return self.slabs == 1 and (self.intervals + 1) * self.config.tile_n // 2 <= 192
+
+    @property
     def accumulator_registers(self) -> int:
-        rows = self.group_rows + (self.instruction.m if self.promotes else 0)
-        return rows * self.config.tile_n // WARPGROUP
+        partials = (self.intervals if self.overlaps_intervals else 1) if self.promotes else 0
+        return (self.slabs + partials) * self.config.tile_n // 2
+
+    @property
+    def panel_k(self) -> int:
+        """A stage is a few panels: tiles of both operands that are `ROW_BYTES` deep."""
+        return ROW_BYTES // self.problem.lhs.element_bytes
+
+    @property
+    def panels(self) -> int:
+        return self.config.tile_k // self.panel_k
+
+    @property
+    def panel_bytes(self) -> int:
+        return (self.config.tile_m + self.config.tile_n) * ROW_BYTES
 
     @property
     def stage_bytes(self) -> int:
-        return (self.config.tile_m + self.config.tile_n) * ROW_BYTES
+        return self.panels * self.panel_bytes
 
     @cached_property
     def scale_interval(self) -> int:
-        return self.problem.scale_interval(self.config.tile_k)
+        return self.problem.scale_interval(self.panel_k)
+
+    @property
+    def intervals(self) -> int:
+        """How often a stage's sums are promoted."""
+        return self.config.tile_k // self.scale_interval
+
+    @property
+    def scale_batch(self) -> int:
+        """Block scales are fetched for this many intervals at once, to use whole memory sectors."""
+        return max(4, self.intervals)
 
     @cached_property
     def scale_runs(self) -> dict[str, ScaleRun]:
@@ -119,8 +150,7 @@ class HopperPlan:
     @property
     def scale_slots(self) -> int:
         """Enough for every stage, and for the part of a batch that runs ahead of its stage."""
-        intervals = self.config.tile_k // self.scale_interval
-        needed = (self.config.stages - 1) * intervals + max(intervals, SCALE_BATCH)
+        needed = (self.config.stages - 1) * self.intervals + self.scale_batch
         return 1 << (needed - 1).bit_length()
 
     def vector_length(self, spec: TensorSpec) -> int:
@@ -137,9 +167,14 @@ class HopperPlan:
 
     @cached_property
     def store_columns(self) -> int:
-        """The width of the pieces in which a warp hands its rows to TMA."""
+        """The width of the pieces in which a warp hands its rows to TMA: a power of two."""
         widest = max(each.element_bytes for each in self.problem.results)
-        return math.gcd(self.config.tile_n, ROW_BYTES // widest)
+        return min(ROW_BYTES // widest, 1 << self.config.tile_n.bit_length() - 1)
+
+    @property
+    def store_pieces(self) -> int:
+        """For each warp. Where the width does not divide the tile's, the last two overlap."""
+        return self.slabs * -(-self.config.tile_n // self.store_columns)
 
     def store_piece_bytes(self, result: TensorSpec) -> int:
         """A power of two, so a multiple of the span over which its swizzle repeats."""
@@ -161,6 +196,8 @@ class HopperPlan:
             "scales": self.scale_slots * self.scale_slot_floats * 4,
             "stage_barriers": 2 * config.stages * BARRIER_BYTES,
             "turn_barriers": 2 * BARRIER_BYTES,
+            "sums_barrier": BARRIER_BYTES,
+            "maps_barrier": BARRIER_BYTES,
             "ticket_barriers": 2 * TICKETS * BARRIER_BYTES,
             "tickets": TICKETS * 4,
         }
@@ -172,8 +209,9 @@ class HopperPlan:
             return 0
         taken = self.config.stages * self.stage_bytes + sum(self._fixed_regions.values())
         spare = self.target.shared_bytes - SWIZZLE_ALIGNMENT - taken
-        pieces = self.group_rows // self.instruction.m * self.config.tile_n // self.store_columns
-        return max(1, min(pieces, spare // (self.consumers * 4 * self.store_buffer_bytes)))
+        return max(
+            1, min(self.store_pieces, spare // (self.consumers * 4 * self.store_buffer_bytes))
+        )
 
     @cached_property
     def shared_regions(self) -> dict[str, int]:

@@ -15,7 +15,7 @@ from compiler_plugin.kernels.epilogue import Epilogue
 from compiler_plugin.kernels.fragments import Fragment, first_element
 from compiler_plugin.kernels.hopper import reductions, schedulers, tensor_maps
 from compiler_plugin.kernels.hopper.inputs import EarlyInputs
-from compiler_plugin.kernels.hopper.loaders import CopyLoader, TmaLoader
+from compiler_plugin.kernels.hopper.loaders import CopyLoader, Loader, TmaLoader
 from compiler_plugin.kernels.hopper.main_loop import MainLoop
 from compiler_plugin.kernels.hopper.ring import Ring, Turns
 from compiler_plugin.kernels.hopper.schedulers import (
@@ -24,6 +24,7 @@ from compiler_plugin.kernels.hopper.schedulers import (
     StreamKScheduler,
     Work,
 )
+from compiler_plugin.kernels.hopper.start import Start
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
 from compiler_plugin.kernels.hopper.writer import TmaWriter, result_boxes
 from compiler_plugin.kernels.kernel import Kernel
@@ -58,7 +59,8 @@ class _Parts:
     def __init__(self, group: Workgroup) -> None:
         plan, config = group.plan, group.config
         self.group = group
-        self.loader = (TmaLoader if config.loader == "tma" else CopyLoader)(group)
+        self.start = Start(group)
+        self.loader: Loader = (TmaLoader if config.loader == "tma" else CopyLoader)(group)
         self.turns = Turns(group.region("turn_barriers")) if plan.takes_turns else None
         self.ring = Ring(
             group.region("stage_barriers"),
@@ -70,38 +72,30 @@ class _Parts:
         self.scheduler: StaticScheduler
         if config.scheduler == "dynamic":
             self.scheduler = DynamicScheduler(group, self.loader.warps + 4 * plan.consumers)
+        elif config.scheduler == "streamk":
+            self.scheduler = StreamKScheduler(group)
         else:
-            self.scheduler = (
-                StreamKScheduler if config.scheduler == "streamk" else StaticScheduler
-            )(group)
+            self.scheduler = StaticScheduler(group)
+        loads = self.loader.boxes()
+        maps = tensor_maps.allocate_maps(group, loads + result_boxes(group))
+        self.load_maps, store_maps = maps[: len(loads)], maps[len(loads) :]
+        self.writer = TmaWriter(group, store_maps) if store_maps else None
 
     def run(self) -> None:
-        group = self.group
-        loads = self.loader.boxes()
-        maps = tensor_maps.build_maps(group, loads + result_boxes(group))
-        self.load_maps, self.store_maps = maps[: len(loads)], maps[len(loads) :]
-        self._start()
-        branch(group.warp < 4, self._produce, self._consume)
+        branch(self.group.warp < 4, self._produce, self._consume)
         if self.ring.sharers > 1:
             # Its neighbours may still signal this workgroup's barriers.
             nvidia.arrive_cluster()
             nvidia.wait_cluster()
 
-    def _start(self) -> None:
-        group = self.group
-        with when(group.warp >= 4):
-            self.loader.warm_up(self.scheduler)
-        with when(group.warp.equals(3)):
-            self.ring.initialise(group.lane)
-            self.scheduler.initialise()
-            if self.turns:
-                self.turns.initialise(group.lane)
-            nvvm.fence_mbarrier_init()
-        if group.config.cluster > 1:
-            nvidia.arrive_cluster()
-            nvidia.wait_cluster()
-        else:
-            nvidia.sync_threads(0, group.plan.threads)
+    def _initialise_barriers(self) -> None:
+        for part in (self.ring, self.scheduler, self.turns, self.writer):
+            if part:
+                part.initialise()
+        self.loader.initialise(self.scheduler, self.ring)
+        if self.group.config.split_k > 1:
+            reductions.expect_partial_sums(self.group)
+        nvvm.fence_mbarrier_init()
 
     def _claim_registers(self, count: int, action: nvvm.SetMaxRegisterAction) -> None:
         """With one consumer, every thread can have all 255 from the start."""
@@ -109,30 +103,31 @@ class _Parts:
             nvvm.setmaxregister(count, action)
 
     def _produce(self) -> None:
-        self._claim_registers(
-            self.group.plan.producer_registers, nvvm.SetMaxRegisterAction.decrease
-        )
+        registers = self.group.plan.producer_registers
+        self._claim_registers(registers, nvvm.SetMaxRegisterAction.decrease)
+        with self.start.producer(self._initialise_barriers):
+            self.loader.prepare(self.load_maps)
+        if self.writer:
+            self.writer.prepare()
         self.loader.produce(self.scheduler, self.ring, self.load_maps)
         self.scheduler.serve()
-        if self.group.config.split_k > 1:
-            nvidia.arrive_cluster()
-            nvidia.wait_cluster()
 
     def _consume(self) -> None:
         group = self.group
+        with self.start.consumers():
+            self.loader.prime(self.scheduler)
         self._claim_registers(group.plan.consumer_registers, nvvm.SetMaxRegisterAction.increase)
-        writer = TmaWriter(group, self.store_maps) if self.store_maps else None
 
         def visit(work: Work) -> None:
             with when((work.ordinal & 1).equals(group.consumer) if self.turns else None):
-                self._compute(work, writer)
+                self._compute(work)
 
         self.scheduler.for_each(visit)
-        if writer:
-            writer.drain()
+        if self.writer:
+            self.writer.drain()
 
-    def _compute(self, work: Work, writer: TmaWriter | None) -> None:
-        group, turns = self.group, self.turns
+    def _compute(self, work: Work) -> None:
+        group, turns, writer = self.group, self.turns, self.writer
         inputs = EarlyInputs.fetch(group, work)
         if turns:
             turns.wait_for(work.ordinal)

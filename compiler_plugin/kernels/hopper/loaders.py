@@ -1,54 +1,89 @@
 """The producer: fills the stages with tiles of the operands and with their block scales."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from compiler_plugin.dialects.tiles import SharedTile
+from compiler_plugin.formats import CHUNK_BYTES
 from compiler_plugin.ir.control import loop, when
-from compiler_plugin.ir.values import Val
+from compiler_plugin.ir.values import Val, as_val, minimum
 from compiler_plugin.kernels import copying, nvidia
 from compiler_plugin.kernels.hopper.ring import Ring
 from compiler_plugin.kernels.hopper.scales import ScaleRing
 from compiler_plugin.kernels.hopper.schedulers import StaticScheduler, Work
-from compiler_plugin.kernels.hopper.tensor_maps import Box, TensorMap
+from compiler_plugin.kernels.hopper.tensor_maps import Box, TensorMap, build_maps
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
 from compiler_plugin.planning.hopper_plan import ROW_BYTES, WARP, WARPGROUP
 
 #: About what memory can deliver to one SM while its tensor maps are being built.
-_PREFETCH_BYTES = 48 * 1024
-_PREFETCH_STRIDE = 64
+_HEAD_START_BYTES = 96 * 1024
+_SCALE_WARPS = 2
 
 
 @dataclass(frozen=True)
-class CopyLoader:
-    """The whole warpgroup issues `cp.async`. It needs no tensor maps, so it starts sooner."""
-
+class Loader(ABC):
     group: Workgroup
 
     @property
+    @abstractmethod
+    def warps(self) -> int:
+        """How many of the producer's warps follow the scheduler."""
+
+    @property
+    @abstractmethod
     def fillers(self) -> int:
-        return WARPGROUP
+        """The arrivals that fill a stage."""
+
+    @abstractmethod
+    def produce(self, scheduler: StaticScheduler, ring: Ring, maps: list[TensorMap]) -> None:
+        """By the producer."""
+
+    def boxes(self) -> list[Box]:
+        return []
+
+    def initialise(self, scheduler: StaticScheduler, ring: Ring) -> None:
+        """By the thread that initialises the ring, afterwards."""
+        return
+
+    def prepare(self, maps: list[TensorMap]) -> None:
+        """By the producer, before it may use any barrier. `maps` are for `boxes`."""
+        return
+
+    def prime(self, scheduler: StaticScheduler) -> None:
+        """By the consumers, before they may use any barrier."""
+        return
+
+    def _tiles(self, slot: Val, step: Val) -> Iterator[tuple[str, SharedTile, Val]]:
+        """Each tile of a stage, with its operand's axis and the K at which it starts."""
+        for number, panel in enumerate(self.group.stage(slot)):
+            for axis, tile in panel.items():
+                yield axis, tile, step * self.group.config.tile_k + number * self.group.plan.panel_k
+
+    def _copy_stage(self, work: Work, step: Val, slot: Val, thread: Val, threads: int) -> None:
+        for axis, tile, k in self._tiles(slot, step + work.first_step):
+            operand, row = self.group.arguments.data[axis], work.corner[axis]
+            for chunk in copying.chunks(operand, tile, row, k, thread, threads):
+                with when(chunk.present):
+                    nvidia.copy_async(chunk.destination, chunk.source, CHUNK_BYTES, chunk.valid)
+
+
+@dataclass(frozen=True)
+class CopyLoader(Loader):
+    """The whole warpgroup issues `cp.async`, which needs no tensor maps."""
 
     @property
     def warps(self) -> int:
         return WARPGROUP // WARP
 
-    def boxes(self) -> list[Box]:
-        return []
-
-    def warm_up(self, scheduler: StaticScheduler) -> None:
-        """By the consumers, before the workgroup's first barrier."""
+    @property
+    def fillers(self) -> int:
+        return WARPGROUP
 
     def produce(self, scheduler: StaticScheduler, ring: Ring, maps: list[TensorMap]) -> None:
-        group = self.group
-
         def fill(work: Work, step: Val, position: Val) -> None:
-            first_k = (step + work.first_step) * group.config.tile_k
-            for axis, tile in group.stage(ring.slot(position)).items():
-                operand, row = group.arguments.data[axis], work.corner[axis]
-                for chunk in copying.chunks(operand, tile, row, first_k, group.thread, WARPGROUP):
-                    with when(chunk.present):
-                        nvidia.copy_async(chunk.destination, chunk.source, 16, chunk.valid)
-            ScaleRing(group).fetch(work, step, group.thread, WARPGROUP)
+            self._copy_stage(work, step, ring.slot(position), self.group.thread, WARPGROUP)
+            ScaleRing(self.group).fetch(work, step, self.group.thread, WARPGROUP)
             ring.full(position).arrive_after_copies()
 
         _each_stage(scheduler, ring, fill)
@@ -56,76 +91,89 @@ class CopyLoader:
 
 
 @dataclass(frozen=True)
-class TmaLoader(CopyLoader):
-    """One warp issues TMA loads. Another copies block scales, which TMA cannot take as stored."""
+class TmaLoader(Loader):
+    """One warp issues TMA loads. Others copy block scales, which TMA cannot take as stored.
+
+    The consumers copy the first stages for themselves, while the tensor maps are being built.
+    """
+
+    @property
+    def warps(self) -> int:
+        return 1 + _SCALE_WARPS if self.group.arguments.scales else 1
 
     @property
     def fillers(self) -> int:
         return 1 + WARP * (self.warps - 1)
 
-    @property
-    def warps(self) -> int:
-        return 2 if self.group.arguments.scales else 1
-
     def _sharers(self, axis: str) -> int:
         """How many workgroups need this operand's tile. Each loads a part, for all of them."""
         return self.group.config.cluster_n if axis == "m" else self.group.config.cluster_m
 
-    def _rows(self, axis: str) -> int:
-        return self.group.config.tile_m if axis == "m" else self.group.config.tile_n
-
     def boxes(self) -> list[Box]:
+        rows = {"m": self.group.config.tile_m, "n": self.group.config.tile_n}
         return [
-            Box(operand, self._rows(axis) // self._sharers(axis), self.group.config.tile_k)
+            Box(operand, rows[axis] // self._sharers(axis), self.group.plan.panel_k)
             for axis, operand in self.group.arguments.data.items()
         ]
 
-    def warm_up(self, scheduler: StaticScheduler) -> None:
-        """Start the first stages on their way from memory to L2 while the maps are built."""
-        group = self.group
-        work = scheduler.work(scheduler.first_tile, group.id.like(0))
-        steps = min(group.config.stages, max(1, _PREFETCH_BYTES // group.plan.stage_bytes))
-        per_row = steps * ROW_BYTES // _PREFETCH_STRIDE
+    def _primed_stages(self, scheduler: StaticScheduler) -> Val:
+        plan, (work, exists) = self.group.plan, scheduler.first()
+        most = min(plan.config.stages, max(1, _HEAD_START_BYTES // plan.stage_bytes))
+        return exists.select(as_val(minimum(work.steps, most)), 0)
+
+    def initialise(self, scheduler: StaticScheduler, ring: Ring) -> None:
+        with loop(0, self._primed_stages(scheduler)) as step:
+            ring.full(step.index).arrive()
+
+    def prepare(self, maps: list[TensorMap]) -> None:
+        with when(self.group.warp.equals(0)):
+            build_maps(maps, self.group.lane)
+
+    def prime(self, scheduler: StaticScheduler) -> None:
+        group, (work, _) = self.group, scheduler.first()
         threads = group.plan.consumers * WARPGROUP
-        for axis, operand in group.arguments.data.items():
-            with loop(group.thread - WARPGROUP, self._rows(axis) * per_row, threads) as piece:
-                row = work.corner[axis] + piece.index // per_row
-                k = piece.index % per_row * (_PREFETCH_STRIDE // operand.spec.element_bytes)
-                k += work.first_step * group.config.tile_k
-                with when((row < operand.sizes[axis]) & (k < operand.sizes["k"])):
-                    nvidia.prefetch_to_l2(operand.at({axis: row, "k": k}))
+        with loop(0, self._primed_stages(scheduler)) as step:
+            self._copy_stage(work, step.index, step.index, group.thread - WARPGROUP, threads)
+        nvidia.wait_for_all_copies()
+        nvidia.fence_shared_for_async()
 
     def produce(self, scheduler: StaticScheduler, ring: Ring, maps: list[TensorMap]) -> None:
-        group = self.group
+        group, primed = self.group, self._primed_stages(scheduler)
 
         def load_operands(work: Work, step: Val, position: Val) -> None:
-            first_k = (step + work.first_step) * group.config.tile_k
-            tiles, full = group.stage(ring.slot(position)), ring.full(position)
+            full = ring.full(position)
             with when(nvidia.elect_one()):
                 full.arrive_expecting(group.plan.stage_bytes)
-                for (axis, tile), map in zip(tiles.items(), maps, strict=True):
+                for axis, tile, k in self._tiles(ring.slot(position), step + work.first_step):
                     sharers = self._sharers(axis)
                     part = group.rank * (tile.rows // sharers) if sharers > 1 else 0
-                    destination = tile.start + part * ROW_BYTES
-                    map.load(destination, work.corner[axis] + part, first_k, full, sharers)
+                    destination, row = tile.start + part * ROW_BYTES, work.corner[axis] + part
+                    maps["mn".index(axis)].load(destination, row, k, full, sharers)
 
         def load_scales(work: Work, step: Val, position: Val) -> None:
-            ScaleRing(group).fetch(work, step, group.lane, WARP)
+            ScaleRing(group).fetch(work, step, group.thread - WARP, _SCALE_WARPS * WARP)
             ring.full(position).arrive_after_copies()
 
         with when(group.warp.equals(0)):
-            _each_stage(scheduler, ring, load_operands)
+            _each_stage(scheduler, ring, load_operands, skip=primed)
         if group.arguments.scales:
-            with when(group.warp.equals(1)):
+            with when(group.warp - 1 < _SCALE_WARPS):
                 _each_stage(scheduler, ring, load_scales)
                 nvidia.wait_for_all_copies()
 
 
 def _each_stage(
-    scheduler: StaticScheduler, ring: Ring, fill: Callable[[Work, Val, Val], None]
+    scheduler: StaticScheduler,
+    ring: Ring,
+    fill: Callable[[Work, Val, Val], None],
+    skip: Val | None = None,
 ) -> None:
+    """Fill each stage of each piece of work, but for the very first `skip`."""
+
     def visit(work: Work) -> None:
-        with loop(0, work.steps) as step:
+        with loop(
+            0 if skip is None else work.ordinal.equals(0).select(skip, 0), work.steps
+        ) as step:
             position = work.position + step.index
             ring.wait_until_free(position)
             fill(work, step.index, position)

@@ -7,8 +7,8 @@ from itertools import product
 from iree.compiler.dialects import llvm, nvvm
 
 from compiler_plugin.dialects.tiles import SharedTile
-from compiler_plugin.ir.control import loop
-from compiler_plugin.ir.values import Val, vector_of
+from compiler_plugin.ir.control import loop, when
+from compiler_plugin.ir.values import Val, constant, vector_of
 from compiler_plugin.kernels import nvidia
 from compiler_plugin.kernels.fragments import Fragment, matmul
 from compiler_plugin.kernels.hopper.ring import Ring
@@ -16,6 +16,9 @@ from compiler_plugin.kernels.hopper.scales import ScaleRing
 from compiler_plugin.kernels.hopper.schedulers import Work
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
 from compiler_plugin.kernels.promotion import promote
+from compiler_plugin.targets.layouts import LaneLayout
+
+Operands = tuple[SharedTile, SharedTile]
 
 
 @dataclass(frozen=True)
@@ -31,22 +34,30 @@ class MainLoop:
             return sums
         return self._chained(work, issued)
 
-    def _acquire(self, position: Val) -> tuple[SharedTile, SharedTile]:
+    def _acquire(self, position: Val, seen_full: Val | None = None) -> list[Operands]:
+        """Wait for a stage, and give this warpgroup's operands in each of its panels."""
         group = self.group
-        self.ring.wait_until_full(position)
+        with when(None if seen_full is None else seen_full ^ 1):
+            self.ring.wait_until_full(position)
         if group.config.loader == "copy":
             nvidia.fence_shared_for_async()
-        stage = group.stage(self.ring.slot(position))
-        return stage["m"].slice_rows(group.group_row, group.plan.group_rows), stage["n"]
+        panels = group.stage(self.ring.slot(position))
+        return [(p["m"].slice_rows(group.group_row, group.plan.group_rows), p["n"]) for p in panels]
 
     def _chained(self, work: Work, issued: Callable[[], None]) -> Fragment:
         """Sums stay in the tensor cores, and each stage is issued before the last has finished."""
-        lane = self.group.lane
-        first = matmul(*self._acquire(work.position), self.group.plan.instruction.accumulator)
+        plan, lane = self.group.plan, self.group.lane
+
+        def multiply(position: Val, onto: Fragment | LaneLayout) -> Fragment:
+            for a, b in self._acquire(position):
+                onto = sums = matmul(a, b, onto)
+            return sums
+
+        first = multiply(work.position, plan.instruction.accumulator)
         with loop(1, work.steps, carry=first) as step:
             position = work.position + step.index
-            step.carry = matmul(*self._acquire(position), step.carry)
-            nvvm.wgmma_wait_group_sync_aligned(1)
+            step.carry = multiply(position, step.carry)
+            nvvm.wgmma_wait_group_sync_aligned(plan.panels)
             self.ring.release(position - 1, lane)
         issued()
         sums = _finished(step.carry)
@@ -55,36 +66,55 @@ class MainLoop:
 
     def _promoting(self, work: Work) -> Fragment:
         """Sums move to f32 after each interval of K, while another warpgroup multiplies."""
+        plan = self.group.plan
+        slab = Fragment.zeros(plan.instruction.accumulator, plan.instruction.m, plan.config.tile_n)
+        with loop(0, work.steps, carry=((slab,) * plan.slabs, constant(0, "i1"))) as step:
+            position, (totals, seen_full) = work.position + step.index, step.carry
+            intervals = [
+                (a.slice_k(k, plan.scale_interval), b.slice_k(k, plan.scale_interval))
+                for a, b in self._acquire(position, seen_full)
+                for k in range(0, plan.panel_k, plan.scale_interval)
+            ]
+            step.carry = self._promote_stage(position, intervals, list(totals))
+        return Fragment.stack(step.carry[0])
+
+    def _promote_stage(
+        self, position: Val, intervals: list[Operands], totals: list[Fragment]
+    ) -> tuple[tuple[Fragment, ...], Val]:
+        """The new totals, and whether the next stage has been seen to be full.
+
+        A narrow tile's wgmmas are too short to hide their own latency, so a stage's run as one
+        batch. A wide tile has registers for only one partial sum, which its slabs use in turn.
+        """
         plan, scale_ring = self.group.plan, ScaleRing(self.group)
-        layout, height, depth = (
-            plan.instruction.accumulator,
-            plan.instruction.m,
-            plan.scale_interval,
-        )
-        slabs = (Fragment.zeros(layout, height, plan.config.tile_n),) * (plan.group_rows // height)
-        turns = list(product(range(scale_ring.intervals), range(len(slabs))))
-        with loop(0, work.steps, carry=slabs) as step:
-            position = work.position + step.index
-            a, b = self._acquire(position)
-            totals = list(step.carry)
-            for interval, slab in turns:
-                if (interval, slab) != turns[0]:
-                    # This passes at once, but its branch stops ptxas from starting the next wgmma
-                    # in the middle of the last promotion, for which there are no registers.
-                    self.ring.wait_until_full(position)
-                rows, k = a.slice_rows(slab * height, height), interval * depth
-                scales = scale_ring.read(position, interval, totals[slab], slab * height)
-                partial = _finished(matmul(rows.slice_k(k, depth), b.slice_k(k, depth), layout))
+        layout, height = plan.instruction.accumulator, plan.instruction.m
+        turns = list(product(range(len(intervals)), range(len(totals))))
+
+        def multiply(a: SharedTile, b: SharedTile, slab: int) -> Fragment:
+            return matmul(a.slice_rows(slab * height, height), b, layout)
+
+        for batch in [turns] if plan.overlaps_intervals else [[turn] for turn in turns]:
+            if batch[0] != turns[0]:
+                # This passes at once, but its branch stops ptxas from starting the next wgmma
+                # in the middle of the last promotion.
+                self.ring.wait_until_full(position)
+            running = [multiply(*intervals[interval], slab) for interval, slab in batch]
+            # wgmma starves other reads of shared memory, so issue it before waiting for them.
+            nvidia.sync_warp()
+            scales = [scale_ring.read(position, i, totals[s], s * height) for i, s in batch]
+            if batch[-1] == turns[-1]:
+                next_is_full = self.ring.is_full(position + 1)
+            for number, (interval, slab) in enumerate(batch):
+                partial = _finished(running[number], behind=len(batch) - 1 - number)
                 if (interval, slab) == turns[-1]:
                     self.ring.release(position, self.group.lane)
-                totals[slab] = _pinned(promote(totals[slab], partial, scales))
-            step.carry = tuple(totals)
-        return Fragment.stack(step.carry)
+                totals[slab] = _pinned(promote(totals[slab], partial, scales[number]))
+        return tuple(totals), next_is_full
 
 
-def _finished(sums: Fragment) -> Fragment:
-    """Wait for wgmma, and give back `sums` as values that cannot be used any earlier."""
-    nvvm.wgmma_wait_group_sync_aligned(0)
+def _finished(sums: Fragment, behind: int = 0) -> Fragment:
+    """Wait for the matmul that makes `sums`, but not for those issued `behind` it."""
+    nvvm.wgmma_wait_group_sync_aligned(behind)
     return _pinned(sums)
 
 

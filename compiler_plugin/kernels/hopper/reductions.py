@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 from compiler_plugin.ir.control import branch, loop, spin_until, when
 from compiler_plugin.ir.memory import Pointer, allocate_global
-from compiler_plugin.ir.values import Int, as_val
+from compiler_plugin.ir.values import Int, Val, as_val
 from compiler_plugin.kernels import nvidia
 from compiler_plugin.kernels.fragments import Fragment
 from compiler_plugin.kernels.hopper.schedulers import StreamKScheduler, Work
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
+from compiler_plugin.kernels.nvidia import Barrier
 from compiler_plugin.planning.hopper_plan import WARP, WARPGROUP
 
 Finish = Callable[[Fragment], None]
@@ -24,27 +25,32 @@ class _Exchange:
         self.slot_bytes = group.config.tile_m * group.config.tile_n * 4
         self.own = (group.thread - WARPGROUP) * _ATOM_BYTES
 
-    def _atoms(self, start: Pointer, slot: Int, count: int) -> list[Pointer]:
+    def places(self, start: Pointer, slot: Int, sums: Fragment) -> list[tuple[Pointer, Val]]:
         first = start + (self.own + slot * self.slot_bytes)
-        return [first + number * self.threads * _ATOM_BYTES for number in range(count)]
-
-    def write(self, start: Pointer, slot: Int, sums: Fragment) -> None:
-        for at, atom in zip(self._atoms(start, slot, len(sums.atoms)), sums.atoms, strict=True):
-            at.store(atom)
+        return [(first + i * self.threads * _ATOM_BYTES, atom) for i, atom in enumerate(sums.atoms)]
 
     def add(self, start: Pointer, slot: Int, sums: Fragment) -> Fragment:
-        places = self._atoms(start, slot, len(sums.atoms))
-        return sums + sums.with_atoms([at.load(sums.atoms[0].type) for at in places])
+        places = self.places(start, slot, sums)
+        return sums.with_atoms([atom + at.load(atom.type) for at, atom in places])
+
+
+def expect_partial_sums(group: Workgroup) -> None:
+    """For `across_cluster`: by one thread, before the cluster's first barrier."""
+    received = Barrier(group.region("sums_barrier"))
+    received.initialise(arrivals=1)
+    received.arrive_expecting(group.plan.shared_regions["partial_sums"])
 
 
 def across_cluster(group: Workgroup, sums: Fragment, finish: Finish) -> None:
     """Split-K: the others write to the first one's shared memory. It needs no workspace."""
     exchange, slots, rank = _Exchange(group), group.region("partial_sums"), as_val(group.rank)
+    received = Barrier(group.region("sums_barrier"))
     with when(rank > 0):
-        exchange.write(nvidia.in_workgroup(slots, 0), rank - 1, sums)
-    nvidia.arrive_cluster()
-    nvidia.wait_cluster()
+        remote = Barrier(nvidia.in_workgroup(received.at, 0))
+        for at, atom in exchange.places(nvidia.in_workgroup(slots, 0), rank - 1, sums):
+            remote.send(atom, to=at)
     with when(rank.equals(0)):
+        received.wait(parity=as_val(0))
         for slot in range(group.config.split_k - 1):
             sums = exchange.add(slots, slot, sums)
         finish(sums)
@@ -59,7 +65,8 @@ def across_stream(scheduler: StreamKScheduler, work: Work, sums: Fragment, finis
     flags = allocate_global("partial_sums_ready", workgroups * warps * 4) + (group.warp - 4) * 4
 
     def hand_over() -> tuple[()]:
-        exchange.write(slots, group.id, sums)
+        for at, atom in exchange.places(slots, group.id, sums):
+            at.store(atom)
         nvidia.sync_warp()
         with when(group.lane.equals(0)):
             nvidia.store_release(flags + group.id * (warps * 4), as_val(1))

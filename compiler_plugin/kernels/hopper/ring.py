@@ -31,17 +31,21 @@ class Ring:
     def full(self, position: Val) -> Barrier:
         return self._barrier(self.slot(position))
 
-    def initialise(self, lane: Val) -> None:
-        """By one warp, a slot a lane."""
-        with when(lane < self.size):
-            self._barrier(lane).initialise(self.fillers)
-            self._barrier(lane + self.size).initialise(self.readers * self.sharers)
+    def initialise(self) -> None:
+        """By one thread. With addresses that differ by lane, each would cost a fence."""
+        for slot in range(self.size):
+            self._barrier(slot).initialise(self.fillers)
+            self._barrier(slot + self.size).initialise(self.readers * self.sharers)
 
     def wait_until_free(self, position: Val) -> None:
         self._barrier(self.slot(position) + self.size).wait((position // self.size + 1) & 1)
 
     def wait_until_full(self, position: Val) -> None:
         self.full(position).wait(position // self.size & 1)
+
+    def is_full(self, position: Val) -> Val:
+        """If it is, there is no need to wait."""
+        return self.full(position).has_ended(position // self.size & 1)
 
     def release(self, position: Val, lane: Val) -> None:
         """By each consumer warp, once it has read the slot."""
@@ -56,12 +60,12 @@ class Turns:
 
     barriers: Pointer
 
-    def _barrier(self, ordinal: Val) -> Barrier:
+    def _barrier(self, ordinal: Int) -> Barrier:
         return Barrier(self.barriers + (ordinal & 1) * BARRIER_BYTES)
 
-    def initialise(self, lane: Val) -> None:
-        with when(lane < 2):
-            self._barrier(lane).initialise(arrivals=4)
+    def initialise(self) -> None:
+        for ordinal in range(2):
+            self._barrier(ordinal).initialise(arrivals=4)
 
     def wait_for(self, ordinal: Val) -> None:
         """Wait until the tile before the workgroup's `ordinal`-th has been issued."""

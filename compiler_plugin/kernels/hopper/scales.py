@@ -11,7 +11,7 @@ from compiler_plugin.kernels.fragments import Fragment, first_element
 from compiler_plugin.kernels.hopper.schedulers import Work
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
 from compiler_plugin.kernels.promotion import BlockScales
-from compiler_plugin.planning.hopper_plan import SCALE_BATCH
+from compiler_plugin.planning.problem import block_along
 
 
 @dataclass(frozen=True)
@@ -20,34 +20,41 @@ class ScaleRing:
 
     group: Workgroup
 
-    @property
-    def intervals(self) -> int:
-        """In each stage."""
-        return self.group.config.tile_k // self.group.plan.scale_interval
-
     def _slot(self, position: Val, interval: Int) -> Pointer:
         plan = self.group.plan
-        slot = (position * self.intervals + interval) % plan.scale_slots
+        slot = (position * plan.intervals + interval) % plan.scale_slots
         return self.group.region("scales") + slot * (plan.scale_slot_floats * 4)
 
     def fetch(self, work: Work, step: Val, thread: Val, threads: int) -> None:
-        """At every few steps, start copying the scales of the next `SCALE_BATCH` intervals."""
-        plan, scales = self.group.plan, self.group.arguments.scales
-        if not scales:
+        """At every few steps, start copying the scales of the next batch of intervals."""
+        plan = self.group.plan
+        if not plan.scale_runs:
             return
-        ahead, first_entry = thread % SCALE_BATCH, thread // SCALE_BATCH
-        interval = step * self.intervals + ahead
-        is_due = (step % (SCALE_BATCH // self.intervals)).equals(0)
-        with when(is_due & (interval < work.steps * self.intervals)):
+        ahead = thread % plan.scale_batch
+        interval = step * plan.intervals + ahead
+        is_due = (step % (plan.scale_batch // plan.intervals)).equals(0)
+        with when(is_due & (interval < work.steps * plan.intervals)):
             slot = self._slot(work.position + step, ahead)
-            k = (interval + work.first_step * self.intervals) * plan.scale_interval
-            for axis, run in plan.scale_runs.items():
-                tensor = scales[axis]
-                with loop(first_entry, run.count, threads // SCALE_BATCH) as entry:
-                    at = work.corner[axis] + entry.index * run.span
-                    valid = all_of(at < tensor.sizes[axis], k < tensor.sizes["k"])
-                    destination = slot + (entry.index + run.offset) * 4
-                    nvidia.copy_async(destination, tensor.at({axis: at, "k": k}), 4, valid)
+            k = (interval + work.first_step * plan.intervals) * plan.scale_interval
+            entries = thread // plan.scale_batch, threads // plan.scale_batch
+            for axis in plan.scale_runs:
+                self._copy_run(axis, slot, work.corner[axis], k, *entries)
+
+    def _copy_run(
+        self, axis: str, slot: Pointer, corner: Val, k: Val, first: Val, stride: int
+    ) -> None:
+        """Every `stride`-th of one operand's scales for a tile, from the `first`."""
+        run, tensor = self.group.plan.scale_runs[axis], self.group.arguments.scales[axis]
+        evenly_spaced = block_along(tensor.spec.indexing, axis) == run.span
+        start = tensor.at({axis: corner + first * run.span, "k": k})
+        # One warp's instructions follow each other slowly, so the loop does no more than it must.
+        with loop(first, run.count, stride, carry=start) as entry:
+            at = corner + entry.index * run.span
+            source = entry.carry if evenly_spaced else tensor.at({axis: at, "k": k})
+            valid = all_of(at < tensor.sizes[axis], k < tensor.sizes["k"])
+            nvidia.copy_async(slot + (entry.index + run.offset) * 4, source, 4, valid)
+            if evenly_spaced:
+                entry.carry += (4 if tensor.spec.axes[-1] == axis else tensor.row_bytes) * stride
 
     def read(self, position: Val, interval: int, sums: Fragment, first_row: int) -> BlockScales:
         """The scales for `sums`, which begin `first_row` rows into this warpgroup's."""

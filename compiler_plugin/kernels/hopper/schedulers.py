@@ -14,12 +14,9 @@ from compiler_plugin.ir.values import Int, Val, as_val, ceil_div, maximum, minim
 from compiler_plugin.kernels import nvidia
 from compiler_plugin.kernels.arguments import Sizes
 from compiler_plugin.kernels.hopper.ring import Ring
-from compiler_plugin.kernels.hopper.workgroup import Workgroup
+from compiler_plugin.kernels.hopper.workgroup import SPARE_WARP, Workgroup
 from compiler_plugin.kernels.tile_order import TileOrder
-from compiler_plugin.planning.hopper_plan import TICKETS, HopperPlan
-
-#: The producer's warp that hands out tiles. The loaders use the first two.
-_TICKET_WARP = 3
+from compiler_plugin.planning.hopper_plan import TICKETS, WARP, HopperPlan
 
 
 @dataclass(frozen=True)
@@ -65,7 +62,7 @@ class StaticScheduler:
         self.first_tile = self.group.id // self.group.config.cluster
 
     def initialise(self) -> None:
-        """By one warp, before the workgroup's first barrier."""
+        """By one thread, before the workgroup's first barrier."""
 
     def serve(self) -> None:
         """By the producer's warps, after their loads."""
@@ -83,6 +80,10 @@ class StaticScheduler:
             ordinal=ordinal,
             position=ordinal * steps,
         )
+
+    def first(self) -> tuple[Work, Val]:
+        """The first piece of work, and whether there is any."""
+        return self.work(self.first_tile, as_val(0)), self.first_tile < self.order.count
 
     def for_each(self, visit: Visit) -> None:
         with loop(self.first_tile, self.order.count, self.clusters, carry=as_val(0)) as tiles:
@@ -108,12 +109,12 @@ class DynamicScheduler(StaticScheduler):
         return state[0] < self.order.count
 
     def initialise(self) -> None:
-        self.ring.initialise(self.group.lane)
+        self.ring.initialise()
 
     def serve(self) -> None:
         counter = allocate_global("tiles_taken", 4)
         with (
-            when(self.group.thread.equals(_TICKET_WARP * 32)),
+            when(self.group.thread.equals(SPARE_WARP * WARP)),
             loop_while(self._has_work, carry=(self.first_tile, as_val(0))) as state,
         ):
             _, ordinal = state.carry
@@ -146,27 +147,32 @@ class StreamKScheduler(StaticScheduler):
         self.waves = self.order.count // self.clusters
         self.streamed = self.order.count % self.clusters * self.order.steps
         self.share = maximum(ceil_div(self.streamed, self.clusters), 1)
+        self.begin = minimum(self.group.id * self.share, self.streamed)
+        self.end = minimum(self.begin + self.share, self.streamed)
+        touched = (self.end - 1) // self.order.steps - self.begin // self.order.steps + 1
+        self.pieces = (self.begin < self.end).select(touched, 0) + self.waves
+
+    def _piece(self, ordinal: Val, position: Val) -> Work:
+        steps, is_whole = self.order.steps, ordinal < self.waves
+        leftover = self.begin // steps + (ordinal - self.waves)
+        first = maximum(self.begin, leftover * steps)
+        last = minimum(self.end, (leftover + 1) * steps)
+        whole_tile = ordinal * self.clusters + self.group.id
+        return replace(
+            self.work(is_whole.select(whole_tile, leftover + self.waves * self.clusters), ordinal),
+            first_step=is_whole.select(0, first - leftover * steps),
+            steps=is_whole.select(steps, last - first),
+            position=position,
+        )
+
+    def first(self) -> tuple[Work, Val]:
+        return self._piece(as_val(0), as_val(0)), self.pieces > 0
 
     def for_each(self, visit: Visit) -> None:
-        steps = self.order.steps
-        begin = minimum(self.group.id * self.share, self.streamed)
-        end = minimum(begin + self.share, self.streamed)
-        pieces = (begin < end).select((end - 1) // steps - begin // steps + 1, 0)
-        with loop(0, pieces + self.waves, carry=as_val(0)) as item:
-            is_whole = item.index < self.waves
-            leftover = begin // steps + (item.index - self.waves)
-            first, last = maximum(begin, leftover * steps), minimum(end, (leftover + 1) * steps)
-            whole_tile = item.index * self.clusters + self.group.id
-            work = replace(
-                self.work(
-                    is_whole.select(whole_tile, leftover + self.waves * self.clusters), item.index
-                ),
-                first_step=is_whole.select(0, first - leftover * steps),
-                steps=is_whole.select(steps, last - first),
-                position=item.carry,
-            )
+        with loop(0, self.pieces, carry=as_val(0)) as piece:
+            work = self._piece(piece.index, piece.carry)
             visit(work)
-            item.carry += work.steps
+            piece.carry += work.steps
 
     def helpers(self, work: Work) -> Val:
         """How many of the following workgroups hold the rest of a tile that this one began."""

@@ -32,7 +32,10 @@ class Box:
 
 @dataclass(frozen=True)
 class TensorMap:
+    box: Box
     at: Pointer
+    #: Where it is put together, in shared memory.
+    draft: Pointer
 
     def load(self, to: Pointer, row: Int, column: Int, done: Barrier, copies: int = 1) -> None:
         """Fetch a box, with zeros past the edges, into `copies` workgroups of the cluster."""
@@ -54,24 +57,32 @@ class TensorMap:
         nvvm.CpAsyncBulkTensorSharedCTAToGlobalOp(self.at.generic().raw, source.raw, coordinates)
 
 
-def build_maps(group: Workgroup, boxes: Sequence[Box]) -> list[TensorMap]:
-    """A map for each box, each built by its own warp. They are ready after the next barrier."""
+def allocate_maps(group: Workgroup, boxes: Sequence[Box]) -> list[TensorMap]:
     if not boxes:
         return []
     size = len(boxes) * TENSOR_MAP_BYTES
     # A workgroup has its SM to itself, so launches that overlap never share a place here.
     ours = allocate_global("tensor_maps", _MAX_SMS * size) + nvidia.sm_id() * size
-    maps = [TensorMap(ours + number * TENSOR_MAP_BYTES) for number in range(len(boxes))]
-    for number, box in enumerate(boxes):
-        with when(group.warp.equals(number % (group.plan.threads // 32))):
-            draft = group.region("tensor_maps") + number * TENSOR_MAP_BYTES
-            (draft + group.lane * 4).store(as_val(0))
-            nvidia.sync_warp()
-            with when(group.lane.equals(0)):
-                _describe(draft, box)
-            nvidia.sync_warp()
-            _publish(maps[number].at, draft)
-    return maps
+    drafts = group.region("tensor_maps")
+    offsets = range(0, size, TENSOR_MAP_BYTES)
+    return [TensorMap(box, ours + i, drafts + i) for box, i in zip(boxes, offsets, strict=True)]
+
+
+def build_maps(maps: Sequence[TensorMap], lane: Val) -> None:
+    """By one warp. This takes about a microsecond, most of it waiting for memory."""
+    for map in maps:
+        (map.draft + lane * 4).store(as_val(0))
+    nvidia.sync_warp()
+    with when(lane.equals(0)):
+        for map in maps:
+            _describe(map.draft, map.box)
+    nvidia.sync_warp()
+    for map in maps:
+        _publish(map.at, map.draft)
+    for map in maps:
+        # This waits for the copy, and drops any version that an earlier launch left in the SM.
+        size = as_val(TENSOR_MAP_BYTES).raw
+        nvvm.FenceProxyAcquireOp(nvvm.MemScopeKind.GPU, map.at.generic().raw, size)
 
 
 def _describe(draft: Pointer, box: Box) -> None:
@@ -108,6 +119,3 @@ def _publish(destination: Pointer, draft: Pointer) -> None:
         destination.integer("i64"),
         draft.integer("i32"),
     )
-    # This waits for the copy, and drops any version that an earlier launch left cached in the SM.
-    size = as_val(TENSOR_MAP_BYTES).raw
-    nvvm.FenceProxyAcquireOp(nvvm.MemScopeKind.GPU, destination.generic().raw, size)

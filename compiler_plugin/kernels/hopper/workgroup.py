@@ -19,6 +19,9 @@ from compiler_plugin.planning.hopper_plan import (
     HopperPlan,
 )
 
+#: The producer's warp that the TMA loader leaves free for odd jobs.
+SPARE_WARP = 3
+
 
 @dataclass(frozen=True)
 class Workgroup:
@@ -69,15 +72,19 @@ class Workgroup:
     def region(self, name: str) -> Pointer:
         return self.shared + self.plan.shared_offset(name)
 
-    def stage(self, slot: Val) -> dict[str, SharedTile]:
-        """The two operands' tiles in one stage, by axis."""
-        config, problem = self.config, self.plan.problem
-        lhs = self.region("stages") + slot * self.plan.stage_bytes
-        rhs = lhs + config.tile_m * ROW_BYTES
-        return {
-            "m": SharedTile.whole(lhs, problem.lhs.element, config.tile_m, config.tile_k),
-            "n": SharedTile.whole(rhs, problem.rhs.element, config.tile_n, config.tile_k),
-        }
+    def stage(self, slot: Val) -> list[dict[str, SharedTile]]:
+        """For each panel of a stage, the two operands' tiles by axis."""
+        plan, config = self.plan, self.config
+        start = self.region("stages") + slot * plan.stage_bytes
+
+        def panel(lhs: Pointer) -> dict[str, SharedTile]:
+            rhs = lhs + config.tile_m * ROW_BYTES
+            return {
+                "m": SharedTile.whole(lhs, plan.problem.lhs.element, config.tile_m, plan.panel_k),
+                "n": SharedTile.whole(rhs, plan.problem.rhs.element, config.tile_n, plan.panel_k),
+            }
+
+        return [panel(start + number * plan.panel_bytes) for number in range(plan.panels)]
 
     def sync_consumer(self) -> None:
         nvidia.sync_threads(self.warp // 4, WARPGROUP)

@@ -2,19 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import product
 
 from iree.compiler.dialects import nvvm
 
 from compiler_plugin.dialects.tiles import SharedTile
 from compiler_plugin.ir.control import when
-from compiler_plugin.ir.values import Val
+from compiler_plugin.ir.values import Val, as_val
 from compiler_plugin.kernels import nvidia
 from compiler_plugin.kernels.arguments import storage_type
 from compiler_plugin.kernels.epilogue import Epilogue
 from compiler_plugin.kernels.fragments import first_element
 from compiler_plugin.kernels.hopper.schedulers import Work
-from compiler_plugin.kernels.hopper.tensor_maps import Box, TensorMap
-from compiler_plugin.kernels.hopper.workgroup import Workgroup
+from compiler_plugin.kernels.hopper.tensor_maps import Box, TensorMap, build_maps
+from compiler_plugin.kernels.hopper.workgroup import SPARE_WARP, Workgroup
+from compiler_plugin.kernels.nvidia import Barrier
 from compiler_plugin.planning.hopper_plan import WARP_ROWS
 from compiler_plugin.targets.layouts import MMA_SYNC_16X8
 
@@ -32,24 +35,42 @@ class TmaWriter:
     group: Workgroup
     maps: Sequence[TensorMap]
 
+    @property
+    def _maps_ready(self) -> Barrier:
+        return Barrier(self.group.region("maps_barrier"))
+
+    def initialise(self) -> None:
+        self._maps_ready.initialise(arrivals=1)
+
+    def prepare(self) -> None:
+        """By the producer."""
+        with when(self.group.warp.equals(SPARE_WARP)):
+            build_maps(self.maps, self.group.lane)
+            with when(self.group.lane.equals(0)):
+                self._maps_ready.arrive()
+
     def store(self, epilogue: Epilogue, work: Work) -> None:
         group, plan = self.group, self.group.plan
+        atoms, width = dict(epilogue.sums), epilogue.sums.layout.shape[1]
+        values = cache(lambda corner: epilogue.evaluate(corner, atoms[corner]))
         warp_row = work.row + group.group_row + group.warp % 4 * WARP_ROWS
-        atoms = list(epilogue.sums)
-        per_piece = plan.store_columns // epilogue.sums.layout.shape[1]
-        for number, first in enumerate(range(0, len(atoms), per_piece)):
-            (row, column), _ = atoms[first]
-            values = [epilogue.evaluate(*each) for each in atoms[first : first + per_piece]]
-            if number == 0 or number >= plan.store_buffers:
-                self._wait_for_buffers(busy=plan.store_buffers - 1 if number else 0)
-            pieces = self._pieces(number % plan.store_buffers)
-            for piece, vectors in zip(pieces, zip(*values, strict=True), strict=True):
-                self._stage(piece, vectors)
+        last_column = plan.config.tile_n - plan.store_columns
+        columns = [*range(0, last_column, plan.store_columns), last_column]
+        corners = product(range(0, plan.group_rows, plan.instruction.m), columns)
+
+        self._maps_ready.wait(parity=as_val(0))
+        for piece, (row, column) in enumerate(corners):
+            vectors = [values((row, column + i)) for i in range(0, plan.store_columns, width)]
+            if piece == 0 or piece >= plan.store_buffers:
+                self._wait_for_buffers(busy=plan.store_buffers - 1 if piece else 0)
+            tiles = self._buffer(piece % plan.store_buffers)
+            for tile, result in zip(tiles, zip(*vectors, strict=True), strict=True):
+                self._stage(tile, result)
             nvidia.fence_shared_for_async()
             nvidia.sync_warp()
             with when(nvidia.elect_one()):
-                for piece, map in zip(pieces, self.maps, strict=True):
-                    map.store(piece.start, warp_row + row, work.column + column)
+                for tile, map in zip(tiles, self.maps, strict=True):
+                    map.store(tile.start, warp_row + row, work.column + column)
                 nvvm.cp_async_bulk_commit_group()
 
     def drain(self) -> None:
@@ -60,19 +81,16 @@ class TmaWriter:
         nvvm.CpAsyncBulkWaitGroupOp(busy, read=True)
         nvidia.sync_warp()
 
-    def _pieces(self, buffer: int) -> list[SharedTile]:
-        """Where each result is staged in one of this warp's buffers."""
+    def _buffer(self, number: int) -> list[SharedTile]:
+        """Where each result's piece goes in one of this warp's buffers."""
         group, plan = self.group, self.group.plan
-        results = plan.problem.results
-        first = ((group.warp - 4) * plan.store_buffers + buffer) * plan.store_buffer_bytes
+        own = (group.warp - 4) * plan.store_buffers + number
+        start = group.region("stores") + own * plan.store_buffer_bytes
+        elements = [storage_type(result.element) for result in plan.problem.results]
+        spacing = plan.store_buffer_bytes // len(elements)
         return [
-            SharedTile.whole(
-                group.region("stores") + (first + number * plan.store_buffer_bytes // len(results)),
-                storage_type(result.element),
-                WARP_ROWS,
-                plan.store_columns,
-            )
-            for number, result in enumerate(results)
+            SharedTile.whole(start + i * spacing, element, WARP_ROWS, plan.store_columns)
+            for i, element in enumerate(elements)
         ]
 
     def _stage(self, piece: SharedTile, atoms: Sequence[Val]) -> None:

@@ -134,7 +134,7 @@ FAULTS = {
     "lds_wait": (CDNA4, dropping("rocdl.wait.asyncmark"), "async copy .* un-waited"),
     "wgmma_wait": (TMA, dropping("nvvm.wgmma.wait"), "result of a wgmma that is un-waited"),
     "mbarrier_waits": (TMA, drop_waits_for_mbarriers, "without waiting for the async copy"),
-    "first_barrier": (TMA, dropping("nvvm.barrier", slice(1)), "mbarrier.*initialis"),
+    "first_barriers": (TMA, dropping("nvvm.barrier"), "mbarrier.*initialis"),
     "expected_bytes": (
         TMA,
         changing_operand("nvvm.mbarrier.arrive.expect_tx", 1, "llvm.add", 16),

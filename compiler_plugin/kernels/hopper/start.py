@@ -1,0 +1,58 @@
+"""A kernel's first microsecond, in which each role starts its slowest job before it waits."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from compiler_plugin.ir.control import when
+from compiler_plugin.kernels import nvidia
+from compiler_plugin.kernels.hopper.workgroup import SPARE_WARP, Workgroup
+from compiler_plugin.planning.hopper_plan import WARP
+
+#: Named barriers. Numbers 1 to 3 belong to the consumer warpgroups.
+_FIRST_WARP, _MIDDLE_WARPS, _CONSUMERS = 4, 5, 6
+
+
+@dataclass(frozen=True)
+class Start:
+    """The spare warp initialises the mbarriers, and tells each role at a barrier of its own.
+
+    The blocks run before that, and must not use an mbarrier.
+    """
+
+    group: Workgroup
+
+    @property
+    def _threads(self) -> dict[int, int]:
+        warps = {_FIRST_WARP: 1, _MIDDLE_WARPS: 2, _CONSUMERS: 4 * self.group.plan.consumers}
+        return {barrier: (count + 1) * WARP for barrier, count in warps.items()}
+
+    @contextmanager
+    def producer(self, initialise: Callable[[], None]) -> Iterator[None]:
+        warp = self.group.warp
+        with when(warp.equals(SPARE_WARP)):
+            with when(nvidia.elect_one()):
+                initialise()
+            nvidia.sync_warp()
+            for barrier, threads in self._threads.items():
+                nvidia.arrive_threads(barrier, threads)
+        with self._in_step_with_cluster():
+            yield
+            for barrier, is_ours in ((_FIRST_WARP, warp.equals(0)), (_MIDDLE_WARPS, warp - 1 < 2)):
+                with when(is_ours):
+                    nvidia.sync_threads(barrier, self._threads[barrier])
+
+    @contextmanager
+    def consumers(self) -> Iterator[None]:
+        """After the block, the consumers also see what each other wrote in it."""
+        with self._in_step_with_cluster():
+            yield
+            nvidia.sync_threads(_CONSUMERS, self._threads[_CONSUMERS])
+
+    @contextmanager
+    def _in_step_with_cluster(self) -> Iterator[None]:
+        if self.group.config.cluster > 1:
+            nvidia.arrive_cluster()
+        yield
+        if self.group.config.cluster > 1:
+            nvidia.wait_cluster()
