@@ -18,7 +18,7 @@ from compiler_plugin.passes.base import Pass
 from compiler_plugin.passes.describe import Describe, entry_points
 from compiler_plugin.passes.repack import Repack
 from compiler_plugin.pipeline import PIPELINE
-from compiler_plugin.planning import selection
+from compiler_plugin.planning.problem import Problem
 
 _BYTECODE_MAGIC = b"ML\xefR"
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
@@ -93,12 +93,11 @@ def describe(source: bytes, name: str, options: Options) -> dict[str, str]:
         return {function: table[REFLECTION_KEY].value for function, table in tables.items()}
 
 
-def rank_kernels(source: bytes, name: str, options: Options) -> dict[str, list[tuple[str, float]]]:
-    """For each distinct matmul, its legal kernels and their predicted times, best first."""
+def problems(source: bytes, name: str, options: Options) -> list[Problem]:
+    """Each FP8 matmul, as `select` would see it."""
     with parsed(source, name) as module:
         run_passes(module, stages(Repack.name), options)
-        problems = [ScaledMatmul.read(op).problem for op in ops.walk(module, scaled_matmul.NAME)]
-    return {problem.key: selection.rank(problem, options) for problem in problems}
+        return [ScaledMatmul.read(op).problem for op in ops.walk(module, scaled_matmul.NAME)]
 
 
 def compile(source: bytes, name: str, options: Options, dump_to: Path | None = None) -> bytes:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import MISSING, asdict, dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
 from compiler_plugin.errors import CompileError
@@ -44,7 +44,7 @@ class KernelConfig:
     band: int = 16
 
     def __post_init__(self) -> None:
-        for name, value in asdict(self).items():
+        for name, value in vars(self).items():
             if name in CHOICES:
                 if value not in CHOICES[name]:
                     allowed = ", ".join(CHOICES[name])
@@ -62,7 +62,7 @@ class KernelConfig:
 
     def changes(self) -> dict[str, Any]:
         """The fields that differ from their defaults."""
-        values = asdict(self)
+        values = vars(self)
         return {f.name: values[f.name] for f in fields(self) if values[f.name] != f.default}
 
     def __str__(self) -> str:

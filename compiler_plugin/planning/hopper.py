@@ -1,5 +1,6 @@
 """Which Hopper kernels are legal, and which are worth considering."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -7,18 +8,34 @@ from itertools import product
 
 from compiler_plugin.planning import hopper_cost
 from compiler_plugin.planning.config import KernelConfig
-from compiler_plugin.planning.hopper_plan import ROW_BYTES, WARPGROUP, HopperPlan, round_up
+from compiler_plugin.planning.hopper_plan import ROW_BYTES, WARPGROUP, HopperPlan
 from compiler_plugin.planning.planner import Planner, Requirement
 from compiler_plugin.planning.problem import MN
 from compiler_plugin.targets.instructions import Instruction
 
 #: Registers that a consumer needs besides its accumulators and what it holds for the epilogue.
 _BOOKKEEPING_REGISTERS = 26
-_MAX_STAGES = 16
+#: More than this in flight only delays the first.
+_MAX_PANELS = 16
+_WIDTHS = (8, 16, 24, 32, 40, 48, 56, *range(64, 257, 16))
 _MAX_CLUSTER = 8
 _TMA_ALIGNMENT = 16
 
 _plan = lru_cache(maxsize=4096)(HopperPlan)
+
+
+def _is_narrow(config: KernelConfig) -> bool:
+    return config.tile_m * config.tile_n <= 128 * 64
+
+
+def _schedules(base: KernelConfig) -> Iterator[KernelConfig]:
+    yield base
+    if _is_narrow(base) and base.groups_m == 1:
+        yield from (replace(base, split_k=split) for split in (2, 4))
+    if base.loader == "tma" and base.tile_m * base.tile_n >= 128 * 48:
+        yield from (replace(base, cluster_m=2), replace(base, cluster_n=2))
+    if base.loader == "tma" and not _is_narrow(base):
+        yield from (replace(base, scheduler="dynamic"), replace(base, scheduler="streamk"))
 
 
 @dataclass(frozen=True)
@@ -41,51 +58,58 @@ class HopperPlanner(Planner):
 
     def candidates(self) -> Iterator[KernelConfig]:
         for shape in self._shapes():
-            for loader, writer in (("tma", "tma"), ("tma", "direct"), ("copy", "direct")):
-                base = replace(shape, loader=loader, writer=writer)
-                for scheduled in self._schedules(base):
-                    yield self._deepest(scheduled)
+            stores = (
+                ["tma", "direct"] if _is_narrow(shape) or not self._has_rows(shape) else ["tma"]
+            )
+            for loader, writer in product(("tma", "copy"), stores):
+                if loader == "tma" or (_is_narrow(shape) and shape.schedule == "cooperative"):
+                    for scheduled in _schedules(replace(shape, loader=loader, writer=writer)):
+                        yield from self._depths(scheduled)
+
+    def _has_rows(self, config: KernelConfig) -> bool:
+        """Whether TMA is certain to be able to store the results."""
+        problem = self.oriented(config)
+        return problem.n is not None and all(
+            each.indexing == MN and problem.n * each.element_bytes % _TMA_ALIGNMENT == 0
+            for each in problem.results
+        )
 
     def _shapes(self) -> Iterator[KernelConfig]:
         """Tiles, and how warpgroups share them."""
-        tile_k = ROW_BYTES // self.problem.lhs.element_bytes
-        for swap in (False, True):
-            rows, columns = self.problem.m, self.problem.n
-            rows, columns = (columns, rows) if swap else (rows, columns)
-            widths = [8, 16, 24, *range(32, 257, 16)]
-            widths = [each for each in widths if columns is None or each < columns + 16]
-            for tile_m, tile_n in product((64, 128, 256), widths):
-                if rows is None or tile_m <= max(64, round_up(rows, 128)):
-                    config = KernelConfig(tile_m, tile_n, tile_k, stages=2, swap=swap)
-                    yield replace(config, groups_m=min(2, tile_m // 64))
-                    if tile_m <= 128 and tile_m * tile_n >= 64 * 128:
-                        yield replace(config, schedule="pingpong")
+        panel_k = ROW_BYTES // self.problem.lhs.element_bytes
+        is_column_major = all(each.indexing != MN for each in self.problem.results)
+        for swap, tile_m, tile_n in product((False, True), (64, 128, 256), _WIDTHS):
+            problem = self.problem.transposed() if swap else self.problem
+            too_wide = problem.n is not None and tile_n >= problem.n + 16
+            too_high = problem.m is not None and tile_m > 64 and tile_m >= 2 * problem.m
+            # Wide tiles gain from a swap only what TMA's stores gain.
+            if too_wide or too_high or (swap != is_column_major and tile_n > 64):
+                continue
+            # The tiles in flight together should cover about a square of the result.
+            band = 1 << int(math.log2(max(1, self.target.processors * tile_n / tile_m)) / 2 + 0.25)
+            config = KernelConfig(tile_m, tile_n, panel_k, stages=2, swap=swap, band=band)
+            yield replace(config, groups_m=min(2, tile_m // 64))
+            if tile_m == 128 and tile_n >= 96:
+                yield replace(config, schedule="pingpong")
 
-    def _schedules(self, base: KernelConfig) -> Iterator[KernelConfig]:
-        yield base
-        if base.schedule == "cooperative" and base.tile_m * base.tile_n <= 128 * 128:
-            for split in (2, 3, 4):
-                yield replace(base, split_k=split)
-        if base.writer == "tma" and base.tile_m * base.tile_n >= 64 * 128:
-            yield replace(base, cluster_m=2)
-            yield replace(base, cluster_n=2)
-            yield replace(base, scheduler="dynamic")
-            yield replace(base, scheduler="streamk")
-
-    def _deepest(self, config: KernelConfig) -> KernelConfig:
-        """`config` with as many stages as shared memory holds."""
-        stage_bytes = (config.tile_m + config.tile_n) * ROW_BYTES
-        most = min(_MAX_STAGES, self.target.shared_bytes // stage_bytes)
-        options = (replace(config, stages=stages) for stages in range(most, 2, -1))
-        return next((each for each in options if self.plan(each).fits), config)
+    def _depths(self, config: KernelConfig) -> Iterator[KernelConfig]:
+        """`config` with as many stages as fit, and for short steps also with longer ones."""
+        for panels in (1, 2, 4) if config.tile_m + config.tile_n <= 256 else (1,):
+            stage_bytes = panels * (config.tile_m + config.tile_n) * ROW_BYTES
+            most = min(_MAX_PANELS // panels, self.target.shared_bytes // stage_bytes)
+            counts = range(most, 2, -1)
+            deep = (replace(config, tile_k=panels * config.tile_k, stages=n) for n in counts)
+            fitting = next((each for each in deep if self.plan(each).fits), None)
+            if fitting:
+                yield fitting
 
     def objection(self, config: KernelConfig) -> str | None:
         return next(self._objections(self.plan(config)), None)
 
     def _objections(self, plan: HopperPlan) -> Iterator[str]:
         config, problem = plan.config, plan.problem
-        if config.tile_k * problem.lhs.element_bytes != ROW_BYTES:
-            yield f"tile_k must be {ROW_BYTES // problem.lhs.element_bytes}"
+        if config.tile_k not in (plan.panel_k, 2 * plan.panel_k, 4 * plan.panel_k):
+            yield f"tile_k must be 1, 2 or 4 times {plan.panel_k}"
         if config.groups_n != 1 or config.groups_m > 3:
             yield "up to three warpgroups share a tile, by rows"
         if config.tile_m % (64 * config.groups_m) or config.tile_n % 8:
@@ -120,8 +144,8 @@ class HopperPlanner(Planner):
         if config.writer == "tma":
             if any(result.indexing != MN for result in problem.results):
                 yield "TMA stores only results whose rows are the kernel's rows"
-            if any(plan.store_columns * r.element_bytes < _TMA_ALIGNMENT for r in problem.results):
-                yield "the tile's rows do not divide into pieces that TMA can store"
+            if any(config.tile_n * r.element_bytes % _TMA_ALIGNMENT for r in problem.results):
+                yield f"TMA stores only rows of whole {_TMA_ALIGNMENT}-byte units"
 
         held = sum(-(-plan.vector_length(each) // WARPGROUP) for each in problem.inputs)
         held += sum(not each.indexing for each in problem.inputs)

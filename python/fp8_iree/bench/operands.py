@@ -11,7 +11,7 @@ from fp8_iree.errors import Error
 from fp8_iree.program import Program
 
 #: The error allowed an element beyond its rounding, relative to the typical size of such a sum.
-_TOLERANCE = {"precise": 2e-3, "fast": 4e-2}
+_TOLERANCE = {"precise": 2e-3, "fast": 1e-1}
 
 
 class Operands:

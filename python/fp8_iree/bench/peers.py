@@ -10,6 +10,8 @@ from fp8_iree.bench.timing import torch_on_gpu
 Call = Callable[[], Any]
 
 TORCH = "torch"
+#: Enough to tell that a peer was called rightly. Some round their scales to bf16.
+_MOST_ERROR = 1e-2
 
 
 def _column_major(matrix: Any) -> Any:
@@ -73,8 +75,9 @@ def available(operands: Operands, refused: Callable[[str, str], None]) -> dict[s
     for name, prepare in _PEERS.items():
         try:
             if call := prepare(operands):
-                operands.check(call(), name)
+                if not (error := operands.relative_error(call())) < _MOST_ERROR:
+                    raise ValueError(f"its relative error is {error:.1e}")
                 calls[name] = call
-        except Exception as error:  # each library refuses in its own way
-            refused(name, str(error).partition("\n")[0])
+        except Exception as refusal:  # each library refuses in its own way
+            refused(name, str(refusal).partition("\n")[0])
     return calls

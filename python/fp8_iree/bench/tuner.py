@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from compiler_plugin.planning import selection
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.targets import Gpu
 from fp8_iree import api, arrays, cache, examples, tuning_store
@@ -43,9 +44,8 @@ class Tuner:
             with from_compiler():
                 from compiler_plugin import driver
 
-                return json.dumps(
-                    driver.rank_kernels(request.source, request.name, options)
-                ).encode()
+                problems = driver.problems(request.source, request.name, options)
+            return json.dumps({p.key: selection.rank(p, options) for p in problems}).encode()
 
         ranked = json.loads(cache.fetch(("ranked", options), request.source, build))
         if not ranked:
