@@ -12,6 +12,7 @@ from compiler_plugin.backend import iree_compile
 from compiler_plugin.dialects import scaled_matmul
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
 from compiler_plugin.errors import CompileError
+from compiler_plugin.importing import sources
 from compiler_plugin.ir import ops
 from compiler_plugin.options import Options
 from compiler_plugin.passes.base import Pass
@@ -19,9 +20,6 @@ from compiler_plugin.passes.describe import Describe, entry_points
 from compiler_plugin.passes.repack import Repack
 from compiler_plugin.pipeline import PIPELINE
 from compiler_plugin.planning.problem import Problem
-
-_BYTECODE_MAGIC = b"ML\xefR"
-_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
 @contextmanager
@@ -39,14 +37,12 @@ def _diagnostics_as_errors(name: str) -> Iterator[None]:
 
 @contextmanager
 def parsed(source: bytes, name: str) -> Iterator[ir.Operation]:
-    """The module in `source`, text or bytecode, with its context current."""
+    """The module in `source`, text, bytecode or ONNX, with its context current."""
     with ir.Context() as context, ir.Location.unknown(), _diagnostics_as_errors(name):
         context.allow_unregistered_dialects = True
         context.enable_multithreading(False)
         context.load_all_available_dialects()
-        if not source.startswith(_BYTECODE_MAGIC):
-            source = source.removeprefix(_BYTE_ORDER_MARK)
-        module = ir.Module.parse(source)
+        module = sources.parse(source)
         for op in ops.walk(module.operation):
             op.location = _named(op.location, name)
         yield module.operation

@@ -29,6 +29,11 @@ class Float8:
         return 0x7E if self.specials is Specials.FN else 0x7F
 
     @property
+    def largest(self) -> float:
+        exponent, mantissa = divmod(self.largest_code, 1 << self.mantissa_bits)
+        return (1 + mantissa / (1 << self.mantissa_bits)) * 2.0 ** (exponent - self.bias)
+
+    @property
     def smallest_normal(self) -> float:
         return 2.0 ** (1 - self.bias)
 

@@ -7,6 +7,7 @@ from compiler_plugin.passes.describe import Describe
 from compiler_plugin.passes.expand_blocks import ExpandBlocks
 from compiler_plugin.passes.export import Export
 from compiler_plugin.passes.fuse_epilogue import FuseEpilogue
+from compiler_plugin.passes.import_models import Import
 from compiler_plugin.passes.lower_casts import LowerCasts
 from compiler_plugin.passes.lower_contract import LowerContract
 from compiler_plugin.passes.lower_math import LowerMath
@@ -22,6 +23,7 @@ from compiler_plugin.passes.vectorize import Vectorize
 
 PIPELINE: tuple[type[Pass], ...] = (
     # What to compute.
+    Import,
     Normalise,
     Raise,
     FuseEpilogue,

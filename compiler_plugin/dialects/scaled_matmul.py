@@ -20,6 +20,8 @@ from compiler_plugin.planning.config import KernelConfig, Variant
 from compiler_plugin.planning.problem import AXES, Dim, Indexing, Problem, TensorSpec
 
 NAME = "fp8.scaled_matmul"
+#: On a `linalg.generic`: the matmul that is raised from it accumulates in the fast mode.
+FAST_MARK = "fp8.fast_accumulation"
 
 _OPERAND_FORMATS = (*FLOAT8, "f16", "bf16")
 _FREE_OPS = ("arith.constant", "arith.bitcast")

@@ -31,6 +31,13 @@ def as_bytes(constant: ir.Attribute) -> ir.Attribute:
     return ir.DenseElementsAttr.get(np.frombuffer(codes, np.int8), type=type)
 
 
+def is_all_zero_bits(constant: ir.Attribute) -> bool:
+    if isinstance(constant, ir.DenseElementsAttr):
+        return bool(constant.is_splat and re.match(r"dense<0(\.0+e\+00)?>", str(constant)))
+    blob = _blob(constant)
+    return blob is not None and not any(blob)
+
+
 def _code(literal: str, format: Float8) -> bytes:
     """MLIR prints a finite value in decimal, and any other as its bits."""
     if literal.startswith("0x"):

@@ -91,6 +91,21 @@ def pad_with_zeros(value: ir.Value, shape: Sequence[Int]) -> ir.Value:
     )
 
 
+def corner(value: ir.Value, shape: Sequence[Int]) -> ir.Value:
+    """The leading corner of `value`."""
+    type = tensor_type(shape, value.type.element_type)
+    return tensor.extract_slice(
+        type,
+        value,
+        offsets=[],
+        sizes=dynamic_sizes(shape),
+        strides=[],
+        static_offsets=[0] * len(shape),
+        static_sizes=type.shape,
+        static_strides=[1] * len(shape),
+    )
+
+
 def barrier(value: ir.Value) -> ir.Value:
     """`value`, which IREE must now write to memory instead of recomputing it in each consumer."""
     sizes = dynamic_sizes(shape_of(value))

@@ -26,6 +26,7 @@ _PURE = (
     "flow.tensor.",
     "fp8.",
     "iree_linalg_ext.",
+    "cf.assert",
 )
 
 #: Limits on one epilogue, which is unrolled over a tile. What is left over runs as IREE's kernels.

@@ -46,7 +46,8 @@ class Raise(Pass):
             except Opaque as reason:
                 failure = str(reason)
             else:
-                result = replace(matmul, accumulate=self.accumulate).build().result
+                mode = "fast" if scaled_matmul.FAST_MARK in op.attributes else self.accumulate
+                result = replace(matmul, accumulate=mode).build().result
                 ops.replace(op, [tensors.reshape(result, tensors.shape_of(op.result))])
                 return
         if _looks_like_matmul(generic):

@@ -1,5 +1,6 @@
 """`store-as-bytes`: outside the kernels, FP8 tensors become i8 tensors."""
 
+import math
 from dataclasses import dataclass
 
 from iree.compiler import ir
@@ -16,6 +17,9 @@ _UNKNOWN_TO_RUNTIME = "f8E4M3B11FNUZ"
 #: Where functions, constants and globals keep a type, or data of one.
 _TYPED_ATTRIBUTES = ("function_type", "type", "value", "initial_value")
 
+#: In elements.
+_LARGEST_RETYPED = 4096
+
 
 @dataclass(frozen=True)
 class StoreAsBytes(Pass):
@@ -24,7 +28,10 @@ class StoreAsBytes(Pass):
     name = "store-as-bytes"
 
     def run(self, module: ir.Operation) -> None:
+        weights = _reinterpret_weights(module)
         for op in ops.walk_host(module):
+            if op in weights:
+                continue
             if op.name in FUNCTIONS:
                 _keep_external_types(op)
             with op.location:
@@ -37,6 +44,34 @@ class StoreAsBytes(Pass):
             if op.name in (*BITCASTS, "arith.bitcast") and op.operands[0].type == op.result.type:
                 ops.replace(op, [op.operands[0]])
         ops.run_upstream(module, "canonicalize")
+
+
+def _reinterpret_weights(module: ir.Operation) -> set[ir.Operation]:
+    """Large constants keep their type behind a bitcast, as they can be retyped only as text."""
+
+    def holds_weights(op: ir.Operation, name: str) -> bool:
+        data = ops.attributes_of(op).get(name)
+        if not isinstance(data, ir.DenseElementsAttr | ir.DenseResourceElementsAttr):
+            return False
+        is_large = math.prod(data.type.shape) > _LARGEST_RETYPED
+        return is_large and _as_bytes(data.type) != data.type and not getattr(data, "is_splat", 0)
+
+    variables = {
+        op.attributes["sym_name"].value: op
+        for op in ops.walk_host(module, "util.global")
+        if holds_weights(op, "initial_value") and "is_mutable" not in op.attributes
+    }
+    loads = ops.walk_host(module, "util.global.load")
+    reads = [op for op in loads if op.attributes["global"].value in variables]
+    reads += [op for op in ops.walk_host(module, "arith.constant") if holds_weights(op, "value")]
+    for op in reads:
+        with ops.before(op):
+            groups: list[list[ir.Value]] = [[op.result], [], []]
+            type, sizes = _as_bytes(op.result.type), ops.segments(*groups)
+            cast = ops.create("flow.tensor.bitcast", groups[0], [type], operandSegmentSizes=sizes)
+        cast.move_after(op)
+        op.result.replace_all_uses_except(cast.result, cast)
+    return {*variables.values(), *reads}
 
 
 def _retype_attributes(op: ir.Operation) -> None:

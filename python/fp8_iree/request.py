@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from compiler_plugin.importing import onnx_files
 from compiler_plugin.options import Options
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.targets import TARGETS, Cpu, Target, find_target, notice_for
@@ -42,7 +43,7 @@ def read_source(mlir: Mlir) -> tuple[bytes, str]:
     if isinstance(mlir, bytes):
         return mlir, "<mlir>"
     if isinstance(mlir, str):
-        if mlir.endswith((".mlir", ".mlirbc")) and "\n" not in mlir:
+        if mlir.endswith((".mlir", ".mlirbc", ".onnx")) and "\n" not in mlir:
             raise CompileError(f"a string is taken as MLIR text; for a file, pass Path({mlir!r})")
         return mlir.encode(), "<mlir>"
     if not isinstance(mlir, os.PathLike):
@@ -54,6 +55,8 @@ def read_source(mlir: Mlir) -> tuple[bytes, str]:
         source = path.read_bytes()
     except OSError as error:
         raise CompileError(f"cannot read {path}: {error.strerror}") from None
+    if onnx_files.is_onnx(source):
+        source = onnx_files.self_contained(source, path)
     return source, str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 

@@ -11,7 +11,7 @@ _OPTIONS = ("accumulate", "batch_invariant", "config", "processors", "cpu")
 
 
 def add_command(
-    subparsers: Any, name: str, summary: str, file: str = "MLIR text or bytecode"
+    subparsers: Any, name: str, summary: str, file: str = "MLIR text or bytecode, or an ONNX model"
 ) -> argparse.ArgumentParser:
     """A command that takes a program, a target, and the options of `fp8_iree.compile`."""
     parser: argparse.ArgumentParser = subparsers.add_parser(

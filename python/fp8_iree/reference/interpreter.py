@@ -64,7 +64,10 @@ class _Interpreter:
         attributes = op.attributes
         match op.name:
             case "linalg.generic":
-                return Loops(self.values, self.execute, self.accumulation).generic(op, operands)
+                mode = self.accumulation
+                if mode is Accumulation.PRECISE and "fp8.fast_accumulation" in attributes:
+                    mode = Accumulation.FAST
+                return Loops(self.values, self.execute, mode).generic(op, operands)
             case "fp8.scaled_matmul":
                 loops = Loops(self.values, self.execute, self.accumulation)
                 return loops.scaled_matmul(op, operands)

@@ -11,6 +11,7 @@ from iree.compiler import ir
 
 from compiler_plugin import driver
 from compiler_plugin.ir import ops
+from compiler_plugin.passes.import_models import Import
 from fp8_iree.dtypes import NUMPY_TYPES
 
 _AFFINE_OPERATORS = {
@@ -24,6 +25,7 @@ _AFFINE_OPERATORS = {
 
 def read(source: bytes, name: str) -> list[dict[str, Any]]:
     with driver.parsed(source, name) as module:
+        Import().run(module)
         # MLIR itself knows what each named op means.
         ops.run_upstream(module, "linalg-generalize-named-ops")
         return list(map(_Reader(module).op, ops.children(ops.body(module))))

@@ -1,0 +1,45 @@
+"""A file's bytes as a module: MLIR text, MLIR bytecode or an ONNX model."""
+
+import subprocess
+
+from iree.compiler import ir
+from iree.compiler.tools import binaries
+
+from compiler_plugin.errors import CompileError
+from compiler_plugin.importing import onnx_files
+
+_BYTECODE_MAGIC = b"ML\xefR"
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+
+#: The torch dialect's verifier refuses calls that PyTorch exports, such as those with no swizzles.
+#: They are printed in the generic form, and parse in a dialect that nothing knows.
+_VERIFIED, _UNVERIFIED = b'"torch.aten._scaled_mm', b'"model.aten._scaled_mm'
+
+
+def parse(source: bytes) -> ir.Module:
+    if onnx_files.is_onnx(source):
+        return onnx_files.to_module(source)
+    if source.startswith(_BYTECODE_MAGIC):
+        try:
+            return ir.Module.parse(source)
+        except ir.MLIRError as error:
+            if "'torch.aten._scaled_mm" not in str(error):
+                raise
+        source = _unverified_text(source)
+    return ir.Module.parse(source.removeprefix(_BYTE_ORDER_MARK).replace(_VERIFIED, _UNVERIFIED))
+
+
+def _unverified_text(bytecode: bytes) -> bytes:
+    """The bindings cannot parse without verifying, and an op in bytecode cannot be renamed."""
+    command = [
+        binaries.find_tool("iree-opt"),
+        "--mlir-very-unsafe-disable-verifier-on-parsing",
+        "--verify-each=false",
+        "--mlir-print-op-generic",
+        "--mlir-print-debuginfo",
+    ]
+    finished = subprocess.run(command, input=bytecode, capture_output=True, check=False)
+    if finished.returncode:
+        detail = finished.stderr.decode(errors="replace").partition("\n")[0]
+        raise CompileError(f"cannot read the bytecode: {detail}")
+    return finished.stdout

@@ -1,0 +1,27 @@
+"""PyTorch's casts to FP8, where IREE's importer gives them another meaning or none."""
+
+from iree.compiler import ir
+
+from compiler_plugin.formats import FLOAT8
+from compiler_plugin.importing import blocks, torch_values
+from compiler_plugin.ir import ops
+from compiler_plugin.ir.values import Val
+
+_SATURATING = "f8E4M3FN"
+
+
+def between_formats(op: ir.Operation) -> None:
+    """A cast from one FP8 format to another, which is neither an extension nor a truncation."""
+    if all(torch_values.element_name(each) in FLOAT8 for each in (op.operands[0], op.result)):
+        data = torch_values.tensor(op.operands[0], op)
+        element = torch_values.builtin_type(op.result.type, op).element_type
+        cast = blocks.elementwise(data, [], element, lambda each: each[0].to(str(element)), op)
+        torch_values.replace(op, cast)
+
+
+def saturate(module: ir.Operation) -> None:
+    """PyTorch saturates to E4M3FN, and to no other format. `arith.truncf` never does."""
+    for op in ops.walk(module, "arith.truncf"):
+        if ops.element_name(op.result) == _SATURATING:
+            with ops.before(op):
+                op.operands[0] = blocks.saturate(Val(op.operands[0]), _SATURATING).raw
