@@ -66,12 +66,16 @@ def main(path):
 
     def errors(logs):
         rates = Rates(*np.exp(logs).tolist())
-        return np.log(np.array([predict(rates) for predict in predictors]) / measured)
+        error = np.log(np.array([predict(rates) for predict in predictors]) / measured)
+        # An error that all of a problem's kernels share changes no choice, so it counts for less.
+        for members in problems.values():
+            error[members] -= 0.8 * np.average(error[members], weights=weights[members])
+        return error
 
     # Only kernels that are nearly the best for their problem decide a choice.
     weights = np.empty(len(rows))
     for members in problems.values():
-        weights[members] = (measured[members].min() / measured[members]) ** 4
+        weights[members] = (measured[members].min() / measured[members]) ** 3
     logs = fit(errors, weights)
     for name, value in asdict(Rates(*np.exp(logs).tolist())).items():
         print(f"{name}: float = {float(f'{value:.3g}')}")
@@ -79,7 +83,7 @@ def main(path):
     error = errors(logs)
     predicted = measured * np.exp(error)
     losses = [measured[m][predicted[m].argmin()] / measured[m].min() - 1 for m in problems.values()]
-    print(f"median error {np.median(np.abs(error)):.1%} over {len(rows)} timings")
+    print(f"over {len(rows)} timings of {len(problems)} problems")
     print(f"its choice loses {np.mean(losses):.1%} on average and {max(losses):.1%} at worst")
 
 

@@ -78,26 +78,35 @@ class HopperPlanner(Planner):
         """Tiles, and how warpgroups share them."""
         panel_k = ROW_BYTES // self.problem.lhs.element_bytes
         is_column_major = all(each.indexing != MN for each in self.problem.results)
-        for swap, tile_m, tile_n in product((False, True), (64, 128, 256), _WIDTHS):
+        for swap, tile_m, tile_n in product((False, True), (64, 128, 192, 256), _WIDTHS):
             problem = self.problem.transposed() if swap else self.problem
             too_wide = problem.n is not None and tile_n >= problem.n + 16
             too_high = problem.m is not None and tile_m > 64 and tile_m >= 2 * problem.m
             # Wide tiles gain from a swap only what TMA's stores gain.
-            if too_wide or too_high or (swap != is_column_major and tile_n > 64):
+            if (
+                too_wide
+                or too_high
+                or (tile_m > 128 and tile_n < 96)
+                or (swap != is_column_major and tile_n > 64)
+            ):
                 continue
             # The tiles in flight together should cover about a square of the result.
             band = 1 << int(math.log2(max(1, self.target.processors * tile_n / tile_m)) / 2 + 0.25)
             config = KernelConfig(tile_m, tile_n, panel_k, stages=2, swap=swap, band=band)
-            yield replace(config, groups_m=min(2, tile_m // 64))
-            if tile_m == 128 and tile_n >= 96:
+            yield replace(config, groups_m=2 if tile_m == 256 else tile_m // 64)
+            # A warpgroup that has the tensor cores to itself leaves them idle while it promotes.
+            if tile_m == 128 and tile_n >= 96 and not self.plan(config).promotes:
                 yield replace(config, schedule="pingpong")
 
     def _depths(self, config: KernelConfig) -> Iterator[KernelConfig]:
         """`config` with as many stages as fit, and for short steps also with longer ones."""
-        for panels in (1, 2, 4) if config.tile_m + config.tile_n <= 256 else (1,):
+        lengths = [1, 2, 4] if config.tile_m + config.tile_n <= 256 else [1]
+        if _is_narrow(config) and (config.loader == "copy" or self.plan(config).promotes):
+            lengths.remove(1)  # a fence, or a wait for the sums, would follow every few wgmmas
+        for panels in lengths:
             stage_bytes = panels * (config.tile_m + config.tile_n) * ROW_BYTES
             most = min(_MAX_PANELS // panels, self.target.shared_bytes // stage_bytes)
-            counts = range(most, 2, -1)
+            counts = range(most, 3 if panels == 1 else 2, -1)
             deep = (replace(config, tile_k=panels * config.tile_k, stages=n) for n in counts)
             fitting = next((each for each in deep if self.plan(each).fits), None)
             if fitting:

@@ -1,6 +1,6 @@
 """Predicts a Hopper kernel's time from its tile, its schedule and the problem's sizes.
 
-An H100 lowers its clock as soon as the tensor cores are busy, so a large tile's time follows its
+An H100 lowers its clock when the tensor cores stay busy, so a large tile's time follows its
 energy, not its cycles: multiplications, plus bytes through shared memory, plus bytes from L2.
 """
 
@@ -9,6 +9,10 @@ from dataclasses import dataclass
 from compiler_plugin.planning.hopper_plan import ROW_BYTES, HopperPlan
 
 _KIB = 1024
+_L2_BYTES = 50 << 20
+_THROTTLE_NANOSECONDS = 30_000
+#: The difference between short kernels that are alike but for being launched in clusters.
+_CLUSTER_NANOSECONDS = 700
 
 
 @dataclass(frozen=True)
@@ -16,33 +20,36 @@ class Rates:
     """In nanoseconds. benchmarks/fit_hopper_cost.py fits them to timings."""
 
     # Before the first multiplication, and after the last.
-    launch: float = 593.0
-    tensor_maps: float = 1080.0
-    cluster: float = 443.0
-    first_kib: float = 9.29
+    launch: float = 1880.0
+    tensor_maps: float = 1300.0
+    first_kib: float = 8.65
     # Multiplying one panel, for each thousand sums, or each KiB.
-    multiply: float = 11.8
-    shared_kib: float = 2.54
-    l2_kib: float = 1.08
-    promote: float = 0.125
-    scale: float = 2.24
+    multiply: float = 13.1
+    shared_kib: float = 1.69
+    l2_kib: float = 2.48
+    cool_multiply: float = 4.22
+    promote: float = 0.0429
+    scale: float = 1.67
     # What a promoting warpgroup waits for each batch, when no other one fills the gap.
-    drain: float = 13.9
-    lone_promote: float = 1.21
-    handover: float = 52.0
+    drain: float = 5.63
+    lone_promote: float = 0.537
+    each_stage: float = 25.6
     # Loading one panel.
-    tma_kib: float = 9.68
-    tma_outside_kib: float = 35.0
-    copy_kib: float = 10.7
-    round_trip: float = 560.0
-    memory_mib: float = 357.0
+    tma_kib: float = 9.37
+    tma_outside_kib: float = 14.9
+    copy_kib: float = 11.6
+    round_trip: float = 399.0
+    multicast_trip: float = 1250.0
+    memory_mib: float = 381.0
     # Finishing a tile, for each thousand results.
-    next_tile: float = 730.0
-    instruction: float = 1.32
-    unbuffered_byte: float = 8.15
-    direct_byte: float = 171.0
-    exchange: float = 197.0
-    last_store_byte: float = 30.9
+    next_tile: float = 189.0
+    instruction: float = 5.42
+    unbuffered_byte: float = 6.46
+    direct_byte: float = 27.6
+    split_exchange: float = 116.0
+    stream_exchange: float = 34.4
+    stream_helper: float = 1.03
+    last_store_byte: float = 11.7
 
 
 def _ceil(value: int, divisor: int) -> int:
@@ -61,32 +68,43 @@ def microseconds(plan: HopperPlan, m: int, n: int, k: int, rates: Rates = Rates(
     tiles = rows * columns * config.split_k
     # A cluster must fit in one GPC, and not all GPCs hold a whole number of the larger ones.
     resident = processors if config.cluster <= 2 else max(1, processors * 10 // 11)
-    waves: float = _ceil(tiles, resident)
-    handovers: float = config.split_k - 1
-    if config.scheduler == "streamk" and tiles % resident:
-        waves, handovers = tiles / resident, 4 * _ceil(resident, tiles % resident)
-
-    inside = m / rows + n / columns
+    waves = _ceil(tiles, resident)
     panels = _ceil(k, config.tile_k * config.split_k) * plan.panels
-    main_loop = panels * _slowest(_multiplying(plan, rates), _loading(plan, inside, rates))
+    sums = config.tile_m * config.tile_n / _KIB
+    heat = min(1.0, waves * panels * sums * rates.multiply / _THROTTLE_NANOSECONDS)
+    panel = _slowest(_multiplying(plan, heat, rates), _loading(plan, m / rows + n / columns, rates))
     epilogue = _finishing(plan, rates)
-    between = max(0.0, epilogue - main_loop) if plan.takes_turns else epilogue
-    busy = waves * main_loop + (_ceil(tiles, resident) - 1) * between
+    between = max(0.0, epilogue - panels * panel) if plan.takes_turns else epilogue
+    busy = waves * panels * panel + (waves - 1) * between
+
+    operand_bytes = (m + n) * k * plan.problem.lhs.element_bytes
+    if config.scheduler == "streamk" and (left := tiles % resident):
+        # Workgroups that stream are each at another K, so they share nothing that L2 had to drop.
+        reread = resident * plan.panel_bytes / _KIB**2 * rates.memory_mib
+        streaming = max(panel, reread * min(1.0, operand_bytes / _L2_BYTES))
+        busy += panels * (left / resident * streaming - panel)
+        busy += sums * (rates.stream_exchange + rates.stream_helper * _ceil(resident, left))
 
     result_bytes = sum(each.element_bytes for each in plan.problem.results)
-    moved = (m + n) * k * plan.problem.lhs.element_bytes + m * n * result_bytes
-    sums = config.tile_m * config.tile_n / _KIB
+    memory = (operand_bytes + m * n * result_bytes) / _KIB**2 * rates.memory_mib
     start = rates.launch + rates.first_kib * plan.stage_bytes / _KIB
-    start += rates.tensor_maps * (config.loader == "tma") + rates.cluster * (config.cluster > 1)
-    # Split-K's workgroups are not persistent, so each wave of them starts afresh.
-    start *= waves if config.split_k > 1 else 1
-    end = epilogue + sums * (rates.last_store_byte * result_bytes + rates.exchange * handovers)
-    total = start + _slowest(busy, moved / _KIB**2 * rates.memory_mib) + end
+    start += rates.tensor_maps * (config.loader == "tma") + _CLUSTER_NANOSECONDS * (
+        config.cluster > 1
+    )
+    end = epilogue + sums * rates.last_store_byte * result_bytes
+    if config.split_k > 1:
+        # These workgroups are not persistent, so each wave of them starts afresh.
+        start = waves * (start + sums * rates.split_exchange * (config.split_k - 1))
     # With every tile alike, handing them out at run time gains nothing unless SMs are shared.
-    return total / 1000 * (1.01 if config.scheduler == "dynamic" else 1)
+    return (
+        (start + _slowest(busy, memory) + end)
+        / 1000
+        * (1.01 if config.scheduler == "dynamic" else 1)
+    )
 
 
-def _multiplying(plan: HopperPlan, rates: Rates) -> float:
+def _multiplying(plan: HopperPlan, heat: float, rates: Rates) -> float:
+    """`heat` goes from 0 for a kernel too short to be throttled, to 1."""
     config, scales = plan.config, plan.scale_runs
     sums = config.tile_m * config.tile_n / _KIB
     # Each instruction reads its own 64 rows, and all of the columns again.
@@ -94,8 +112,9 @@ def _multiplying(plan: HopperPlan, rates: Rates) -> float:
     from_l2 = (
         (config.tile_m / config.cluster_n + config.tile_n / config.cluster_m) * ROW_BYTES / _KIB
     )
-    time = rates.multiply * sums + rates.shared_kib * through_shared + rates.l2_kib * from_l2
-    time += rates.handover / plan.panels
+    moving = rates.shared_kib * through_shared + rates.l2_kib * from_l2
+    time = rates.multiply * sums + heat * moving + (1 - heat) * rates.cool_multiply * sums
+    time += rates.each_stage / plan.panels
     if plan.promotes:
         intervals = plan.intervals / plan.panels
         each_sum = len(scales) == 2 and all(run.span == 1 for run in scales.values())
@@ -115,14 +134,16 @@ def _loading(plan: HopperPlan, inside: float, rates: Rates) -> float:
         issue = rates.tma_kib * real + rates.tma_outside_kib * outside
     else:
         issue = rates.copy_kib * (real + outside / 2)
-    return max(issue, rates.round_trip / ((config.stages - 1) * plan.panels))
+    trip = rates.multicast_trip if config.cluster_m * config.cluster_n > 1 else rates.round_trip
+    return max(issue, trip / ((config.stages - 1) * plan.panels))
 
 
 def _finishing(plan: HopperPlan, rates: Rates) -> float:
     config, problem = plan.config, plan.problem
     result_bytes = sum(each.element_bytes for each in problem.results)
     if config.writer == "tma":
-        storing = rates.unbuffered_byte * (1 - plan.store_buffers / plan.store_pieces)
+        unbuffered = (plan.store_pieces - plan.store_buffers) * plan.store_columns
+        storing = rates.unbuffered_byte * unbuffered / (plan.slabs * config.tile_n)
     else:
         storing = rates.direct_byte
     each = rates.instruction * problem.epilogue_cost + storing * result_bytes

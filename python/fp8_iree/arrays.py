@@ -34,6 +34,7 @@ class DeviceArray:
             raise ArgumentError(f"arrays of {dtype} are not supported")
         self.shape = tuple(shape)
         self.dtype = dtype
+        self.nbytes = math.prod(self.shape) * dtype.itemsize
         self._device = device
         self._buffer = buffer
         self._view = runtime.HalBufferView(buffer, self.shape, HAL_TYPES[dtype])
@@ -43,10 +44,6 @@ class DeviceArray:
     @property
     def device(self) -> str:
         return self._device.name
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
     def view(self, dtype: DTypeLike) -> "DeviceArray":
         """The same memory as another type of the same width."""
