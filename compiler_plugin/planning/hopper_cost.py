@@ -20,36 +20,36 @@ class Rates:
     """In nanoseconds. benchmarks/fit_hopper_cost.py fits them to timings."""
 
     # Before the first multiplication, and after the last.
-    launch: float = 1880.0
+    launch: float = 1700.0
     tensor_maps: float = 1300.0
-    first_kib: float = 8.65
+    first_kib: float = 12.0
     # Multiplying one panel, for each thousand sums, or each KiB.
-    multiply: float = 13.1
-    shared_kib: float = 1.69
-    l2_kib: float = 2.48
-    cool_multiply: float = 4.22
-    promote: float = 0.0429
-    scale: float = 1.67
+    multiply: float = 13.4
+    shared_kib: float = 1.57
+    l2_kib: float = 2.61
+    cool_multiply: float = 3.88
+    promote: float = 0.0376
+    scale: float = 1.96
     # What a promoting warpgroup waits for each batch, when no other one fills the gap.
-    drain: float = 5.63
-    lone_promote: float = 0.537
-    each_stage: float = 25.6
+    drain: float = 5.5
+    lone_promote: float = 0.509
+    each_stage: float = 21.2
     # Loading one panel.
-    tma_kib: float = 9.37
-    tma_outside_kib: float = 14.9
-    copy_kib: float = 11.6
+    tma_kib: float = 9.62
+    tma_outside_kib: float = 14.2
+    copy_kib: float = 11.8
     round_trip: float = 399.0
-    multicast_trip: float = 1250.0
-    memory_mib: float = 381.0
+    multicast_trip: float = 1230.0
+    memory_mib: float = 383.0
     # Finishing a tile, for each thousand results.
-    next_tile: float = 189.0
-    instruction: float = 5.42
-    unbuffered_byte: float = 6.46
-    direct_byte: float = 27.6
-    split_exchange: float = 116.0
-    stream_exchange: float = 34.4
-    stream_helper: float = 1.03
-    last_store_byte: float = 11.7
+    next_tile: float = 174.0
+    instruction: float = 5.39
+    unbuffered_byte: float = 5.27
+    direct_byte: float = 26.6
+    split_exchange: float = 15.0
+    stream_exchange: float = 60.9
+    stream_helper: float = 0.422
+    last_store_byte: float = 2.76
 
 
 def _ceil(value: int, divisor: int) -> int:
