@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from compiler_plugin.planning.problem import Dim, Indexing
 
-_M, _N, _K128 = Dim("m"), Dim("n"), Dim("k", 128)
+_M, _N, _K, _K128 = Dim("m"), Dim("n"), Dim("k"), Dim("k", 128)
 
 #: How each named scale form indexes the two operands' scales.
 SCALE_FORMS: dict[str, tuple[Indexing, Indexing]] = {
@@ -17,7 +17,7 @@ SCALE_FORMS: dict[str, tuple[Indexing, Indexing]] = {
 
 @dataclass(frozen=True)
 class Linear:
-    """`main(a, b, a_scale, b_scale[, bias])`, with `a` as M x K and `b` as N x K."""
+    """`main(a, b, a_scale, b_scale[, bias][, result_scale])`. An FP8 result saturates."""
 
     #: `None` for a dynamic size.
     m: int | None
@@ -28,3 +28,9 @@ class Linear:
     gelu: str | None = None
     operands: tuple[str, str] = ("f8E4M3FN", "f8E4M3FN")
     result: str = "bf16"
+    #: How `a` and `b` are stored.
+    layouts: tuple[Indexing, Indexing] = ((_M, _K), (_N, _K))
+    #: Add a bias of this type for each column. With `gelu`, it defaults to the result's.
+    bias: str | None = None
+    #: Divide the result by one f32 number.
+    result_scale: bool = False

@@ -6,12 +6,14 @@ from iree.compiler import ir
 
 from compiler_plugin.dialects.scaled_matmul import affine_map
 from compiler_plugin.driver import to_bytecode
+from compiler_plugin.formats import FLOAT8
+from compiler_plugin.importing.blocks import saturate
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.values import Val, apply
 from compiler_plugin.layers import Linear
 from compiler_plugin.planning.problem import MN, Dim, Indexing, block_along
 
-_LHS, _RHS, _COLUMNS = (Dim("m"), Dim("k")), (Dim("n"), Dim("k")), (Dim("n"),)
+_COLUMNS = (Dim("n"),)
 
 
 def bytecode(layer: Linear) -> bytes:
@@ -19,9 +21,10 @@ def bytecode(layer: Linear) -> bytes:
         context.load_all_available_dialects()
         module = ir.Module.create()
         arguments = [
-            *zip((_LHS, _RHS), layer.operands, strict=True),
+            *zip(layer.layouts, layer.operands, strict=True),
             *((indexing, "f32") for indexing in layer.scales),
-            *([(_COLUMNS, layer.result)] if layer.gelu else []),
+            *([(_COLUMNS, layer.bias or layer.result)] if layer.bias or layer.gelu else []),
+            *([((), "f32")] if layer.result_scale else []),
         ]
         types = [_type(layer, *each) for each in arguments]
         with ir.InsertionPoint(module.body):
@@ -41,7 +44,10 @@ def _type(layer: Linear, indexing: Indexing, element: str) -> ir.Type:
 
 
 def _compute(layer: Linear, arguments: list[tuple[ir.Value, Indexing]]) -> ir.Value:
-    shape = [tensors.size_of(operand, 0) for operand, _ in arguments[:2]]
+    shape = [
+        tensors.size_of(operand, layout.index(dim))
+        for (operand, layout), dim in zip(arguments[:2], MN, strict=True)
+    ]
     inner = 4 if any(block_along(each, "k") for each in layer.scales) else 2
 
     def multiply_add(elements: list[Val]) -> list[Val]:
@@ -58,9 +64,15 @@ def _compute(layer: Linear, arguments: list[tuple[ir.Value, Indexing]]) -> ir.Va
     def finish(elements: list[Val]) -> list[Val]:
         value, *rest, _ = elements
         if inner == 2:
-            value *= rest[0] * rest[1]
+            value *= rest.pop(0) * rest.pop(0)
+        if layer.bias or layer.gelu:
+            value += rest.pop(0).to("f32")
         if layer.gelu:
-            value = _gelu(value + rest[-1].to("f32"), layer.gelu)
+            value = _gelu(value, layer.gelu)
+        if layer.result_scale:
+            value = apply("arith.divf", value, rest.pop(0))
+        if layer.result in FLOAT8:
+            value = saturate(value, layer.result)
         return [value.to(layer.result)]
 
     (result,) = tensors.generic(
