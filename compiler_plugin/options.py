@@ -22,3 +22,5 @@ class Options:
     config: KernelConfig | None = None
     #: Measured winners, by `Problem.key`.
     tuned: Mapping[str, KernelConfig] = field(default_factory=dict)
+    #: Choose only kernels that keep no state between launches, so that launches may overlap.
+    reentrant: bool = False

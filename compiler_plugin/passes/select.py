@@ -1,7 +1,7 @@
 """`select`: the cost model chooses each matmul's kernels."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cache
 
 from iree.compiler import ir
@@ -26,13 +26,12 @@ class Select(Pass):
     batch_invariant: bool = False
     config: KernelConfig | None = None
     tuned: Mapping[str, KernelConfig] = field(default_factory=dict)
+    reentrant: bool = False
 
     def run(self, module: ir.Operation) -> None:
         if not isinstance(self.target, Gpu):
             return
-        options = Options(
-            self.target, batch_invariant=self.batch_invariant, config=self.config, tuned=self.tuned
-        )
+        options = Options(**{each.name: getattr(self, each.name) for each in fields(self)})
         choose = cache(lambda problem: selection.select(problem, options))
         for op in ops.walk(module, scaled_matmul.NAME):
             matmul = ScaledMatmul.read(op)

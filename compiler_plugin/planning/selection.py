@@ -81,6 +81,9 @@ def select(problem: Problem, options: Options) -> tuple[Variant, ...]:
     planner = planner_for(problem, options.target)
     legal = legal_configs(planner, options.batch_invariant)
     tuned = options.tuned.get(problem.key)
+    if options.reentrant:
+        legal = [each for each in legal if each.scheduler == "static"]
+        tuned = tuned if tuned and tuned.scheduler == "static" else None
     if options.config:
         if reason := objection(planner, options.config, options.batch_invariant):
             raise CompileError(f"the pinned kernel cannot be used: {reason}")
