@@ -11,6 +11,7 @@ from fp8_iree.errors import (
     SlowPathWarning,
 )
 from fp8_iree.program import Program
+from fp8_iree.quantisation import Quantized, dequantize, quantize
 
 __all__ = [
     "ArgumentError",
@@ -20,13 +21,16 @@ __all__ = [
     "Error",
     "LoadError",
     "Program",
+    "Quantized",
     "SlowPathWarning",
     "compile",
     "compile_and_run",
+    "dequantize",
     "empty",
     "explain",
     "load",
     "lower",
+    "quantize",
     "targets",
     "to_device",
 ]
