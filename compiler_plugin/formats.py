@@ -1,4 +1,4 @@
-"""The 8-bit floating-point formats, and the storage width of every element type."""
+"""The narrow number formats, and how every element type is stored."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -10,23 +10,28 @@ class Specials(Enum):
     IEEE = auto()  # the top exponent holds the infinities and the NaNs
     FN = auto()  # no infinity; all ones is NaN, with either sign
     FNUZ = auto()  # no infinity and no negative zero; 0x80 is the only NaN
+    NONE = auto()  # every code is finite
 
 
 @dataclass(frozen=True)
-class Float8:
-    """A sign bit, then `7 - mantissa_bits` of exponent, then the mantissa."""
+class Minifloat:
+    """`width` bits: a sign, then the exponent, then the mantissa."""
 
     name: str
     mantissa_bits: int
     bias: int
     specials: Specials
+    width: int = 8
+
+    @property
+    def sign_bit(self) -> int:
+        return 1 << self.width - 1
 
     @property
     def largest_code(self) -> int:
         """The code of the largest finite value."""
-        if self.specials is Specials.IEEE:
-            return 0x7F - (1 << self.mantissa_bits)
-        return 0x7E if self.specials is Specials.FN else 0x7F
+        given_up = {Specials.IEEE: 1 << self.mantissa_bits, Specials.FN: 1}.get(self.specials, 0)
+        return self.sign_bit - 1 - given_up
 
     @property
     def largest(self) -> float:
@@ -42,20 +47,53 @@ class Float8:
         return self.smallest_normal / (1 << self.mantissa_bits)
 
 
-FLOAT8 = {
+@dataclass(frozen=True)
+class Integer:
+    name: str
+    width: int
+    is_signed: bool
+
+    @property
+    def largest_magnitude(self) -> int:
+        return 1 << self.width - 1 if self.is_signed else (1 << self.width) - 1
+
+
+MINIFLOATS = {
     format.name: format
     for format in (
-        Float8("f8E4M3FN", mantissa_bits=3, bias=7, specials=Specials.FN),
-        Float8("f8E5M2", mantissa_bits=2, bias=15, specials=Specials.IEEE),
-        Float8("f8E4M3FNUZ", mantissa_bits=3, bias=8, specials=Specials.FNUZ),
-        Float8("f8E5M2FNUZ", mantissa_bits=2, bias=16, specials=Specials.FNUZ),
-        Float8("f8E4M3B11FNUZ", mantissa_bits=3, bias=11, specials=Specials.FNUZ),
+        Minifloat("f8E4M3FN", mantissa_bits=3, bias=7, specials=Specials.FN),
+        Minifloat("f8E5M2", mantissa_bits=2, bias=15, specials=Specials.IEEE),
+        Minifloat("f8E4M3FNUZ", mantissa_bits=3, bias=8, specials=Specials.FNUZ),
+        Minifloat("f8E5M2FNUZ", mantissa_bits=2, bias=16, specials=Specials.FNUZ),
+        Minifloat("f8E4M3B11FNUZ", mantissa_bits=3, bias=11, specials=Specials.FNUZ),
+        Minifloat("f6E3M2FN", mantissa_bits=2, bias=3, specials=Specials.NONE, width=6),
+        Minifloat("f6E2M3FN", mantissa_bits=3, bias=1, specials=Specials.NONE, width=6),
+        Minifloat("f4E2M1FN", mantissa_bits=1, bias=1, specials=Specials.NONE, width=4),
     )
 }
+FLOAT8 = {name: format for name, format in MINIFLOATS.items() if format.width == 8}
 
-#: Bytes an element takes in a tensor, for every type that a kernel can load and store.
+#: The scale of the MX formats: a byte `e` is 2^(e - 127), and 255 is NaN.
+E8M0 = "f8E8M0FNU"
+
+#: The floats that IREE is never shown: they become bytes and integer code.
+NARROW_FLOATS = (*MINIFLOATS, E8M0)
+
+#: A tensor's integers have no sign, so these name how a matmul reads them.
+INTEGERS = {
+    f"{sign}i{width}": Integer(f"{sign}i{width}", width, is_signed=sign == "s")
+    for width in (4, 8, 32)
+    for sign in "su"
+    if (sign, width) != ("u", 32)
+}
+
+OPERAND_FORMATS = (*MINIFLOATS, "f16", "bf16", "si8", "ui8", "si4", "ui4")
+SCALE_FORMATS = ("f32", "f16", "bf16", "f8E4M3FN", E8M0)
+ZERO_FORMATS = (*INTEGERS, "f32", "f16", "bf16")
+
+#: Bytes an element takes in a tensor, for every type that an epilogue can load and store.
 ELEMENT_BYTES = {
-    **dict.fromkeys(FLOAT8, 1),
+    **dict.fromkeys((*FLOAT8, E8M0), 1),
     "f16": 2,
     "bf16": 2,
     "f32": 4,
@@ -67,5 +105,25 @@ ELEMENT_BYTES = {
     "i64": 8,
 }
 
+#: Bits an element takes in memory. Four-bit codes are packed two to a byte along a row, low nibble
+#: first, and a row starts on a byte. A six-bit code has a byte to itself, and is its low bits.
+ELEMENT_BITS = {
+    **{name: 8 * size for name, size in ELEMENT_BYTES.items()},
+    **{name: 4 if format.width == 4 else 8 for name, format in MINIFLOATS.items()},
+    **{name: format.width for name, format in INTEGERS.items()},
+}
+
 #: The unit of swizzling, and of every wide copy.
 CHUNK_BYTES = 16
+
+
+def storage_type(element: str) -> str:
+    """The type in which an element is loaded and stored."""
+    if element in INTEGERS or ELEMENT_BITS[element] <= 8:
+        return f"i{max(ELEMENT_BITS[element], 8)}"
+    return element
+
+
+def packing(element: str) -> int:
+    """How many elements share one of their storage type."""
+    return 2 if ELEMENT_BITS.get(element) == 4 else 1

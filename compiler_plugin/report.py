@@ -55,6 +55,7 @@ def _describe(matmul: ScaledMatmul, target: Target) -> dict[str, Any]:
         "key": problem.key,
         "operands": [str(problem.lhs), str(problem.rhs)],
         "block_scales": list(map(str, problem.scales)),
+        "zero_points": list(map(str, problem.zeros)),
         "accumulate": matmul.accumulate,
         "inputs": list(map(str, problem.inputs)),
         "fused": [name for name in applied if name != "arith.constant"],

@@ -5,13 +5,14 @@ Passes read the op into a `ScaledMatmul`, change that value, and build it back.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 
+from compiler_plugin import formats
 from compiler_plugin.errors import CompileError
-from compiler_plugin.formats import ELEMENT_BYTES, FLOAT8
+from compiler_plugin.formats import ELEMENT_BYTES, INTEGERS, storage_type
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Accumulator, Apply, Expr, Load, Position
 from compiler_plugin.ir.values import Int, Val, apply, ceil_div
@@ -23,21 +24,48 @@ NAME = "fp8.scaled_matmul"
 #: On a `linalg.generic`: the matmul that is raised from it accumulates in the fast mode.
 FAST_MARK = "fp8.fast_accumulation"
 
-_OPERAND_FORMATS = (*FLOAT8, "f16", "bf16")
+_AXES_OF = {"lhs": "mk", "rhs": "nk"}
+#: An operand's optional tensors, in their written order, and the formats that each may have.
+_PARTS = {"scale": formats.SCALE_FORMATS, "zero": formats.ZERO_FORMATS}
 _FREE_OPS = ("arith.constant", "arith.bitcast")
 _SLOW_OP_COST = 12
 
 
 def load(source: ir.Value, indexing: Indexing, element: ir.Type | None = None) -> Load:
-    """A tensor as the op indexes it. `element` gives the bytes of an i8 tensor another type."""
+    """A tensor as the op indexes it. `element` is the format of the codes in an integer tensor."""
     return Load(ops.element_of(source.type) if element is None else element, source, indexing)
+
+
+def spec(read: Load) -> TensorSpec:
+    return TensorSpec(str(read.type), read.index)
 
 
 @dataclass(frozen=True)
 class Operand:
+    """Stands for `(data - zero) * scale`. Each part's type is its format."""
+
     data: Load
-    #: In f32. Any block shape: it is given by the indexing.
+    #: These have any block shape: it is given by the indexing.
     scale: Load | None = None
+    zero: Load | None = None
+
+    @property
+    def is_integer(self) -> bool:
+        """Whether it can be summed in i32, once its scale is set aside."""
+        parts = [self.data, *filter(None, [self.zero])]
+        is_uniform = not self.zero or problem.block_along(self.zero.index, "k") is None
+        return is_uniform and all(str(each.type) in INTEGERS for each in parts)
+
+
+def fits_i32(lhs: Operand, rhs: Operand, k: int | None) -> bool:
+    """Whether a sum that is asked for as a float can be taken in i32, and never overflow."""
+    if k is None or not all(each.is_integer and not each.scale for each in (lhs, rhs)):
+        return False
+    left, right = (
+        sum(INTEGERS[str(read.type)].largest_magnitude for read in (each.data, each.zero) if read)
+        for each in (lhs, rhs)
+    )
+    return k * left * right < 2**31
 
 
 @dataclass(frozen=True)
@@ -57,6 +85,8 @@ class ScaledMatmul:
     kernels: tuple[Variant, ...] = ()
     #: What was done to the operands on the way here that costs time, for the user to hear about.
     notes: tuple[str, ...] = ()
+    #: The type of the epilogue's `Accumulator`: see `Problem.sum_type`.
+    sum_type: str = "f32"
 
     @property
     def epilogue(self) -> list[Expr]:
@@ -69,24 +99,30 @@ class ScaledMatmul:
     @property
     def operands(self) -> list[Load]:
         """Everything that the op reads, in its written order."""
-        scales = [each for each in (self.lhs.scale, self.rhs.scale) if each]
-        return [self.lhs.data, self.rhs.data, *scales, *self.inputs]
+        optional = (self.lhs.scale, self.rhs.scale, self.lhs.zero, self.rhs.zero)
+        return [self.lhs.data, self.rhs.data, *filter(None, optional), *self.inputs]
 
-    def _dimension(self, axis: str) -> tuple[ir.Value, int]:
-        """An operand dimension that spans `axis`; a static one, if there is one."""
+    def _dimension(self, axis: str) -> tuple[ir.Value, int, int]:
+        """An operand dimension that spans `axis`, and how many codes an element of it holds.
+
+        One that is not packed is preferred, as only it can show an odd size; then a static one.
+        """
         spans = [
-            (data.source, data.index.index(Dim(axis)))
+            (data.source, dimension, dim.block)
             for data in (self.lhs.data, self.rhs.data)
-            if Dim(axis) in data.index
+            for dimension, dim in enumerate(spec(data).stored_indexing)
+            if dim.axis == axis
         ]
-        return min(spans, key=lambda span: tensors.static_shape(span[0])[span[1]] is None)
+        return min(spans, key=lambda s: (s[2], tensors.static_shape(s[0])[s[1]] is None))
 
     def static_size(self, axis: str) -> int | None:
-        source, dimension = self._dimension(axis)
-        return tensors.static_shape(source)[dimension]
+        source, dimension, codes = self._dimension(axis)
+        size = tensors.static_shape(source)[dimension]
+        return size and size * codes
 
     def size(self, axis: str) -> Int:
-        return tensors.size_of(*self._dimension(axis))
+        source, dimension, codes = self._dimension(axis)
+        return tensors.size_of(source, dimension) * codes
 
     def shape(self, indexing: Indexing) -> list[Int]:
         """The shape of a tensor that is indexed so."""
@@ -107,16 +143,16 @@ class ScaledMatmul:
                 return replace(node, where=problem.OTHER_AXIS[node.where])
             return flip(node) if isinstance(node, Load) else node
 
-        lhs, rhs = (Operand(flip(o.data), o.scale and flip(o.scale)) for o in (self.rhs, self.lhs))
+        lhs, rhs = (
+            Operand(flip(each.data), each.scale and flip(each.scale), each.zero and flip(each.zero))
+            for each in (self.rhs, self.lhs)
+        )
         values = expressions.rewrite(self.epilogue, flip_leaf)
         indexings = [problem.transpose(result.indexing) for result in self.results]
         return replace(self, lhs=lhs, rhs=rhs, results=tuple(map(Result, values, indexings)))
 
     @property
     def problem(self) -> Problem:
-        def spec(read: Load) -> TensorSpec:
-            return TensorSpec(str(read.type), read.index)
-
         names = [each.name for each in expressions.nodes(self.epilogue) if isinstance(each, Apply)]
         slow = [name for name in names if name.startswith(("math.", "arith.div"))]
         return Problem(
@@ -131,6 +167,9 @@ class ScaledMatmul:
             results=tuple(TensorSpec(str(r.value.type), r.indexing) for r in self.results),
             precise=self.accumulate == "precise",
             epilogue_cost=sum(name not in _FREE_OPS for name in names) + _SLOW_OP_COST * len(slow),
+            lhs_zero=spec(self.lhs.zero) if self.lhs.zero else None,
+            rhs_zero=spec(self.rhs.zero) if self.rhs.zero else None,
+            sum_type=self.sum_type,
         )
 
     def result_types(self) -> list[ir.Type]:
@@ -144,8 +183,13 @@ class ScaledMatmul:
 
     def build(self) -> ir.Operation:
         def describe(operand: Operand) -> dict[str, object]:
-            scale = {"scale": affine_map(operand.scale.index)} if operand.scale else {}
-            return {"format": operand.data.type, "map": affine_map(operand.data.index), **scale}
+            side = {"format": operand.data.type, "map": affine_map(operand.data.index)}
+            for part, read in (("scale", operand.scale), ("zero", operand.zero)):
+                if read:
+                    side[part] = affine_map(read.index)
+                    if read.type != ops.element_of(read.source.type):
+                        side[f"{part}_format"] = read.type
+            return side
 
         inputs = self.inputs
         optional = {"kernels": list(map(_describe_variant, self.kernels)), "notes": self.notes}
@@ -162,7 +206,7 @@ class ScaledMatmul:
             accumulate=self.accumulate,
             **{name: value for name, value in optional.items() if value},
         )
-        leaves = [accumulator(), *inputs]
+        leaves = [accumulator(self.sum_type), *inputs]
         with ops.inside(op.regions[0], *(each.type for each in leaves)) as arguments:
             bound = dict(zip(leaves, map(Val, arguments), strict=True))
 
@@ -185,8 +229,8 @@ class ScaledMatmul:
         return matmul
 
 
-def accumulator() -> Expr:
-    return Accumulator(ops.type_named("f32"))
+def accumulator(sum_type: str = "f32") -> Expr:
+    return Accumulator(ops.type_named(sum_type))
 
 
 def affine_map(indexing: Indexing, axes: Sequence[str] = AXES) -> ir.AffineMap:
@@ -234,14 +278,17 @@ def _read(op: ir.Operation) -> ScaledMatmul:
     for name, array in arrays.items():
         _require(isinstance(array, ir.ArrayAttr), f"'{name}' must be an array")
     values = list(op.operands)
-    count = 2 + sum("scale" in side for side in sides.values() if side) + len(arrays["input_maps"])
+    parts = [(name, part) for part in _PARTS for name in sides if part in attributes[name]]
+    count = 2 + len(parts) + len(arrays["input_maps"])
     _require(len(values) == count, f"its attributes describe {count} operands, not {len(values)}")
 
-    rest = iter(values[2:])
-    lhs = _read_operand("lhs", attributes["lhs"], "mk", values[0], rest)
-    rhs = _read_operand("rhs", attributes["rhs"], "nk", values[1], rest)
+    rest = iter(values)
+    data = {name: _read_data(name, attributes[name], next(rest)) for name in sides}
+    read = {each: _read_part(*each, attributes[each[0]], next(rest)) for each in parts}
+    lhs, rhs = (Operand(data[name], *(read.get((name, p)) for p in _PARTS)) for name in sides)
     inputs = [load(next(rest), _indexing(m, "an input map", "mn")) for m in arrays["input_maps"]]
-    epilogue = _read_epilogue(op, [accumulator(), *inputs])
+    sum_type = _read_sum_type(op, lhs, rhs)
+    epilogue = _read_epilogue(op, [accumulator(sum_type), *inputs])
     indexings = [_indexing(m, "a result map", "mn", whole=True) for m in arrays["result_maps"]]
     agree = 0 < len(op.results) == len(indexings) == len(epilogue)
     _require(agree, "it needs as many result maps and yielded values as results, and one at least")
@@ -255,6 +302,7 @@ def _read(op: ir.Operation) -> ScaledMatmul:
         accumulate,
         tuple(map(_read_variant, arrays["kernels"])),
         tuple(each.value for each in arrays["notes"] if isinstance(each, ir.StringAttr)),
+        sum_type,
     )
 
 
@@ -269,31 +317,51 @@ def _read_variant(entry: ir.Attribute) -> Variant:
     return Variant(KernelConfig.parse(entry["config"].value), rows)
 
 
-def _read_operand(
-    name: str, side: ir.DictAttr, axes: str, source: ir.Value, rest: Iterator[ir.Value]
-) -> Operand:
-    format = str(side["format"])
-    formats = ", ".join(_OPERAND_FORMATS)
-    _require(format in _OPERAND_FORMATS, f"{name}.format must be one of {formats}")
-    stored = ops.element_name(source)
-    matches = stored == format or (stored == "i8" and format in FLOAT8)
-    _require(matches, f"{name} holds {stored}, which cannot be read as {format}")
-    indexing = _indexing(side["map"], f"{name}.map", axes, whole=True)
-    data = load(source, indexing, side["format"].value)
-    if "scale" not in side:
-        return Operand(data)
-    scale = load(next(rest), _indexing(side["scale"], f"{name}.scale", axes))
-    _require(str(scale.type) == "f32", f"{name}'s scale must hold f32, not {scale.type}")
-    block, multiple = problem.block_along(scale.index, "k") or 0, problem.SCALE_BLOCK_MULTIPLE
+def _read_data(name: str, side: ir.DictAttr, source: ir.Value) -> Load:
+    allowed = formats.OPERAND_FORMATS
+    _require(str(side["format"]) in allowed, f"{name}.format must be one of {', '.join(allowed)}")
+    indexing = _indexing(side["map"], f"{name}.map", _AXES_OF[name], whole=True)
+    return _read_as(str(side["format"]), name, source, indexing)
+
+
+def _read_part(name: str, part: str, side: ir.DictAttr, source: ir.Value) -> Load:
+    """An operand's scale or zero point."""
+    what, key, allowed = f"{name}'s {part}", f"{part}_format", _PARTS[part]
+    format = str(side[key]) if key in side else ops.element_name(source)
     _require(
-        block % multiple == 0, f"{name}'s scale block along K must be a multiple of {multiple}"
+        format in allowed,
+        f"{what} must hold one of {', '.join(allowed)}, not {format}; "
+        f"{name}.{key} names the format of an integer tensor",
     )
-    return Operand(data, scale)
+    indexing = _indexing(side[part], f"{name}.{part}", _AXES_OF[name])
+    block, multiple = problem.block_along(indexing, "k") or 0, problem.SCALE_BLOCK_MULTIPLE
+    _require(block % multiple == 0, f"{what} block along K must be a multiple of {multiple}")
+    return _read_as(format, what, source, indexing)
+
+
+def _read_as(format: str, what: str, source: ir.Value, indexing: Indexing) -> Load:
+    stored = ops.element_name(source)
+    has_own_type = format in ELEMENT_BYTES and stored == format
+    matches = has_own_type or stored == storage_type(format)
+    _require(matches, f"{what} holds {stored}, which cannot be read as {format}")
+    return load(source, indexing, ops.type_named(format))
+
+
+def _read_sum_type(op: ir.Operation, lhs: Operand, rhs: Operand) -> str:
+    """The epilogue asks for the exact sum of integers by taking an i32."""
+    block_counts = [len(region.blocks) for region in op.regions]
+    _require(block_counts == [1, 0], "it takes an epilogue region, and then an empty one")
+    if list(map(str, ops.body(op).arguments.types))[:1] != ["i32"]:
+        return "f32"
+    _require(
+        all(each.is_integer and not each.scale for each in (lhs, rhs)),
+        "a sum in i32 needs integer operands, no scales, and integer zero points "
+        "that do not vary along K",
+    )
+    return "i32"
 
 
 def _read_epilogue(op: ir.Operation, leaves: list[Expr]) -> list[Expr]:
-    block_counts = [len(region.blocks) for region in op.regions]
-    _require(block_counts == [1, 0], "it takes an epilogue region, and then an empty one")
     block = ops.body(op)
     expected = [each.type for each in leaves]
     names = ", ".join(map(str, expected))
@@ -327,7 +395,8 @@ def _verify_shapes(matmul: ScaledMatmul, op: ir.Operation) -> None:
         rank = len(tensors.static_shape(read.source))
         _require(rank == len(read.index), f"{read.source.type} does not have its map's rank")
     for read in matmul.operands:
-        for actual, dim in zip(tensors.static_shape(read.source), read.index, strict=True):
+        shape = tensors.static_shape(read.source)
+        for actual, dim in zip(shape, spec(read).stored_indexing, strict=True):
             size = matmul.static_size(dim.axis)
             fits = actual is None or size is None or actual == ceil_div(size, dim.block)
             _require(fits, f"{read.source.type} does not fit {dim.axis.upper()} = {size}")

@@ -8,7 +8,7 @@ import re
 import numpy as np
 from iree.compiler import ir
 
-from compiler_plugin.formats import FLOAT8, Float8
+from compiler_plugin.formats import FLOAT8, Minifloat
 from compiler_plugin.ir import ops
 
 
@@ -38,7 +38,7 @@ def is_all_zero_bits(constant: ir.Attribute) -> bool:
     return blob is not None and not any(blob)
 
 
-def _code(literal: str, format: Float8) -> bytes:
+def _code(literal: str, format: Minifloat) -> bytes:
     """MLIR prints a finite value in decimal, and any other as its bits."""
     if literal.startswith("0x"):
         return bytes([int(literal, 16)])

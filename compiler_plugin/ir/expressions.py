@@ -103,10 +103,12 @@ def binary(name: str, left: Expr, right: Expr) -> Apply:
 
 
 def resize(expr: Expr, element: str) -> Expr:
-    """A float as another float type of a different width, or as itself."""
+    """A float as another float type, or as itself."""
     type = ops.type_named(element)
     if expr.type == type:
         return expr
+    if expr.type.width == type.width:
+        expr = resize(expr, "f32")
     return Apply(type, "arith.extf" if expr.type.width < type.width else "arith.truncf", (expr,))
 
 

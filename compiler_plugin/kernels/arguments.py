@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
-from compiler_plugin.formats import FLOAT8
 from compiler_plugin.ir.expressions import Load
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val, ceil_div, widened
@@ -12,11 +11,6 @@ from compiler_plugin.planning.problem import TensorSpec
 
 #: A value for each of "m", "n" and "k", or for some of them. In a kernel these are 32 bits wide.
 Sizes = Mapping[str, Int]
-
-
-def storage_type(element: str) -> str:
-    """The type in which an element is loaded and stored."""
-    return "i8" if element in (*FLOAT8, "i1") else element
 
 
 @dataclass(frozen=True)
@@ -31,22 +25,35 @@ class GlobalTensor:
 
     @property
     def row_bytes(self) -> Int:
-        return widened(self.extent(-1)) * self.spec.element_bytes
+        return widened(self._stored_extent(-1)) * self._stored_bytes
+
+    @property
+    def _stored_bytes(self) -> int:
+        return self.spec.bits * self.spec.packing // 8
+
+    def _stored_extent(self, dimension: int) -> Int:
+        dim = self.spec.stored_indexing[dimension]
+        return ceil_div(self.sizes[dim.axis], dim.block)
 
     def at(self, position: Sizes) -> Pointer:
-        """The element for a position in the matmul. Axes that the tensor lacks are ignored."""
+        """The element for a position in the matmul, or the byte that it shares with another.
+
+        Axes that the tensor lacks are ignored.
+        """
         offset: Int = 0
-        for dimension, dim in enumerate(self.spec.indexing):
+        for dimension, dim in enumerate(self.spec.stored_indexing):
             index = widened(position[dim.axis] // dim.block)
-            offset = offset * widened(self.extent(dimension)) + index if dimension else index
-        return self.start + offset * self.spec.element_bytes
+            if dimension:
+                index = offset * widened(self._stored_extent(dimension)) + index
+            offset = index
+        return self.start + offset * self._stored_bytes
 
     def run_along(self, axis: str, wanted: int) -> int:
         """How many neighbours along `axis` make one aligned vector, up to `wanted`."""
         if not self.spec.indexing or str(self.spec.indexing[-1]) != axis:
             return 1
         size = self.sizes[axis]
-        run = min(wanted, 16 // self.spec.element_bytes)
+        run = min(wanted, 128 // self.spec.bits)
         while run > 1 and not (isinstance(size, int) and size % run == 0):
             run //= 2
         return run
@@ -75,3 +82,9 @@ class Arguments:
         """The block scales, by their operand's axis."""
         reads = {"m": self.matmul.lhs.scale, "n": self.matmul.rhs.scale}
         return {axis: self.tensor(read) for axis, read in reads.items() if read}
+
+    @property
+    def zeros(self) -> dict[str, GlobalTensor | Val]:
+        """The zero points, by their operand's axis. A scalar comes in its storage type."""
+        reads = {"m": self.matmul.lhs.zero, "n": self.matmul.rhs.zero}
+        return {axis: self.operands[read] for axis, read in reads.items() if read}

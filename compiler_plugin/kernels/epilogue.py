@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from compiler_plugin.formats import storage_type
 from compiler_plugin.ir import expressions
 from compiler_plugin.ir.control import all_of, when
 from compiler_plugin.ir.expressions import Expr, Load, Position
 from compiler_plugin.ir.values import Int, Val, maximum, minimum, vector_of, vector_type
-from compiler_plugin.kernels.arguments import Arguments, GlobalTensor, storage_type
+from compiler_plugin.kernels.arguments import Arguments, GlobalTensor
 from compiler_plugin.kernels.fragments import Fragment
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.targets.layouts import Offset

@@ -6,7 +6,7 @@ from itertools import count
 from iree.compiler import ir
 
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
-from compiler_plugin.formats import ELEMENT_BYTES
+from compiler_plugin.formats import ELEMENT_BITS
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.expressions import Load
 from compiler_plugin.ir.memory import GLOBAL, Pointer
@@ -49,7 +49,7 @@ class _Interface:
 
 
 def _word_count(scalar: Load) -> int:
-    return -(-ELEMENT_BYTES[str(scalar.type)] // 4)
+    return -(-ELEMENT_BITS[str(scalar.type)] // 32)
 
 
 def define(name: str, matmul: ScaledMatmul, kernel: Kernel) -> None:
@@ -121,7 +121,7 @@ def _receive(interface: _Interface) -> Arguments:
 
     def scalar(read: Load) -> Val:
         bits = word().to("i64") | word().to("i64") << 32 if _word_count(read) == 2 else word()
-        return bits.to(f"i{read.type.width}").bitcast(str(read.type))
+        return bits.to(f"i{read.source.type.width}").bitcast(str(read.source.type))
 
     operands: dict[Load, GlobalTensor | Val] = {
         **{read: tensor(TensorSpec(str(read.type), read.index)) for read in interface.tensors},
@@ -136,7 +136,7 @@ def dispatch(name: str, matmul: ScaledMatmul) -> tuple[Val, ...]:
     workload = [as_val(matmul.size(axis), "index") for axis in interface.dynamic_axes]
     words = [each.to("i32") for each in workload]
     for read in interface.scalars:
-        bits = Val(read.source).bitcast(f"i{read.type.width}")
+        bits = Val(read.source).bitcast(f"i{read.source.type.width}")
         words += [(bits >> 32 * word).to("i32") for word in range(_word_count(read))]
     buffers = [read.source for read in interface.tensors]
     groups = (

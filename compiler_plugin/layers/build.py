@@ -1,71 +1,67 @@
-"""Writes a layer as ordinary linalg, for the pipeline to compile like any other program."""
+"""Writes a layer as a program, for the pipeline to compile like any other."""
 
 import math
 
 from iree.compiler import ir
 
-from compiler_plugin.dialects.scaled_matmul import affine_map
+from compiler_plugin.dialects import scaled_matmul
+from compiler_plugin.dialects.scaled_matmul import Operand, Result, ScaledMatmul, affine_map
 from compiler_plugin.driver import to_bytecode
-from compiler_plugin.formats import FLOAT8
+from compiler_plugin.formats import ELEMENT_BYTES, FLOAT8, storage_type
 from compiler_plugin.importing.blocks import saturate
 from compiler_plugin.ir import ops, tensors
+from compiler_plugin.ir.expressions import Load
 from compiler_plugin.ir.values import Val, apply
 from compiler_plugin.layers import Linear
-from compiler_plugin.planning.problem import MN, Dim, Indexing, block_along
-
-_COLUMNS = (Dim("n"),)
+from compiler_plugin.planning.problem import MN, TensorSpec, block_along
 
 
 def bytecode(layer: Linear) -> bytes:
     with ir.Context() as context, ir.Location.name("linear"):
         context.load_all_available_dialects()
+        context.allow_unregistered_dialects = True
         module = ir.Module.create()
-        arguments = [
-            *zip(layer.layouts, layer.operands, strict=True),
-            *((indexing, "f32") for indexing in layer.scales),
-            *([(_COLUMNS, layer.bias or layer.result)] if layer.bias or layer.gelu else []),
-            *([((), "f32")] if layer.result_scale else []),
-        ]
-        types = [_type(layer, *each) for each in arguments]
+        types = [_type(layer, each) for each in layer.arguments.values()]
+        result = _type(layer, TensorSpec(layer.result, layer.result_layout))
         with ir.InsertionPoint(module.body):
-            signature = ir.FunctionType.get(types, [_type(layer, MN, layer.result)])
+            signature = ir.FunctionType.get(types, [result])
             function = ops.create("func.func", regions=1, sym_name="main", function_type=signature)
         with ops.inside(function.regions[0], *types) as values:
-            indexed = list(zip(values, (indexing for indexing, _ in arguments), strict=True))
-            ops.create("func.return", [_compute(layer, indexed)])
+            reads = {
+                name: scaled_matmul.load(value, spec.indexing, ops.type_named(spec.element))
+                for value, (name, spec) in zip(values, layer.arguments.items(), strict=True)
+            }
+            ops.create("func.return", [_compute(layer, reads)])
         return to_bytecode(module.operation)
 
 
-def _type(layer: Linear, indexing: Indexing, element: str) -> ir.Type:
-    sizes = [(getattr(layer, dim.axis), dim.block) for dim in indexing]
+def _type(layer: Linear, spec: TensorSpec) -> ir.Type:
     dynamic = ir.ShapedType.get_dynamic_size()
-    shape = [dynamic if size is None else -(-size // block) for size, block in sizes]
+    shape = [dynamic if size is None else size for size in layer.shape(spec)]
+    element = spec.element if spec.element in ELEMENT_BYTES else storage_type(spec.element)
     return ir.RankedTensorType.get(shape, ops.type_named(element))
 
 
-def _compute(layer: Linear, arguments: list[tuple[ir.Value, Indexing]]) -> ir.Value:
-    shape = [
-        tensors.size_of(operand, layout.index(dim))
-        for (operand, layout), dim in zip(arguments[:2], MN, strict=True)
-    ]
-    inner = 4 if any(block_along(each, "k") for each in layer.scales) else 2
-
-    def multiply_add(elements: list[Val]) -> list[Val]:
-        total, first, *rest = (each.to("f32") for each in (elements[-1], *elements[:-1]))
-        return [total + math.prod(rest, start=first)]
-
-    (sums,) = tensors.generic(
-        [(value, affine_map(indexing)) for value, indexing in arguments[:inner]],
-        [(tensors.zeros(shape, ops.type_named("f32")), affine_map(MN))],
-        multiply_add,
-        reductions=1,
+def _compute(layer: Linear, reads: dict[str, Load]) -> ir.Value:
+    scales = {name: reads[name] for name in ("a_scale", "b_scale", "tensor_scale") if name in reads}
+    inner = {name: read for name, read in scales.items() if block_along(read.index, "k")}
+    outer = [read for name, read in scales.items() if name not in inner]
+    lhs, rhs = (Operand(reads[x], inner.get(f"{x}_scale"), reads.get(f"{x}_zero")) for x in "ab")
+    is_exact = layer.result == "i32" or scaled_matmul.fits_i32(lhs, rhs, layer.k)
+    sum_type = "i32" if is_exact else "f32"
+    matmul = ScaledMatmul(
+        lhs, rhs, (Result(scaled_matmul.accumulator(sum_type)),), sum_type=sum_type
     )
 
     def finish(elements: list[Val]) -> list[Val]:
         value, *rest, _ = elements
-        if inner == 2:
-            value *= rest.pop(0) * rest.pop(0)
-        if layer.bias or layer.gelu:
+        if layer.result == "i32" and not outer:
+            return [sum(rest, start=value)]
+        if is_exact:
+            value = value.cast("arith.sitofp", "f32")
+        if factors := [rest.pop(0).to("f32") for _ in outer]:
+            value *= math.prod(factors[1:], start=factors[0])
+        if "bias" in reads:
             value += rest.pop(0).to("f32")
         if layer.gelu:
             value = _gelu(value, layer.gelu)
@@ -75,9 +71,12 @@ def _compute(layer: Linear, arguments: list[tuple[ir.Value, Indexing]]) -> ir.Va
             value = saturate(value, layer.result)
         return [value.to(layer.result)]
 
+    sums = scaled_matmul.load(matmul.build().result, MN)
+    inputs = [sums, *outer, *filter(None, map(reads.get, ("bias", "result_scale")))]
+    empty = tensors.empty(matmul.shape(layer.result_layout), ops.type_named(layer.result))
     (result,) = tensors.generic(
-        [(value, affine_map(each, "mn")) for value, each in [(sums, MN), *arguments[inner:]]],
-        [(tensors.empty(shape, ops.type_named(layer.result)), affine_map(MN, "mn"))],
+        [(read.source, affine_map(read.index, "mn")) for read in inputs],
+        [(empty, affine_map(layer.result_layout, "mn"))],
         finish,
     )
     return result

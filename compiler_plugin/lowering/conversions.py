@@ -5,17 +5,18 @@ from collections.abc import Callable
 from iree.compiler import ir
 from iree.compiler.dialects import arith, nvvm
 
-from compiler_plugin.formats import Float8
+from compiler_plugin.formats import Minifloat
 from compiler_plugin.ir import casts, ops
 from compiler_plugin.ir.values import Val, apply, vector_of, vector_type
 from compiler_plugin.targets import Gpu
 
 
-def encoder(target: Gpu) -> Callable[[Val, Float8], Val]:
+def encoder(target: Gpu) -> Callable[[Val, Minifloat], Val]:
     """The fastest function that equals `casts.encode`."""
 
-    def encode(value: Val, format: Float8) -> Val:
-        native = target.driver == "cuda" and target.instructions_for(format.name, format.name)
+    def encode(value: Val, format: Minifloat) -> Val:
+        is_fp8 = target.driver == "cuda" and format.width == 8
+        native = is_fp8 and target.instructions_for(format.name, format.name)
         in_pairs = isinstance(value.type, ir.VectorType) and value.type.shape[0] % 2 == 0
         if native and in_pairs and ops.element_name(value.raw) != "f64":
             return _encode_with_cvt(value.to("f32"), format)
@@ -24,7 +25,7 @@ def encoder(target: Gpu) -> Callable[[Val, Float8], Val]:
     return encode
 
 
-def _encode_with_cvt(value: Val, format: Float8) -> Val:
+def _encode_with_cvt(value: Val, format: Minifloat) -> Val:
     """NVIDIA's `cvt` always saturates. The code after the largest is the NaN or the infinity."""
     elements = value.elements()
     codes = []

@@ -39,7 +39,8 @@ def _check_matmul(op: ir.Operation, matmul: ScaledMatmul) -> None:
         elif size >= _SIZE_LIMIT:
             raise ops.error_at(op, message)
     for read in matmul.operands:
-        actual, expected = tensors.shape_of(read.source), matmul.shape(read.index)
+        actual = tensors.shape_of(read.source)
+        expected = matmul.shape(scaled_matmul.spec(read).stored_indexing)
         for dim, have, want in zip(read.index, actual, expected, strict=True):
             what = f"the size of {read.source.type} along {dim.axis.upper()}"
             _assert_equal(have, want, op, f"{what} does not match the matmul's")

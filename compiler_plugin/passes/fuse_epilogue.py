@@ -4,8 +4,8 @@ from dataclasses import dataclass, field, replace
 
 from iree.compiler import ir
 
-from compiler_plugin.dialects import scaled_matmul
-from compiler_plugin.dialects.scaled_matmul import Operand, Result, ScaledMatmul
+from compiler_plugin.dialects import decoding, scaled_matmul
+from compiler_plugin.dialects.scaled_matmul import Result, ScaledMatmul
 from compiler_plugin.formats import ELEMENT_BYTES
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Apply, Expr
@@ -51,12 +51,12 @@ class FuseEpilogue(Pass):
 
 
 def _sink_constant_scales(matmul: ScaledMatmul) -> ScaledMatmul:
-    scaled = accumulator = scaled_matmul.accumulator()
+    scaled = accumulator = scaled_matmul.accumulator(matmul.sum_type)
     operands = []
     for operand in (matmul.lhs, matmul.rhs):
         if operand.scale and block_along(operand.scale.index, "k") is None:
-            scaled = expressions.binary("arith.mulf", scaled, operand.scale)
-            operand = Operand(operand.data)
+            scaled = expressions.binary("arith.mulf", scaled, decoding.number(operand.scale, "f32"))
+            operand = replace(operand, scale=None)
         operands.append(operand)
     epilogue = expressions.rewrite(matmul.epilogue, lambda n: scaled if n == accumulator else n)
     return replace(matmul, lhs=operands[0], rhs=operands[1]).with_epilogue(epilogue)

@@ -1,11 +1,11 @@
-"""`lower-casts`: FP8 conversions and arithmetic become exact integer code, everywhere."""
+"""`lower-casts`: casts of narrow floats, and their arithmetic, become exact integer code."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from iree.compiler import ir
 
-from compiler_plugin.formats import FLOAT8, Float8
+from compiler_plugin.formats import E8M0, MINIFLOATS, NARROW_FLOATS, Minifloat
 from compiler_plugin.ir import casts, ops
 from compiler_plugin.ir.values import Val
 from compiler_plugin.lowering import conversions
@@ -26,33 +26,38 @@ class LowerCasts(Pass):
 
     def run(self, module: ir.Operation) -> None:
         for top in ops.children(ops.body(module)):
-            encode: Callable[[Val, Float8], Val] = casts.encode
+            encode: Callable[[Val, Minifloat], Val] = casts.encode
             if top.name == "hal.executable" and isinstance(self.target, Gpu):
                 encode = conversions.encoder(self.target)
             for op in ops.walk(top):
-                if _computes_on_fp8(op):
+                if _computes_on_narrow(op):
                     with ops.before(op):
                         ops.replace(op, _through_f32(op, encode))
             if top.name == "hal.executable":
                 conversions.use_native_bf16(top)
 
 
-def _format(value: ir.Value) -> Float8 | None:
-    return FLOAT8.get(ops.element_name(value))
+def _is_narrow(value: ir.Value) -> bool:
+    return ops.element_name(value) in NARROW_FLOATS
 
 
-def _computes_on_fp8(op: ir.Operation) -> bool:
+def _decoded(value: Val) -> Val:
+    name = ops.element_name(value.raw)
+    if name == E8M0:
+        return casts.decode_e8m0(value.bitcast("i8"))
+    format = MINIFLOATS.get(name)
+    return casts.decode(value.bitcast(f"i{format.width}"), format) if format else value
+
+
+def _computes_on_narrow(op: ir.Operation) -> bool:
     if op.name in _TRANSPARENT or not op.name.startswith(("arith.", "math.")):
         return False
-    return any(map(_format, (*op.operands, *op.results)))
+    return any(map(_is_narrow, (*op.operands, *op.results)))
 
 
-def _through_f32(op: ir.Operation, encode: Callable[[Val, Float8], Val]) -> list[ir.Value]:
+def _through_f32(op: ir.Operation, encode: Callable[[Val, Minifloat], Val]) -> list[ir.Value]:
     """Decode the operands, compute in f32, and round once."""
-    operands = [
-        casts.decode(Val(each).bitcast("i8"), narrow) if (narrow := _format(each)) else Val(each)
-        for each in op.operands
-    ]
+    operands = [_decoded(Val(each)) for each in op.operands]
     if op.name in _RESIZES:
         mode = ops.attributes_of(op).get("roundingmode")
         if mode is not None and mode.value != 0:
@@ -61,17 +66,18 @@ def _through_f32(op: ir.Operation, encode: Callable[[Val, Float8], Val]) -> list
     else:
         f32 = ops.type_named("f32")
         types = [
-            ops.with_element(each.type, f32) if _format(each) else each.type for each in op.results
+            ops.with_element(each.type, f32) if _is_narrow(each) else each.type
+            for each in op.results
         ]
         wide = ops.create(op.name, [each.raw for each in operands], types, **ops.attributes_of(op))
         values = list(map(Val, wide.results))
 
     def narrowed(value: Val, result: ir.Value) -> Val:
-        format = _format(result)
-        return (
-            encode(value, format).bitcast(format.name)
-            if format
-            else value.to(ops.element_name(result))
-        )
+        name = ops.element_name(result)
+        if name == E8M0:
+            return casts.encode_e8m0(value).bitcast(name)
+        if format := MINIFLOATS.get(name):
+            return encode(value, format).to(f"i{format.width}").bitcast(name)
+        return value.to(name)
 
     return [narrowed(value, result).raw for value, result in zip(values, op.results, strict=True)]

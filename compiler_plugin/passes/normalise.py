@@ -76,5 +76,5 @@ def _without_steps(op: ir.Operation) -> Sequence[ir.Value]:
     if 0 in map(matmul.static_size, "mn"):
         return [tensors.empty(matmul.shape(r.indexing), r.value.type) for r in matmul.results]
     if matmul.static_size("k") == 0:
-        return evaluation.epilogue(matmul, expressions.literal(0.0, ops.type_named("f32")))
+        return evaluation.epilogue(matmul, expressions.literal(0, ops.type_named(matmul.sum_type)))
     return ()

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 
-from compiler_plugin.dialects import evaluation, scaled_matmul
+from compiler_plugin.dialects import decoding, evaluation, scaled_matmul
 from compiler_plugin.dialects.scaled_matmul import Operand, ScaledMatmul
-from compiler_plugin.formats import CHUNK_BYTES, ELEMENT_BYTES
-from compiler_plugin.ir import expressions, ops, tensors
+from compiler_plugin.formats import CHUNK_BYTES, ELEMENT_BYTES, packing
+from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.control import branch
 from compiler_plugin.ir.expressions import Load
 from compiler_plugin.ir.values import Int, Val, apply, ceil_div
@@ -32,7 +32,7 @@ class Repack(Pass):
             with ops.before(op):
                 matmul = ScaledMatmul.read(op)
                 if isinstance(self.target, Gpu):
-                    repacked = _padded(_converted(matmul, self.target, op))
+                    repacked = _padded(_with_f32_scales(_converted(matmul, self.target, op)))
                     if self.target.driver == "hip":
                         _check_row_length(repacked, self.target, op)
                     if repacked != matmul:
@@ -43,8 +43,11 @@ def _converted(matmul: ScaledMatmul, target: Gpu, op: ir.Operation) -> ScaledMat
     sides = {"lhs": matmul.lhs, "rhs": matmul.rhs}
     formats = [str(operand.data.type) for operand in sides.values()]
     notes = list(matmul.notes)
-    if not target.instructions_for(*map(target.multiplied_as, formats)):
-        # Both 16-bit types hold every FP8 value exactly, but neither holds the other.
+    if matmul.sum_type == "i32":
+        raise ops.error_at(op, f"{target.name} cannot sum in i32")
+    native = target.instructions_for(*map(target.multiplied_as, formats))
+    if not native or matmul.problem.zeros or matmul.problem.scale_interval(32) < 32:
+        # Both 16-bit types hold every narrower value exactly, but neither holds the other.
         wide = "bf16" if "bf16" in formats else "f16"
         if {"f16", "bf16"} <= set(formats):
             raise ops.error_at(op, f"{target.name} cannot multiply f16 by bf16")
@@ -55,18 +58,30 @@ def _converted(matmul: ScaledMatmul, target: Gpu, op: ir.Operation) -> ScaledMat
 
     for (name, operand), axis, format in zip(list(sides.items()), "mn", formats, strict=True):
         data, wanted = operand.data, (Dim(axis), Dim("k"))
-        if data.index != wanted and 1 in tensors.static_shape(data.source):
+        is_vector = 1 in tensors.static_shape(data.source) and packing(str(data.type)) == 1
+        if data.index != wanted and is_vector:
             data = Load(
                 data.type, tensors.reshape(data.source, tensors.shape_of(data.source)[::-1]), wanted
             )
         if data.index != wanted:
             notes.append(f"{name} is not K-major, so it is transposed first")
-        if data.index != wanted or str(data.type) != format:
-            value = expressions.resize(data, format)
+        if data.index != wanted or str(data.type) != format or operand.zero:
+            value = decoding.centred(replace(operand, data=data), format)
             (source,) = evaluation.evaluate([(value, wanted)], wanted, matmul.shape(wanted))
             data = scaled_matmul.load(source, wanted)
-        sides[name] = replace(operand, data=data)
+        sides[name] = Operand(data, operand.scale)
     return replace(matmul, lhs=sides["lhs"], rhs=sides["rhs"], notes=tuple(notes))
+
+
+def _with_f32_scales(matmul: ScaledMatmul) -> ScaledMatmul:
+    sides, notes = {"lhs": matmul.lhs, "rhs": matmul.rhs}, matmul.notes
+    for name, operand in sides.items():
+        if (scale := operand.scale) and str(scale.type) != "f32":
+            notes += (f"{name}'s scales are converted to f32 first",)
+            outputs = [(decoding.number(scale, "f32"), scale.index)]
+            (source,) = evaluation.evaluate(outputs, scale.index, matmul.shape(scale.index))
+            sides[name] = replace(operand, scale=scaled_matmul.load(source, scale.index))
+    return replace(matmul, lhs=sides["lhs"], rhs=sides["rhs"], notes=notes)
 
 
 def _padded(matmul: ScaledMatmul) -> ScaledMatmul:

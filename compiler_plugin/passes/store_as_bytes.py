@@ -1,18 +1,19 @@
-"""`store-as-bytes`: outside the kernels, FP8 tensors become i8 tensors."""
+"""`store-as-bytes`: outside the kernels, narrow floats become i8, one code a byte."""
 
 import math
 from dataclasses import dataclass
 
 from iree.compiler import ir
 
-from compiler_plugin.formats import FLOAT8
+from compiler_plugin.formats import NARROW_FLOATS
 from compiler_plugin.ir import constants, ops
+from compiler_plugin.ir.values import Val
 from compiler_plugin.matching.tracing import BITCASTS
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.passes.describe import FUNCTIONS
 
-#: IREE's runtime has no element type for it, so callers pass its bytes as i8.
-_UNKNOWN_TO_RUNTIME = "f8E4M3B11FNUZ"
+#: IREE's runtime has no element type for these, so callers pass their codes as i8.
+_UNKNOWN_TO_RUNTIME = ("f8E4M3B11FNUZ", "f8E8M0FNU", "f6E3M2FN", "f6E2M3FN", "f4E2M1FN")
 
 #: Where functions, constants and globals keep a type, or data of one.
 _TYPED_ATTRIBUTES = ("function_type", "type", "value", "initial_value")
@@ -43,7 +44,14 @@ class StoreAsBytes(Pass):
                 value.set_type(_as_bytes(value.type))
             if op.name in (*BITCASTS, "arith.bitcast") and op.operands[0].type == op.result.type:
                 ops.replace(op, [op.operands[0]])
+            elif op.name == "arith.bitcast" and _changes_width(op):
+                with ops.before(op):  # between a code of under 8 bits and the byte that holds it
+                    ops.replace(op, [Val(op.operands[0]).to(ops.element_name(op.result)).raw])
         ops.run_upstream(module, "canonicalize")
+
+
+def _changes_width(op: ir.Operation) -> bool:
+    return bool(ops.element_of(op.operands[0].type).width != ops.element_of(op.result.type).width)
 
 
 def _reinterpret_weights(module: ir.Operation) -> set[ir.Operation]:
@@ -90,7 +98,7 @@ def _as_bytes(type: ir.Type) -> ir.Type:
         )
     return (
         ops.with_element(type, ops.type_named("i8"))
-        if str(ops.element_of(type)) in FLOAT8
+        if str(ops.element_of(type)) in NARROW_FLOATS
         else type
     )
 
@@ -103,7 +111,7 @@ def _keep_external_types(function: ir.Operation) -> None:
         tables = [{each.name: each.attr for each in table} for table in existing]
         for table, each in zip(tables, types, strict=True):
             is_fp8_tensor = isinstance(each, ir.RankedTensorType) and _as_bytes(each) != each
-            if is_fp8_tensor and str(each.element_type) != _UNKNOWN_TO_RUNTIME:
+            if is_fp8_tensor and str(each.element_type) not in _UNKNOWN_TO_RUNTIME:
                 table.setdefault("iree.abi.encoding", each)
         if any(tables):
             function.attributes[name] = ops.attribute(tables)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from compiler_plugin.formats import ELEMENT_BYTES
+from compiler_plugin.formats import ELEMENT_BITS, packing
 
 AXES = ("m", "n", "k")
 OTHER_AXIS = {"m": "n", "n": "m", "k": "k"}
 
-#: Scale blocks along K are whole multiples of the shortest 8-bit matrix instruction.
-SCALE_BLOCK_MULTIPLE = 32
+#: Scale blocks along K are whole multiples of the shortest 16-bit matrix instruction.
+SCALE_BLOCK_MULTIPLE = 16
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,31 @@ def block_along(indexing: Indexing, axis: str) -> int | None:
 
 @dataclass(frozen=True)
 class TensorSpec:
+    #: The real format, such as "si4", whatever type the tensor stores it in.
     element: str
+    #: By element, even where two share a byte.
     indexing: Indexing
 
     @property
+    def bits(self) -> int:
+        """What an element takes in memory."""
+        return ELEMENT_BITS[self.element]
+
+    @property
+    def packing(self) -> int:
+        """How many neighbours in a row share a byte."""
+        return packing(self.element)
+
+    @property
     def element_bytes(self) -> int:
-        return ELEMENT_BYTES[self.element]
+        assert self.packing == 1, f"{self} has no whole number of bytes an element"
+        return self.bits // 8
+
+    @property
+    def stored_indexing(self) -> Indexing:
+        """How the tensor that holds it is indexed."""
+        last = [replace(dim, block=dim.block * self.packing) for dim in self.indexing[-1:]]
+        return (*self.indexing[:-1], *last)
 
     @property
     def axes(self) -> tuple[str, ...]:
@@ -62,7 +81,7 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class Problem:
-    """`results = epilogue(sum over k of lhs * lhs_scale * rhs * rhs_scale, inputs)`."""
+    """`results = epilogue(sum over k of lhs * rhs, inputs)`; each is `(code - zero) * scale`."""
 
     #: `None` for a size that is known only at run time.
     m: int | None
@@ -77,10 +96,19 @@ class Problem:
     precise: bool
     #: About how many instructions the epilogue spends on an element.
     epilogue_cost: int
+    lhs_zero: TensorSpec | None = None
+    rhs_zero: TensorSpec | None = None
+    #: The sum's type. "i32" is exact, and only for integers with no scale, and whose zero points
+    #: are integers that do not vary along K.
+    sum_type: str = "f32"
 
     @property
     def scales(self) -> tuple[TensorSpec, ...]:
         return tuple(each for each in (self.lhs_scale, self.rhs_scale) if each)
+
+    @property
+    def zeros(self) -> tuple[TensorSpec, ...]:
+        return tuple(each for each in (self.lhs_zero, self.rhs_zero) if each)
 
     def scale_interval(self, tile_k: int) -> int:
         """The longest run of K that divides `tile_k` and over which no scale changes."""
@@ -96,6 +124,8 @@ class Problem:
             rhs=self.lhs.transposed(),
             lhs_scale=self.rhs_scale and self.rhs_scale.transposed(),
             rhs_scale=self.lhs_scale and self.lhs_scale.transposed(),
+            lhs_zero=self.rhs_zero and self.rhs_zero.transposed(),
+            rhs_zero=self.lhs_zero and self.lhs_zero.transposed(),
             inputs=tuple(each.transposed() for each in self.inputs),
             results=tuple(each.transposed() for each in self.results),
         )
@@ -107,7 +137,9 @@ class Problem:
     @property
     def key(self) -> str:
         """Names the problem in stored tuning results, so its form is part of that format."""
-        operands = " * ".join(map(str, (self.lhs, self.rhs, *self.scales)))
+        sides = ((self.lhs, self.lhs_zero), (self.rhs, self.rhs_zero))
+        centred = [f"({data} - {zero})" if zero else data for data, zero in sides]
+        operands = " * ".join(map(str, (*centred, *self.scales)))
         inputs, results = (" ".join(sorted(map(str, each))) for each in (self.inputs, self.results))
-        mode = "precise" if self.precise else "fast"
+        mode = "exact" if self.sum_type == "i32" else "precise" if self.precise else "fast"
         return f"{self.shape_text} {mode} {operands} with ({inputs}) -> {results}"

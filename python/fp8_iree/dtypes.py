@@ -12,6 +12,10 @@ _TABLE = {
     "f8E4M3FNUZ": (ml_dtypes.float8_e4m3fnuz, HalElementType.FLOAT_8_E4M3_FNUZ),
     "f8E5M2FNUZ": (ml_dtypes.float8_e5m2fnuz, HalElementType.FLOAT_8_E5M2_FNUZ),
     "f8E4M3B11FNUZ": (ml_dtypes.float8_e4m3b11fnuz, HalElementType.INT_8),
+    "f8E8M0FNU": (ml_dtypes.float8_e8m0fnu, HalElementType.INT_8),
+    "f6E3M2FN": (ml_dtypes.float6_e3m2fn, HalElementType.INT_8),
+    "f6E2M3FN": (ml_dtypes.float6_e2m3fn, HalElementType.INT_8),
+    "f4E2M1FN": (ml_dtypes.float4_e2m1fn, HalElementType.INT_8),
     "f16": (np.float16, HalElementType.FLOAT_16),
     "bf16": (ml_dtypes.bfloat16, HalElementType.BFLOAT_16),
     "f32": (np.float32, HalElementType.FLOAT_32),
@@ -35,11 +39,11 @@ HAL_TYPES = {np.dtype(dtype): hal for dtype, hal in _TABLE.values()}
 
 
 def can_pass(given: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
-    """MLIR's integers have no sign, and an i8 argument is how programs take any 8-bit float."""
+    """MLIR's integers have no sign, and an i8 argument is how programs take 8- and 6-bit floats."""
     if given == wanted:
         return True
     return (
         wanted.kind == "i"
         and given.itemsize == wanted.itemsize
-        and (given.kind == "u" or MLIR_NAMES.get(given, "").startswith("f8"))
+        and (given.kind == "u" or MLIR_NAMES.get(given, "").startswith(("f8", "f6")))
     )

@@ -38,6 +38,8 @@ def _facts(matmul: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "operands", " x ".join(matmul["operands"])
     if matmul["block_scales"]:
         yield "block scales", " x ".join(matmul["block_scales"])
+    if matmul.get("zero_points"):
+        yield "zero points", ", ".join(matmul["zero_points"])
     yield "accumulate", matmul["accumulate"]
     fused = [
         name + f" (x{count})" * (count > 1) for name, count in Counter(matmul["fused"]).items()

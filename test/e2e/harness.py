@@ -37,7 +37,8 @@ def _compile(mlir, target, device, **options):
             program = fp8_iree.compile(mlir, target, device=device, **options)
     except fp8_iree.Error as error:
         return error  # kept, so that the other cases of a module do not compile it again
-    return Compiled(program, Reference(mlir.encode()), options.get("accumulate", "precise"))
+    source = mlir if isinstance(mlir, bytes) else mlir.encode()
+    return Compiled(program, Reference(source), options.get("accumulate", "precise"))
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ def a_scale_for_each_k(f):
     return f.sum("m k, n k, k -> m n", [*operands(f), f.scale(K)])
 
 
-@suite.case(raised=0, left="blocks of 16,")
-def blocks_of_16(f):
-    return f.sum("m k, n k, m k/16 -> m n", [*operands(f), f.scale(M, K // 16)])
+@suite.case(raised=0, left="blocks of 8,")
+def blocks_of_8(f):
+    return f.sum("m k, n k, m k/8 -> m n", [*operands(f), f.scale(M, K // 8)])
 
 
 @suite.case(raised=0, left="two FP8 operands")

@@ -113,26 +113,26 @@ func.func @f(%a: tensor<4x64xf8E4M3FN>, %b: tensor<2x64xf8E5M2>, %c: tensor<2xf3
 
 // -----
 
-// CHECK: error: {{.*}}.mlir:{{[0-9]+}}:{{[0-9]+}}: fp8.scaled_matmul: lhs's scale must hold f32, not f16
+// CHECK: error: {{.*}}.mlir:{{[0-9]+}}:{{[0-9]+}}: fp8.scaled_matmul: lhs's scale must hold one of f32, f16, bf16, f8E4M3FN, f8E8M0FNU, not i16
 #mk = affine_map<(m, n, k) -> (m, k)>
 #nk = affine_map<(m, n, k) -> (n, k)>
 #mn = affine_map<(m, n, k) -> (m, n)>
-func.func @f(%a: tensor<4x64xf8E4M3FN>, %b: tensor<2x64xf8E5M2>, %c: tensor<4xf16>) {
+func.func @f(%a: tensor<4x64xf8E4M3FN>, %b: tensor<2x64xf8E5M2>, %c: tensor<4xi16>) {
   %r = "fp8.scaled_matmul"(%a, %b, %c) ({ ^bb0(%sum: f32): "fp8.yield"(%sum) : (f32) -> () }, {})
     {lhs = {format = f8E4M3FN, map = #mk, scale = affine_map<(m, n, k) -> (m)>}, rhs = {format = f8E5M2, map = #nk}, result_maps = [#mn]}
-    : (tensor<4x64xf8E4M3FN>, tensor<2x64xf8E5M2>, tensor<4xf16>) -> tensor<4x2xf32>
+    : (tensor<4x64xf8E4M3FN>, tensor<2x64xf8E5M2>, tensor<4xi16>) -> tensor<4x2xf32>
   return
 }
 
 // -----
 
-// CHECK: error: {{.*}}.mlir:{{[0-9]+}}:{{[0-9]+}}: fp8.scaled_matmul: lhs's scale block along K must be a multiple of 32
+// CHECK: error: {{.*}}.mlir:{{[0-9]+}}:{{[0-9]+}}: fp8.scaled_matmul: lhs's scale block along K must be a multiple of 16
 #mk = affine_map<(m, n, k) -> (m, k)>
 #nk = affine_map<(m, n, k) -> (n, k)>
 #mn = affine_map<(m, n, k) -> (m, n)>
 func.func @f(%a: tensor<4x64xf8E4M3FN>, %b: tensor<2x64xf8E5M2>, %c: tensor<4xf32>) {
   %r = "fp8.scaled_matmul"(%a, %b, %c) ({ ^bb0(%sum: f32): "fp8.yield"(%sum) : (f32) -> () }, {})
-    {lhs = {format = f8E4M3FN, map = #mk, scale = affine_map<(m, n, k) -> (k floordiv 16)>}, rhs = {format = f8E5M2, map = #nk}, result_maps = [#mn]}
+    {lhs = {format = f8E4M3FN, map = #mk, scale = affine_map<(m, n, k) -> (k floordiv 8)>}, rhs = {format = f8E5M2, map = #nk}, result_maps = [#mn]}
     : (tensor<4x64xf8E4M3FN>, tensor<2x64xf8E5M2>, tensor<4xf32>) -> tensor<4x2xf32>
   return
 }

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from functools import cache
 
+from compiler_plugin.formats import storage_type
 from compiler_plugin.ir.control import when
 from compiler_plugin.ir.expressions import Load
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Val, as_val, minimum, vector_type
-from compiler_plugin.kernels.arguments import GlobalTensor, storage_type
+from compiler_plugin.kernels.arguments import GlobalTensor
 from compiler_plugin.kernels.epilogue import Reader
 from compiler_plugin.kernels.fragments import first_element
 from compiler_plugin.kernels.hopper.schedulers import Work

@@ -8,10 +8,10 @@ from itertools import product
 from iree.compiler.dialects import nvvm
 
 from compiler_plugin.dialects.tiles import SharedTile
+from compiler_plugin.formats import storage_type
 from compiler_plugin.ir.control import when
 from compiler_plugin.ir.values import Val, as_val
 from compiler_plugin.kernels import nvidia
-from compiler_plugin.kernels.arguments import storage_type
 from compiler_plugin.kernels.epilogue import Epilogue
 from compiler_plugin.kernels.fragments import first_element
 from compiler_plugin.kernels.hopper.schedulers import Work

@@ -3,6 +3,7 @@
 from functools import cached_property
 from typing import Any
 
+from compiler_plugin.layers import SCALE_FORMS
 from compiler_plugin.planning.problem import Indexing, block_along
 from fp8_iree import arrays
 from fp8_iree.bench.cases import Case
@@ -26,7 +27,7 @@ class Operands:
         # Sums come out near 1, where GELU is far from both of its straight parts.
         self.a_scale, self.b_scale = (
             (torch.rand(self._shape(each), device="cuda") + 0.5) * k**-0.25
-            for each in case.layer.scales
+            for each in SCALE_FORMS[case.scales]
         )
         self.dtype = {"bf16": torch.bfloat16, "f32": torch.float32}[case.result]
         self.bias = [torch.randn(n, device="cuda").to(self.dtype)] if case.gelu else []
@@ -43,7 +44,7 @@ class Operands:
     @cached_property
     def _expected(self) -> tuple[Any, Any]:
         """The exact result, and the typical size of each element's sum."""
-        lhs, rhs = self.case.layer.scales
+        lhs, rhs = SCALE_FORMS[self.case.scales]
         a = self._dequantised(self.a, self.a_scale, lhs, "m")
         b = self._dequantised(self.b, self.b_scale, rhs, "n")
         exact = a @ b.T

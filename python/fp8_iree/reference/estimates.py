@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -71,7 +72,11 @@ def is_float(element: str) -> bool:
 
 
 def width(element: str) -> int:
-    return 64 if element == "index" else int(element.lstrip("sui"))
+    return 64 if element == "index" else int(re.findall(r"\d+", element)[0])
+
+
+def is_narrow(element: str) -> bool:
+    return is_float(element) and width(element) <= 8
 
 
 def wrap(integers: Array, element: str) -> Array:
@@ -107,11 +112,11 @@ def at_corners(function: Callable[..., Any], operands: Sequence[Estimate]) -> Es
 
 
 def rounded(estimate: Estimate, element: str, is_cast: bool = False) -> Estimate:
-    """A result of type `element`. Rounding to FP8 must happen; other roundings may be dropped."""
+    """A result of type `element`. Only a rounding to 8 bits or fewer may not be dropped."""
     if not is_float(element) or element == "f64":
         return estimate
     narrow = estimate.map(lambda array: nearest(array, element))
-    if element.startswith("f8"):
+    if is_narrow(element):
         return narrow
     if estimate.is_exact and np.array_equal(narrow.value, estimate.value, equal_nan=True):
         low = high = narrow.value

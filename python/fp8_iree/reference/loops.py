@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from fp8_iree.reference import estimates, scalars
+from fp8_iree.reference import codes, estimates, scalars
 from fp8_iree.reference.estimates import Array, Estimate, at_corners
 from fp8_iree.reference.sums import Accumulation, sum_of_products
 from fp8_iree.reference.syntax import Block, Op
@@ -145,7 +145,7 @@ class _Nest:
 
 
 def _is_wide_cast(op: Op) -> bool:
-    narrow = any(each.startswith("f8") for each in (*op.given, *op.elements))
+    narrow = any(map(estimates.is_narrow, (*op.given, *op.elements)))
     return op.name in scalars.FLOAT_CASTS and not narrow
 
 
@@ -172,6 +172,18 @@ def _counters(op: Op, maps: Sequence[AffineMap], operands: Sequence[Estimate]) -
     return list(np.ix_(*(np.arange(sizes[each]) for each in range(len(sizes)))))
 
 
+def _without_spare_nibbles(sides: Sequence[Any], data: Sequence[Estimate]) -> list[Estimate]:
+    """Where K is odd, a row of four-bit codes along it has one too many."""
+    along_k = [side["map"].index(["input", 2]) for side in sides]
+    k = min(each.shape[axis] for each, axis in zip(data, along_k, strict=True))
+    return [
+        each.map(lambda array: array[:, :k])
+        if estimates.width(side["format"]) == 4 and axis == 1 and each.shape[1] == k + k % 2
+        else each
+        for side, each, axis in zip(sides, data, along_k, strict=True)
+    ]
+
+
 @dataclass(frozen=True)
 class Loops:
     outside: dict[int, Estimate]
@@ -194,20 +206,35 @@ class Loops:
 
     def scaled_matmul(self, op: Op, operands: list[Estimate]) -> list[Estimate]:
         sides = [op.attributes["lhs"], op.attributes["rhs"]]
-        data = [
-            operand.map(partial(scalars.bitcast, source=stored, target=side["format"]))
-            for operand, stored, side in zip(operands, op.given, sides, strict=False)
-        ]
-        maps = [side[key] for key in ("map", "scale") for side in sides if key in side]
-        nest = _Nest(op.blocks[0], _counters(op, maps[:2], data), self.outside, self.execute)
-        every_map = [*maps, *op.attributes.get("input_maps", [])]
-        read = list(map(nest.gather, [*data, *operands[2:]], every_map))
-        factors = _merged(list(map(nest.spread, read[: len(maps)])))
+        parts = [(key, n) for key in ("map", "scale", "zero") for n in (0, 1) if key in sides[n]]
+        maps = [*(sides[n][key] for key, n in parts), *op.attributes.get("input_maps", [])]
+        held = list(operands)
+        for number, (key, n) in enumerate(parts):
+            format = sides[n].get("format" if key == "map" else f"{key}_format", op.given[number])
+            if format != op.given[number]:
+                decode = partial(codes.held_in, stored=op.given[number], format=format)
+                held[number] = held[number].map(decode)
+        held[:2] = _without_spare_nibbles(sides, held[:2])
+        nest = _Nest(op.blocks[0], _counters(op, maps[:2], held[:2]), self.outside, self.execute)
+        read = list(map(nest.gather, held, maps))
+
+        sum_type = nest.body.elements[0]
+        number_type = np.float64 if estimates.is_float(sum_type) else np.int64
+        terms = {
+            part: nest.spread(each.map(lambda array: array.astype(number_type)))
+            for part, each in zip(parts, read, strict=False)
+        }
+        for n in (0, 1):
+            if zero := terms.pop(("zero", n), None):
+                terms["map", n] = at_corners(np.subtract, [terms["map", n], zero])
+        factors = _merged(list(terms.values()))
         mode = self.accumulation
         if mode is Accumulation.PRECISE and op.attributes.get("accumulate") == "fast":
             mode = Accumulation.FAST
-        total = estimates.rounded(sum_of_products(factors, nest.sizes, [2], mode), "f32")
-        nest.values.update(zip(nest.body.arguments, [total, *read[len(maps) :]], strict=True))
+        total = estimates.rounded(sum_of_products(factors, nest.sizes, [2], mode), sum_type)
+        if not estimates.is_float(sum_type):
+            total = total.map(partial(estimates.wrap, element=sum_type))
+        nest.values.update(zip(nest.body.arguments, [total, *read[len(parts) :]], strict=True))
         return [
             nest.scatter(each, map, [nest.sizes[axis] for _, axis in map])
             for each, map in zip(nest.yielded(), op.attributes["result_maps"], strict=True)
@@ -233,7 +260,7 @@ class Loops:
                 return None
             terms = [each for each in update.operands if nest.uncast(each) != own]
             is_scaled = update.name == "math.fma" and terms != update.operands[:2]
-            if is_scaled or len(terms) != len(update.operands) - 1 or element.startswith("f8"):
+            if is_scaled or len(terms) != len(update.operands) - 1 or estimates.is_narrow(element):
                 return None
             if any(nest.depends_on(each, running) for each in terms):
                 return None

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fp8_iree.dtypes import NUMPY_TYPES
-from fp8_iree.reference import estimates
+from fp8_iree.reference import codes, estimates
 from fp8_iree.reference.estimates import Array, Estimate, at_corners, is_float, unsigned, wrap
 from fp8_iree.reference.syntax import Op
 
@@ -101,7 +101,7 @@ _CMPF = ("", "eq", "gt", "ge", "lt", "le", "lt gt", "lt eq gt")
 
 def apply(op: Op, operands: Sequence[Estimate]) -> Estimate:
     name, element = op.name.partition(".")[2], op.elements[0]
-    if not all(each in NUMPY_TYPES or each == "index" for each in (*op.given, element)):
+    if not all(each in NUMPY_TYPES or each.startswith("i") for each in (*op.given, element)):
         raise op.unsupported(f"{op.name} on {', '.join({*op.given, element})}")
     function = _function(op, name)
     if not is_float(element):
@@ -130,17 +130,12 @@ def constant(attribute: Any, element: str, op: Op) -> Estimate:
     )
 
 
-def bitcast(array: Array, source: str, target: str) -> Array:
-    stored = array.astype(NUMPY_TYPES[source]).view(NUMPY_TYPES[target])
-    return Estimate.of(stored, target).value
-
-
 def _function(op: Op, name: str) -> Function:
     def on_unsigned(function: Function) -> Function:
         return lambda *arrays: function(*(unsigned(each, op.given[0]) for each in arrays))
 
     if name == "bitcast":
-        return partial(bitcast, source=op.given[0], target=op.elements[0])
+        return partial(codes.bitcast, source=op.given[0], target=op.elements[0])
     if name == "cmpf":
         return partial(_compare_floats, op.attributes["predicate"])
     if name == "cmpi":

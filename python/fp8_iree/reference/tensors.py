@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from fp8_iree.reference import scalars
+from fp8_iree.reference import codes
 from fp8_iree.reference.estimates import Array, Estimate, moved
 from fp8_iree.reference.syntax import Op
 
@@ -45,7 +45,7 @@ def _collapse(op: Op, operands: list[Estimate]) -> Estimate:
 
 
 def _bitcast(op: Op, operands: list[Estimate]) -> Estimate:
-    cast = operands[0].map(partial(scalars.bitcast, source=op.given[0], target=op.elements[0]))
+    cast = operands[0].map(partial(codes.bitcast, source=op.given[0], target=op.elements[0]))
     return cast if op.name == "tensor.bitcast" else _reshape(op, [cast, *operands[1:]])
 
 

@@ -1,0 +1,58 @@
+"""The numbers that a matmul's tensors stand for, as scalar expressions over what is stored."""
+
+from dataclasses import replace
+
+from compiler_plugin.dialects.scaled_matmul import Operand, spec
+from compiler_plugin.formats import INTEGERS, MINIFLOATS, packing, storage_type
+from compiler_plugin.ir import expressions, ops
+from compiler_plugin.ir.expressions import Apply, Expr, Load, Position, binary, literal
+
+
+def number(read: Load, element: str) -> Expr:
+    """An element of any format as a float, or an integer one as an i32."""
+    name = str(read.type)
+    if integer := INTEGERS.get(name):
+        value = _code(read, integer.width)
+        if integer.width < 32:
+            value = _cast("arith.extsi" if integer.is_signed else "arith.extui", value, "i32")
+        return value if element == "i32" else _cast("arith.sitofp", value, element)
+    if name in MINIFLOATS and MINIFLOATS[name].width < 8:
+        return expressions.resize(
+            _cast("arith.bitcast", _code(read, MINIFLOATS[name].width), name), element
+        )
+    return expressions.resize(read, element)
+
+
+def centred(operand: Operand, element: str) -> Expr:
+    """`code - zero`."""
+    if operand.zero is None:
+        return number(operand.data, element)
+    if element == "i32":
+        return binary("arith.subi", number(operand.data, "i32"), number(operand.zero, "i32"))
+    difference = binary("arith.subf", number(operand.data, "f32"), number(operand.zero, "f32"))
+    return expressions.resize(difference, element)
+
+
+def dequantised(operand: Operand, element: str) -> Expr:
+    """`(code - zero) * scale`."""
+    if operand.scale is None:
+        return centred(operand, element)
+    product = binary("arith.mulf", centred(operand, "f32"), number(operand.scale, "f32"))
+    return expressions.resize(product, element)
+
+
+def _cast(name: str, value: Expr, element: str) -> Expr:
+    return Apply(ops.type_named(element), name, (value,))
+
+
+def _code(read: Load, width: int) -> Expr:
+    """An element's bits, as an integer of just that width."""
+    stored = replace(read, type=ops.type_named(storage_type(str(read.type))))
+    value: Expr = stored
+    if packing(str(read.type)) > 1 and read.index:
+        last, index = read.index[-1], ops.type_named("index")
+        place = binary("arith.divui", Position(index, last.axis), literal(last.block, index))
+        odd = binary("arith.andi", _cast("arith.index_castui", place, "i8"), literal(1, value.type))
+        byte = replace(stored, index=spec(read).stored_indexing)
+        value = binary("arith.shrui", byte, binary("arith.muli", odd, literal(4, value.type)))
+    return _cast("arith.trunci", value, f"i{width}") if width < 8 else value

@@ -1,0 +1,43 @@
+"""Numbers as the bits that store them, and back."""
+
+import math
+
+import numpy as np
+
+from fp8_iree.dtypes import NUMPY_TYPES
+from fp8_iree.reference.estimates import Array, is_float, unsigned, width, wrap
+
+
+def encoded(values: Array, element: str) -> Array:
+    if not is_float(element):
+        return unsigned(values, element)
+    stored = values.astype(NUMPY_TYPES[element])
+    return stored.view(f"u{stored.itemsize}").astype(np.uint64)
+
+
+def decoded(codes: Array, element: str) -> Array:
+    """What the low bits of `codes` stand for."""
+    codes = np.asarray(unsigned(codes, element))
+    if is_float(element):
+        dtype = NUMPY_TYPES[element]
+        return codes.astype(f"u{dtype.itemsize}").view(dtype).astype(np.float64)
+    return codes.astype(np.int64) if element.startswith("ui") else wrap(codes, element)
+
+
+def bitcast(array: Array, source: str, target: str) -> Array:
+    """Between types of different widths, rows change in length, and low bits come first."""
+    codes, given, wanted = np.asarray(encoded(array, source)), width(source), width(target)
+    shifts = np.arange(0, max(given, wanted), min(given, wanted), dtype=np.uint64)
+    if given > wanted:
+        codes = codes[..., None] >> shifts
+        codes = codes.reshape(*array.shape[:-1], math.prod(array.shape[-1:]) * len(shifts))
+    elif given < wanted:
+        codes = (codes.reshape(-1, len(shifts)) << shifts).sum(-1)
+    return np.asarray(decoded(codes, target))
+
+
+def held_in(array: Array, stored: str, format: str) -> Array:
+    """What a tensor of an `fp8.scaled_matmul` holds: only four-bit codes share a byte."""
+    if width(format) == 4 and array.ndim:
+        return bitcast(array, stored, format)
+    return np.asarray(decoded(encoded(array, stored), format))
