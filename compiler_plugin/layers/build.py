@@ -44,7 +44,9 @@ def _type(layer: Linear, spec: TensorSpec) -> ir.Type:
 
 def _compute(layer: Linear, reads: dict[str, Load]) -> ir.Value:
     scales = {name: reads[name] for name in ("a_scale", "b_scale", "tensor_scale") if name in reads}
-    inner = {name: read for name, read in scales.items() if block_along(read.index, "k")}
+    inner: dict[str, Load] = {
+        name: read for name, read in scales.items() if block_along(read.index, "k")
+    }
     outer = [read for name, read in scales.items() if name not in inner]
     lhs, rhs = (Operand(reads[x], inner.get(f"{x}_scale"), reads.get(f"{x}_zero")) for x in "ab")
     is_exact = layer.result == "i32" or scaled_matmul.fits_i32(lhs, rhs, layer.k)
