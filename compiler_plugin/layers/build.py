@@ -73,7 +73,9 @@ def _compute(layer: Linear, reads: dict[str, Load]) -> ir.Value:
             value = saturate(value, layer.result)
         return [value.to(layer.result)]
 
-    sums = scaled_matmul.load(matmul.build().result, MN)
+    op = matmul.build()
+    del op.attributes["accumulate"]  # the compile's option decides
+    sums = scaled_matmul.load(op.result, MN)
     inputs = [sums, *outer, *filter(None, map(reads.get, ("bias", "result_scale")))]
     empty = tensors.empty(matmul.shape(layer.result_layout), ops.type_named(layer.result))
     (result,) = tensors.generic(

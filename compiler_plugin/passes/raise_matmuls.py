@@ -28,6 +28,9 @@ class Raise(Pass):
     accumulate: Accumulate = "precise"
 
     def run(self, module: ir.Operation) -> None:
+        for op in ops.walk(module, scaled_matmul.NAME):
+            if "accumulate" not in op.attributes:
+                op.attributes["accumulate"] = ops.attribute(self.accumulate)
         # Last first, so that partial sums are taken together with the sum that finishes them.
         for op in reversed(ops.walk(module, "linalg.generic")):
             generic = Generic.of(op)
