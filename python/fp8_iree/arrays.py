@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -123,12 +124,18 @@ def to_numpy(array: Any) -> Array:
         capsule = dlpack.Capsule(array.__dlpack__())
         dtype = capsule.dtype
         capsule.label_as_unsigned()
-        return np.from_dlpack(capsule).view(dtype)
+        return _writable(np.from_dlpack(capsule)).view(dtype)
     try:
         host = np.asarray(array)
     except ValueError as error:
         raise ArgumentError(f"the {type(array).__name__} is not an array: {error}") from None
     return host if host.dtype.isnative else host.astype(host.dtype.newbyteorder("="))
+
+
+def _writable(array: Array) -> Array:
+    """numpy takes an unversioned DLPack capsule to be read-only, which would rule out an `out`."""
+    interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
 
 
 def _wrap(tensor: Any) -> DeviceArray:
