@@ -6,3 +6,6 @@ FORMAT_VERSION = 1
 
 #: `f$into(arguments..., a buffer for each result)` is `f` without allocating its results.
 INTO_SUFFIX = "$into"
+
+#: Of what `launch_plan` builds.
+LAUNCH_PLAN_VERSION = 1

@@ -61,9 +61,7 @@ class Program:
 
     def warn_of_slow_paths(self) -> None:
         for signature in self.functions.values():
-            for matmul in signature.matmuls:
-                for warning in matmul["warnings"]:
-                    warnings.warn(f"{matmul['location']}: {warning}", SlowPathWarning, stacklevel=3)
+            signature.warn_of_slow_paths()
 
     def _load(self) -> Loaded:
         with from_compiler():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from compiler_plugin.abi import FORMAT_VERSION
 from fp8_iree.dtypes import NUMPY_TYPES
-from fp8_iree.errors import ArgumentError, LoadError
+from fp8_iree.errors import ArgumentError, LoadError, SlowPathWarning
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,11 @@ class Signature:
             types(record["results"]),
             tuple(record["matmuls"]),
         )
+
+    def warn_of_slow_paths(self) -> None:
+        for matmul in self.matmuls:
+            for warning in matmul["warnings"]:
+                warnings.warn(f"{matmul['location']}: {warning}", SlowPathWarning, stacklevel=4)
 
     def __str__(self) -> str:
         arguments, results = (", ".join(map(str, each)) for each in (self.arguments, self.results))

@@ -1,0 +1,216 @@
+"""A program for runtimes other than IREE's: its kernels as PTX, and the code that launches them.
+
+Both are read from the module as IREE has scheduled it, so the choice of kernel, the grids and the
+arguments are those of the .vmfb. docs/formats.md describes the result.
+"""
+
+import re
+import tempfile
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, stream
+
+from compiler_plugin import driver
+from compiler_plugin.abi import INTO_SUFFIX, LAUNCH_PLAN_VERSION, REFLECTION_KEY
+from compiler_plugin.backend import iree_compile
+from compiler_plugin.errors import CompileError
+from compiler_plugin.ir import ops
+from compiler_plugin.ir.memory import GLOBAL
+from compiler_plugin.options import Options
+from compiler_plugin.passes.describe import entry_points
+from compiler_plugin.pipeline import PIPELINE
+
+_MAIN = "main"
+#: Kernels are in the LLVM dialect by then, and the host's work is still `stream` commands.
+_PHASE = "executable-targets"
+_INTEGERS = (ir.IntegerAttr, ir.BoolAttr)
+
+#: All work goes to one stream, in order, so what is about waiting has nothing to do.
+_WITHOUT_EFFECT = (
+    "hal.buffer_view.assert",
+    "hal.element_type",
+    "hal.encoding_type",
+    "stream.resource.dealloca",
+    "stream.timepoint.immediate",
+    "stream.timepoint.join",
+    "stream.yield",
+)
+#: Each result is the operand in the same position.
+_FORWARDING = (
+    "stream.tensor.import",
+    "stream.timepoint.await",
+    "util.assume.int",
+    "util.optimization_barrier",
+)
+
+
+def build(source: bytes, name: str, options: Options) -> dict[str, Any]:
+    """The plan of the function `main`."""
+    with driver.parsed(source, name) as module:
+        driver.run_passes(module, PIPELINE, options)
+        record = _keep_only_in_place_main(module)
+        lowered = driver.to_bytecode(module)
+    scheduled = iree_compile(lowered, f"--compile-to={_PHASE}", "--emit-mlir-bytecode")
+    with driver.parsed(scheduled, name) as module, tempfile.TemporaryDirectory() as directory:
+        # Unlinked, a kernel is assembled only if it is launched.
+        phases = f"--compile-from={_PHASE}", "--compile-to=hal", "--iree-hal-link-executables=false"
+        iree_compile(scheduled, *phases, f"--iree-hal-dump-executable-binaries-to={directory}")
+        ops.run_upstream(module, "lower-affine")
+        exports = {_symbol(op): op for op in ops.walk(module, "hal.executable.export")}
+        (main,) = entry_points(module)
+        return {
+            "version": LAUNCH_PLAN_VERSION,
+            "record": record,
+            "kernels": {name: _kernel(op, Path(directory)) for name, op in exports.items()},
+            "blocks": _HostCode(main, exports).blocks,
+        }
+
+
+def _symbol(op: ir.Operation) -> str:
+    return str(op.attributes["sym_name"].value)
+
+
+def _keep_only_in_place_main(module: ir.Operation) -> str:
+    """Gives the function's reflection record."""
+    functions = {_symbol(op): op for op in entry_points(module)}
+    if _MAIN + INTO_SUFFIX not in functions:
+        raise CompileError(f"a launch plan needs a function '{_MAIN}' that returns only tensors")
+    record = str(functions[_MAIN].attributes["iree.reflection"][REFLECTION_KEY].value)
+    in_place = functions.pop(_MAIN + INTO_SUFFIX)
+    for function in functions.values():
+        function.erase()
+    in_place.attributes["sym_name"] = ops.attribute(_MAIN)
+    return record
+
+
+def _kernel(export: ir.Operation, dumped: Path) -> dict[str, Any]:
+    variant, attributes = export.parent, ops.attributes_of(export)
+    for variable in ops.walk(variant, "llvm.mlir.global"):
+        is_state = variable.attributes["addr_space"].value == GLOBAL
+        # Those are kept by SM, and a workgroup has its SM to itself.
+        if is_state and not _symbol(variable).endswith("tensor_maps"):
+            raise CompileError(f"launches on two streams would share {_symbol(variable)}")
+    shared = attributes.get("workgroup_local_memory")
+    return {
+        "entry": re.sub(r"\W", "_", _symbol(export)),
+        "threads": [each.value for each in attributes["workgroup_size"]],
+        "shared_bytes": 0 if shared is None else shared.value,
+        "ptx": (dumped / f"module_{_symbol(variant.parent)}_{_symbol(variant)}.ptx").read_text(),
+    }
+
+
+def _bits(value: ir.Value) -> int:
+    return int(value.type.width) if isinstance(value.type, ir.IntegerType) else 64
+
+
+class _HostCode:
+    """A function as blocks of steps on numbered integers. A buffer is its address."""
+
+    def __init__(self, function: ir.Operation, exports: dict[str, ir.Operation]) -> None:
+        self._exports = exports
+        self._numbers: dict[ir.Value, int] = defaultdict(count().__next__)
+        self._source = list(function.regions[0])
+        self._arguments = list(self._source[0].arguments)
+        self._numbered(self._arguments)
+        self.blocks: list[list[dict[str, Any]]] = []
+        for block in self._source:
+            self.blocks.append([])
+            self._translate_all(block)
+
+    def _numbered(self, values: Sequence[ir.Value]) -> list[int]:
+        return [self._numbers[each] for each in values]
+
+    def _emit(
+        self, op: str, operands: Sequence[ir.Value], results: Sequence[ir.Value] = (), **fields: Any
+    ) -> None:
+        step = {"op": op, "in": self._numbered(operands), "out": self._numbered(results)}
+        self.blocks[-1].append(step | fields)
+
+    def _move(self, sources: Sequence[ir.Value], targets: Sequence[ir.Value]) -> None:
+        pairs = [
+            (source, target)
+            for source, target in zip(sources, targets, strict=False)
+            if str(target.type) != "!stream.timepoint"
+        ]
+        if pairs:
+            self._emit("move", *zip(*pairs, strict=True))
+
+    def _translate_all(self, block: ir.Block) -> None:
+        for op in ops.children(block):
+            if op.name in _FORWARDING:
+                self._move(op.operands, op.results)
+            elif op.name.startswith("stream.cmd."):
+                self._translate_command(op.opview)
+            elif op.name not in _WITHOUT_EFFECT:
+                self._translate(op)
+
+    def _translate(self, op: ir.Operation) -> None:
+        operands, results = list(op.operands), list(op.results)
+        match op.name.split(".", 1):
+            case ["arith", "constant"] if isinstance(op.attributes["value"], _INTEGERS):
+                value = int(op.attributes["value"].value) % (1 << _bits(op.result))
+                self._emit("constant", [], results, value=value)
+            case ["arith", "cmpi"]:
+                predicate = arith.CmpIPredicate(op.attributes["predicate"].value).name
+                self._emit(predicate, operands, results, bits=[_bits(operands[0]), 1])
+            case ["arith", name] | ["util", "align" as name] if operands:
+                self._emit(name, operands, results, bits=[_bits(operands[0]), _bits(op.result)])
+            case ["hal", "buffer_view.dim"]:
+                argument, axis = self._arguments.index(operands[0]), op.attributes["index"].value
+                self._emit("dim", [], results, argument=argument, axis=axis)
+            case ["stream", "resource.alloca"]:
+                self._emit("allocate", operands[:1], results[:1])
+            case ["stream", "resource.subview"]:
+                self._emit(
+                    "addi", [op.opview.source, op.opview.source_offset], results, bits=[64] * 2
+                )
+            case ["stream", "tensor.export"]:
+                self._emit("result", [op.opview.source, op.opview.source_size])
+            case ["cf", "assert"]:
+                self._emit("assert", operands, message=op.attributes["msg"].value)
+            case ["cf", "br"]:
+                self._jump(op.successors[0], operands)
+            case ["cf", "cond_br"]:
+                _, if_true, _ = op.attributes["operandSegmentSizes"]
+                self._jump(op.successors[0], operands[1 : 1 + if_true], operands[:1])
+                self._jump(op.successors[1], operands[1 + if_true :])
+            case ["util", "return"]:
+                pass
+            case _:
+                raise ops.error_at(op, f"a launch plan cannot hold {op.name}")
+
+    def _jump(
+        self, block: ir.Block, passed: Sequence[ir.Value], condition: Sequence[ir.Value] = ()
+    ) -> None:
+        # The blocks form no cycle, so setting the arguments of one that is not taken is harmless.
+        self._move(passed, block.arguments)
+        self._emit("jump", condition, block=self._source.index(block))
+
+    def _translate_command(self, op: Any) -> None:
+        match op:
+            case stream.CmdExecuteOp() | stream.CmdConcurrentOp() | stream.CmdSerialOp():
+                self._move(op.operands, ops.body(op).arguments)
+                self._translate_all(ops.body(op))
+            case stream.CmdFillOp():
+                operands = [op.target, op.target_offset, op.target_length, op.value]
+                self._emit("fill", operands, width=_bits(op.value) // 8)
+            case stream.CmdCopyOp():
+                places = [op.target, op.target_offset, op.source, op.source_offset]
+                self._emit("copy", [*places, op.length])
+            case stream.CmdDispatchOp():
+                kernel = op.entry_points[0].value[-1]
+                grid = ops.body(self._exports[kernel])
+                self._move(op.workload, list(grid.arguments)[1:])
+                *computation, counts = ops.children(grid)
+                for each in computation:
+                    self._translate(each)
+                operands = [*counts.operands, *op.resources, *op.resource_offsets]
+                words = list(op.uniform_operands)
+                self._emit("launch", operands + words, kernel=kernel, buffers=len(op.resources))
+            case _:
+                raise ops.error_at(op, f"a launch plan cannot hold {op.name}")
