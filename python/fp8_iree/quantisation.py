@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fp8_iree.arrays import Array, to_numpy
+from fp8_iree.dtypes import MLIR_NAMES
 from fp8_iree.errors import ArgumentError
 
 Block = Literal["tensor", "row"] | int | tuple[int, int]
@@ -183,6 +184,14 @@ def dequantize(quantized: Quantized, dtype: DTypeLike = np.float32) -> Array:
     codes = _unpack(to_numpy(quantized.data), blocks.shape, spec).astype(np.float32)
     values = (codes - _whole_zero_point(quantized, blocks)) * _whole_scale(quantized, blocks)
     return np.asarray(values).astype(dtype)
+
+
+def element_of(format: str) -> str:
+    """MLIR's name for the type of a format's codes."""
+    spec = _find_format(format)
+    if spec.is_integer:
+        return f"{'s' if spec.info.min else 'u'}i{spec.info.bits}"
+    return MLIR_NAMES[np.dtype(spec.element)]
 
 
 def _find_format(name: str) -> _Format:

@@ -1,0 +1,10 @@
+"""Our kernels as PyTorch ops and modules, for inference. See docs/torch.md."""
+
+from fp8_iree.torch.ahead import compile_ahead
+from fp8_iree.torch.checkpoints import load_safetensors
+from fp8_iree.torch.linear import Linear
+from fp8_iree.torch.matmul import scaled_mm
+from fp8_iree.torch.models import quantize_model
+from fp8_iree.torch.recipes import Recipe
+
+__all__ = ["Linear", "Recipe", "compile_ahead", "load_safetensors", "quantize_model", "scaled_mm"]

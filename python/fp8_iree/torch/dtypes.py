@@ -1,0 +1,36 @@
+"""PyTorch's element types under MLIR's names."""
+
+import torch
+
+from fp8_iree.arrays import Array
+from fp8_iree.errors import ArgumentError
+
+FP8 = {
+    torch.float8_e4m3fn: "f8E4M3FN",
+    torch.float8_e5m2: "f8E5M2",
+    torch.float8_e4m3fnuz: "f8E4M3FNUZ",
+    torch.float8_e5m2fnuz: "f8E5M2FNUZ",
+}
+FLOATS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
+F32 = {torch.float32: "f32"}
+#: A pair of codes is one of PyTorch's elements.
+FP4 = {torch.float4_e2m1fn_x2: "f4E2M1FN"}
+SCALES = F32 | {torch.float8_e8m0fnu: "f8E8M0FNU", torch.float8_e4m3fn: "f8E4M3FN"}
+
+
+def element(what: str, dtype: torch.dtype, allowed: dict[torch.dtype, str]) -> str:
+    if dtype not in allowed:
+        raise ArgumentError(f"{what} must be {' or '.join(map(str, allowed))}, not {dtype}")
+    return allowed[dtype]
+
+
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """A view as integers, which every op and every library takes."""
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.itemsize])
+
+
+def from_numpy(array: Array) -> torch.Tensor:
+    """Also of `ml_dtypes`' types, whose names are PyTorch's."""
+    if not hasattr(torch, array.dtype.name):
+        raise ArgumentError(f"PyTorch has no type {array.dtype}")
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))

@@ -1,0 +1,63 @@
+"""Gives each test a `device`: the CPU and this machine's GPU, or what the options ask for."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from simulated_cuda import SimulatedCuda
+
+from fp8_iree.torch import calls
+from fp8_iree.torch.ahead import Compiling
+from fp8_iree.torch.dtypes import as_bits
+
+
+def pytest_generate_tests(metafunc):
+    if "device" not in metafunc.fixturenames:
+        return
+    option = metafunc.config.getoption
+    kinds = ["gpu"] if option("--prepare") else [option("--device") or "cpu", "gpu"]
+    kinds = kinds[:1] if option("--device") else kinds
+    if metafunc.definition.get_closest_marker("hardware"):
+        kinds = [each for each in kinds if each == "gpu"]
+    # One worker compiles a file's kernels.
+    group = pytest.mark.xdist_group(metafunc.module.__name__)
+    metafunc.parametrize("device", [pytest.param(k, marks=group) for k in kinds], indirect=True)
+
+
+@pytest.fixture
+def device(request, simulate):
+    """With `--prepare`, a test runs on the CPU, and what it calls is compiled for the GPU too."""
+    prepared = request.config.getoption("--prepare")
+    is_asked_for = request.param == "gpu" or request.config.getoption("--device")
+    if request.node.get_closest_marker("on_request") and not is_asked_for:
+        pytest.skip("left to --device cpu")
+    if request.param == "sim":
+        simulate((request.config.getoption("--target") or ["sm_90a"])[0])
+    on_gpu = request.param == "gpu" and not prepared
+    if on_gpu and not torch.cuda.is_available():
+        pytest.skip("PyTorch finds no GPU")
+    torch.manual_seed(0)
+    with Compiling(prepared[0]) if prepared else nullcontext(), torch.no_grad():
+        yield torch.device("cuda" if on_gpu else "cpu")
+
+
+@pytest.fixture
+def simulate(monkeypatch, tmp_path):
+    """Sends calls on CPU tensors down the CUDA path, for a target."""
+
+    def start(target):
+        monkeypatch.setenv("FP8_IREE_CACHE", str(tmp_path))
+        return SimulatedCuda(target, monkeypatch)
+
+    return start
+
+
+@pytest.fixture(autouse=True)
+def poisoned_results(monkeypatch):
+    """All ones is a NaN, so an element that no kernel writes shows."""
+    allocate = calls._Bound._allocate
+
+    def poisoned(bound):
+        return [as_bits(each).fill_(-1).view(each.dtype) for each in allocate(bound)]
+
+    monkeypatch.setattr(calls._Bound, "_allocate", poisoned)

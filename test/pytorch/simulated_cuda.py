@@ -1,0 +1,97 @@
+"""Stands in for the CUDA driver: kernels run in the simulator, on the memory of CPU tensors."""
+
+import ctypes
+import re
+from functools import cache
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from compiler_plugin import launch_plan
+from fp8_iree.launching import cuda
+from fp8_iree.sim import kernel as simulator
+from fp8_iree.sim.global_memory import Buffer
+from fp8_iree.torch import calls
+
+STREAM = 77
+_SUCCESS = (0,)
+
+
+class SimulatedCuda:
+    CUfunction_attribute = SimpleNamespace(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES=8)
+
+    def __init__(self, target, monkeypatch):
+        #: The name of each kernel that has run.
+        self.launched = []
+        self._target, self._monkeypatch = target, monkeypatch
+        self._lowered, self._ends = {}, {}
+        describe, data_ptr = launch_plan._kernel, torch.Tensor.data_ptr
+        compiled = cache(calls._compiled.__wrapped__)
+
+        def keep_lowered(export, dumped):
+            kernel = describe(export, dumped)
+            self._lowered[kernel["ptx"]] = export.parent.parent.get_asm(use_local_scope=True)
+            return kernel
+
+        def note_extent(tensor):
+            start = data_ptr(tensor)
+            self._ends[start] = start + tensor.nbytes
+            return start
+
+        for owner, name, value in [
+            (launch_plan, "_kernel", keep_lowered),
+            (torch.Tensor, "data_ptr", note_extent),
+            (torch._C, "_cuda_getCurrentRawStream", lambda _: STREAM),
+            (calls, "_compiled", lambda layer, mode, *_: compiled(layer, mode, target, None)),
+            (calls, "_bound", {}),
+            (cuda, "driver", lambda: self),
+            (cuda, "_context", lambda _: None),
+            (cuda, "_function", cache(cuda._function.__wrapped__)),
+        ]:
+            monkeypatch.setattr(owner, name, value, raising=owner is not torch._C)
+
+    def cuCtxPushCurrent(self, *_):
+        return _SUCCESS
+
+    cuCtxPopCurrent = cuFuncSetAttribute = cuCtxPushCurrent
+
+    def cuModuleLoadData(self, ptx):
+        return 0, ptx.decode().removesuffix("\0")
+
+    def cuModuleGetFunction(self, ptx, name):
+        (parameters,) = re.findall(rf"\.entry {name.decode()}\(([^)]*)\)", ptx)
+        kernel = simulator.Kernel(self._lowered[ptx], self._target)
+        return 0, (kernel, re.findall(r"\.param \.[bu](\d+)", parameters))
+
+    def cuMemsetD8Async(self, address, value, count, stream):
+        assert stream == STREAM
+        self._memory(address)[:count] = value
+        return _SUCCESS
+
+    def cuLaunchKernel(self, function, x, y, z, *rest):
+        (kernel, widths), (*block, shared_bytes, stream, parameters, _) = function, rest
+        assert (tuple(block), stream) == (kernel._block, STREAM)
+        assert shared_bytes == len(kernel._shared)
+        table = (ctypes.c_void_p * len(widths)).from_address(parameters)
+        words, buffers = [], []
+        for width, at in zip(widths, table, strict=True):
+            if width == "32":
+                words.append(ctypes.c_uint32.from_address(at).value)
+            else:
+                buffers.append(self._memory(ctypes.c_uint64.from_address(at).value))
+        with self._monkeypatch.context() as patch:
+            # The driver is not told which buffers are written.
+            patch.setattr(simulator, "Buffer", _writable)
+            kernel.launch((x, y, z), buffers, [], words)
+        self.launched.append(kernel.name)
+        return _SUCCESS
+
+    def _memory(self, address):
+        """From there to the end of its tensor."""
+        end = self._ends.get(address) or max(e for s, e in self._ends.items() if s <= address < e)
+        return np.ctypeslib.as_array((ctypes.c_uint8 * (end - address)).from_address(address))
+
+
+def _writable(name, data, *_):
+    return Buffer(name, data, written=np.ones_like(data))

@@ -1,0 +1,138 @@
+"""The CUDA path: launch plans in the simulator, and streams and graphs on a GPU."""
+
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from operands import assert_equal, product, row_scaled
+
+import fp8_iree
+from compiler_plugin import launch_plan
+from compiler_plugin.layers import SCALE_FORMS, Linear
+from fp8_iree.bench.cases import layer_source
+from fp8_iree.launching.plan import Plan
+from fp8_iree.request import Request
+from fp8_iree.torch import scaled_mm
+
+BF16 = torch.bfloat16
+
+WITHOUT_THE_COMPILER = """
+import sys
+sys.modules["iree.compiler"] = None
+from compiler_plugin.layers import SCALE_FORMS, Linear
+from fp8_iree.bench.cases import layer_source
+from fp8_iree.launching.plan import Plan
+from fp8_iree.request import Request
+source = layer_source(Linear(None, 40, 100, SCALE_FORMS["row"]))
+print(Plan.compile(Request.of(source, "sm_89", None, {})).signature.name)
+"""
+
+
+@pytest.mark.filterwarnings("ignore::fp8_iree.SlowPathWarning")
+def test_a_plan_launches_what_the_module_would(simulate):
+    cuda = simulate("sm_89")
+    for m in (1, 70):
+        arguments = row_scaled("cpu", m, k=100)
+        assert_equal(scaled_mm(*arguments, out_dtype=BF16), product(*arguments))
+    assert cuda.launched
+
+    source = layer_source(Linear(None, 40, 100, SCALE_FORMS["row"]))
+    plan = Plan.compile(Request.of(source, "sm_89", None, {}))
+    (matmul,) = plan.signature.matmuls
+    assert len(matmul["kernels"]) > 1
+    for kernel in matmul["kernels"][:-1]:
+        for span in kernel["when"].removeprefix("M is in ").split(" or "):
+            for m in (min(max(int(each), 1), 10**6) for each in span.split("..")):
+                launch = plan.schedule([(m, 100), (40, 100), (m,), (40,)], [(m, 40)]).commands[-1]
+                assert "x".join(map(str, kernel["tile"])) in launch.kernel.entry
+
+    for scales, result, message in [((4,), (5, 40), "does not match"), ((5,), (4, 40), "results")]:
+        with pytest.raises(fp8_iree.ArgumentError, match=message):
+            plan.schedule([(5, 100), (40, 100), scales, (40,)], [result])
+    command = [sys.executable, "-c", WITHOUT_THE_COMPILER]
+    assert subprocess.check_output(command, text=True) == "main\n"
+
+
+def test_a_kernel_that_keeps_state_is_refused():
+    config = "tile_m=64,tile_n=64,tile_k=128,stages=4,loader=tma,scheduler=dynamic"
+    request = Request.of(layer_source(Linear(128, 128, 128)), "sm_90a", None, {"config": config})
+    with pytest.raises(fp8_iree.CompileError, match=r"two streams would share \w+tiles_taken"):
+        Plan.compile(request)
+
+
+def test_a_later_format_is_refused():
+    with pytest.raises(fp8_iree.LoadError, match="format version 2"):
+        Plan(json.dumps({"version": launch_plan.LAUNCH_PLAN_VERSION + 1}).encode())
+
+
+@pytest.fixture
+def gpu(device):
+    """Two layers' shapes, the second of which no test runs before it is captured."""
+    if device.type == "cpu":
+        for n in (1024, 1040):
+            scaled_mm(*row_scaled(device, 2, n, 2048), out_dtype=BF16)
+        pytest.skip("compiled only")
+    if torch.version.hip:
+        pytest.skip("IREE's HIP driver has a stream of its own")
+    return device
+
+
+@pytest.mark.hardware
+def test_a_call_is_ordered_on_its_stream_and_does_not_wait(gpu):
+    a, *rest = row_scaled(gpu, 300, 1024, 2048)
+    late = torch.zeros_like(a)
+    scaled_mm(late, *rest, out_dtype=BF16)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        scaled_mm(late, *rest, out_dtype=BF16)  # so that the allocator has a block for this stream
+        torch.cuda._sleep(500_000_000)
+        result = scaled_mm(late.copy_(a), *rest, out_dtype=BF16)
+        assert not stream.query()
+    stream.synchronize()
+    assert_equal(result, product(a, *rest))
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("m", [16, 1500])
+def test_two_streams_at_once_from_two_threads(gpu, m):
+    cases = [row_scaled(gpu, m, 1024, 2048) for _ in range(2)]
+    torch.cuda.synchronize()
+
+    def repeat(arguments):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(100_000_000)  # so that both queues are full when they start
+            return torch.stack([scaled_mm(*arguments, out_dtype=BF16) for _ in range(100)]).cpu()
+
+    with ThreadPoolExecutor(2) as pool:
+        for results, arguments in zip(pool.map(repeat, cases), cases, strict=True):
+            assert (results == product(*arguments).to(BF16)).all()
+
+
+@pytest.mark.hardware
+def test_two_graphs_at_once_with_no_warm_up(gpu):
+    cases = [row_scaled(gpu, 700, 1040, 2048) for _ in range(2)]
+    graphs, results = [torch.cuda.CUDAGraph() for _ in cases], []
+    for graph, arguments in zip(graphs, cases, strict=True):
+        with torch.cuda.graph(graph):
+            results.append([scaled_mm(*arguments, out_dtype=BF16) for _ in range(20)])
+        arguments[2].mul_(2)
+    torch.cuda.synchronize()
+    for graph in graphs:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(20_000_000)
+            graph.replay()
+    torch.cuda.synchronize()
+    for result, arguments in zip(results, cases, strict=True):
+        assert (torch.stack(result).cpu() == product(*arguments).to(BF16)).all()
+
+
+@pytest.mark.hardware
+def test_k_of_zero_and_mixed_devices(device):
+    arguments = row_scaled(device, 5, k=0)
+    assert_equal(scaled_mm(*arguments, out_dtype=BF16), torch.zeros(5, 40))
+    if device.type == "cuda":
+        with pytest.raises(fp8_iree.ArgumentError, match="on one device"):
+            scaled_mm(*arguments[:3], arguments[3].cpu(), out_dtype=BF16)
