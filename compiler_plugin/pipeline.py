@@ -14,7 +14,9 @@ from compiler_plugin.passes.lower_math import LowerMath
 from compiler_plugin.passes.lower_to_linalg import LowerToLinalg
 from compiler_plugin.passes.normalise import Normalise
 from compiler_plugin.passes.raise_matmuls import Raise
+from compiler_plugin.passes.raise_quantisation import RaiseQuantisation
 from compiler_plugin.passes.repack import Repack
+from compiler_plugin.passes.saturate import Saturate
 from compiler_plugin.passes.select import Select
 from compiler_plugin.passes.store_as_bytes import StoreAsBytes
 from compiler_plugin.passes.streamline import Streamline
@@ -26,6 +28,7 @@ PIPELINE: tuple[type[Pass], ...] = (
     Import,
     Normalise,
     Raise,
+    RaiseQuantisation,
     FuseEpilogue,
     CheckSizes,
     # How to compute it.
@@ -35,6 +38,7 @@ PIPELINE: tuple[type[Pass], ...] = (
     Describe,
     # The kernels; or on a CPU, plain linalg.
     LowerToLinalg,
+    Saturate,
     Streamline,
     Tile,
     Vectorize,

@@ -1,10 +1,12 @@
-"""What became of each matmul, for `fp8-iree explain` and for warnings about slow paths."""
+"""What became of each matmul and quantiser, for `fp8-iree explain` and for warnings."""
 
 from typing import Any
 
 from iree.compiler import ir
 
-from compiler_plugin.dialects import scaled_matmul
+from compiler_plugin.dialects import quantiser, scaled_matmul
+from compiler_plugin.dialects.computation import Computation
+from compiler_plugin.dialects.quantiser import Quantiser
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
 from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Apply
@@ -14,6 +16,7 @@ from compiler_plugin.planning.planner import Planner
 from compiler_plugin.targets import Gpu, Target
 
 _LEFT_TO_IREE = "fp8.left_to_iree"
+_QUANTISER_LEFT_TO_IREE = "fp8.quantiser_left_to_iree"
 _SLOW = "fp8.slow"
 
 
@@ -22,6 +25,50 @@ def leave_to_iree(op: ir.Operation, reason: str, slow: bool) -> None:
     op.attributes[_LEFT_TO_IREE] = ops.attribute(reason)
     if slow:
         op.attributes[_SLOW] = ir.UnitAttr.get()
+
+
+def leave_quantiser_to_iree(op: ir.Operation, reason: str) -> None:
+    """Mark a step of a quantisation that gets no kernel."""
+    op.attributes[_QUANTISER_LEFT_TO_IREE] = ops.attribute(reason)
+
+
+def quantisers(function: ir.Operation) -> list[dict[str, Any]]:
+    """An entry for each quantisation that is not part of a matmul, in program order."""
+    entries = []
+    for op in ops.walk(function, quantiser.NAME, "linalg.generic"):
+        entry: dict[str, Any] = {"location": ops.describe_location(op.location)}
+        if op.name == quantiser.NAME:
+            entries.append(entry | _describe_quantiser(Quantiser.read(op)))
+        elif _QUANTISER_LEFT_TO_IREE in op.attributes:
+            reason = op.attributes[_QUANTISER_LEFT_TO_IREE].value
+            warning = f"left to IREE, so quantising takes several passes: {reason}"
+            entries.append(entry | {"left_to_iree": reason, "warnings": [warning]})
+    return entries
+
+
+def _describe_quantiser(work: Quantiser) -> dict[str, Any]:
+    plan, remarks = work.plan, []
+    if plan.parts:
+        remarks.append("a second, small kernel combines the workgroups' maxima")
+    elif plan.loops and any(each.is_matrix for each in work.results):
+        remarks.append("a block may not fit in registers, so it is read again from the cache")
+    if plan.n is None or plan.n % 2:
+        remarks.append("N is odd or dynamic, so each access is of one element")
+    return {
+        "shape": "x".join("?" if size is None else str(size) for size in (plan.m, plan.n)),
+        **_describe_epilogue(work),
+        "remarks": remarks,
+        "warnings": [],
+    }
+
+
+def _describe_epilogue(work: Computation) -> dict[str, Any]:
+    applied = [each.name for each in expressions.nodes(work.epilogue) if isinstance(each, Apply)]
+    return {
+        "inputs": [str(scaled_matmul.spec(each)) for each in work.inputs],
+        "fused": [name for name in applied if name != "arith.constant"],
+        "results": [str(each.spec) for each in work.results],
+    }
 
 
 def matmuls(function: ir.Operation, target: Target) -> list[dict[str, Any]]:
@@ -41,7 +88,6 @@ def matmuls(function: ir.Operation, target: Target) -> list[dict[str, Any]]:
 
 def _describe(matmul: ScaledMatmul, target: Target) -> dict[str, Any]:
     problem = matmul.problem
-    applied = [each.name for each in expressions.nodes(matmul.epilogue) if isinstance(each, Apply)]
     kernels, remarks = [], []
     if isinstance(target, Gpu):
         planner = selection.planner_for(problem, target)
@@ -57,9 +103,7 @@ def _describe(matmul: ScaledMatmul, target: Target) -> dict[str, Any]:
         "block_scales": list(map(str, problem.scales)),
         "zero_points": list(map(str, problem.zeros)),
         "accumulate": matmul.accumulate,
-        "inputs": list(map(str, problem.inputs)),
-        "fused": [name for name in applied if name != "arith.constant"],
-        "results": list(map(str, problem.results)),
+        **_describe_epilogue(matmul),
         "kernels": kernels,
         "remarks": remarks,
         "warnings": list(matmul.notes),

@@ -11,11 +11,14 @@ from dataclasses import dataclass, replace
 from iree.compiler import ir
 
 from compiler_plugin import formats
+from compiler_plugin.dialects import computation
+from compiler_plugin.dialects.computation import Computation, require
+from compiler_plugin.dialects.computation import Result as Result
 from compiler_plugin.errors import CompileError
 from compiler_plugin.formats import ELEMENT_BYTES, INTEGERS, storage_type
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Accumulator, Apply, Expr, Load, Position
-from compiler_plugin.ir.values import Int, Val, apply, ceil_div
+from compiler_plugin.ir.values import Int, ceil_div
 from compiler_plugin.planning import problem
 from compiler_plugin.planning.config import KernelConfig, Variant
 from compiler_plugin.planning.problem import AXES, Dim, Indexing, Problem, TensorSpec
@@ -69,14 +72,10 @@ def fits_i32(lhs: Operand, rhs: Operand, k: int | None) -> bool:
 
 
 @dataclass(frozen=True)
-class Result:
-    #: Its leaves are the `Accumulator`, `Load`s indexed by M and N, and the `Position` of either.
-    value: Expr
-    indexing: Indexing = problem.MN
+class ScaledMatmul(Computation):
+    noun = "matmul"
+    axes = AXES
 
-
-@dataclass(frozen=True)
-class ScaledMatmul:
     lhs: Operand
     rhs: Operand
     results: tuple[Result, ...]
@@ -89,16 +88,7 @@ class ScaledMatmul:
     sum_type: str = "f32"
 
     @property
-    def epilogue(self) -> list[Expr]:
-        return [result.value for result in self.results]
-
-    @property
-    def inputs(self) -> list[Load]:
-        return expressions.loads(self.epilogue)
-
-    @property
     def operands(self) -> list[Load]:
-        """Everything that the op reads, in its written order."""
         optional = (self.lhs.scale, self.rhs.scale, self.lhs.zero, self.rhs.zero)
         return [self.lhs.data, self.rhs.data, *filter(None, optional), *self.inputs]
 
@@ -123,14 +113,6 @@ class ScaledMatmul:
     def size(self, axis: str) -> Int:
         source, dimension, codes = self._dimension(axis)
         return tensors.size_of(source, dimension) * codes
-
-    def shape(self, indexing: Indexing) -> list[Int]:
-        """The shape of a tensor that is indexed so."""
-        return [ceil_div(self.size(dim.axis), dim.block) for dim in indexing]
-
-    def with_epilogue(self, values: Sequence[Expr]) -> ScaledMatmul:
-        pairs = zip(self.results, values, strict=True)
-        return replace(self, results=tuple(Result(value, old.indexing) for old, value in pairs))
 
     def transposed(self) -> ScaledMatmul:
         """The same results, with the operands, and so M and N, exchanged."""
@@ -172,15 +154,6 @@ class ScaledMatmul:
             sum_type=self.sum_type,
         )
 
-    def result_types(self) -> list[ir.Type]:
-        dynamic = ir.ShapedType.get_dynamic_size()
-        sizes = {axis: self.static_size(axis) for axis in "mn"}
-        shapes = [[sizes[dim.axis] for dim in result.indexing] for result in self.results]
-        return [
-            ir.RankedTensorType.get([dynamic if n is None else n for n in shape], result.value.type)
-            for shape, result in zip(shapes, self.results, strict=True)
-        ]
-
     def build(self) -> ir.Operation:
         def describe(operand: Operand) -> dict[str, object]:
             side = {"format": operand.data.type, "map": affine_map(operand.data.index)}
@@ -206,16 +179,7 @@ class ScaledMatmul:
             accumulate=self.accumulate,
             **{name: value for name, value in optional.items() if value},
         )
-        leaves = [accumulator(self.sum_type), *inputs]
-        with ops.inside(op.regions[0], *(each.type for each in leaves)) as arguments:
-            bound = dict(zip(leaves, map(Val, arguments), strict=True))
-
-            def leaf(node: Expr) -> Val:
-                if isinstance(node, Position):
-                    return apply("fp8.index", type=node.type, axis=node.where)
-                return bound[node]
-
-            ops.create("fp8.yield", [each.raw for each in expressions.build(self.epilogue, leaf)])
+        computation.build_epilogue(op, [accumulator(self.sum_type), *inputs], self.epilogue)
         return op
 
     @staticmethod
@@ -241,27 +205,24 @@ def affine_map(indexing: Indexing, axes: Sequence[str] = AXES) -> ir.AffineMap:
     return ir.AffineMap.get(len(axes), 0, blocks)
 
 
-def _require(condition: object, message: str) -> None:
-    if not condition:
-        raise CompileError(message)
-
-
-def _indexing(attribute: ir.Attribute, what: str, axes: str, whole: bool = False) -> Indexing:
-    """A map from (m, n, k). `whole` asks for each of `axes`, with no blocks."""
-    is_map = isinstance(attribute, ir.AffineMapAttr) and attribute.value.n_dims == len(AXES)
-    _require(is_map, f"{what} must be an affine map from (m, n, k)")
+def read_indexing(
+    attribute: ir.Attribute, what: str, axes: str, whole: bool = False, loops: Sequence[str] = AXES
+) -> Indexing:
+    """A map from `loops`. `whole` asks for each of `axes`, with no blocks."""
+    is_map = isinstance(attribute, ir.AffineMapAttr) and attribute.value.n_dims == len(loops)
+    require(is_map, f"{what} must be an affine map from ({', '.join(loops)})")
     dims = []
     for expr in attribute.value.results:
         block = 1
         if isinstance(expr, ir.AffineFloorDivExpr) and isinstance(expr.rhs, ir.AffineConstantExpr):
             expr, block = expr.lhs, expr.rhs.value
         plain = isinstance(expr, ir.AffineDimExpr) and block > 0
-        _require(plain, f"{what} may only use an axis, or an axis floordiv a block size")
-        dims.append(Dim(AXES[expr.position], block))
+        require(plain, f"{what} may only use an axis, or an axis floordiv a block size")
+        dims.append(Dim(loops[expr.position], block))
     used = [dim.axis for dim in dims]
     names = " and ".join(axes)
-    _require(len(set(used) & set(axes)) == len(used), f"{what} may only use {names}, once each")
-    _require(not whole or set(dims) == set(map(Dim, axes)), f"{what} must use all of {names}")
+    require(len(set(used) & set(axes)) == len(used), f"{what} may only use {names}, once each")
+    require(not whole or set(dims) == set(map(Dim, axes)), f"{what} must use all of {names}")
     return tuple(dims)
 
 
@@ -270,31 +231,33 @@ def _read(op: ir.Operation) -> ScaledMatmul:
     sides = {name: attributes.get(name) for name in ("lhs", "rhs")}
     for name, side in sides.items():
         complete = isinstance(side, ir.DictAttr) and "format" in side and "map" in side
-        _require(complete, f"'{name}' must be a dictionary with a format and a map")
+        require(complete, f"'{name}' must be a dictionary with a format and a map")
     arrays = {
         name: attributes.get(name, ir.ArrayAttr.get([]))
         for name in ("input_maps", "result_maps", "kernels", "notes")
     }
     for name, array in arrays.items():
-        _require(isinstance(array, ir.ArrayAttr), f"'{name}' must be an array")
+        require(isinstance(array, ir.ArrayAttr), f"'{name}' must be an array")
     values = list(op.operands)
     parts = [(name, part) for part in _PARTS for name in sides if part in attributes[name]]
     count = 2 + len(parts) + len(arrays["input_maps"])
-    _require(len(values) == count, f"its attributes describe {count} operands, not {len(values)}")
+    require(len(values) == count, f"its attributes describe {count} operands, not {len(values)}")
 
     rest = iter(values)
     data = {name: _read_data(name, attributes[name], next(rest)) for name in sides}
     read = {each: _read_part(*each, attributes[each[0]], next(rest)) for each in parts}
     lhs, rhs = (Operand(data[name], *(read.get((name, p)) for p in _PARTS)) for name in sides)
-    inputs = [load(next(rest), _indexing(m, "an input map", "mn")) for m in arrays["input_maps"]]
+    inputs = [
+        load(next(rest), read_indexing(m, "an input map", "mn")) for m in arrays["input_maps"]
+    ]
     sum_type = _read_sum_type(op, lhs, rhs)
-    epilogue = _read_epilogue(op, [accumulator(sum_type), *inputs])
-    indexings = [_indexing(m, "a result map", "mn", whole=True) for m in arrays["result_maps"]]
+    epilogue = computation.read_epilogue(op, [accumulator(sum_type), *inputs])
+    indexings = [read_indexing(m, "a result map", "mn", whole=True) for m in arrays["result_maps"]]
     agree = 0 < len(op.results) == len(indexings) == len(epilogue)
-    _require(agree, "it needs as many result maps and yielded values as results, and one at least")
+    require(agree, "it needs as many result maps and yielded values as results, and one at least")
 
     accumulate = getattr(attributes.get("accumulate"), "value", "precise")
-    _require(accumulate in ("precise", "fast"), '\'accumulate\' must be "precise" or "fast"')
+    require(accumulate in ("precise", "fast"), '\'accumulate\' must be "precise" or "fast"')
     return ScaledMatmul(
         lhs,
         rhs,
@@ -311,7 +274,7 @@ def _describe_variant(variant: Variant) -> dict[str, object]:
 
 
 def _read_variant(entry: ir.Attribute) -> Variant:
-    _require(isinstance(entry, ir.DictAttr) and "config" in entry, "each kernel needs a 'config'")
+    require(isinstance(entry, ir.DictAttr) and "config" in entry, "each kernel needs a 'config'")
     ranges = entry["m"] if "m" in entry else ()  # noqa: SIM401 (DictAttr has no `get`)
     rows = tuple((first.value, last.value) for first, last in ranges)
     return Variant(KernelConfig.parse(entry["config"].value), rows)
@@ -319,8 +282,8 @@ def _read_variant(entry: ir.Attribute) -> Variant:
 
 def _read_data(name: str, side: ir.DictAttr, source: ir.Value) -> Load:
     allowed = formats.OPERAND_FORMATS
-    _require(str(side["format"]) in allowed, f"{name}.format must be one of {', '.join(allowed)}")
-    indexing = _indexing(side["map"], f"{name}.map", _AXES_OF[name], whole=True)
+    require(str(side["format"]) in allowed, f"{name}.format must be one of {', '.join(allowed)}")
+    indexing = read_indexing(side["map"], f"{name}.map", _AXES_OF[name], whole=True)
     return _read_as(str(side["format"]), name, source, indexing)
 
 
@@ -328,14 +291,14 @@ def _read_part(name: str, part: str, side: ir.DictAttr, source: ir.Value) -> Loa
     """An operand's scale or zero point."""
     what, key, allowed = f"{name}'s {part}", f"{part}_format", _PARTS[part]
     format = str(side[key]) if key in side else ops.element_name(source)
-    _require(
+    require(
         format in allowed,
         f"{what} must hold one of {', '.join(allowed)}, not {format}; "
         f"{name}.{key} names the format of an integer tensor",
     )
-    indexing = _indexing(side[part], f"{name}.{part}", _AXES_OF[name])
+    indexing = read_indexing(side[part], f"{name}.{part}", _AXES_OF[name])
     block, multiple = problem.block_along(indexing, "k") or 0, problem.SCALE_BLOCK_MULTIPLE
-    _require(block % multiple == 0, f"{what} block along K must be a multiple of {multiple}")
+    require(block % multiple == 0, f"{what} block along K must be a multiple of {multiple}")
     return _read_as(format, what, source, indexing)
 
 
@@ -343,17 +306,17 @@ def _read_as(format: str, what: str, source: ir.Value, indexing: Indexing) -> Lo
     stored = ops.element_name(source)
     has_own_type = format in ELEMENT_BYTES and stored == format
     matches = has_own_type or stored == storage_type(format)
-    _require(matches, f"{what} holds {stored}, which cannot be read as {format}")
+    require(matches, f"{what} holds {stored}, which cannot be read as {format}")
     return load(source, indexing, ops.type_named(format))
 
 
 def _read_sum_type(op: ir.Operation, lhs: Operand, rhs: Operand) -> str:
     """The epilogue asks for the exact sum of integers by taking an i32."""
     block_counts = [len(region.blocks) for region in op.regions]
-    _require(block_counts == [1, 0], "it takes an epilogue region, and then an empty one")
+    require(block_counts == [1, 0], "it takes an epilogue region, and then an empty one")
     if list(map(str, ops.body(op).arguments.types))[:1] != ["i32"]:
         return "f32"
-    _require(
+    require(
         all(each.is_integer and not each.scale for each in (lhs, rhs)),
         "a sum in i32 needs integer operands, no scales, and integer zero points "
         "that do not vary along K",
@@ -361,46 +324,17 @@ def _read_sum_type(op: ir.Operation, lhs: Operand, rhs: Operand) -> str:
     return "i32"
 
 
-def _read_epilogue(op: ir.Operation, leaves: list[Expr]) -> list[Expr]:
-    block = ops.body(op)
-    expected = [each.type for each in leaves]
-    names = ", ".join(map(str, expected))
-    _require(list(block.arguments.types) == expected, f"its epilogue must take ({names})")
-    known = dict(zip(block.arguments, leaves, strict=True))
-
-    def expression(value: ir.Value) -> Expr:
-        if value not in known:
-            # The canonicaliser moves constants out of regions.
-            constant = ops.producer(value, "arith.constant")
-            _require(constant, "its epilogue may only use its own arguments, and constants")
-            known[value] = Apply.of(constant, ())
-        return known[value]
-
-    inner = ops.children(block)
-    _require(inner and inner[-1].name == "fp8.yield", "its epilogue must end in fp8.yield")
-    for each in inner[:-1]:
-        if each.name == "fp8.index":
-            axis = getattr(ops.attributes_of(each).get("axis"), "value", None)
-            well_formed = axis in ("m", "n") and list(map(str, each.results.types)) == ["index"]
-            _require(well_formed, 'fp8.index takes axis = "m" or "n", and gives an index')
-            known[each.result] = Position(each.result.type, axis)
-        else:
-            _require(Apply.accepts(each), f"its epilogue may not use {each.name}")
-            known[each.result] = Apply.of(each, map(expression, each.operands))
-    return [expression(each) for each in inner[-1].operands]
-
-
 def _verify_shapes(matmul: ScaledMatmul, op: ir.Operation) -> None:
     for read in matmul.operands:
         rank = len(tensors.static_shape(read.source))
-        _require(rank == len(read.index), f"{read.source.type} does not have its map's rank")
+        require(rank == len(read.index), f"{read.source.type} does not have its map's rank")
     for read in matmul.operands:
         shape = tensors.static_shape(read.source)
         for actual, dim in zip(shape, spec(read).stored_indexing, strict=True):
             size = matmul.static_size(dim.axis)
             fits = actual is None or size is None or actual == ceil_div(size, dim.block)
-            _require(fits, f"{read.source.type} does not fit {dim.axis.upper()} = {size}")
+            require(fits, f"{read.source.type} does not fit {dim.axis.upper()} = {size}")
     for expr in (*matmul.inputs, *matmul.epilogue):
-        _require(str(expr.type) in ELEMENT_BYTES, f"it cannot load or store {expr.type}")
+        require(str(expr.type) in ELEMENT_BYTES, f"it cannot load or store {expr.type}")
     for expected, result in zip(matmul.result_types(), op.results, strict=True):
-        _require(expected == result.type, f"its result must be {expected}, not {result.type}")
+        require(expected == result.type, f"its result must be {expected}, not {result.type}")

@@ -149,6 +149,21 @@ def rewrite(roots: Sequence[Expr], change: Callable[[Expr], Expr]) -> list[Expr]
     return fold(roots, visit)
 
 
+def substitute(roots: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> list[Expr]:
+    """Rebuild with other expressions in place of these nodes."""
+
+    def visit(node: Expr, operands: list[Expr]) -> Expr:
+        if (
+            isinstance(node, Apply)
+            and node not in replacements
+            and tuple(operands) != node.operands
+        ):
+            return Apply(node.type, node.name, tuple(operands), node.attributes)
+        return replacements.get(node, node)
+
+    return fold(roots, visit)
+
+
 def build(
     roots: Sequence[Expr], leaf: Callable[[Expr], Val], lanes: int | None = None
 ) -> list[Val]:

@@ -8,7 +8,7 @@ from iree.compiler.dialects import amdgpu, llvm, rocdl
 
 from compiler_plugin.formats import CHUNK_BYTES
 from compiler_plugin.ir.memory import Pointer
-from compiler_plugin.ir.values import Int, Val, as_val, vector_type
+from compiler_plugin.ir.values import Int, Val, apply, as_val, vector_type
 
 _RESOURCE_SPACE = 8
 #: A resource's last word. Raw accesses ignore its data format, but format 0 means "unbound".
@@ -63,3 +63,8 @@ def sync_lds() -> None:
 def uniform(value: Val) -> Val:
     """The first lane's `value`, in a scalar register."""
     return Val(rocdl.ReadfirstlaneOp(value.type, value.raw).result)
+
+
+def read_lane(value: Val, lane: Val) -> Val:
+    """Another lane's f32. The instruction names a lane by a byte address, but uses no memory."""
+    return apply("rocdl.ds_bpermute", lane * 4, value.bitcast("i32")).bitcast("f32")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from compiler_plugin.dialects.computation import Computation
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
 from compiler_plugin.ir.expressions import Load
 from compiler_plugin.ir.memory import Pointer
@@ -61,11 +62,21 @@ class GlobalTensor:
 
 @dataclass(frozen=True)
 class Arguments:
-    matmul: ScaledMatmul
+    op: Computation
     sizes: Sizes
-    #: Everything in `matmul.operands`. Scalars are passed by value.
+    #: Everything in `op.operands`. Scalars are passed by value.
     operands: Mapping[Load, GlobalTensor | Val]
     results: tuple[GlobalTensor, ...]
+
+    @property
+    def matmul(self) -> ScaledMatmul:
+        assert isinstance(self.op, ScaledMatmul)
+        return self.op
+
+    @property
+    def matrices(self) -> list[GlobalTensor]:
+        """The results that have a value for each element."""
+        return [t for t, each in zip(self.results, self.op.results, strict=True) if each.is_matrix]
 
     def tensor(self, read: Load) -> GlobalTensor:
         tensor = self.operands[read]

@@ -1,16 +1,19 @@
 """Evaluates the epilogue on a fragment, an atom at a time, and stores results from registers."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from compiler_plugin.dialects import maxima
 from compiler_plugin.formats import storage_type
 from compiler_plugin.ir import expressions
 from compiler_plugin.ir.control import all_of, when
-from compiler_plugin.ir.expressions import Expr, Load, Position
-from compiler_plugin.ir.values import Int, Val, maximum, minimum, vector_of, vector_type
+from compiler_plugin.ir.expressions import Apply, Expr, Load, Position
+from compiler_plugin.ir.values import Int, Val, apply, maximum, minimum, vector_of, vector_type
 from compiler_plugin.kernels.arguments import Arguments, GlobalTensor
 from compiler_plugin.kernels.fragments import Fragment
-from compiler_plugin.planning.config import KernelConfig
+from compiler_plugin.kernels.teams import Team
+from compiler_plugin.planning.problem import block_along
 from compiler_plugin.targets.layouts import Offset
 
 #: Atoms evaluated before any is stored, so that their inputs' loads are in flight together.
@@ -40,28 +43,97 @@ class Epilogue:
     sums: Fragment
     row: Val
     column: Val
+    #: Along an axis whose size is a multiple of this, no element is outside.
+    tile: Offset
+    team: Team
     #: Inputs that the kernel has brought closer than global memory.
     readers: dict[Load, Reader] = field(default_factory=dict)
-    _loaded: dict[tuple[Load, Offset], Val] = field(default_factory=dict)
 
-    def evaluate(self, corner: Offset, atom: Val) -> list[Val]:
-        """The atom's part of each result, in its storage type."""
+    def __post_init__(self) -> None:
+        self._atoms = dict(self.sums)
+        self._spans = maxima.spans(self.arguments.op.epilogue)
+        self._loaded: dict[tuple[Load, Offset], Val] = {}
+        #: By the node, and by which of the thread's blocks or atoms they are for.
+        self._vectors: dict[tuple[Expr, Offset], Val] = {}
+        self._maxima: dict[tuple[Expr, Offset], Val] = {}
+
+    def evaluate(self, corner: Offset) -> list[Val]:
+        """An atom's part of each matrix result, in its storage type."""
+        values = [each.value for each in self.arguments.op.results if each.is_matrix]
+        return [_to_storage(self._vector(each, corner), str(each.type)) for each in values]
+
+    def _vector(self, root: Expr, corner: Offset) -> Val:
+        """What many atoms share, such as a block's scale, is computed for the first of them."""
+
+        def key(node: Expr) -> tuple[Expr, Offset]:
+            steps = zip(self._spans[node], self.sums.layout.shape, strict=True)
+            rows, columns = (span if span % atom == 0 else 1 for span, atom in steps)
+            return node, _block_at(corner, (rows, columns))
+
+        for node in expressions.nodes([root]) if key(root) not in self._vectors else ():
+            if key(node) not in self._vectors:
+                operands = [self._vectors[key(each)] for each in node.operands]
+                self._vectors[key(node)] = self._compute(node, corner, operands)
+        return self._vectors[key(root)]
+
+    def _compute(self, node: Expr, corner: Offset, operands: list[Val]) -> Val:
         offsets = self.sums.offsets(corner)
+        if isinstance(node, Load):
+            return _from_storage(
+                vector_of([self._read(node, at) for at in offsets]), str(node.type)
+            )
+        if isinstance(node, Position):
+            return vector_of([self._position(at)[node.where] for at in offsets]).to("index")
+        if not isinstance(node, Apply):
+            return self._atoms[corner]
+        if node.name == maxima.NAME:
+            return vector_of([self._maximum(node, at) for at in offsets])
+        return node.build(operands, lanes=len(offsets))
 
-        def leaf(node: Expr) -> Val:
-            if isinstance(node, Load):
-                return _from_storage(
-                    vector_of([self._read(node, at) for at in offsets]), str(node.type)
-                )
-            if isinstance(node, Position):
-                axis = "mn".index(node.where)
-                start = (self.row, self.column)[axis]
-                return vector_of([start + at[axis] for at in offsets]).to("index")
-            return atom
+    def _position(self, offset: Offset) -> dict[str, Val]:
+        return {"m": self.row + offset[0], "n": self.column + offset[1]}
 
-        values = expressions.build(self.arguments.matmul.epilogue, leaf, lanes=len(offsets))
-        specs = (result.spec for result in self.arguments.results)
-        return [_to_storage(value, spec.element) for value, spec in zip(values, specs, strict=True)]
+    def _is_inside(self, offset: Offset, axes: Sequence[str] = "mn") -> Val | None:
+        """`None` where whole tiles make that certain."""
+        tests = []
+        for axis in axes:
+            size, tile = self.arguments.sizes[axis], self.tile["mn".index(axis)]
+            if not (isinstance(size, int) and size % tile == 0):
+                tests.append(self._position(offset)[axis] < size)
+        return all_of(*tests)
+
+    def _maximum(self, node: Apply, offset: Offset) -> Val:
+        block = _block_at(offset, self._spans[node])
+        if (node, block) not in self._maxima:
+            self._maxima[node, block] = self.across_team(node, self.own_maximum(node, block))
+        return self._maxima[node, block]
+
+    def own_maximum(self, node: Apply, block: Offset = (0, 0)) -> Val:
+        """Over this thread's elements of one of its blocks."""
+        name, spans, size = maxima.combiner_of(node), self._spans[node], self.arguments.sizes["n"]
+        # Neighbours that pass an edge together share one test. A block of one row needs none.
+        run = math.gcd(self.sums.layout.run(1), size if isinstance(size, int) else 1)
+        axes = [axis for axis, span in zip("mn", spans, strict=True) if span != 1]
+        runs: dict[Offset, list[Val]] = {}
+        for corner in self._atoms:
+            offsets = self.sums.offsets(corner)
+            if ours := [i for i, at in enumerate(offsets) if _block_at(at, spans) == block]:
+                elements = self._vector(node.operands[0], corner).elements()
+                for i in ours:
+                    row, column = offsets[i]
+                    runs.setdefault((row, column // run * run), []).append(elements[i])
+
+        def masked(first: Offset) -> Val:
+            value, inside = _combined(name, runs[first]), self._is_inside(first, axes)
+            return value if inside is None else inside.select(value, maxima.IDENTITIES[name])
+
+        return _combined(name, list(map(masked, runs)))
+
+    def across_team(self, node: Apply, own: Val) -> Val:
+        """The block's maximum, from each thread's."""
+        steps = enumerate(self.sums.layout.lane_bits)
+        bits = [bit for bit, step in steps if _block_at(step, self._spans[node]) == (0, 0)]
+        return self.team.combine(maxima.combiner_of(node), own, bits)
 
     def _read(self, read: Load, offset: Offset) -> Val:
         source = self.arguments.operands[read]
@@ -86,31 +158,58 @@ class Epilogue:
         axis = int(tensor.spec.axes[-1:] == ("n",))
         return axis, tensor.run_along("mn"[axis], self.sums.layout.run(axis))
 
-    def store(self, config: KernelConfig) -> None:
+    def store(self) -> None:
         """Write every result straight to global memory. This takes any size and either layout."""
-        atoms = list(self.sums)
-        for start in range(0, len(atoms), _BATCH):
-            batch = [(at, self.evaluate(at, atom)) for at, atom in atoms[start : start + _BATCH]]
+        self.store_matrices()
+        self.store_blocks()
+
+    def store_matrices(self) -> None:
+        corners = list(self._atoms)
+        for start in range(0, len(corners), _BATCH):
+            batch = [(at, self.evaluate(at)) for at in corners[start : start + _BATCH]]
             for corner, values in batch:
-                for result, value in zip(self.arguments.results, values, strict=True):
-                    self._store_atom(result, self.sums.offsets(corner), value, config)
+                for result, value in zip(self.arguments.matrices, values, strict=True):
+                    self._store_atom(result, self.sums.offsets(corner), value)
 
-    def _store_atom(
-        self, result: GlobalTensor, offsets: Sequence[Offset], value: Val, config: KernelConfig
-    ) -> None:
+    def _store_atom(self, result: GlobalTensor, offsets: Sequence[Offset], value: Val) -> None:
         _, count = self._run(result)
-        tiles = {"m": config.tile_m * config.cluster_m, "n": config.tile_n * config.cluster_n}
         for first in range(0, len(offsets), count):
-            position = {"m": self.row + offsets[first][0], "n": self.column + offsets[first][1]}
-            inside = [_inside(position[axis], result.sizes[axis], tiles[axis]) for axis in "mn"]
             piece = value.slice(first, count)
-            with when(all_of(*inside)):
-                result.at(position).store(piece)
+            with when(self._is_inside(offsets[first])):
+                result.at(self._position(offsets[first])).store(piece)
+
+    def store_blocks(self) -> None:
+        """The results that have a value for each block. Its first element's thread stores it."""
+        for result, tensor in zip(self.arguments.op.results, self.arguments.results, strict=True):
+            sizes = [block_along(result.indexing, axis) for axis in "mn"]
+            for corner in () if result.is_matrix else self._atoms:
+                for register, at in enumerate(self.sums.offsets(corner)):
+                    if all(
+                        n % size == 0 if size else n == 0 for n, size in zip(at, sizes, strict=True)
+                    ):
+                        vector = _to_storage(
+                            self._vector(result.value, corner), tensor.spec.element
+                        )
+                        position = self._position(at)
+                        is_first = [
+                            (each % size if size else each).equals(0)
+                            for each, size in zip(position.values(), sizes, strict=True)
+                        ]
+                        with when(all_of(*is_first, self._is_inside(at, tensor.spec.axes))):
+                            tensor.at(position).store(vector.elements()[register])
 
 
-def _inside(position: Val, size: Int, tile: int) -> Val | None:
-    """`position < size`, or `None` where whole tiles make that certain."""
-    return None if isinstance(size, int) and size % tile == 0 else position < size
+def _block_at(offset: Offset, spans: Offset) -> Offset:
+    row, column = (span and each // span for each, span in zip(offset, spans, strict=True))
+    return row, column
+
+
+def _combined(op: str, values: Sequence[Val]) -> Val:
+    """As a tree, so that few steps wait for each other."""
+    half = len(values) // 2
+    return (
+        apply(op, _combined(op, values[:half]), _combined(op, values[half:])) if half else values[0]
+    )
 
 
 def _from_storage(value: Val, element: str) -> Val:

@@ -5,15 +5,15 @@ from itertools import count
 
 from iree.compiler import ir
 
-from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
+from compiler_plugin.dialects.computation import Computation
 from compiler_plugin.formats import ELEMENT_BITS
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.expressions import Load
 from compiler_plugin.ir.memory import GLOBAL, Pointer
 from compiler_plugin.ir.values import Int, Val, apply, as_val, maximum
 from compiler_plugin.kernels.arguments import Arguments, GlobalTensor
-from compiler_plugin.kernels.kernel import Kernel
-from compiler_plugin.planning.problem import AXES, TensorSpec
+from compiler_plugin.kernels.kernel import Launchable
+from compiler_plugin.planning.problem import TensorSpec
 from compiler_plugin.targets import iree_attributes
 
 _VARIANT = "variant"
@@ -23,38 +23,36 @@ _VARIANT = "variant"
 class _Interface:
     """The order of a kernel's arguments. IREE passes buffers, and then 32-bit constants."""
 
-    matmul: ScaledMatmul
+    op: Computation
 
     @property
     def tensors(self) -> list[Load]:
-        return [
-            each for each in self.matmul.operands if isinstance(each.source.type, ir.ShapedType)
-        ]
+        return [each for each in self.op.operands if isinstance(each.source.type, ir.ShapedType)]
 
     @property
     def scalars(self) -> list[Load]:
-        return [each for each in self.matmul.operands if each not in self.tensors]
+        return [each for each in self.op.operands if each not in self.tensors]
 
     @property
     def dynamic_axes(self) -> list[str]:
-        return [axis for axis in AXES if self.matmul.static_size(axis) is None]
+        return [axis for axis in self.op.axes if self.op.static_size(axis) is None]
 
     def sizes(self, dynamic: list[Val]) -> dict[str, Int]:
-        static = {axis: self.matmul.static_size(axis) or 0 for axis in AXES}
+        static = {axis: self.op.static_size(axis) or 0 for axis in self.op.axes}
         return {**static, **dict(zip(self.dynamic_axes, dynamic, strict=True))}
 
     def layout(self) -> ir.Attribute:
         words = len(self.dynamic_axes) + sum(map(_word_count, self.scalars))
-        return iree_attributes.pipeline_layout(words, len(self.tensors), len(self.matmul.results))
+        return iree_attributes.pipeline_layout(words, len(self.tensors), len(self.op.results))
 
 
 def _word_count(scalar: Load) -> int:
     return -(-ELEMENT_BITS[str(scalar.type)] // 32)
 
 
-def define(name: str, matmul: ScaledMatmul, kernel: Kernel) -> None:
+def define(name: str, op: Computation, kernel: Launchable) -> None:
     """Build the executable called `name`. CUDA serialisation needs one export an executable."""
-    interface = _Interface(matmul)
+    interface = _Interface(op)
     executable = ops.create("hal.executable", regions=1, sym_name=name, sym_visibility="private")
     with ops.inside(executable.regions[0]):
         target = iree_attributes.executable_target(kernel.target)
@@ -78,7 +76,7 @@ def define(name: str, matmul: ScaledMatmul, kernel: Kernel) -> None:
         ops.create("func.return")
 
 
-def _export(name: str, interface: _Interface, kernel: Kernel) -> None:
+def _export(name: str, interface: _Interface, kernel: Launchable) -> None:
     ordinal = ops.integer_attribute(0, "index")
     layout = interface.layout()
     export = ops.create(
@@ -88,12 +86,12 @@ def _export(name: str, interface: _Interface, kernel: Kernel) -> None:
     with ops.inside(export.regions[0], *map(ops.type_named, types)) as (_, *dynamic):
         wanted = kernel.workgroups(interface.sizes(list(map(Val, dynamic))))
         # An empty result still launches one cluster, which finds nothing to do.
-        grid = (maximum(wanted, kernel.config.cluster), 1, 1)
+        grid = (maximum(wanted, kernel.cluster), 1, 1)
         ops.create("hal.return", [as_val(each, "index").raw for each in grid])
 
 
 def _receive(interface: _Interface) -> Arguments:
-    layout, matmul = interface.layout(), interface.matmul
+    layout, op = interface.layout(), interface.op
     bindings, words = count(), count()
 
     def word() -> Val:
@@ -127,13 +125,13 @@ def _receive(interface: _Interface) -> Arguments:
         **{read: tensor(TensorSpec(str(read.type), read.index)) for read in interface.tensors},
         **{read: scalar(read) for read in interface.scalars},
     }
-    return Arguments(matmul, sizes, operands, tuple(map(tensor, matmul.problem.results)))
+    return Arguments(op, sizes, operands, tuple(tensor(r.spec) for r in op.results))
 
 
-def dispatch(name: str, matmul: ScaledMatmul) -> tuple[Val, ...]:
-    """Call the executable `name` on the matmul's operands."""
-    interface = _Interface(matmul)
-    workload = [as_val(matmul.size(axis), "index") for axis in interface.dynamic_axes]
+def dispatch(name: str, op: Computation) -> tuple[Val, ...]:
+    """Call the executable `name` on the op's operands."""
+    interface = _Interface(op)
+    workload = [as_val(op.size(axis), "index") for axis in interface.dynamic_axes]
     words = [each.to("i32") for each in workload]
     for read in interface.scalars:
         bits = Val(read.source).bitcast(f"i{read.source.type.width}")
@@ -143,18 +141,14 @@ def dispatch(name: str, matmul: ScaledMatmul) -> tuple[Val, ...]:
         [each.raw for each in workload],
         [*(each.raw for each in words), *buffers],
         [size for each in buffers for size in tensors.dynamic_sizes(tensors.shape_of(each))],
-        [
-            size
-            for each in matmul.results
-            for size in tensors.dynamic_sizes(matmul.shape(each.indexing))
-        ],
+        [size for each in op.results for size in tensors.dynamic_sizes(op.shape(each.indexing))],
     )
-    op = ops.create(
+    call = ops.create(
         "flow.dispatch",
         [value for group in groups for value in group],
-        matmul.result_types(),
+        op.result_types(),
         entry_points=[ir.SymbolRefAttr.get([name, _VARIANT, name])],
-        tied_operands=[ops.integer_attribute(-1, "index")] * len(matmul.results),
+        tied_operands=[ops.integer_attribute(-1, "index")] * len(op.results),
         operandSegmentSizes=ops.segments(*groups),
     )
-    return tuple(map(Val, op.results))
+    return tuple(map(Val, call.results))

@@ -13,13 +13,14 @@ from compiler_plugin.planning.problem import Problem
 from compiler_plugin.targets import Gpu
 
 
-@dataclass(frozen=True)
-class Kernel(ABC):
-    """`problem` is as the kernel sees it, after any swap. Workgroups and grids are 1-D."""
+class Launchable(ABC):
+    """Workgroups and grids are 1-D."""
 
-    problem: Problem
-    config: KernelConfig
     target: Gpu
+
+    @property
+    def cluster(self) -> int:
+        return 1
 
     @property
     @abstractmethod
@@ -36,6 +37,19 @@ class Kernel(ABC):
     def attributes(self) -> dict[str, ir.Attribute]:
         """For the kernel's function."""
         return {}
+
+
+@dataclass(frozen=True)
+class Kernel(Launchable):
+    """A matmul's. `problem` is as the kernel sees it, after any swap."""
+
+    problem: Problem
+    config: KernelConfig
+    target: Gpu
+
+    @property
+    def cluster(self) -> int:
+        return self.config.cluster
 
 
 def thread_id() -> Val:

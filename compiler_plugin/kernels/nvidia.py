@@ -65,6 +65,12 @@ def uniform(value: Val) -> Val:
     return Val(nvvm.ShflOp(mask, value.raw, lane, clamp, nvvm.ShflKind.idx).result)
 
 
+def exchange(value: Val, distance: int) -> Val:
+    """The `value` of the lane whose number is this one's XOR `distance`."""
+    mask, lanes, clamp = (as_val(each).raw for each in (_ALL_LANES, distance, 31))
+    return Val(nvvm.ShflOp(mask, value.raw, lanes, clamp, nvvm.ShflKind.bfly).result)
+
+
 def in_workgroup(pointer: Pointer, rank: Int) -> Pointer:
     """The same place in the shared memory of another workgroup of the cluster."""
     type = llvm.PointerType.get(CLUSTER_SHARED)

@@ -1,5 +1,6 @@
 """Common quantised layers as data. `layers.build` writes one as a program."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from compiler_plugin.planning.problem import MN, Dim, Indexing, TensorSpec
@@ -14,13 +15,66 @@ SCALE_FORMS: dict[str, tuple[Indexing, Indexing]] = {
     "block-rows": ((_M, _K128), (_N, _K128)),
 }
 
+#: How the scales of a quantised M x N matrix are indexed.
+BLOCKS: dict[str, Indexing] = {
+    "tensor": (),
+    "row": (_M,),
+    "1x128": (_M, Dim("n", 128)),
+    "128x128": (Dim("m", 128), Dim("n", 128)),
+    "1x32": (_M, Dim("n", 32)),
+}
+
+#: The arguments of a gated `Linear`'s second product, by those of its first.
+UP_NAMES = {"b": "up", "b_scale": "up_scale", "b_zero": "up_zero", "bias": "up_bias"}
+
+
+class Layer(ABC):
+    """A program with one function, `main`. Subclasses have a field for the size of each axis."""
+
+    @property
+    @abstractmethod
+    def arguments(self) -> dict[str, TensorSpec]:
+        """By name, in order."""
+
+    @property
+    @abstractmethod
+    def results(self) -> dict[str, TensorSpec]:
+        """By name, in order."""
+
+    def shape(self, spec: TensorSpec) -> list[int | None]:
+        """A tensor's shape as it is stored, with `None` where that is dynamic."""
+        sizes = [(getattr(self, dim.axis), dim.block) for dim in spec.stored_indexing]
+        return [size and -(-size // block) for size, block in sizes]
+
 
 @dataclass(frozen=True)
-class Linear:
+class Quantise(Layer):
+    """`main(x)` gives FP8 codes and f32 scales, with the same bits as `fp8_iree.quantize`."""
+
+    #: `None` for a dynamic size.
+    m: int | None
+    n: int | None
+    #: How the scales are indexed, in either order.
+    block: Indexing = BLOCKS["1x128"]
+    element: str = "bf16"
+    result: str = "f8E4M3FN"
+
+    @property
+    def arguments(self) -> dict[str, TensorSpec]:
+        return {"x": TensorSpec(self.element, MN)}
+
+    @property
+    def results(self) -> dict[str, TensorSpec]:
+        return {"result": TensorSpec(self.result, MN), "scale": TensorSpec("f32", self.block)}
+
+
+@dataclass(frozen=True)
+class Linear(Layer):
     """`main(a, b, a_scale, b_scale, a_zero, b_zero, tensor_scale, bias, result_scale)`.
 
     It takes only those that it has. Each pair is for `a` and then `b`. Integers and 4- and 6-bit
     floats are passed as i8, stored as `formats.ELEMENT_BITS` says. An FP8 result saturates.
+    With a `gate`, `up`, `up_scale`, `up_zero` and `up_bias` follow, each like that of `b`.
     """
 
     #: `None` for a dynamic size.
@@ -43,15 +97,21 @@ class Linear:
     bias: str | None = None
     #: Divide the result by one f32 number.
     result_scale: bool = False
+    #: Multiply by `a` times a second weight, after this activation: "silu", or a form of GELU.
+    gate: str | None = None
+    #: Round the result to `unquantised`, quantise it as `Quantise` does, and give its scales too.
+    result_block: Indexing | None = None
+    unquantised: str = "bf16"
+    #: Give the largest magnitude of the result too, from before any scaling and rounding.
+    amax: bool = False
 
     @property
     def arguments(self) -> dict[str, TensorSpec]:
-        """By name, in order."""
         a_scale, b_scale = (
             None if indexing is None else TensorSpec(element, indexing)
             for element, indexing in zip(self.scale_types, self.scales, strict=True)
         )
-        bias = self.bias or (self.gelu and self.result)
+        bias = self.bias or (self.gelu and self.rounded)
         specs = {
             "a": TensorSpec(self.operands[0], self.layouts[0]),
             "b": TensorSpec(self.operands[1], self.layouts[1]),
@@ -63,9 +123,20 @@ class Linear:
             "bias": TensorSpec(bias, (_N,)) if bias else None,
             "result_scale": TensorSpec("f32", ()) if self.result_scale else None,
         }
+        if self.gate:
+            specs |= {up: specs[name] for name, up in UP_NAMES.items()}
         return {name: spec for name, spec in specs.items() if spec}
 
-    def shape(self, spec: TensorSpec) -> list[int | None]:
-        """A tensor's shape as it is stored, with `None` where that is dynamic."""
-        sizes = [(getattr(self, dim.axis), dim.block) for dim in spec.stored_indexing]
-        return [size and -(-size // block) for size, block in sizes]
+    @property
+    def rounded(self) -> str:
+        """The type of the result, before any dynamic quantisation."""
+        return self.result if self.result_block is None else self.unquantised
+
+    @property
+    def results(self) -> dict[str, TensorSpec]:
+        specs = {
+            "result": TensorSpec(self.result, self.result_layout),
+            "scale": None if self.result_block is None else TensorSpec("f32", self.result_block),
+            "amax": TensorSpec("f32", ()) if self.amax else None,
+        }
+        return {name: spec for name, spec in specs.items() if spec}

@@ -1,6 +1,7 @@
 """Writes a layer as a program, for the pipeline to compile like any other."""
 
 import math
+from collections.abc import Callable
 
 from iree.compiler import ir
 
@@ -11,38 +12,87 @@ from compiler_plugin.formats import ELEMENT_BYTES, FLOAT8, storage_type
 from compiler_plugin.importing.blocks import saturate
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.expressions import Load
-from compiler_plugin.ir.values import Val, apply
-from compiler_plugin.layers import Linear
-from compiler_plugin.planning.problem import MN, TensorSpec, block_along
+from compiler_plugin.ir.values import Int, Val, apply
+from compiler_plugin.layers import UP_NAMES, Layer, Linear, Quantise, quantising
+from compiler_plugin.planning.problem import MN, Indexing, TensorSpec, block_along, transpose
 
 
-def bytecode(layer: Linear) -> bytes:
-    with ir.Context() as context, ir.Location.name("linear"):
+def bytecode(layer: Layer) -> bytes:
+    with ir.Context() as context, ir.Location.name(type(layer).__name__.lower()):
         context.load_all_available_dialects()
         context.allow_unregistered_dialects = True
         module = ir.Module.create()
         types = [_type(layer, each) for each in layer.arguments.values()]
-        result = _type(layer, TensorSpec(layer.result, layer.result_layout))
+        results = [_type(layer, each) for each in layer.results.values()]
         with ir.InsertionPoint(module.body):
-            signature = ir.FunctionType.get(types, [result])
+            signature = ir.FunctionType.get(types, results)
             function = ops.create("func.func", regions=1, sym_name="main", function_type=signature)
         with ops.inside(function.regions[0], *types) as values:
             reads = {
                 name: scaled_matmul.load(value, spec.indexing, ops.type_named(spec.element))
                 for value, (name, spec) in zip(values, layer.arguments.items(), strict=True)
             }
-            ops.create("func.return", [_compute(layer, reads)])
+            ops.create("func.return", _compute(layer, reads))
         return to_bytecode(module.operation)
 
 
-def _type(layer: Linear, spec: TensorSpec) -> ir.Type:
+def _type(layer: Layer, spec: TensorSpec) -> ir.Type:
     dynamic = ir.ShapedType.get_dynamic_size()
     shape = [dynamic if size is None else size for size in layer.shape(spec)]
     element = spec.element if spec.element in ELEMENT_BYTES else storage_type(spec.element)
     return ir.RankedTensorType.get(shape, ops.type_named(element))
 
 
-def _compute(layer: Linear, reads: dict[str, Load]) -> ir.Value:
+def _compute(layer: Layer, reads: dict[str, Load]) -> list[ir.Value]:
+    if isinstance(layer, Quantise):
+        return quantising.quantise(reads["x"].source, layer.result, layer.block)
+    assert isinstance(layer, Linear)
+    wide = [_product(layer, reads)]
+    if layer.gate:
+        second = {name: reads[up] for name, up in UP_NAMES.items() if up in reads}
+        wide.append(_product(layer, reads | second))
+
+    def activate(value: Val, up: Val | None = None) -> Val:
+        value = _gelu(value, layer.gelu) if layer.gelu else value
+        if layer.gate and up is not None:
+            value = (_silu(value) if layer.gate == "silu" else _gelu(value, layer.gate)) * up
+        return value
+
+    def narrow(value: Val, scale: Val | None = None) -> Val:
+        value = value if scale is None else apply("arith.divf", value, scale)
+        return (saturate(value, layer.rounded) if layer.rounded in FLOAT8 else value).to(
+            layer.rounded
+        )
+
+    shape = tensors.shape_of(wide[0].source)
+    active = _each(activate, wide, shape, str(wide[0].type))
+    scale = [reads["result_scale"]] if layer.result_scale else []
+    results = [_each(narrow, [active, *scale], shape, layer.rounded, layer.result_layout).source]
+    if layer.result_block is not None:
+        block = layer.result_block if layer.result_layout == MN else transpose(layer.result_block)
+        results = quantising.quantise(results[0], layer.result, block)
+    return [*results, quantising.largest_magnitude(active.source, ())] if layer.amax else results
+
+
+def _each(
+    compute: Callable[..., Val],
+    inputs: list[Load],
+    shape: list[Int],
+    element: str,
+    layout: Indexing = MN,
+) -> Load:
+    """An M x N matrix, element by element."""
+    empty = tensors.empty([shape[MN.index(dim)] for dim in layout], ops.type_named(element))
+    (result,) = tensors.generic(
+        [(read.source, affine_map(read.index, "mn")) for read in inputs],
+        [(empty, affine_map(layout, "mn"))],
+        lambda elements: [compute(*elements[:-1])],
+    )
+    return scaled_matmul.load(result, layout)
+
+
+def _product(layer: Linear, reads: dict[str, Load]) -> Load:
+    """`a` times `b`, scaled, plus any bias."""
     scales = {name: reads[name] for name in ("a_scale", "b_scale", "tensor_scale") if name in reads}
     inner: dict[str, Load] = {
         name: read for name, read in scales.items() if block_along(read.index, "k")
@@ -55,35 +105,26 @@ def _compute(layer: Linear, reads: dict[str, Load]) -> ir.Value:
         lhs, rhs, (Result(scaled_matmul.accumulator(sum_type)),), sum_type=sum_type
     )
 
-    def finish(elements: list[Val]) -> list[Val]:
-        value, *rest, _ = elements
-        if layer.result == "i32" and not outer:
-            return [sum(rest, start=value)]
+    stays_exact = layer.result == "i32" and not outer
+
+    def finish(value: Val, *rest: Val) -> Val:
+        if stays_exact:
+            return sum(rest, start=value)
         if is_exact:
             value = value.cast("arith.sitofp", "f32")
-        if factors := [rest.pop(0).to("f32") for _ in outer]:
+        if factors := [each.to("f32") for each in rest[: len(outer)]]:
             value *= math.prod(factors[1:], start=factors[0])
-        if "bias" in reads:
-            value += rest.pop(0).to("f32")
-        if layer.gelu:
-            value = _gelu(value, layer.gelu)
-        if layer.result_scale:
-            value = apply("arith.divf", value, rest.pop(0))
-        if layer.result in FLOAT8:
-            value = saturate(value, layer.result)
-        return [value.to(layer.result)]
+        return value + rest[-1].to("f32") if "bias" in reads else value
 
     op = matmul.build()
     del op.attributes["accumulate"]  # the compile's option decides
     sums = scaled_matmul.load(op.result, MN)
-    inputs = [sums, *outer, *filter(None, map(reads.get, ("bias", "result_scale")))]
-    empty = tensors.empty(matmul.shape(layer.result_layout), ops.type_named(layer.result))
-    (result,) = tensors.generic(
-        [(read.source, affine_map(read.index, "mn")) for read in inputs],
-        [(empty, affine_map(layer.result_layout, "mn"))],
-        finish,
-    )
-    return result
+    inputs = [sums, *outer, *filter(None, [reads.get("bias")])]
+    return _each(finish, inputs, matmul.shape(MN), "i32" if stays_exact else "f32")
+
+
+def _silu(x: Val) -> Val:
+    return apply("arith.divf", x, apply("math.exp", apply("arith.negf", x)) + 1.0)
 
 
 def _gelu(x: Val, form: str) -> Val:

@@ -15,18 +15,29 @@ def encoder(target: Gpu) -> Callable[[Val, Minifloat], Val]:
     """The fastest function that equals `casts.encode`."""
 
     def encode(value: Val, format: Minifloat) -> Val:
-        is_fp8 = target.driver == "cuda" and format.width == 8
-        native = is_fp8 and target.instructions_for(format.name, format.name)
-        in_pairs = isinstance(value.type, ir.VectorType) and value.type.shape[0] % 2 == 0
-        if native and in_pairs and ops.element_name(value.raw) != "f64":
+        if _has_cvt(target, value, format):
             return _encode_with_cvt(value.to("f32"), format)
         return casts.encode(value, format)
 
     return encode
 
 
-def _encode_with_cvt(value: Val, format: Minifloat) -> Val:
-    """NVIDIA's `cvt` always saturates. The code after the largest is the NaN or the infinity."""
+def saturate(value: Val, format: Minifloat, target: Gpu) -> Val:
+    """As `casts.encode`, of an f32 that is first clamped to the format's finite range."""
+    if _has_cvt(target, value, format):
+        return _cvt(value, format)
+    value = apply("arith.maximumf", value, value.like(-format.largest))
+    return casts.encode(apply("arith.minimumf", value, value.like(format.largest)), format)
+
+
+def _has_cvt(target: Gpu, value: Val, format: Minifloat) -> bool:
+    is_fp8 = target.driver == "cuda" and format.width == 8
+    native = is_fp8 and target.instructions_for(format.name, format.name)
+    in_pairs = isinstance(value.type, ir.VectorType) and value.type.shape[0] % 2 == 0
+    return bool(native and in_pairs and ops.element_name(value.raw) != "f64")
+
+
+def _cvt(value: Val, format: Minifloat) -> Val:
     elements = value.elements()
     codes = []
     for low, high in zip(elements[::2], elements[1::2], strict=True):
@@ -39,13 +50,17 @@ def _encode_with_cvt(value: Val, format: Minifloat) -> Val:
             sat=nvvm.SaturationMode.SATFINITE,
         )
         codes += Val(pair.result).elements()
+    return vector_of(codes)
 
+
+def _encode_with_cvt(value: Val, format: Minifloat) -> Val:
+    """NVIDIA's `cvt` always saturates. The code after the largest is the NaN or the infinity."""
     # Halfway to the next step above the largest value. That tie rounds up only from an odd code.
     exponent, mantissa = divmod(format.largest_code, 1 << format.mantissa_bits)
     halfway = (1 + (mantissa + 0.5) / (1 << format.mantissa_bits)) * 2.0 ** (exponent - format.bias)
     predicate = arith.CmpFPredicate.OGE if format.largest_code % 2 else arith.CmpFPredicate.OGT
     overflows = Val(arith.cmpf(predicate, apply("math.absf", value).raw, value.like(halfway).raw))
-    return vector_of(codes) + overflows.to("i8")
+    return _cvt(value, format) + overflows.to("i8")
 
 
 def use_native_bf16(kernels: ir.Operation) -> None:
@@ -56,3 +71,12 @@ def use_native_bf16(kernels: ir.Operation) -> None:
                 ops.replace(
                     op, [apply("llvm.fptrunc", Val(op.operands[0]), type=op.result.type).raw]
                 )
+
+
+def keep_nans(kernels: ir.Operation) -> None:
+    """For CUDA, IREE lowers `maximumf` and `minimumf` to the instructions that ignore a NaN."""
+    for op in ops.walk(kernels, "arith.maximumf", "arith.minimumf"):
+        with ops.before(op):
+            name = op.name.replace("arith.", "llvm.intr.").removesuffix("f")
+            wide = apply(name, *(Val(each).to("f32") for each in op.operands))
+            ops.replace(op, [wide.to(ops.element_name(op.result)).raw])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
-from compiler_plugin.dialects import scaled_matmul
+from compiler_plugin.dialects import kernel_ops
 from compiler_plugin.formats import CHUNK_BYTES, ELEMENT_BYTES
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.matching.tracing import BITCASTS, RESHAPES
@@ -28,7 +28,7 @@ class Align(Pass):
     def run(self, module: ir.Operation) -> None:
         if not isinstance(self.target, Gpu):
             return
-        for op in ops.walk(module, scaled_matmul.NAME):
+        for op in ops.walk(module, *kernel_ops.NAMES):
             for number, operand in enumerate(op.operands):
                 if _is_cut_unevenly(operand):
                     with ops.before(op):

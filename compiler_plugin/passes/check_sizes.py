@@ -4,13 +4,12 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
-from compiler_plugin.dialects import scaled_matmul
-from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
+from compiler_plugin.dialects import kernel_ops, scaled_matmul
+from compiler_plugin.dialects.computation import Computation
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.values import Int, Val, as_val
 from compiler_plugin.matching.tracing import Generic
 from compiler_plugin.passes.base import Pass
-from compiler_plugin.planning.problem import AXES
 
 #: Kernels count rows, columns and steps of K in 32 bits. Only their offsets have 64.
 _SIZE_LIMIT = 2**31
@@ -23,27 +22,27 @@ class CheckSizes(Pass):
     name = "check-sizes"
 
     def run(self, module: ir.Operation) -> None:
-        for op in ops.walk_host(module, scaled_matmul.NAME, "linalg.generic"):
+        for op in ops.walk_host(module, *kernel_ops.NAMES, "linalg.generic"):
             with ops.before(op):
-                if op.name == scaled_matmul.NAME:
-                    _check_matmul(op, ScaledMatmul.read(op))
+                if op.name in kernel_ops.NAMES:
+                    _check_kernel(op, kernel_ops.read(op))
                 elif generic := Generic.of(op):
                     _check_generic(generic)
 
 
-def _check_matmul(op: ir.Operation, matmul: ScaledMatmul) -> None:
-    for axis in AXES:
-        size, message = matmul.size(axis), f"{axis.upper()} must be less than 2^31"
+def _check_kernel(op: ir.Operation, work: Computation) -> None:
+    for axis in work.axes:
+        size, message = work.size(axis), f"{axis.upper()} must be less than 2^31"
         if isinstance(size, Val):
             _assert(size < _SIZE_LIMIT, op, message)
         elif size >= _SIZE_LIMIT:
             raise ops.error_at(op, message)
-    for read in matmul.operands:
+    for read in work.operands:
         actual = tensors.shape_of(read.source)
-        expected = matmul.shape(scaled_matmul.spec(read).stored_indexing)
+        expected = work.shape(scaled_matmul.spec(read).stored_indexing)
         for dim, have, want in zip(read.index, actual, expected, strict=True):
             what = f"the size of {read.source.type} along {dim.axis.upper()}"
-            _assert_equal(have, want, op, f"{what} does not match the matmul's")
+            _assert_equal(have, want, op, f"{what} does not match the {work.noun}'s")
 
 
 def _check_generic(generic: Generic) -> None:

@@ -34,6 +34,7 @@ class Describe(Pass):
                 "arguments": list(map(_describe_type, type.inputs)),
                 "results": list(map(_describe_type, type.results)),
                 "matmuls": report.matmuls(function, self.target),
+                "quantisers": report.quantisers(function),
             }
             attributes = ops.attributes_of(function)
             table = {each.name: each.attr for each in attributes.get("iree.reflection", ())}

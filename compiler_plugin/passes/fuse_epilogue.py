@@ -10,28 +10,11 @@ from compiler_plugin.formats import ELEMENT_BYTES
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Apply, Expr
 from compiler_plugin.ir.values import Val, as_val
-from compiler_plugin.matching import binding, tracing
+from compiler_plugin.matching import binding, neighbours, tracing
 from compiler_plugin.matching.digits import Axes, Index, Loop
 from compiler_plugin.matching.tracing import Generic, Opaque, Tracer
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.planning.problem import block_along
-
-#: Ops of these dialects have no side effects on tensors, so a matmul may move past them.
-_PURE = (
-    "arith.",
-    "math.",
-    "affine.",
-    "tensor.",
-    "linalg.",
-    "flow.tensor.",
-    "fp8.",
-    "iree_linalg_ext.",
-    "cf.assert",
-)
-
-#: Limits on one epilogue, which is unrolled over a tile. What is left over runs as IREE's kernels.
-_MAX_NODES = 256
-_MAX_TENSORS = 16
 
 
 @dataclass(frozen=True)
@@ -80,27 +63,12 @@ class _InputTracer(Tracer):
 
     def through(self, generic: Generic, result: int, index: Index) -> Expr:
         if len(ops.children(ops.body(generic.op))) > 1:
-            if _follows_matmul(generic.op):
+            if neighbours.follows_matmul(generic.op):
                 raise Opaque("it belongs in another matmul's epilogue")
             is_full = len(self.axes.indexing(index) or ()) == 2
             if is_full and len(set(ops.users(generic.op.results[result]))) > 1:
                 raise Opaque("it is in memory anyway")
         return super().through(generic, result, index)
-
-
-def _follows_matmul(op: ir.Operation) -> bool:
-    """Whether a chain of elementwise ops and reshapes leads from a matmul to `op`."""
-    seen, pending = {op}, [op]
-    while pending:
-        for source in filter(None, map(ops.producer, pending.pop().operands)):
-            if source.name == scaled_matmul.NAME:
-                return True
-            generic = Generic.of(source)
-            passes_on = generic.is_elementwise if generic else source.name in tracing.RESHAPES
-            if passes_on and source not in seen:
-                seen.add(source)
-                pending.append(source)
-    return False
 
 
 @dataclass
@@ -127,12 +95,9 @@ class _Fusion:
         self.fused.append(self.op)
         self._resolve_sizes()
 
-        following = ops.children(self.op.block)
         in_memory: set[ir.Value] = set()
-        for op in following[following.index(self.op) + 1 :]:
-            if not op.name.startswith(_PURE) or not all(map(_is_value, op.operands)):
-                break
-            used = _values_read(op)
+        for op in neighbours.following(self.op):
+            used = neighbours.values_read(op)
             if not used & (self.indices.keys() | in_memory):
                 continue
             if used & in_memory or not self._absorb(op):
@@ -155,8 +120,7 @@ class _Fusion:
         except Opaque:
             return False
         everything = [*self.values.values(), *(expr for expr, _ in computed)]
-        too_large = len(expressions.nodes(everything)) > _MAX_NODES
-        if too_large or len(expressions.loads(everything)) > _MAX_TENSORS:
+        if not neighbours.fits_one_kernel(everything):
             return False
         for value, (expr, index) in zip(op.results, computed, strict=True):
             self.values[value], self.indices[value] = expr, index
@@ -182,7 +146,7 @@ class _Fusion:
     def _read_generic(self, generic: Generic) -> list[tuple[Expr, Index]]:
         operands = list(generic.op.operands)
         ours = [n for n, each in enumerate(operands) if each in self.indices and generic.reads(n)]
-        if not ours or _captured(generic.op) & self.indices.keys():
+        if not ours or neighbours.captured(generic.op) & self.indices.keys():
             raise Opaque("it gathers from the result")
         counters = generic.counters(ours[0], self.indices[operands[ours[0]]])
         if len(counters) < len(generic.extents()):
@@ -227,7 +191,7 @@ class _Fusion:
                 old.replace_all_uses_with(value)
             for op in late:
                 op.move_before(last)
-        _erase_unused([*self.fused, *map(ops.producer, self.views)])
+        neighbours.erase_unused([*self.fused, *map(ops.producer, self.views)])
 
     def _resolve_sizes(self) -> None:
         """Answer `tensor.dim` of the matmul from its operands, which makes it no real use."""
@@ -238,23 +202,3 @@ class _Fusion:
                         sizes = [as_val(n, "index") for n in self.matmul.shape(result.indexing)]
                         size = Val(user.operands[1]).equals(0).select(*sizes)
                     ops.replace(user, [size.raw])
-
-
-def _is_value(operand: ir.Value) -> bool:
-    return not isinstance(operand.type, ir.MemRefType)
-
-
-def _captured(op: ir.Operation) -> set[ir.Value]:
-    return {operand for inner in ops.walk(op)[1:] for operand in inner.operands}
-
-
-def _values_read(op: ir.Operation) -> set[ir.Value]:
-    return {*op.operands, *_captured(op)}
-
-
-def _erase_unused(candidates: list[ir.Operation]) -> None:
-    """Erase these ops, and chains of them, where nothing uses their results."""
-    while unused := [op for op in candidates if not any(map(ops.users, op.results))]:
-        candidates = [op for op in candidates if op not in unused]
-        for op in unused:
-            op.erase()

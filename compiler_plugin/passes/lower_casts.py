@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
+from compiler_plugin.dialects.computation import SATURATE
 from compiler_plugin.formats import E8M0, MINIFLOATS, NARROW_FLOATS, Minifloat
 from compiler_plugin.ir import casts, ops
 from compiler_plugin.ir.values import Val
@@ -29,11 +30,17 @@ class LowerCasts(Pass):
             encode: Callable[[Val, Minifloat], Val] = casts.encode
             if top.name == "hal.executable" and isinstance(self.target, Gpu):
                 encode = conversions.encoder(self.target)
+                for op in ops.walk(top, SATURATE):
+                    format = MINIFLOATS[ops.element_name(op.result)]
+                    with ops.before(op):
+                        codes = conversions.saturate(Val(op.operands[0]), format, self.target)
+                        ops.replace(op, [codes.bitcast(format.name).raw])
             for op in ops.walk(top):
                 if _computes_on_narrow(op):
                     with ops.before(op):
                         ops.replace(op, _through_f32(op, encode))
             if top.name == "hal.executable":
+                conversions.keep_nans(top)
                 conversions.use_native_bf16(top)
 
 

@@ -9,7 +9,7 @@ from itertools import permutations
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
-from compiler_plugin.dialects import scaled_matmul
+from compiler_plugin.dialects import kernel_ops
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
 from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Apply, Expr, binary, is_op, literal, literal_value
@@ -41,11 +41,12 @@ class Streamline(Pass):
     def run(self, module: ir.Operation) -> None:
         if not isinstance(self.target, Gpu):
             return
-        for op in ops.walk(module, scaled_matmul.NAME):
+        for op, work in kernel_ops.walk(module):
             with ops.before(op):
-                matmul = ScaledMatmul.read(op)
-                epilogue = _contracted(expressions.rewrite(matmul.epilogue, _streamlined))
-                ops.replace(op, matmul.with_epilogue(epilogue).build().results)
+                epilogue = expressions.rewrite(work.epilogue, _streamlined)
+                if isinstance(work, ScaledMatmul):
+                    epilogue = _contracted(epilogue)
+                ops.replace(op, work.with_epilogue(epilogue).build().results)
 
 
 def _is_f32(expr: Expr, name: str) -> bool:

@@ -1,22 +1,26 @@
 """`tile`: each matmul becomes a kernel, built around a tile-sized `linalg.matmul`."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from itertools import count
 
 from iree.compiler import ir
 
-from compiler_plugin.dialects import scaled_matmul
+from compiler_plugin.dialects import quantiser, scaled_matmul
+from compiler_plugin.dialects.computation import Computation
+from compiler_plugin.dialects.quantiser import Quantiser
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
+from compiler_plugin.dialects.tensor_maxima import C, InParts
 from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.control import all_of, branch
 from compiler_plugin.ir.expressions import Apply, Load
 from compiler_plugin.ir.values import Val, as_val
 from compiler_plugin.kernels import executable
 from compiler_plugin.kernels.hopper.kernel import HopperKernel
-from compiler_plugin.kernels.kernel import Kernel
+from compiler_plugin.kernels.kernel import Kernel, Launchable
 from compiler_plugin.kernels.pipelined.kernel import PipelinedKernel
+from compiler_plugin.kernels.quantiser import QuantiserKernel
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.planning import selection
 from compiler_plugin.planning.config import KernelConfig, Variant
@@ -27,7 +31,7 @@ _KERNELS: dict[str, type[Kernel]] = {"hopper": HopperKernel, "pipelined": Pipeli
 
 @dataclass(frozen=True)
 class Tile(Pass):
-    """Build the selected kernels as executables, and replace each matmul with their dispatch."""
+    """Build the selected kernels as executables, and replace each op with their dispatch."""
 
     name = "tile"
     target: Target
@@ -41,6 +45,9 @@ class Tile(Pass):
                 with ops.before(op):
                     results = library.call(matmul, matmul.kernels)
                 ops.replace(op, [each.raw for each in results])
+            for op in ops.walk(module, quantiser.NAME):
+                with ops.before(op):
+                    ops.replace(op, library.quantise(Quantiser.read(op)))
 
 
 def _check_kernels(matmul: ScaledMatmul, target: Gpu, op: ir.Operation) -> None:
@@ -54,7 +61,7 @@ def _check_kernels(matmul: ScaledMatmul, target: Gpu, op: ir.Operation) -> None:
 
 @dataclass
 class _Library:
-    """The module's kernels. Matmuls that compute the same thing share them."""
+    """The module's kernels. Ops that compute the same thing share them."""
 
     module: ir.Operation
     target: Gpu
@@ -87,36 +94,53 @@ class _Library:
         oriented = matmul.transposed() if config.swap else matmul
         # These schedulers keep state in the kernel's own memory, and IREE may overlap dispatches.
         owner = None if config.scheduler == "static" else object()
-        key = (_signature(oriented), config, owner)
-        if key not in self.names:
-            self.names[key] = name = self._fresh_name(config)
-            with ir.InsertionPoint.at_block_begin(ops.body(self.module)):
-                kernel = _KERNELS[self.target.kernel](oriented.problem, config, self.target)
-                executable.define(name, oriented, kernel)
-        return executable.dispatch(self.names[key], oriented)
-
-    def _fresh_name(self, config: KernelConfig) -> str:
-        symbols = ir.SymbolTable(self.module)
+        kernel = _KERNELS[self.target.kernel](oriented.problem, config, self.target)
         stem = f"fp8_matmul_{config.tile_m}x{config.tile_n}x{config.tile_k}"
+        return tuple(map(Val, self._launch(stem, oriented, kernel, owner)))
+
+    def quantise(self, work: Quantiser) -> list[ir.Value]:
+        if block := work.plan.parts:
+            return self._in_parts(InParts(work, block), self._launch_quantiser)
+        return self._launch_quantiser(work)
+
+    def _in_parts(self, parts: InParts[C], launch: Callable[[C], list[ir.Value]]) -> list[ir.Value]:
+        first = launch(parts.first)
+        return parts.results(first, self._launch_quantiser(parts.second(first)))
+
+    def _launch_quantiser(self, work: Quantiser) -> list[ir.Value]:
+        return self._launch("fp8_quantise", work, QuantiserKernel(work.plan, self.target))
+
+    def _launch(
+        self, stem: str, work: Computation, kernel: Launchable, owner: object = None
+    ) -> list[ir.Value]:
+        key = (_signature(work), kernel, owner)
+        if key not in self.names:
+            self.names[key] = name = self._fresh_name(stem)
+            with ir.InsertionPoint.at_block_begin(ops.body(self.module)):
+                executable.define(name, work, kernel)
+        return [each.raw for each in executable.dispatch(self.names[key], work)]
+
+    def _fresh_name(self, stem: str) -> str:
+        symbols = ir.SymbolTable(self.module)
         names = (f"{stem}_{number}" for number in count(len(self.names)))
         return next(name for name in names if name not in symbols)
 
 
-def _signature(matmul: ScaledMatmul) -> Hashable:
-    """Equal for two matmuls exactly when one kernel serves both."""
-    numbers = {node: number for number, node in enumerate(expressions.nodes(matmul.epilogue))}
+def _signature(work: Computation) -> Hashable:
+    """Equal for two ops exactly when a kernel that serves one serves the other."""
+    numbers = {node: number for number, node in enumerate(expressions.nodes(work.epilogue))}
 
     def describe(node: expressions.Expr) -> Hashable:
         if isinstance(node, Apply):
             operands = tuple(numbers[each] for each in node.operands)
             return node.name, node.type, operands, tuple(node.attributes.items())
-        return isinstance(node.source.type, ir.ShapedType) if isinstance(node, Load) else node
+        if isinstance(node, Load):
+            return scaled_matmul.spec(node), isinstance(node.source.type, ir.ShapedType)
+        return node
 
-    operands = matmul.operands
-    aliases = tuple(operands.index(each) for each in operands)
+    operands = work.operands
     return (
-        matmul.problem,
-        aliases,
+        tuple(operands.index(each) for each in operands),
         tuple(map(describe, numbers)),
-        tuple(map(numbers.get, matmul.epilogue)),
+        tuple((numbers[each.value], each.indexing) for each in work.results),
     )

@@ -1,4 +1,4 @@
-"""Puts the compiler's record of each matmul into words."""
+"""Puts the compiler's record of each matmul and quantiser into words."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -27,7 +27,27 @@ def render(functions: Sequence[Signature]) -> str:
             lines += [f"    {label + ':':<14}{text}" for label, text in _facts(matmul)]
         if not function.matmuls:
             lines.append("  no matmuls")
+        for quantiser in function.quantisers:
+            lines.append(f"  quantiser at {quantiser['location']}")
+            lines += [f"    {label + ':':<14}{text}" for label, text in _quantiser_facts(quantiser)]
     return "\n".join(lines)
+
+
+def _epilogue_facts(op: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    fused = [name + f" (x{count})" * (count > 1) for name, count in Counter(op["fused"]).items()]
+    yield "fused", ", ".join(fused) or "nothing"
+    if op["inputs"]:
+        yield "reading", ", ".join(op["inputs"])
+    yield "writing", ", ".join(op["results"])
+
+
+def _quantiser_facts(quantiser: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if "left_to_iree" in quantiser:
+        yield "left to IREE", quantiser["left_to_iree"]
+        return
+    yield "M x N", quantiser["shape"]
+    yield from _epilogue_facts(quantiser)
+    yield from (("note", remark) for remark in quantiser["remarks"])
 
 
 def _facts(matmul: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -41,13 +61,7 @@ def _facts(matmul: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if matmul.get("zero_points"):
         yield "zero points", ", ".join(matmul["zero_points"])
     yield "accumulate", matmul["accumulate"]
-    fused = [
-        name + f" (x{count})" * (count > 1) for name, count in Counter(matmul["fused"]).items()
-    ]
-    yield "fused", ", ".join(fused) or "nothing"
-    if matmul["inputs"]:
-        yield "reading", ", ".join(matmul["inputs"])
-    yield "writing", ", ".join(matmul["results"])
+    yield from _epilogue_facts(matmul)
     for kernel in matmul["kernels"]:
         tile = "x".join(map(str, kernel["tile"]))
         when = (

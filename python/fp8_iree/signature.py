@@ -59,6 +59,7 @@ class Signature:
     results: tuple[ValueType, ...]
     #: docs/formats.md lists the fields.
     matmuls: tuple[dict[str, Any], ...]
+    quantisers: tuple[dict[str, Any], ...] = ()
 
     @staticmethod
     def parse(name: str, text: str) -> Signature:
@@ -83,12 +84,13 @@ class Signature:
             types(record["arguments"]),
             types(record["results"]),
             tuple(record["matmuls"]),
+            tuple(record.get("quantisers", ())),
         )
 
     def warn_of_slow_paths(self) -> None:
-        for matmul in self.matmuls:
-            for warning in matmul["warnings"]:
-                warnings.warn(f"{matmul['location']}: {warning}", SlowPathWarning, stacklevel=4)
+        for op in (*self.matmuls, *self.quantisers):
+            for warning in op["warnings"]:
+                warnings.warn(f"{op['location']}: {warning}", SlowPathWarning, stacklevel=4)
 
     def __str__(self) -> str:
         arguments, results = (", ".join(map(str, each)) for each in (self.arguments, self.results))

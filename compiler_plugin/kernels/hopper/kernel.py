@@ -28,6 +28,8 @@ from compiler_plugin.kernels.hopper.start import Start
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
 from compiler_plugin.kernels.hopper.writer import TmaWriter, result_boxes
 from compiler_plugin.kernels.kernel import Kernel
+from compiler_plugin.kernels.teams import Team
+from compiler_plugin.kernels.tile_order import TileOrder
 from compiler_plugin.planning.hopper_plan import HopperPlan
 
 
@@ -138,11 +140,16 @@ class _Parts:
         def finish(total: Fragment) -> None:
             row, column = first_element(total.layout, group.group_thread)
             row, column = work.row + group.group_row + row, work.column + column
-            epilogue = Epilogue(group.arguments, total, row, column, inputs.share())
+            order, team = (
+                TileOrder(group.config, group.arguments.sizes),
+                Team(group.plan.target, group.thread),
+            )
+            tile = order.height, order.width
+            epilogue = Epilogue(group.arguments, total, row, column, tile, team, inputs.share())
             if writer:
                 writer.store(epilogue, work)
             else:
-                epilogue.store(group.config)
+                epilogue.store()
 
         if group.config.split_k > 1:
             reductions.across_cluster(group, sums, finish)

@@ -25,7 +25,7 @@ from compiler_plugin.targets.layouts import MMA_SYNC_16X8
 def result_boxes(group: Workgroup) -> list[Box]:
     if group.config.writer != "tma":
         return []
-    return [Box(result, WARP_ROWS, group.plan.store_columns) for result in group.arguments.results]
+    return [Box(result, WARP_ROWS, group.plan.store_columns) for result in group.arguments.matrices]
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,7 @@ class TmaWriter:
 
     def store(self, epilogue: Epilogue, work: Work) -> None:
         group, plan = self.group, self.group.plan
-        atoms, width = dict(epilogue.sums), epilogue.sums.layout.shape[1]
-        values = cache(lambda corner: epilogue.evaluate(corner, atoms[corner]))
+        width, values = epilogue.sums.layout.shape[1], cache(epilogue.evaluate)
         warp_row = work.row + group.group_row + group.warp % 4 * WARP_ROWS
         last_column = plan.config.tile_n - plan.store_columns
         columns = [*range(0, last_column, plan.store_columns), last_column]
@@ -72,6 +71,7 @@ class TmaWriter:
                 for tile, map in zip(tiles, self.maps, strict=True):
                     map.store(tile.start, warp_row + row, work.column + column)
                 nvvm.cp_async_bulk_commit_group()
+        epilogue.store_blocks()
 
     def drain(self) -> None:
         """Shared memory must outlive the stores that read it."""

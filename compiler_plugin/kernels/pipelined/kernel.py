@@ -18,6 +18,7 @@ from compiler_plugin.kernels.pipelined.loaders import LOADERS
 from compiler_plugin.kernels.pipelined.scales import from_row, read_scales
 from compiler_plugin.kernels.pipelined.workgroup import Workgroup
 from compiler_plugin.kernels.promotion import BlockScales, promote
+from compiler_plugin.kernels.teams import Team
 from compiler_plugin.kernels.tile_order import TileOrder, by_chiplet
 from compiler_plugin.planning.pipelined_plan import PipelinedPlan
 
@@ -108,4 +109,8 @@ def _store(group: Workgroup, sums: Fragment) -> None:
         group.corner[axis] + group.wave_offset(axis) + own
         for axis, own in zip("mn", first_element(sums.layout, group.lane), strict=True)
     )
-    Epilogue(group.arguments, sums, row, column).store(group.plan.config)
+    order, team = (
+        TileOrder(group.plan.config, group.arguments.sizes),
+        Team(group.plan.target, group.thread),
+    )
+    Epilogue(group.arguments, sums, row, column, (order.height, order.width), team).store()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import product
 
-from compiler_plugin.layers import SCALE_FORMS, Linear
+from compiler_plugin.layers import SCALE_FORMS, Layer, Linear
 from fp8_iree import api, cache
 from fp8_iree.errors import from_compiler
 from fp8_iree.program import Program
@@ -87,7 +87,7 @@ class Case:
         return api.compile(layer_source(self.layer), target, **options)
 
 
-def layer_source(layer: Linear) -> bytes:
+def layer_source(layer: Layer) -> bytes:
     """The layer as MLIR bytecode. It is cached, so that a machine with no compiler can ask."""
 
     def build() -> bytes:

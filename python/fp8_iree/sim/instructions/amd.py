@@ -85,6 +85,18 @@ def _read_first_lane(decoder: Decoder, op: Op) -> Symbol:
     return decoder.act(read, *op.operands)
 
 
+@decodes("rocdl.ds_bpermute")
+def _gather_from_lanes(decoder: Decoder, op: Op) -> Symbol:
+    """Each lane reads the one whose number is bits 2 to 7 of its address."""
+
+    def gather(machine: Machine, address: Array, value: Array) -> Array:
+        machine.lanes.require_whole_waves()
+        sources = np.arange(machine.batch.threads) // 64 * 64 + address[:, 0] // 4 % 64
+        return value[sources] if len(value) > 1 else value
+
+    return decoder.act(gather, *op.operands)
+
+
 @decodes("rocdl.mbcnt.lo", "rocdl.mbcnt.hi")
 def _count_lower_lanes(decoder: Decoder, op: Op) -> Symbol:
     shift = 32 * op.name.endswith("hi")

@@ -1,0 +1,133 @@
+"""What the ops that become kernels share: results over M and N, given by a scalar region."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+from iree.compiler import ir
+
+from compiler_plugin.dialects import maxima
+from compiler_plugin.errors import CompileError
+from compiler_plugin.ir import expressions, ops
+from compiler_plugin.ir.expressions import Apply, Expr, Load, Position
+from compiler_plugin.ir.values import Int, Val, apply, ceil_div
+from compiler_plugin.planning.problem import MN, Indexing, TensorSpec
+
+#: A cast to FP8 that takes whatever is too large to the largest finite value, and keeps a NaN.
+SATURATE = "fp8.saturate"
+
+
+@dataclass(frozen=True)
+class Result:
+    #: Its leaves are any `Accumulator`, `Load`s indexed by M and N, and the `Position` of either.
+    value: Expr
+    #: With blocks, or without an axis, only if the value is the same throughout them.
+    indexing: Indexing = MN
+
+    @property
+    def spec(self) -> TensorSpec:
+        return TensorSpec(str(self.value.type), self.indexing)
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it has a value for each element."""
+        return set(self.indexing) == set(MN)
+
+
+class Computation(ABC):
+    """Subclasses are frozen dataclasses. Passes read an op into one, change it, and build it."""
+
+    noun: ClassVar[str]
+    axes: ClassVar[Sequence[str]]
+
+    results: tuple[Result, ...]
+
+    @property
+    @abstractmethod
+    def operands(self) -> list[Load]:
+        """Everything that the op reads, in its written order."""
+
+    @abstractmethod
+    def static_size(self, axis: str) -> int | None: ...
+
+    @abstractmethod
+    def size(self, axis: str) -> Int: ...
+
+    @abstractmethod
+    def build(self) -> ir.Operation: ...
+
+    @property
+    def epilogue(self) -> list[Expr]:
+        return [result.value for result in self.results]
+
+    @property
+    def inputs(self) -> list[Load]:
+        return expressions.loads(self.epilogue)
+
+    def shape(self, indexing: Indexing) -> list[Int]:
+        """The shape of a tensor that is indexed so."""
+        return [ceil_div(self.size(dim.axis), dim.block) for dim in indexing]
+
+    def with_results(self, results: Sequence[Result]) -> Self:
+        return replace(self, results=tuple(results))  # type: ignore[type-var]
+
+    def with_epilogue(self, values: Sequence[Expr]) -> Self:
+        pairs = zip(self.results, values, strict=True)
+        return self.with_results([Result(value, old.indexing) for old, value in pairs])
+
+    def result_types(self) -> list[ir.Type]:
+        def shape(indexing: Indexing) -> list[int]:
+            sizes = [(self.static_size(dim.axis), dim.block) for dim in indexing]
+            dynamic = ir.ShapedType.get_dynamic_size()
+            return [dynamic if size is None else -(-size // block) for size, block in sizes]
+
+        return [ir.RankedTensorType.get(shape(r.indexing), r.value.type) for r in self.results]
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise CompileError(message)
+
+
+def build_epilogue(op: ir.Operation, leaves: Sequence[Expr], values: Sequence[Expr]) -> None:
+    """Fill the op's first region, which takes an argument for each of `leaves`."""
+    with ops.inside(op.regions[0], *(each.type for each in leaves)) as arguments:
+        bound: Mapping[Expr, Val] = dict(zip(leaves, map(Val, arguments), strict=True))
+
+        def leaf(node: Expr) -> Val:
+            if isinstance(node, Position):
+                return apply("fp8.index", type=node.type, axis=node.where)
+            return bound[node]
+
+        ops.create("fp8.yield", [each.raw for each in expressions.build(values, leaf)])
+
+
+def read_epilogue(op: ir.Operation, leaves: Sequence[Expr]) -> list[Expr]:
+    block = ops.body(op)
+    expected = [each.type for each in leaves]
+    names = ", ".join(map(str, expected))
+    require(list(block.arguments.types) == expected, f"its epilogue must take ({names})")
+    known = dict(zip(block.arguments, leaves, strict=True))
+
+    def expression(value: ir.Value) -> Expr:
+        if value not in known:
+            # The canonicaliser moves constants out of regions.
+            constant = ops.producer(value, "arith.constant")
+            require(constant, "its epilogue may only use its own arguments, and constants")
+            known[value] = Apply.of(constant, ())
+        return known[value]
+
+    inner = ops.children(block)
+    require(inner and inner[-1].name == "fp8.yield", "its epilogue must end in fp8.yield")
+    for each in inner[:-1]:
+        if each.name == "fp8.index":
+            axis = getattr(ops.attributes_of(each).get("axis"), "value", None)
+            well_formed = axis in ("m", "n") and list(map(str, each.results.types)) == ["index"]
+            require(well_formed, 'fp8.index takes axis = "m" or "n", and gives an index')
+            known[each.result] = Position(each.result.type, axis)
+        else:
+            is_ours = each.name in (maxima.NAME, SATURATE)
+            require(is_ours or Apply.accepts(each), f"its epilogue may not use {each.name}")
+            known[each.result] = Apply.of(each, map(expression, each.operands))
+    return [expression(each) for each in inner[-1].operands]

@@ -1,0 +1,64 @@
+"""`fp8.block_max`: in an epilogue, the largest of a value over the block around the element.
+
+    %amax = "fp8.block_max"(%magnitude) {of = "arith.maximumf", m = 1, n = 128} : (f32) -> f32
+
+Blocks start at the origin, and the last may be partial. One spans any axis that it does not name.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from compiler_plugin.ir import expressions, ops
+from compiler_plugin.ir.expressions import Accumulator, Apply, Expr, Load, Position, is_op
+from compiler_plugin.planning.problem import Dim, Indexing
+
+NAME = "fp8.block_max"
+
+#: The ops that may combine a block's values, and what each gives for no values at all.
+IDENTITIES = {"arith.maximumf": -math.inf, "arith.maxnumf": math.nan}
+
+
+def block_max(value: Expr, combiner: str, block: Indexing) -> Apply:
+    """Of an f32."""
+    attributes = {"of": combiner, **{dim.axis: dim.block for dim in block}}
+    return Apply(value.type, NAME, (value,), {k: ops.attribute(v) for k, v in attributes.items()})
+
+
+def over(maximum: Apply, block: Indexing) -> Apply:
+    """The same maximum, of other blocks."""
+    return block_max(maximum.operands[0], combiner_of(maximum), block)
+
+
+def combiner_of(maximum: Apply) -> str:
+    return str(maximum.attributes["of"].value)
+
+
+def block_of(maximum: Apply) -> Indexing:
+    """How a tensor of all the blocks' maxima is indexed."""
+    sizes = maximum.attributes
+    return tuple(Dim(axis, sizes[axis].value) for axis in "mn" if axis in sizes)
+
+
+def within(roots: Iterable[Expr]) -> list[Apply]:
+    return [n for n in expressions.nodes(roots) if isinstance(n, Apply) and n.name == NAME]
+
+
+def spans(roots: Sequence[Expr]) -> dict[Expr, tuple[int, int]]:
+    """For each node, the rows and the columns of a tile that share its value. 0 stands for all."""
+    found: dict[Expr, tuple[int, int]] = {}
+    for node in expressions.nodes(roots):
+        steps: dict[str, int]
+        if isinstance(node, Apply) and is_op(node, NAME):
+            steps = {dim.axis: dim.block for dim in block_of(node)}
+        elif isinstance(node, Load):
+            # A tile may start in the middle of an input's block.
+            steps = {dim.axis: 1 for dim in node.index}
+        elif isinstance(node, Position):
+            steps = {node.where: 1}
+        elif isinstance(node, Accumulator):
+            steps = {"m": 1, "n": 1}
+        else:
+            own = [found[each] for each in node.operands]
+            steps = {axis: math.gcd(*(each[i] for each in own)) for i, axis in enumerate("mn")}
+        found[node] = steps.get("m", 0), steps.get("n", 0)
+    return found

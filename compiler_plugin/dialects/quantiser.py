@@ -1,0 +1,75 @@
+"""`fp8.quantise`: an epilogue with no matmul before it. It reads its inputs, and takes maxima.
+
+    %codes, %scales = "fp8.quantise"(%x) ({ ... }, {}) {input_maps = [...], result_maps = [...]}
+
+Its sizes are those of its inputs. All of its maxima are over the same blocks.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from iree.compiler import ir
+
+from compiler_plugin.dialects import computation, maxima
+from compiler_plugin.dialects.computation import Computation, Result
+from compiler_plugin.dialects.scaled_matmul import affine_map, load, read_indexing
+from compiler_plugin.ir import ops, tensors
+from compiler_plugin.ir.expressions import Load
+from compiler_plugin.ir.values import Int
+from compiler_plugin.planning.problem import Dim
+from compiler_plugin.planning.quantiser_plan import QuantiserPlan
+
+NAME = "fp8.quantise"
+
+
+@dataclass(frozen=True)
+class Quantiser(Computation):
+    noun = "quantiser"
+    axes = "mn"
+
+    results: tuple[Result, ...]
+
+    @property
+    def operands(self) -> list[Load]:
+        return self.inputs
+
+    def _dimension(self, axis: str) -> tuple[ir.Value, int] | None:
+        """An input dimension that spans `axis`; a static one, if there is one."""
+        spans = [(r.source, r.index.index(Dim(axis))) for r in self.inputs if Dim(axis) in r.index]
+        return min(spans, key=lambda s: tensors.static_shape(s[0])[s[1]] is None, default=None)
+
+    def static_size(self, axis: str) -> int | None:
+        span = self._dimension(axis)
+        return tensors.static_shape(span[0])[span[1]] if span else 1
+
+    def size(self, axis: str) -> Int:
+        span = self._dimension(axis)
+        return tensors.size_of(*span) if span else 1
+
+    @property
+    def plan(self) -> QuantiserPlan:
+        block = next(map(maxima.block_of, maxima.within(self.epilogue)), None)
+        return QuantiserPlan(self.static_size("m"), self.static_size("n"), block)
+
+    def build(self) -> ir.Operation:
+        inputs = self.inputs
+        op = ops.create(
+            NAME,
+            [each.source for each in inputs],
+            self.result_types(),
+            regions=2,
+            input_maps=[affine_map(each.index, "mn") for each in inputs],
+            result_maps=[affine_map(each.indexing, "mn") for each in self.results],
+        )
+        computation.build_epilogue(op, inputs, self.epilogue)
+        return op
+
+    @staticmethod
+    def read(op: ir.Operation) -> Quantiser:
+        read, written = (
+            [read_indexing(each, "a map", "mn", loops="mn") for each in op.attributes[name]]
+            for name in ("input_maps", "result_maps")
+        )
+        values = computation.read_epilogue(op, list(map(load, op.operands, read)))
+        return Quantiser(tuple(map(Result, values, written)))

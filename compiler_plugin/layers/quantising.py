@@ -1,0 +1,65 @@
+"""Dynamic quantisation as ordinary linalg, by the rules of `fp8_iree.quantize`."""
+
+from iree.compiler import ir
+
+from compiler_plugin.dialects.scaled_matmul import affine_map
+from compiler_plugin.formats import FLOAT8
+from compiler_plugin.importing.blocks import saturate
+from compiler_plugin.ir import ops, tensors
+from compiler_plugin.ir.values import Int, Val, apply, ceil_div
+from compiler_plugin.planning.problem import MN, Dim, Indexing, block_along
+
+#: The smallest normal f32. It keeps a block of zeros from dividing by zero.
+_SMALLEST_SCALE = 2.0**-126
+
+
+def quantise(x: ir.Value, format: str, block: Indexing) -> list[ir.Value]:
+    """A matrix's codes, and its f32 scales."""
+    amax, own = largest_magnitude(x, block), ir.AffineMap.get_identity(len(block))
+
+    def scale(elements: list[Val]) -> list[Val]:
+        ratio = apply("arith.divf", elements[0], elements[0].like(FLOAT8[format].largest))
+        return [apply("arith.maximumf", ratio, ratio.like(_SMALLEST_SCALE))]
+
+    def code(elements: list[Val]) -> list[Val]:
+        return [
+            saturate(apply("arith.divf", elements[0].to("f32"), elements[1]), format).to(format)
+        ]
+
+    def like(value: ir.Value, element: str) -> ir.Value:
+        return tensors.empty(tensors.shape_of(value), ops.type_named(element))
+
+    (scales,) = tensors.generic([(amax, own)], [(like(amax, "f32"), own)], scale)
+    whole = affine_map(MN, "mn")
+    inputs = [(x, whole), (scales, affine_map(block, "mn"))]
+    return [*tensors.generic(inputs, [(like(x, format), whole)], code), scales]
+
+
+def largest_magnitude(x: ir.Value, block: Indexing) -> ir.Value:
+    """In f32, for each block of a matrix."""
+    sizes = dict(zip("mn", tensors.shape_of(x), strict=True))
+    # An axis is one loop, named by its letter; or two, with the capital inside a block.
+    loops: dict[str, Int] = {}
+    for axis, size in sizes.items():
+        step = block_along(block, axis)
+        if step:
+            loops[axis] = ceil_div(size, step)
+        if step != 1:
+            loops[axis.upper()] = step or size
+    padded = [tensors.product([n for name, n in loops.items() if name.lower() == a]) for a in "mn"]
+    if any(d.block > 1 and (isinstance(n := sizes[d.axis], Val) or n % d.block) for d in block):
+        x = tensors.pad_with_zeros(x, padded)
+
+    def keep_larger(elements: list[Val]) -> list[Val]:
+        return [apply("arith.maximumf", apply("math.absf", elements[0].to("f32")), elements[1])]
+
+    kept = [dim.axis for dim in block]
+    order = [*kept, *(name for name in loops if name not in kept)]
+    start = tensors.zeros([loops[name] for name in kept], ops.type_named("f32"))
+    (amax,) = tensors.generic(
+        [(tensors.reshape(x, list(loops.values())), affine_map(tuple(map(Dim, loops)), order))],
+        [(start, affine_map(tuple(map(Dim, kept)), order))],
+        keep_larger,
+        reductions=len(order) - len(kept),
+    )
+    return amax

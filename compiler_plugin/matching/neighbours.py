@@ -1,0 +1,75 @@
+"""What comes before and after an op in its block, for the passes that merge ops."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from iree.compiler import ir
+
+from compiler_plugin.dialects import scaled_matmul
+from compiler_plugin.ir import expressions, ops
+from compiler_plugin.ir.expressions import Expr
+from compiler_plugin.matching import tracing
+from compiler_plugin.matching.tracing import Generic
+
+#: Ops of these dialects have no side effects on tensors, so another may move past them.
+_PURE = (
+    "arith.",
+    "math.",
+    "affine.",
+    "tensor.",
+    "linalg.",
+    "flow.tensor.",
+    "fp8.",
+    "iree_linalg_ext.",
+    "cf.assert",
+)
+
+#: Limits on one epilogue, which is unrolled over a tile. What is left over runs as other kernels.
+_MAX_NODES = 256
+_MAX_TENSORS = 16
+
+
+def fits_one_kernel(values: Sequence[Expr]) -> bool:
+    is_short = len(expressions.nodes(values)) <= _MAX_NODES
+    return is_short and len(expressions.loads(values)) <= _MAX_TENSORS
+
+
+def following(op: ir.Operation) -> Iterator[ir.Operation]:
+    """The ops after `op` that it may move past."""
+    siblings = ops.children(op.block)
+    for each in siblings[siblings.index(op) + 1 :]:
+        has_buffers = any(isinstance(operand.type, ir.MemRefType) for operand in each.operands)
+        if not each.name.startswith(_PURE) or has_buffers:
+            return
+        yield each
+
+
+def captured(op: ir.Operation) -> set[ir.Value]:
+    return {operand for inner in ops.walk(op)[1:] for operand in inner.operands}
+
+
+def values_read(op: ir.Operation) -> set[ir.Value]:
+    return {*op.operands, *captured(op)}
+
+
+def follows_matmul(op: ir.Operation) -> bool:
+    """Whether a chain of elementwise ops and reshapes leads from a matmul to `op`."""
+    seen, pending = {op}, [op]
+    while pending:
+        for source in filter(None, map(ops.producer, pending.pop().operands)):
+            if source.name == scaled_matmul.NAME:
+                return True
+            generic = Generic.of(source)
+            passes_on = generic.is_elementwise if generic else source.name in tracing.RESHAPES
+            if passes_on and source not in seen:
+                seen.add(source)
+                pending.append(source)
+    return False
+
+
+def erase_unused(candidates: Iterable[ir.Operation]) -> None:
+    """Erase these ops, and chains of them, where nothing uses their results."""
+    left = list(candidates)
+    while unused := [op for op in left if not any(map(ops.users, op.results))]:
+        left = [op for op in left if op not in unused]
+        for op in unused:
+            op.erase()

@@ -1,0 +1,421 @@
+"""Recognises a maximum over blocks, and what is computed from it element by element.
+
+The reduction's summand shows which matrix is reduced, and in what blocks. A tensor that follows is
+then guessed to hold a value for each element or for each block, and traced back to see if it does.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from iree.compiler import ir
+
+from compiler_plugin.dialects import maxima
+from compiler_plugin.dialects.computation import Result
+from compiler_plugin.formats import ELEMENT_BYTES
+from compiler_plugin.ir import expressions, ops, tensors
+from compiler_plugin.ir.expressions import Accumulator, Apply, Expr, Load, is_op
+from compiler_plugin.ir.values import Val
+from compiler_plugin.matching import binding, digits, neighbours, tracing
+from compiler_plugin.matching.digits import Axes, Digit, Digits, Index, Loop
+from compiler_plugin.matching.tracing import Generic, Opaque, Tracer
+from compiler_plugin.planning.problem import MN, Indexing, block_along
+
+Counters = dict[int, Digits]
+Shape = Sequence[int | None]
+
+#: The smallest of `x` is minus the largest of `-x`.
+_MIRRORED = {"arith.minimumf": "arith.maximumf", "arith.minnumf": "arith.maxnumf"}
+_FLOAT_CASTS = ("arith.extf", "arith.truncf")
+#: Marks an expression that is zero where a tensor was padded to whole blocks.
+_PADDED = "fp8.padded"
+
+
+@dataclass(frozen=True)
+class Extreme:
+    """One result of a reduction, which is a maximum or a minimum of floats."""
+
+    generic: Generic
+    number: int
+    update: ir.Operation
+    #: Which of the update's operands is the new value.
+    side: int
+
+    @staticmethod
+    def of(value: ir.Value) -> Extreme | None:
+        generic = Generic.of(ops.producer(value))
+        if not generic or generic.is_elementwise:
+            return None
+        block, number = ops.body(generic.op), value.result_number
+        update = ops.producer(
+            ops.children(block)[-1].operands[number], *maxima.IDENTITIES, *_MIRRORED
+        )
+        running = block.arguments[generic.input_count + number]
+        if not update or list(update.operands).count(running) != 1:
+            return None
+        if ops.element_name(value) not in ("f16", "bf16", "f32"):
+            return None
+        return Extreme(generic, number, update, 1 - list(update.operands).index(running))
+
+    @property
+    def output(self) -> int:
+        return self.generic.input_count + self.number
+
+    @property
+    def loops(self) -> tuple[object, ...]:
+        return *self.generic.extents(), self.generic.maps[self.output]
+
+    def inner(self, counters: Counters) -> tuple[Extreme, Index] | None:
+        """The like reduction that this one only finishes, as when each takes one dimension."""
+        arguments, term = list(ops.body(self.generic.op).arguments), self.update.operands[self.side]
+        if term not in arguments[: self.generic.input_count]:
+            return None
+        value = self.generic.op.operands[arguments.index(term)]
+        index: Index | None = self.generic.index(arguments.index(term), counters)
+        while index is not None and (view := ops.producer(value, *tracing.RESHAPES)):
+            value = view.operands[0]
+            index = tracing.reshape_index(view, index, to=value)
+        inner = Extreme.of(value)
+        if index is None or not inner or inner.update.name != self.update.name:
+            return None
+        starts = [
+            expressions.literal_value(Tracer().element(each, _any_index(each)))
+            for each in (link.generic.op.operands[link.output] for link in (self, inner))
+        ]
+        return (inner, index) if starts[0] is not None and starts[0] == starts[1] else None
+
+
+def _any_index(value: ir.Value) -> Index:
+    return tuple(Loop(size).digits for size in tensors.static_shape(value))
+
+
+def is_magnitude(expr: Expr) -> bool:
+    while is_op(expr, *_FLOAT_CASTS, _PADDED):
+        (expr,) = expr.operands
+    return is_op(expr, "math.absf")
+
+
+@dataclass
+class _SummandTracer(Tracer):
+    """Leaves all but the cheapest work on a matmul's result to that matmul's epilogue."""
+
+    #: What comes after the maximum, and so cannot be left there.
+    following: set[ir.Value] = field(default_factory=set)
+
+    def through(self, generic: Generic, result: int, index: Index) -> Expr:
+        names = {op.name for op in ops.children(ops.body(generic.op))}
+        is_cheap = names <= {"math.absf", "arith.extf", "linalg.yield"}
+        is_ours = is_cheap or generic.op.results[result] in self.following
+        if not is_ours and neighbours.follows_matmul(generic.op):
+            raise Opaque("it belongs in a matmul's epilogue")
+        return super().through(generic, result, index)
+
+    def summand(self, extreme: Extreme, counters: Counters) -> Expr:
+        def running(number: int) -> Expr | None:
+            element = ops.element_of(generic.op.operands[number].type)
+            return Accumulator(element) if number >= generic.input_count else None
+
+        generic = extreme.generic
+        term = self.body(generic, counters, running)[extreme.number].operands[extreme.side]
+        if any(isinstance(node, Accumulator) for node in expressions.nodes([term])):
+            raise Opaque("what it compares depends on the running value")
+        return term
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A reduction as the maxima of blocks of a matrix."""
+
+    axes: Axes
+    block: Indexing
+    #: The outermost and the innermost of the reductions, each with its loops' digits.
+    outer: tuple[Extreme, Counters]
+    inner: tuple[Extreme, Counters]
+
+
+@dataclass
+class BlockTracer(_SummandTracer):
+    """Reads the reduction, and any other of the same blocks, as `fp8.block_max`."""
+
+    blocks: Blocks = field(kw_only=True)
+    _is_in_summand: bool = field(default=False, init=False)
+
+    @property
+    def maximum(self) -> Expr:
+        extreme, counters = self.blocks.outer
+        value = extreme.generic.op.results[extreme.number]
+        return self.element(value, extreme.generic.index(extreme.output, counters))
+
+    def result(self, value: ir.Value) -> Result | None:
+        """`value` as a matrix or as a value for each block, if it is one. Its leaves are digits."""
+        if not isinstance(value.type, ir.RankedTensorType):
+            return None
+        if ops.element_name(value) not in ELEMENT_BYTES:
+            return None
+        reduced = {each.source for each in self.matrices([self.maximum])}
+        for indexing in dict.fromkeys((self.blocks.block, self.blocks.block[::-1], MN)):
+            for index in _layouts(self._digits(indexing), tensors.static_shape(value)):
+                expr = self.element(value, index)
+                if any(each.source in self.following for each in expressions.loads([expr])):
+                    continue
+                # Anything else of this size is only a broadcast, or another job altogether.
+                read = {each.source for each in self.matrices([expr], outside_maxima=True)}
+                if maxima.within([expr]) and (indexing != MN or read & reduced):
+                    return Result(expr, indexing)
+        return None
+
+    def bind(self, results: Sequence[Result]) -> tuple[Result, ...]:
+        values = expressions.rewrite(
+            [each.value for each in results], lambda n: n.operands[0] if is_op(n, _PADDED) else n
+        )
+        bound = binding.bind(values, self.blocks.axes)
+        return tuple(Result(new, old.indexing) for new, old in zip(bound, results, strict=True))
+
+    def matrices(self, roots: list[Expr], outside_maxima: bool = False) -> list[Load]:
+        """The loads that follow both axes, element by element."""
+        if outside_maxima:
+            zero = expressions.literal(0.0, ops.type_named("f32"))
+            roots = expressions.substitute(roots, dict.fromkeys(maxima.within(roots), zero))
+        whole = digits.flatten(self._digits(MN))
+        return [each for each in expressions.loads(roots) if digits.flatten(each.index) == whole]
+
+    def _digits(self, indexing: Indexing) -> list[Digits]:
+        parts = []
+        for dim in indexing:
+            loops = self.blocks.axes.loops[dim.axis]
+            counts = [(loop, loop.extent and -(-loop.extent // dim.block)) for loop in loops]
+            parts.append(tuple(Digit(loop, dim.block, n) for loop, n in counts if n != 1))
+        return parts
+
+    def accepts(self, expr: Expr) -> bool:
+        return binding.can_bind(expr, self.blocks.axes)
+
+    def through(self, generic: Generic, result: int, index: Index) -> Expr:
+        extreme = Extreme.of(generic.op.results[result])
+        if not extreme:
+            return super().through(generic, result, index)
+        (outer, counters), inner = self.blocks.outer, self.blocks.inner
+        if extreme != outer:
+            if inner[0] != outer or extreme.loops != outer.loops:
+                raise Opaque("it reduces other blocks")
+            inner = extreme, counters
+        if self._is_in_summand or index != generic.index(extreme.output, counters):
+            raise Opaque("it is not the maximum of the element's own block")
+        self._is_in_summand = True
+        try:
+            summand = self.summand(*inner)
+            initial = self.element(generic.op.operands[extreme.output], index)
+        finally:
+            self._is_in_summand = False
+        if maxima.within([summand]) or not self._ignores_padding(summand, extreme, inner[1]):
+            raise Opaque("it is not a plain maximum")
+        return _extreme_of(summand, extreme.update.name, initial, self.blocks.block)
+
+    def _ignores_padding(self, summand: Expr, extreme: Extreme, counters: Counters) -> bool:
+        """A zero changes no maximum of magnitudes."""
+        if not _is_padded(counters):
+            return True
+        core = summand
+        while is_op(core, *_FLOAT_CASTS, "math.absf"):
+            (core,) = core.operands
+        is_maximum = extreme.update.name == "arith.maximumf"
+        return is_op(core, _PADDED) and is_magnitude(summand) and is_maximum
+
+    def _look_behind(self, op: ir.Operation, value: ir.Value, index: Index) -> Expr | None:
+        """Also through padding, and through the slice that takes it off again."""
+        if op.name == "tensor.extract_slice" and _is_corner(op, op.result, op.operands[0]):
+            resized = _resized(index, tensors.static_shape(op.operands[0]))
+            return None if resized is None else self.element(op.operands[0], resized)
+        if source := _unpadded(value):
+            resized = _resized(index, tensors.static_shape(source))
+            inner = None if resized is None else self.element(source, resized)
+            return inner and Apply(inner.type, _PADDED, (inner,))
+        return super()._look_behind(op, value, index)
+
+
+def _is_padded(counters: Counters) -> bool:
+    """Whether the loops run past the end of the matrix."""
+    covered: dict[Loop, int] = {}
+    for digit in (digit for entry in counters.values() for digit in entry):
+        covered[digit.loop] = covered.get(digit.loop, 1) * (digit.extent or 0)
+    return any(loop.extent and count != loop.extent for loop, count in covered.items())
+
+
+def _extreme_of(summand: Expr, combiner: str, initial: Expr, block: Indexing) -> Expr:
+    def mirrored(expr: Expr) -> Expr:
+        return Apply(expr.type, "arith.negf", (expr,)) if combiner in _MIRRORED else expr
+
+    wide = expressions.resize(summand, "f32")
+    if is_op(wide, "arith.extf") and is_op(summand, "math.absf"):
+        # In f32, a magnitude comes free with the comparison.
+        wide = Apply(wide.type, "math.absf", (expressions.resize(summand.operands[0], "f32"),))
+    largest = maxima.block_max(mirrored(wide), _MIRRORED.get(combiner, combiner), block)
+    value = expressions.resize(mirrored(largest), str(summand.type))
+    if combiner == "arith.maximumf" and expressions.literal_value(initial) == -math.inf:
+        return value
+    return expressions.binary(combiner, value, initial)
+
+
+def _resized(index: Index, shape: Shape) -> Index | None:
+    """The same place in a tensor that has more or fewer rows and columns after it."""
+    entries = []
+    for entry, size in zip(index, shape, strict=True):
+        if size is not None and math.prod(digit.extent or 0 for digit in entry) != size:
+            if len(entry) != 1 or entry[0].step != 1 or size < (entry[0].loop.extent or math.inf):
+                return None
+            entry = (Digit(entry[0].loop, 1, size),)
+        entries.append(entry)
+    return tuple(entries)
+
+
+def _is_corner(op: ir.Operation, part: ir.Value, whole: ir.Value) -> bool:
+    """Whether a slice starts at the origin, and takes all of each dynamic dimension."""
+    if set(op.attributes["static_offsets"]) - {0} or set(op.attributes["static_strides"]) - {1}:
+        return False
+    if part.type.rank != whole.type.rank:
+        return False
+    given = iter(op.opview.sizes)
+    for dimension, size in enumerate(op.attributes["static_sizes"]):
+        if (size < 0) != (tensors.static_shape(whole)[dimension] is None):
+            return False
+        if size < 0:
+            with ops.before(op):
+                full = tensors.size_of(whole, dimension)
+            if not (isinstance(full, Val) and _is_same_size(next(given), full.raw)):
+                return False
+    return True
+
+
+def _is_same_size(first: ir.Value, second: ir.Value) -> bool:
+    def asked(size: ir.Value) -> tuple[ir.Value, float | None]:
+        if dim := ops.producer(size, "tensor.dim"):
+            return dim.operands[0], expressions.literal_value(Tracer().element(dim.operands[1], ()))
+        return size, 0
+
+    return asked(first) == asked(second) and asked(first)[1] is not None
+
+
+def _unpadded(value: ir.Value) -> ir.Value | None:
+    """The tensor that `value` holds in its leading corner, if the rest is zeros."""
+    op = ops.producer(value, "tensor.pad", "tensor.insert_slice")
+    if op is None:
+        return None
+    if op.name == "tensor.pad":
+        filler = ops.children(ops.body(op))[-1].operands[0]
+        sizes = zip(op.attributes["static_high"], tensors.static_shape(value), strict=True)
+        is_known = all(high == 0 or (high > 0 and size) for high, size in sizes)
+        fits = is_known and not any(op.attributes["static_low"])
+    else:
+        filler = op.operands[1]
+        fits = _is_corner(op, op.operands[0], filler)
+    is_zero = expressions.literal_value(Tracer().element(filler, _any_index(filler))) == 0
+    return op.operands[0] if fits and is_zero else None
+
+
+def _layouts(parts: Sequence[Digits], shape: Shape) -> list[Index]:
+    """The ways in which a tensor of `shape` may hold these axes, in their order."""
+    whole = digits.flatten(parts)
+    guesses = [digits.regroup(whole, shape)]
+    for cut in range(len(shape) + 1) if len(parts) == 2 else ():
+        rows, columns = digits.regroup(parts[0], shape[:cut]), digits.regroup(parts[1], shape[cut:])
+        guesses.append(None if rows is None or columns is None else rows + columns)
+
+    def fits(index: Index) -> bool:
+        dynamic = [entry for entry, size in zip(index, shape, strict=True) if size is None]
+        explained = all(any(digit.extent is None for digit in entry) for entry in dynamic)
+        return explained and digits.flatten(index) == whole
+
+    return [each for each in dict.fromkeys(guesses) if each is not None and fits(each)]
+
+
+def _size(shape: Shape) -> int | None:
+    return None if None in shape else math.prod(filter(None, shape))
+
+
+def _matrices(source: ir.Value, block: Shape) -> Iterator[list[tuple[int | None, int | None]]]:
+    """Ways to see a tensor as a matrix: for each axis, its size before and after any padding."""
+    shape = tensors.static_shape(source)
+    if inner := _unpadded(source):
+        own = tensors.static_shape(inner)
+        if len(shape) <= 2 or own[:-1] == shape[:-1]:
+            yield [(_size(own[:-1]), _size(shape[:-1])), (own[-1], shape[-1])]
+    for cut in reversed(range(len(shape))):
+        yield [(size, size) for size in (_size(shape[:cut]), _size(shape[cut:]))]
+    total, width = _size(shape), _size(block)
+    if width:
+        yield [(size, size) for size in (total and total // width, width)]
+
+
+def _is_supported(block: Indexing) -> bool:
+    return block_along(block, "n") != 1 and all(dim.block.bit_count() == 1 for dim in block)
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """An extreme, and those that it finishes, with a loop of its own for every dimension."""
+
+    links: list[tuple[Extreme, Counters]]
+    reduced: list[Loop]
+    summand: Expr
+
+    @staticmethod
+    def read(extreme: Extreme) -> Reduction:
+        value = extreme.generic.op.results[extreme.number]
+        link: tuple[Extreme, Index] | None = extreme, _any_index(value)
+        links, reduced = [], list[Loop]()
+        while link:
+            extreme, index = link
+            counters = extreme.generic.counters(extreme.output, index)
+            loops = {
+                p: Loop(n) for p, n in enumerate(extreme.generic.extents()) if p not in counters
+            }
+            counters |= {position: loop.digits for position, loop in loops.items()}
+            reduced += loops.values()
+            links.append((extreme, counters))
+            link = extreme.inner(counters)
+        return Reduction(links, reduced, _SummandTracer().summand(*links[-1]))
+
+    def tracer(self, following: set[ir.Value]) -> BlockTracer:
+        """For the tensors that follow. Raises `Opaque` if no kernel takes such blocks."""
+        for blocks in self._guesses():
+            tracer = BlockTracer(following, blocks=blocks)
+            if maxima.within([tracer.maximum]) and tracer.matrices([tracer.maximum]):
+                return tracer
+        raise Opaque("its blocks are not rows, or powers of two along rows and columns")
+
+    def _guesses(self) -> Iterator[Blocks]:
+        every = {d.loop for _, each in self.links for entry in each.values() for d in entry}
+        for read in expressions.loads([self.summand]):
+            order = [digit.loop for digit in digits.flatten(read.index)]
+            if self.reduced and len(order) == len(every) and set(order) == every:
+                for sizes in _matrices(read.source, [each.extent for each in self.reduced]):
+                    yield from self._as_matrix(sizes, order)
+
+    def _as_matrix(
+        self, sizes: list[tuple[int | None, int | None]], order: list[Loop]
+    ) -> Iterator[Blocks]:
+        loops = [Loop(size) for size, _ in sizes]
+        axes = Axes(
+            {a: (loop,) if loop.digits else () for a, loop in zip("mn", loops, strict=True)}
+        )
+        parts = [
+            (Digit(loop, 1, padded),) if padded != 1 else ()
+            for loop, (_, padded) in zip(loops, sizes, strict=True)
+        ]
+        for index in _layouts(parts, [each.extent for each in order]):
+            meaning = dict(zip(order, index, strict=True))
+            outer, inner = (
+                (extreme, _renamed(counters, meaning))
+                for extreme, counters in (self.links[0], self.links[-1])
+            )
+            stored = axes.indexing(outer[0].generic.index(outer[0].output, outer[1]))
+            if stored is not None and _is_supported(stored):
+                yield Blocks(axes, tuple(sorted(stored, key=str)), outer, inner)
+
+
+def _renamed(counters: Counters, meaning: dict[Loop, Digits]) -> Counters:
+    if any(digit.step != 1 or digit.piece for entry in counters.values() for digit in entry):
+        raise Opaque("its reductions cut a dimension in two")
+    return {p: digits.flatten(meaning[d.loop] for d in entry) for p, entry in counters.items()}

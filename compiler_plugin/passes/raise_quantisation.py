@@ -1,0 +1,173 @@
+"""`raise-quantisation`: a maximum over blocks, with what follows from it, is `fp8.quantise`."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from iree.compiler import ir
+
+from compiler_plugin import report
+from compiler_plugin.dialects import maxima, quantiser, scaled_matmul
+from compiler_plugin.dialects.computation import Result
+from compiler_plugin.dialects.quantiser import Quantiser
+from compiler_plugin.formats import FLOAT8
+from compiler_plugin.ir import expressions, ops, tensors
+from compiler_plugin.ir.expressions import Apply, Expr
+from compiler_plugin.matching import neighbours, quantisation, tracing
+from compiler_plugin.matching.quantisation import BlockTracer, Extreme, Reduction
+from compiler_plugin.matching.tracing import Generic, Opaque
+from compiler_plugin.passes.base import Pass
+from compiler_plugin.targets import Gpu, Target
+
+_MOVES = (
+    *tracing.RESHAPES,
+    *tracing.BITCASTS,
+    *("tensor.extract_slice", "tensor.extract", "tensor.from_elements"),
+)
+
+
+@dataclass(frozen=True)
+class RaiseQuantisation(Pass):
+    """Recognise dynamic quantisation, and the largest magnitude of a tensor, a row or a block."""
+
+    name = "raise-quantisation"
+    target: Target
+
+    def run(self, module: ir.Operation) -> None:
+        if not isinstance(self.target, Gpu):
+            return
+        changed = False
+        # Last first, so that a reduction in several steps is taken whole.
+        for op in reversed(ops.walk(module, "linalg.generic")):
+            used = [each for each in op.results if ops.users(each)]
+            if len(used) == 1 and (extreme := Extreme.of(used[0])):
+                with suppress(Opaque):
+                    changed |= _Raising(used[0], Reduction.read(extreme)).run()
+        if changed:
+            ops.run_upstream(module, "resolve-shaped-type-result-dims", "canonicalize", "cse")
+            for op in reversed(ops.walk(module, quantiser.NAME)):
+                _drop_unused_results(op)
+            ops.run_upstream(module, "canonicalize")
+
+
+def _drop_unused_results(op: ir.Operation) -> None:
+    """A maximum that a later quantiser takes for itself may have left one with no use."""
+    pairs = zip(op.results, Quantiser.read(op).results, strict=True)
+    used = {value: result for value, result in pairs if ops.users(value)}
+    if len(used) < len(op.results):
+        with ops.before(op):
+            kept = Quantiser(tuple(used.values())).build().results if used else ()
+        for old, new in zip(used, kept, strict=True):
+            old.replace_all_uses_with(new)
+        op.erase()
+
+
+@dataclass
+class _Raising:
+    maximum: ir.Value
+    reduction: Reduction
+    #: The maximum, and what elementwise ops and reshapes make of it.
+    near: dict[ir.Value, ir.Operation] = field(default_factory=dict)
+    #: Every op that depends on it, in order.
+    dependents: list[ir.Operation] = field(default_factory=list)
+    #: The values that the new op replaces.
+    stored: dict[ir.Value, Result] = field(default_factory=dict)
+
+    def run(self) -> bool:
+        op = self.maximum.owner.operation
+        self._scan(op)
+        is_amax = quantisation.is_magnitude(self.reduction.summand)
+        try:
+            tracer = self.reduction.tracer(set(self.near))
+        except Opaque as reason:
+            if is_amax:
+                report.leave_quantiser_to_iree(op, str(reason))
+            return False
+        inside, seen = set(self.near.values()), set[ir.Value]()
+        for value in self.near:
+            if any(_in_block(user, op.block) not in inside for user in ops.users(value)):
+                self._need(value, tracer, seen)
+        is_narrow = any(each.value.type.width <= 8 for each in self.stored.values())
+        if not self.stored or not (is_amax or is_narrow):
+            return False
+        if not is_narrow:
+            for cast in (op for value, op in self.near.items() if _is_cast(op, value)):
+                report.leave_quantiser_to_iree(
+                    cast, "the cast is not laid out like the maximum's input"
+                )
+        self._replace(tracer)
+        return True
+
+    def _scan(self, first: ir.Operation) -> None:
+        self.near[self.maximum] = first
+        self.dependents.append(first)
+        far: set[ir.Value] = set()
+        for op in neighbours.following(first):
+            used = neighbours.values_read(op)
+            if used & far or used & self.near.keys():
+                self.dependents.append(op)
+                generic = Generic.of(op)
+                is_plain = (
+                    generic.is_elementwise if generic else op.name in _MOVES or Apply.accepts(op)
+                )
+                if is_plain and not used & far:
+                    self.near.update(dict.fromkeys(op.results, op))
+                else:
+                    far.update(op.results)
+
+    def _need(self, value: ir.Value, tracer: BlockTracer, seen: set[ir.Value]) -> None:
+        """Store `value` if a kernel can, and else what IREE will compute it from."""
+        if value in seen:
+            return
+        seen.add(value)
+        result = tracer.result(value)
+        if result and neighbours.fits_one_kernel(
+            [r.value for r in (*self.stored.values(), result)]
+        ):
+            self.stored[value] = result
+        elif value != self.maximum:
+            used = neighbours.values_read(self.near[value])
+            for operand in filter(used.__contains__, self.near):
+                self._need(operand, tracer, seen)
+
+    def _replace(self, tracer: BlockTracer) -> None:
+        last = max((self.near[each] for each in self.stored), key=self.dependents.index)
+        distinct = list(dict.fromkeys(self.stored.values()))
+        with ops.before(last), self.dependents[0].location:
+            values = dict(zip(distinct, _build(Quantiser(tracer.bind(distinct))), strict=True))
+        for op in self.dependents[: self.dependents.index(last)]:
+            op.move_before(last)
+        for old, result in self.stored.items():
+            uses = [(use.owner, use.operand_number) for use in old.uses]
+            with ir.InsertionPoint.after(self.near[old]), self.near[old].location:
+                new = tensors.reshape(values[result], tensors.shape_of(old))
+            for user, number in uses:
+                user.operands[number] = new
+        neighbours.erase_unused(set(self.near.values()))
+
+
+def _is_cast(op: ir.Operation, result: ir.Value) -> bool:
+    return op.name == "linalg.generic" and ops.element_name(result) in FLOAT8
+
+
+def _in_block(op: ir.Operation, block: ir.Block) -> ir.Operation:
+    """`op`, or the op of `block` that holds it."""
+    while op.block != block and op.parent.parent is not None:
+        op = op.parent
+    return op
+
+
+def _build(work: Quantiser) -> list[ir.Value]:
+    """No element of a large tensor can be scaled until a kernel has seen them all."""
+    matrices = [each for each in work.results if each.is_matrix]
+    if not (work.plan.parts and matrices):
+        return list(work.build().results)
+    found = maxima.within(each.value for each in matrices)
+    scalars = [each for each in work.results if not each.is_matrix]
+    first = list(dict.fromkeys([*scalars, *(Result(each, ()) for each in found)]))
+    values = dict(zip(first, Quantiser(tuple(first)).build().results, strict=True))
+    known: dict[Expr, Expr] = {
+        each: scaled_matmul.load(values[Result(each, ())], ()) for each in found
+    }
+    second = expressions.substitute([each.value for each in matrices], known)
+    values.update(zip(matrices, Quantiser(tuple(map(Result, second))).build().results, strict=True))
+    return [values[each] for each in work.results]

@@ -1,0 +1,233 @@
+"""Dynamic quantisation: however it is spelled, one kernel, and the bits that numpy gives."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from harness import Suite
+from programs import E4M3, E4M3_FNUZ, E5M2
+
+import fp8_iree
+from compiler_plugin.layers import BLOCKS, Quantise
+from fp8_iree.bench.cases import layer_source
+
+BF16 = ml_dtypes.bfloat16
+LARGEST = {E4M3: 448.0, E5M2: 57344.0, E4M3_FNUZ: 240.0}
+
+kernels, spellings = Suite(), Suite(front_end=True)
+
+
+def amax(f, nest, x, combiner="arith.maximumf"):
+    def keep_larger(each, running):
+        return each.to("f32").apply("math.absf").apply(combiner, running)
+
+    return f.reduce(nest, [x], keep_larger)
+
+
+def scale_of(f, largest, format=E4M3):
+    return f.each(largest, lambda each: (each / LARGEST[format]).apply("arith.maximumf", 2.0**-126))
+
+
+def code(format=E4M3):
+    return lambda x, s: (x.to("f32") / s).clamp(-LARGEST[format], LARGEST[format]).to(format)
+
+
+def pad(f, x, *shape):
+    sizes = ", ".join(map(f.size, x.shape))
+    zeros = f.fill(0, x.element, shape)
+    text = (
+        f"tensor.insert_slice {x.name} into {zeros.name}[0, 0] [{sizes}] [1, 1] "
+        f": {x.type} into {zeros.type}"
+    )
+    return f.emit(text, x.element, shape)
+
+
+def by_rows(f, x, format=E4M3):
+    scale = scale_of(f, amax(f, "m n -> m", x), format)
+    return f.map("m n, m -> m n", [x, scale], code(format)), scale
+
+
+def by_blocks(f, x, size, format=E4M3):
+    rows, columns = x.shape
+    count = -(-columns // size)
+    whole = x if columns % size == 0 else pad(f, x, rows, count * size)
+    scale = scale_of(f, amax(f, "m b j -> m b", f.expand(whole, [rows], [count, size])), format)
+    return f.map(f"m n, m n/{size} -> m n", [x, scale], code(format)), scale
+
+
+def by_tensor(f, x):
+    scale = scale_of(f, amax(f, "m n ->", x))
+    return f.map("m n,  -> m n", [x, scale], code()), scale
+
+
+def by_squares(f, x):
+    down, across = (-(-size // 128) for size in x.shape)
+    whole = f.expand(pad(f, x, down * 128, across * 128), [down, 128], [across, 128])
+    scale = scale_of(f, amax(f, "a i b j -> a b", whole))
+    return f.map("m n, m/128 n/128 -> m n", [x, scale], code()), scale
+
+
+ROWS = ({"M": 0}, {"M": 1}, {"M": 37})
+
+
+@kernels.case(raised=0, sizes=ROWS)
+def partial_blocks_of_dynamic_rows(f):
+    return by_blocks(f, f.tensor("bf16", "M", 328), 128)
+
+
+@kernels.case(raised=0)
+def rows_of_several_waves(f):
+    return by_rows(f, f.tensor("f16", 3, 4360), E5M2)
+
+
+@kernels.case(raised=0, sizes=({"M": 2, "N": 2500}, {"M": 3, "N": 1}, {"M": 2, "N": 0}))
+def rows_of_dynamic_length(f):
+    return by_rows(f, f.tensor("f32", "M", "N"), E4M3_FNUZ)
+
+
+@kernels.case(raised=0)
+def partial_squares(f):
+    return by_squares(f, f.tensor("bf16", 130, 200))
+
+
+@kernels.case(raised=0, sizes=({"M": 0}, {"M": 300}))
+def tensor_in_parts(f):
+    return by_tensor(f, f.tensor("bf16", "M", 72))
+
+
+@spellings.case(raised=0)
+def small_tensor(f):
+    return by_tensor(f, f.tensor("f32", 5, 100))
+
+
+@spellings.case(raised=0)
+def short_odd_rows(f):
+    return by_rows(f, f.tensor("bf16", 70, 7))
+
+
+@spellings.case(raised=0)
+def blocks_of_32_with_powers_of_two(f):
+    """The scales are transposed, and the cast is of a product."""
+    x = f.expand(f.tensor("bf16", 20, 96), [20], [3, 32])
+
+    def power(each):
+        bits = each.cast("arith.bitcast", "i32").apply("arith.andi", 0x7F800000)
+        return bits.cast("arith.bitcast", "f32").apply("arith.maximumf", 2.0**-100) * 2.0**-8
+
+    scale = f.each(amax(f, "m b j -> b m", x), power)
+    inverse = f.each(scale, lambda each: each.like(1.0) / each)
+    codes = f.map(
+        "m b j, b m -> m b j",
+        [x, inverse],
+        lambda x, r: (x.to("f32") * r).clamp(-448.0, 448.0).to(E4M3),
+    )
+    return f.collapse(codes, [20], [3, 32]), scale
+
+
+@spellings.case(raised=0, sizes=ROWS[1:])
+def padded_then_sliced(f):
+    blocks = f.expand(pad(f, f.tensor("bf16", "M", 200), "M", 256), ["M"], [2, 128])
+    scale = scale_of(f, amax(f, "m b j -> m b", blocks))
+    codes = f.collapse(f.map("m b j, m b -> m b j", [blocks, scale], code()), ["M"], [2, 128])
+    return f.slice(codes, [0, 0], ["M", 200]), scale
+
+
+@spellings.case(raised=0)
+def squares_in_two_steps(f):
+    """As PyTorch lowers a maximum over two dimensions."""
+    x = f.expand(f.tensor("bf16", 64, 64), [2, 32], [2, 32])
+    rows = amax(f, "a i b j -> a i b", x)
+    scale = scale_of(f, f.reduce("a i b -> a b", [rows], lambda a, b: a.apply("arith.maximumf", b)))
+    return f.map("a i b j, a b -> a i b j", [x, scale], code()), scale
+
+
+@spellings.case(raised=0, sizes=({"B": 2, "S": 3},))
+def normalised_sequences(f):
+    """What makes the input joins the kernel."""
+    inputs = [f.tensor("bf16", "B", "S", 64), f.scale("B", "S"), f.tensor("f32", 64)]
+    x = f.map("b s n, b s, n -> b s n", inputs, lambda x, r, w: x.to("f32") * r * w)
+    scale = scale_of(f, amax(f, "b s n -> b s", x, "arith.maxnumf"))
+    return f.map("b s n, b s -> b s n", [x, scale], code()), scale
+
+
+@spellings.case(raised=0)
+def integers_by_range(f):
+    x = f.tensor("f32", 9, 50)
+    high = f.reduce("m n -> m", [x], lambda a, b: a.apply("arith.maximumf", b))
+    low = f.reduce("m n -> m", [x], lambda a, b: a.apply("arith.minimumf", b))
+
+    def integer(x, high, low):
+        step = (high - low).apply("arith.maximumf", 1e-9) / 100.0
+        return ((x - low) / step).apply("math.roundeven").cast("arith.fptosi", "i8")
+
+    return f.map("m n, m, m -> m n", [x, high, low], integer)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, id=case.function.name, marks=suite.marks)
+        for suite in (kernels, spellings)
+        for case in suite.cases
+    ],
+)
+def test_quantiser(case, backend):
+    case.run(backend)
+    if backend.target != "cpu":
+        signature = backend.compile(case.suite.text).program.signature(case.function.name)
+        assert len(signature.quantisers) == 1 + (case.function.name == "tensor_in_parts")
+        written = {each.partition("[")[0] for q in signature.quantisers for each in q["results"]}
+        assert written == {each.element for each in case.function.results}
+
+
+def hard_rows(columns):
+    """Rows whose quotients fall on ties, and whose scales are at the ends of f32's range."""
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((24, columns)) * 2.0 ** rng.integers(-12, 1, (24, columns))
+    x[:8] = rng.integers(-448, 449, (8, columns)) * rng.integers(1, 30, (8, 1)) / 4
+    x[:8, ::32] = 448 * np.abs(x[:8]).max(axis=1, keepdims=True) // 448
+    x[8:14] *= 2.0 ** np.array([-100, -80, -40, 40, 100, 124])[:, None]
+    x[14], x[15], x[16, 1::2] = 0.0, -0.0, -0.0
+    x[17, 5], x[18, -1], x[19, 40] = np.nan, np.inf, -np.inf
+    return x
+
+
+def assert_same_bits(actual, expected):
+    is_nan = np.isnan(expected.astype(np.float32))
+    np.testing.assert_array_equal(np.isnan(actual.astype(np.float32)), is_nan)
+    bits = f"u{expected.itemsize}"
+    np.testing.assert_array_equal(actual.view(bits)[~is_nan], expected.view(bits)[~is_nan])
+
+
+def check_layer(backend, x, name, block, format="e4m3", rows=None):
+    result = {"e4m3": E4M3, "e5m2": E5M2}[format]
+    element = "bf16" if x.dtype == BF16 else "f32"
+    source = layer_source(Quantise(rows, x.shape[1], BLOCKS[name], element, result))
+    program = fp8_iree.compile(source, backend.target, device=backend.device)
+    if backend.prepare:
+        pytest.skip("compiled only")
+    codes, scales = program(x)
+    expected = fp8_iree.quantize(x, format, block)
+    assert_same_bits(scales, expected.scale)
+    assert_same_bits(codes, expected.data)
+
+
+def test_layer_has_numpys_bits(backend):
+    check_layer(backend, hard_rows(200).astype(np.float32), "1x128", 128)
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize(
+    ("name", "block", "format"),
+    [
+        ("tensor", "tensor", "e4m3"),
+        ("row", "row", "e4m3"),
+        ("1x32", 32, "e5m2"),
+        ("1x128", 128, "e4m3"),
+        ("128x128", (128, 128), "e4m3"),
+    ],
+)
+def test_large_layer_has_numpys_bits(backend, name, block, format):
+    x = np.random.default_rng(1).standard_normal((1000, 5000))
+    if name != "tensor":
+        x[:24] = hard_rows(5000)
+    check_layer(backend, x.astype(BF16), name, block, format, rows=1000)
