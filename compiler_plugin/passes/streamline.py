@@ -11,7 +11,7 @@ from iree.compiler.dialects import arith
 
 from compiler_plugin.dialects import kernel_ops
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
-from compiler_plugin.ir import expressions, ops
+from compiler_plugin.ir import expressions, ops, polynomials
 from compiler_plugin.ir.expressions import Apply, Expr, binary, is_op, literal, literal_value
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.targets import Gpu, Target
@@ -60,9 +60,22 @@ def _approximate(name: str, *operands: Expr) -> Expr:
     )
 
 
+def _without_factor(expr: Expr, factor: float) -> Expr | None:
+    """`x`, if `expr` is `x * factor`."""
+    for x, other in permutations(expr.operands) if _is_f32(expr, "arith.mulf") else ():
+        if literal_value(other) == factor:
+            return x
+    return None
+
+
 def _times(expr: Expr, factor: float) -> Expr:
-    if is_op(expr, "arith.mulf") and (inner := literal_value(expr.operands[1])) is not None:
-        expr, factor = expr.operands[0], factor * inner
+    x, terms = polynomials.read(expr)
+    if terms.keys() == {1, 3} and terms[1] * terms[3] > 0:
+        # The cubic inside GELU. Its terms have one sign, so regrouping them cancels nothing.
+        linear, cubic = (literal(terms[power] * factor, x.type) for power in (1, 3))
+        return binary("arith.mulf", x, _fma(binary("arith.mulf", x, x), cubic, linear))
+    if terms.keys() == {1}:
+        expr, factor = x, factor * terms[1]
     return binary("arith.mulf", expr, literal(factor, expr.type))
 
 
@@ -85,27 +98,40 @@ def _added_to_one(expr: Expr, function: str) -> Expr | None:
 
 def _streamlined(expr: Expr) -> Expr:
     if x := _added_to_one(expr, "math.tanh"):
-        # 1 / (1/2 + exp(-2x) / 2) keeps its digits where tanh(x) nears -1.
-        one, half = literal(1.0, expr.type), literal(0.5, expr.type)
-        return _approximate("arith.divf", one, _fma(_exp(x, -2.0), half, half))
+        # This keeps its digits where tanh(x) nears -1.
+        return _doubled(_over_one_plus(literal(1.0, expr.type), _exp(x, -2.0)))
     if x := _added_to_one(expr, "math.erf"):
-        return _one_plus_erf(x)
+        return _doubled(_half_of_one_plus_erf(x))
     if _is_f32(expr, "arith.divf") and (x := _added_to_one(expr.operands[1], "math.exp")):
-        denominator = binary("arith.addf", _exp(x), literal(1.0, expr.type))
-        return _approximate("arith.divf", expr.operands[0], denominator)
+        return _over_one_plus(expr.operands[0], _exp(x))
+    for doubled, other in permutations(expr.operands) if _is_f32(expr, "arith.mulf") else ():
+        if x := _without_factor(doubled, 2.0):
+            if literal_value(other) == 0.5:
+                return x
+            if y := _without_factor(other, 0.5):
+                return binary("arith.mulf", x, y)
     return expr
 
 
-def _one_plus_erf(x: Expr) -> Expr:
-    """erfc(|x|) for a negative x, and 2 - erfc(x) otherwise."""
+def _doubled(x: Expr) -> Expr:
+    """GELU halves this again, and then both factors go."""
+    return binary("arith.mulf", x, literal(2.0, x.type))
+
+
+def _over_one_plus(dividend: Expr, x: Expr) -> Expr:
+    return _approximate("arith.divf", dividend, binary("arith.addf", x, literal(1.0, x.type)))
+
+
+def _half_of_one_plus_erf(x: Expr) -> Expr:
+    """erfc(|x|) / 2 for a negative x, and one less that otherwise."""
     size = Apply(x.type, "math.absf", (x,))
     bounded = binary("arith.minnumf", size, literal(_ERFC_RANGE, x.type))
     coefficients: list[Expr] = [literal(each, x.type) for each in _ERFC_EXPONENT]
     slope = reduce(lambda total, each: _fma(total, bounded, each), coefficients)
-    tail = _approximate("math.exp2", binary("arith.mulf", slope, size))
+    tail = _approximate("math.exp2", _fma(slope, size, literal(-1.0, x.type)))
     less_than = {"predicate": ops.attribute(int(arith.CmpFPredicate.OLT))}
     is_negative = Apply(ops.type_named("i1"), "arith.cmpf", (x, literal(0.0, x.type)), less_than)
-    complement = binary("arith.subf", literal(2.0, x.type), tail)
+    complement = binary("arith.subf", literal(1.0, x.type), tail)
     return Apply(x.type, "arith.select", (is_negative, tail, complement))
 
 
