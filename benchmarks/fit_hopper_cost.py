@@ -76,6 +76,8 @@ def main(path):
     weights = np.empty(len(rows))
     for members in problems.values():
         weights[members] = (measured[members].min() / measured[members]) ** 3
+        # Long kernels are timed less often, and more exactly.
+        weights[members] *= measured[members].min() ** 0.5 / weights[members].sum()
     logs = fit(errors, weights)
     for name, value in asdict(Rates(*np.exp(logs).tolist())).items():
         print(f"{name}: float = {float(f'{value:.3g}')}")

@@ -11,8 +11,6 @@ from compiler_plugin.planning.hopper_plan import ROW_BYTES, HopperPlan
 _KIB = 1024
 _L2_BYTES = 50 << 20
 _THROTTLE_NANOSECONDS = 30_000
-#: The difference between short kernels that are alike but for being launched in clusters.
-_CLUSTER_NANOSECONDS = 700
 
 
 @dataclass(frozen=True)
@@ -20,36 +18,43 @@ class Rates:
     """In nanoseconds. benchmarks/fit_hopper_cost.py fits them to timings."""
 
     # Before the first multiplication, and after the last.
-    launch: float = 1700.0
-    tensor_maps: float = 1300.0
-    first_kib: float = 12.0
+    launch: float = 1660.0
+    tensor_maps: float = 1160.0
+    cluster: float = 275.0
+    first_kib: float = 9.05
     # Multiplying one panel, for each thousand sums, or each KiB.
-    multiply: float = 13.4
-    shared_kib: float = 1.57
-    l2_kib: float = 2.61
-    cool_multiply: float = 3.88
-    promote: float = 0.0376
-    scale: float = 1.96
+    multiply: float = 13.3
+    shared_kib: float = 1.74
+    l2_kib: float = 2.49
+    cool_multiply: float = 1.52
+    promote: float = 0.137
+    scale: float = 1.48
+    column_scale: float = 2.66
     # What a promoting warpgroup waits for each batch, when no other one fills the gap.
-    drain: float = 5.5
-    lone_promote: float = 0.509
-    each_stage: float = 21.2
+    drain: float = 62.5
+    lone_promote: float = 1.5
+    each_stage: float = 27.1
     # Loading one panel.
-    tma_kib: float = 9.62
-    tma_outside_kib: float = 14.2
-    copy_kib: float = 11.8
-    round_trip: float = 399.0
-    multicast_trip: float = 1230.0
-    memory_mib: float = 383.0
+    tma_kib: float = 6.04
+    tma_outside_kib: float = 17.2
+    copy_kib: float = 10.0
+    multicast_outside_kib: float = 10.4
+    multicast_trip: float = 1200.0
+    reread_mib: float = 26.6
+    memory_mib: float = 324.0
     # Finishing a tile, for each thousand results.
-    next_tile: float = 174.0
-    instruction: float = 5.39
-    unbuffered_byte: float = 5.27
-    direct_byte: float = 26.6
-    split_exchange: float = 15.0
-    stream_exchange: float = 60.9
-    stream_helper: float = 0.422
-    last_store_byte: float = 2.76
+    next_tile: float = 269.0
+    instruction: float = 5.63
+    unbuffered_byte: float = 3.44
+    direct_byte: float = 78.3
+    split_start: float = 50.0
+    split_exchange: float = 49.4
+    stream_exchange: float = 2.0
+    stream_start: float = 1480.0
+    stream_straddle: float = 1940.0
+    stream_helper: float = 21.9
+    tma_store: float = 1270.0
+    last_store_byte: float = 6.82
 
 
 def _ceil(value: int, divisor: int) -> int:
@@ -72,35 +77,56 @@ def microseconds(plan: HopperPlan, m: int, n: int, k: int, rates: Rates = Rates(
     panels = _ceil(k, config.tile_k * config.split_k) * plan.panels
     sums = config.tile_m * config.tile_n / _KIB
     heat = min(1.0, waves * panels * sums * rates.multiply / _THROTTLE_NANOSECONDS)
-    panel = _slowest(_multiplying(plan, heat, rates), _loading(plan, m / rows + n / columns, rates))
+    panel = _panel(plan, m, n, waves, _multiplying(plan, heat, rates), rates)
     epilogue = _finishing(plan, rates)
     between = max(0.0, epilogue - panels * panel) if plan.takes_turns else epilogue
     busy = waves * panels * panel + (waves - 1) * between
 
+    exchange = 0.0
     operand_bytes = (m + n) * k * plan.problem.lhs.element_bytes
     if config.scheduler == "streamk" and (left := tiles % resident):
         # Workgroups that stream are each at another K, so they share nothing that L2 had to drop.
         reread = resident * plan.panel_bytes / _KIB**2 * rates.memory_mib
         streaming = max(panel, reread * min(1.0, operand_bytes / _L2_BYTES))
         busy += panels * (left / resident * streaming - panel)
-        busy += sums * (rates.stream_exchange + rates.stream_helper * _ceil(resident, left))
+        helpers = min(resident / left, panels / plan.panels)
+        exchange = rates.stream_start + sums * (
+            rates.stream_exchange + rates.stream_helper * helpers
+        )
+        exchange += rates.stream_straddle * bool(resident % left)
 
     result_bytes = sum(each.element_bytes for each in plan.problem.results)
     memory = (operand_bytes + m * n * result_bytes) / _KIB**2 * rates.memory_mib
+    reads = m * columns / config.cluster_n + n * rows / config.cluster_m
+    memory += operand_bytes * (reads / (m + n) - 1) / _KIB**2 * rates.reread_mib
     start = rates.launch + rates.first_kib * plan.stage_bytes / _KIB
-    start += rates.tensor_maps * (config.loader == "tma") + _CLUSTER_NANOSECONDS * (
-        config.cluster > 1
-    )
-    end = epilogue + sums * rates.last_store_byte * result_bytes
+    start += rates.tensor_maps * (config.loader == "tma") + rates.cluster * (config.cluster > 1)
+    end = exchange + epilogue + sums * rates.last_store_byte * result_bytes
+    end += rates.tma_store * (config.writer == "tma")
     if config.split_k > 1:
         # These workgroups are not persistent, so each wave of them starts afresh.
-        start = waves * (start + sums * rates.split_exchange * (config.split_k - 1))
+        start = waves * (
+            start + rates.split_start + sums * rates.split_exchange * (config.split_k - 1)
+        )
     # With every tile alike, handing them out at run time gains nothing unless SMs are shared.
     return (
         (start + _slowest(busy, memory) + end)
         / 1000
         * (1.01 if config.scheduler == "dynamic" else 1)
     )
+
+
+def _panel(plan: HopperPlan, m: int, n: int, waves: int, multiplying: float, rates: Rates) -> float:
+    """In the slowest workgroup, which is the one that meets the last row of tiles most often."""
+    config = plan.config
+    height, width = min(m, config.tile_m), min(n, config.tile_n)
+    whole = _slowest(multiplying, _loading(plan, height, width, rates))
+    if "m" in plan.overlapping_axes:
+        return whole
+    rows = _ceil(m, config.tile_m)
+    edge = _slowest(multiplying, _loading(plan, m - (rows - 1) * config.tile_m, width, rates))
+    edges = 1.0 if plan.target.processors % rows == 0 else _ceil(waves, rows) / waves
+    return whole + edges * max(0.0, edge - whole)
 
 
 def _multiplying(plan: HopperPlan, heat: float, rates: Rates) -> float:
@@ -119,23 +145,26 @@ def _multiplying(plan: HopperPlan, heat: float, rates: Rates) -> float:
         intervals = plan.intervals / plan.panels
         each_sum = len(scales) == 2 and all(run.span == 1 for run in scales.values())
         time += intervals * sums * (rates.promote + rates.scale * (bool(scales) + 3 * each_sum))
+        if "n" in scales and not each_sum:
+            time += intervals * config.tile_m / 128 * rates.column_scale * scales["n"].count
         if config.groups_m == 1:
             batches = 1 if plan.overlaps_intervals else plan.intervals * plan.slabs
             time += rates.drain * batches / plan.panels + rates.lone_promote * intervals * sums
     return time
 
 
-def _loading(plan: HopperPlan, inside: float, rates: Rates) -> float:
-    """`inside` is how many of a panel's rows lie within the operands, on average."""
+def _loading(plan: HopperPlan, rows: int, columns: int, rates: Rates) -> float:
+    """For a tile of which `rows` and `columns` lie within the operands. TMA is slow with zeros."""
     config = plan.config
-    real = inside * ROW_BYTES / _KIB
+    real = (rows + columns) * ROW_BYTES / _KIB
     outside = plan.panel_bytes / _KIB - real
-    if config.loader == "tma":
-        issue = rates.tma_kib * real + rates.tma_outside_kib * outside
-    else:
-        issue = rates.copy_kib * (real + outside / 2)
-    trip = rates.multicast_trip if config.cluster_m * config.cluster_n > 1 else rates.round_trip
-    return max(issue, trip / ((config.stages - 1) * plan.panels))
+    if config.loader != "tma":
+        return rates.copy_kib * (real + outside / 2)
+    zeros = rates.multicast_outside_kib if config.cluster_n > 1 else rates.tma_outside_kib
+    issue = rates.tma_kib * real + zeros * outside
+    if config.cluster_m * config.cluster_n == 1:
+        return issue
+    return max(issue, rates.multicast_trip / ((config.stages - 1) * plan.panels))
 
 
 def _finishing(plan: HopperPlan, rates: Rates) -> float:

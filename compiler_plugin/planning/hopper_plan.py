@@ -19,6 +19,8 @@ TENSOR_MAP_BYTES = 128
 BARRIER_BYTES = 8
 #: How many tiles the dynamic scheduler hands out ahead of the one being multiplied.
 TICKETS = 2
+#: Floats in the 32 bytes that memory delivers at the least.
+_SECTOR_SCALES = 8
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -79,6 +81,22 @@ class HopperPlan:
         at_launch = 65536 // self.threads // 8 * 8 * (self.consumers + 1)
         return min(255, (at_launch - self.producer_registers) // self.consumers // 8 * 8)
 
+    @cached_property
+    def overlapping_axes(self) -> str:
+        """Along these, the last tile moves back to end at the edge, as TMA is slow beyond it.
+
+        Some results are then stored twice, so both must be alike, and must not replace an input.
+        """
+        problem = self.problem
+        if self.config.loader != "tma" or self.config.scheduler == "streamk":
+            return ""
+        if any(len(each.indexing) == 2 for each in problem.inputs):
+            return ""
+        tensors = (*problem.scales, *problem.zeros, *problem.results)
+        blocked = {dim.axis for each in tensors for dim in each.indexing if dim.block > 1}
+        operands = {"m": problem.lhs, "n": problem.rhs}
+        return "".join(a for a in "mn" if a not in blocked and operands[a].axes == (a, "k"))
+
     @property
     def slabs(self) -> int:
         """How many instructions high a warpgroup's rows are."""
@@ -120,10 +138,16 @@ class HopperPlan:
         """How often a stage's sums are promoted."""
         return self.config.tile_k // self.scale_interval
 
+    def scale_batch(self, scale: TensorSpec) -> int:
+        """For how many intervals scales are fetched at once: whole sectors, if they run along K."""
+        return max(_SECTOR_SCALES if scale.axes[-1] == "k" else 1, self.intervals)
+
     @property
-    def scale_batch(self) -> int:
-        """Block scales are fetched for this many intervals at once, to use whole memory sectors."""
-        return max(4, self.intervals)
+    def scale_warps(self) -> int:
+        """How many copy block scales beside TMA. One is too slow for a small tile's short steps."""
+        if not self.problem.scales:
+            return 0
+        return 1 if self.config.tile_m * self.config.tile_n >= 128 * 128 else 2
 
     @cached_property
     def scale_runs(self) -> dict[str, ScaleRun]:
@@ -138,20 +162,20 @@ class HopperPlan:
                 span = math.gcd(extent, block_along(scale.indexing, axis) or 0)
                 span = span if span % atom == 0 else 1
                 runs[axis] = ScaleRun(offset, extent // span, span)
-                offset += round_up(extent // span, 2)
+                offset += round_up(extent // span, 4)
         return runs
 
     @property
     def scale_slot_floats(self) -> int:
         """Padded so that the slots of a batch start in different banks."""
         used = max((run.offset + run.count for run in self.scale_runs.values()), default=0)
-        return round_up(used, 16) + 8 if used else 0
+        return round_up(used, 8) + 4 if used else 0
 
     @property
     def scale_slots(self) -> int:
         """Enough for every stage, and for the part of a batch that runs ahead of its stage."""
-        needed = (self.config.stages - 1) * self.intervals + self.scale_batch
-        return 1 << (needed - 1).bit_length()
+        batch = max(map(self.scale_batch, self.problem.scales), default=0)
+        return (self.config.stages - 1) * self.intervals + batch
 
     def vector_length(self, spec: TensorSpec) -> int:
         """How many values of an epilogue input a warpgroup keeps in shared memory, if any."""

@@ -120,6 +120,7 @@ def test_every_e4m3fn_code_multiplies_on_the_fnuz_instruction(backend):
     ],
 )
 def test_large_problems_kernels_have_no_bank_conflicts(target, problem):
+    pytest.importorskip("iree.compiler", reason="the simulator needs the compiler")
     large = str(Function("main", problem(4096, 4096, 4096)))
     (config,) = re.findall(r"tile_m=[\w=,]+", fp8_iree.explain(large, target))
     function = Function("main", problem(64, 64, 1024))

@@ -18,7 +18,6 @@ from compiler_plugin.planning.hopper_plan import ROW_BYTES, WARP, WARPGROUP
 
 #: About what memory can deliver to one SM while its tensor maps are being built.
 _HEAD_START_BYTES = 96 * 1024
-_SCALE_WARPS = 2
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,7 @@ class TmaLoader(Loader):
 
     @property
     def warps(self) -> int:
-        return 1 + _SCALE_WARPS if self.group.arguments.scales else 1
+        return 1 + self.group.plan.scale_warps
 
     @property
     def fillers(self) -> int:
@@ -151,13 +150,13 @@ class TmaLoader(Loader):
                     maps["mn".index(axis)].load(destination, row, k, full, sharers)
 
         def load_scales(work: Work, step: Val, position: Val) -> None:
-            ScaleRing(group).fetch(work, step, group.thread - WARP, _SCALE_WARPS * WARP)
+            ScaleRing(group).fetch(work, step, group.thread - WARP, group.plan.scale_warps * WARP)
             ring.full(position).arrive_after_copies()
 
         with when(group.warp.equals(0)):
             _each_stage(scheduler, ring, load_operands, skip=primed)
         if group.arguments.scales:
-            with when(group.warp - 1 < _SCALE_WARPS):
+            with when(group.warp - 1 < group.plan.scale_warps):
                 _each_stage(scheduler, ring, load_scales)
                 nvidia.wait_for_all_copies()
 

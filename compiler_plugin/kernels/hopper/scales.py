@@ -28,17 +28,15 @@ class ScaleRing:
     def fetch(self, work: Work, step: Val, thread: Val, threads: int) -> None:
         """At every few steps, start copying the scales of the next batch of intervals."""
         plan = self.group.plan
-        if not plan.scale_runs:
-            return
-        ahead = thread % plan.scale_batch
-        interval = step * plan.intervals + ahead
-        is_due = (step % (plan.scale_batch // plan.intervals)).equals(0)
-        with when(is_due & (interval < work.steps * plan.intervals)):
-            slot = self._slot(work.position + step, ahead)
-            k = (interval + work.first_step * plan.intervals) * plan.scale_interval
-            entries = thread // plan.scale_batch, threads // plan.scale_batch
-            for axis in plan.scale_runs:
-                self._copy_run(axis, slot, work.corner[axis], k, *entries)
+        for axis, tensor in self.group.arguments.scales.items():
+            batch = plan.scale_batch(tensor.spec)
+            ahead = thread % batch
+            interval = step * plan.intervals + ahead
+            is_due = (step % (batch // plan.intervals)).equals(0)
+            with when(is_due & (interval < work.steps * plan.intervals)):
+                slot = self._slot(work.position + step, ahead)
+                k = (interval + work.first_step * plan.intervals) * plan.scale_interval
+                self._copy_run(axis, slot, work.corner[axis], k, thread // batch, threads // batch)
 
     def _copy_run(
         self, axis: str, slot: Pointer, corner: Val, k: Val, first: Val, stride: int
@@ -69,17 +67,23 @@ class ScaleRing:
             run = runs.get("mn"[axis])
             if run is None:
                 return None
-            # Neighbouring registers' scales come in one load; an atom inside a block has one scale.
-            width = sums.layout.run(axis) if run.span == 1 else 1
-            own = corner[axis] + lane[axis] if run.span == 1 else corner[axis]
+            offsets = promotion.offsets_along(sums, axis)
 
             @cache
-            def load(offset: int) -> list[Val]:
-                entry = (own + offset) // run.span + run.offset
-                return (slot + entry * 4).load(vector_type(width, "f32")).elements()
+            def load(entry: Int, width: int) -> list[Val]:
+                return (slot + (entry + run.offset) * 4).load(vector_type(width, "f32")).elements()
 
-            grain = width if run.span == 1 else run.span if axis else sums.layout.shape[0]
-            offsets = promotion.offsets_along(sums, axis)
-            return {at: load(at // grain * grain)[at % width] for at in offsets}
+            if run.span == 1:
+                # Neighbouring registers' scales come in one load.
+                width = sums.layout.run(axis)
+                own = cache(lambda at: corner[axis] + lane[axis] + at)
+                return {at: load(own(at - at % width), width)[at % width] for at in offsets}
+            if axis == 0:
+                slab = cache(lambda at: (corner[0] + at) // run.span)
+                return {at: load(slab(at - at % sums.layout.shape[0]), 1)[0] for at in offsets}
+            values: list[Val] = []
+            while left := run.count - len(values):
+                values += load(len(values), min(4, 1 << left.bit_length() - 1))
+            return {at: values[at // run.span] for at in offsets}
 
         return BlockScales(along(0), along(1))

@@ -73,13 +73,22 @@ class StaticScheduler:
         steps = self.order.steps
         return Work(
             tile,
-            row + rank * config.tile_m if config.cluster_m > 1 else row,
-            column + rank * config.tile_n if config.cluster_n > 1 else column,
+            self._corner("m", row, config.tile_m, config.cluster_m),
+            self._corner("n", column, config.tile_n, config.cluster_n),
             first_step=rank * steps if config.split_k > 1 else 0,
             steps=steps,
             ordinal=ordinal,
             position=ordinal * steps,
         )
+
+    def _corner(self, axis: str, start: Val, extent: int, sharers: int) -> Val:
+        """Where this workgroup's tile begins, given where its cluster's does."""
+        size = self.order.sizes[axis]
+        own = start + self.group.rank * extent if sharers > 1 else start
+        is_whole = isinstance(size, int) and size % (extent * sharers) == 0
+        if is_whole or axis not in self.group.plan.overlapping_axes:
+            return own
+        return minimum(own, maximum(size, extent) - extent)
 
     def first(self) -> tuple[Work, Val]:
         """The first piece of work, and whether there is any."""
