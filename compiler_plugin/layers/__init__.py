@@ -58,14 +58,18 @@ class Quantise(Layer):
     block: Indexing = BLOCKS["1x128"]
     element: str = "bf16"
     result: str = "f8E4M3FN"
+    #: Take the scales as a second argument, and give only the codes.
+    given_scale: bool = False
 
     @property
     def arguments(self) -> dict[str, TensorSpec]:
-        return {"x": TensorSpec(self.element, MN)}
+        scale = {"scale": TensorSpec("f32", self.block)} if self.given_scale else {}
+        return {"x": TensorSpec(self.element, MN)} | scale
 
     @property
     def results(self) -> dict[str, TensorSpec]:
-        return {"result": TensorSpec(self.result, MN), "scale": TensorSpec("f32", self.block)}
+        scale = {} if self.given_scale else {"scale": TensorSpec("f32", self.block)}
+        return {"result": TensorSpec(self.result, MN)} | scale
 
 
 @dataclass(frozen=True)

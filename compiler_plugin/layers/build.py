@@ -44,6 +44,9 @@ def _type(layer: Layer, spec: TensorSpec) -> ir.Type:
 
 
 def _compute(layer: Layer, reads: dict[str, Load]) -> list[ir.Value]:
+    if isinstance(layer, Quantise) and layer.given_scale:
+        x, scales = reads["x"].source, reads["scale"].source
+        return [quantising.codes(x, scales, layer.result, layer.block)]
     if isinstance(layer, Quantise):
         return quantising.quantise(reads["x"].source, layer.result, layer.block)
     assert isinstance(layer, Linear)

@@ -21,18 +21,23 @@ def quantise(x: ir.Value, format: str, block: Indexing) -> list[ir.Value]:
         ratio = apply("arith.divf", elements[0], elements[0].like(FLOAT8[format].largest))
         return [apply("arith.maximumf", ratio, ratio.like(_SMALLEST_SCALE))]
 
+    (scales,) = tensors.generic([(amax, own)], [(_like(amax, "f32"), own)], scale)
+    return [codes(x, scales, format, block), scales]
+
+
+def codes(x: ir.Value, scales: ir.Value, format: str, block: Indexing) -> ir.Value:
     def code(elements: list[Val]) -> list[Val]:
         return [
             saturate(apply("arith.divf", elements[0].to("f32"), elements[1]), format).to(format)
         ]
 
-    def like(value: ir.Value, element: str) -> ir.Value:
-        return tensors.empty(tensors.shape_of(value), ops.type_named(element))
-
-    (scales,) = tensors.generic([(amax, own)], [(like(amax, "f32"), own)], scale)
     whole = affine_map(MN, "mn")
     inputs = [(x, whole), (scales, affine_map(block, "mn"))]
-    return [*tensors.generic(inputs, [(like(x, format), whole)], code), scales]
+    return tensors.generic(inputs, [(_like(x, format), whole)], code)[0]
+
+
+def _like(value: ir.Value, element: str) -> ir.Value:
+    return tensors.empty(tensors.shape_of(value), ops.type_named(element))
 
 
 def largest_magnitude(x: ir.Value, block: Indexing) -> ir.Value:
