@@ -7,10 +7,19 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
+from torch.nn import functional as F
 
 import fp8_iree
 from fp8_iree import ArgumentError, LoadError
-from fp8_iree.torch import Linear, Recipe, calls, compile_ahead, load_safetensors, quantize_model
+from fp8_iree.torch import (
+    GatedMLP,
+    Linear,
+    Recipe,
+    calls,
+    compile_ahead,
+    load_safetensors,
+    quantize_model,
+)
 from fp8_iree.torch.dtypes import from_numpy
 from fp8_iree.torch.recipes import RECIPES
 
@@ -32,7 +41,7 @@ def expected(linear, recipe, x):
 
 
 def assert_close(result, exact, tolerance=4e-3):
-    """Ten times closer than quantising differently would leave it."""
+    """Quantising in any other way would be off by several percent."""
     assert result.shape == exact.shape
     assert (result.cpu() - exact).norm() < tolerance * exact.norm()
 
@@ -43,14 +52,14 @@ def uneven(*shape):
     return (torch.randn(shape) * sizes.repeat_interleave(32, -1)).to(BF16)
 
 
-def float_layer(bias=True):
-    linear = nn.Linear(K, N, bias, dtype=BF16)
-    linear.weight.data = uneven(N, K)
+def float_layer(bias=True, n=N, k=K):
+    linear = nn.Linear(k, n, bias, dtype=BF16)
+    linear.weight.data = uneven(n, k)
     return linear
 
 
-def every_recipe(*always):
-    rest = [each for each in RECIPES if each not in always]
+def every_recipe(*always, among=RECIPES):
+    rest = [each for each in among if each not in always]
     return [*always, *(pytest.param(each, marks=pytest.mark.on_request) for each in rest)]
 
 
@@ -82,6 +91,69 @@ def test_quantize_model_swaps_each_use_of_a_layer_and_nothing_else():
     assert isinstance(model[0], Linear) and model[3] is model[0]
     assert type(model[1][0]) is nn.Linear and not isinstance(attention.out_proj, Linear)
     assert isinstance(quantize_model(nn.Linear(32, 32)), Linear)
+
+
+class Mlp(nn.Module):
+    def __init__(self, compute=lambda mlp, x: mlp.w2(mlp.w3(x) * F.silu(mlp.w1(x)))):
+        super().__init__()
+        self.compute = compute
+        self.w1, self.w3 = (float_layer(n=2 * K, bias=False) for _ in "13")
+        self.w2 = float_layer(k=2 * K)
+
+    def forward(self, x):
+        return self.compute(self, x)
+
+
+def expected_of_mlp(mlp, recipe, x):
+    hidden = F.silu(expected(mlp.w1, recipe, x)) * expected(mlp.w3, recipe, x)
+    return expected(mlp.w2, recipe, hidden.to(BF16))
+
+
+@pytest.mark.parametrize("recipe", every_recipe("block", among=("row", "block", "tensor")))
+def test_a_gated_mlp(device, recipe):
+    mlp = Mlp()
+    fused = quantize_model(nn.Sequential(copy.deepcopy(mlp)), recipe).to(device)
+    assert isinstance(fused[0], GatedMLP) and "0.w3.weight_scale" in fused.state_dict()
+    for x in (uneven(3, K), uneven(2, 70, K)):
+        assert_close(fused(x.to(device)), expected_of_mlp(mlp, RECIPES[recipe], x), 1e-2)
+
+
+@pytest.mark.on_request
+def test_a_gated_mlp_with_stored_input_scales(device):
+    mlp, x, weights = Mlp(), uneven(5, K), Recipe("e4m3", "row")
+    layers = [Linear.from_float(each) for each in (mlp.w1, mlp.w3, mlp.w2)]
+    for layer, scale in zip(layers, (0.004, 0.004, 0.05), strict=True):
+        layer.input_scale = torch.tensor(scale)
+    gate, up = (expected(each, weights, rounded(x, scale=0.004)) for each in (mlp.w1, mlp.w3))
+    exact = expected(mlp.w2, weights, rounded(F.gelu(gate) * up, scale=0.05))
+    assert_close(GatedMLP(*layers, "gelu").to(device)(x.to(device)), exact, 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("compute", "activation"),
+    [
+        (lambda m, x: m.w2(F.gelu(m.w1(x), approximate="tanh") * m.w3(x)), "gelu_tanh"),
+        (lambda m, x: m.w2(F.relu(m.w1(x)) * m.w3(x)), None),
+        (lambda m, x: m.w2(F.silu(m.w1(x)) + m.w3(x)), None),
+        (lambda m, x: m.w2(F.silu(m.w1(x)) * m.w1(x)), None),
+        (lambda m, x: m.w2(F.silu(m.w1(x)) * m.w3(x).clamp(max=7)), None),
+        (lambda m, x: m.w2(F.silu(m.w1(x)) * m.w3(x)) if x.sum() > 0 else x, None),
+    ],
+)
+def test_only_a_gated_mlp_is_fused(compute, activation):
+    assert getattr(quantize_model(Mlp(compute)), "activation", None) == activation
+
+
+@pytest.mark.on_request
+def test_a_model_under_torch_compile(device, request):
+    mlp = Mlp()
+    model = quantize_model(copy.deepcopy(mlp), "block").to(device)
+    if not request.config.getoption("--prepare"):
+        backend = "inductor" if device.type == "cuda" else "aot_eager"
+        mode = "reduce-overhead" if device.type == "cuda" else None
+        model = torch.compile(model, fullgraph=True, dynamic=True, backend=backend, mode=mode)
+    for x in (uneven(2, rows, K) for rows in (3, 3, 3, 70)):
+        assert_close(model(x.to(device)), expected_of_mlp(mlp, RECIPES["block"], x), 1e-2)
 
 
 def test_compiling_ahead_leaves_nothing_to_compile(device):

@@ -2,9 +2,18 @@
 
 from fp8_iree.torch.ahead import compile_ahead
 from fp8_iree.torch.checkpoints import load_safetensors
+from fp8_iree.torch.gated import GatedMLP
 from fp8_iree.torch.linear import Linear
 from fp8_iree.torch.matmul import scaled_mm
 from fp8_iree.torch.models import quantize_model
 from fp8_iree.torch.recipes import Recipe
 
-__all__ = ["Linear", "Recipe", "compile_ahead", "load_safetensors", "quantize_model", "scaled_mm"]
+__all__ = [
+    "GatedMLP",
+    "Linear",
+    "Recipe",
+    "compile_ahead",
+    "load_safetensors",
+    "quantize_model",
+    "scaled_mm",
+]

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fp8_iree.errors import ArgumentError
 from fp8_iree.torch import calls
 from fp8_iree.torch.dtypes import FLOATS
+from fp8_iree.torch.gated import GatedMLP
 from fp8_iree.torch.linear import Linear
 
 #: Any M would do, since the kernels are then built for all.
@@ -65,7 +66,7 @@ def compile_ahead(
 
 
 def _our_layers(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    if isinstance(module, Linear):
+    if isinstance(module, Linear | GatedMLP):
         yield module
     else:
         for child in module.children():

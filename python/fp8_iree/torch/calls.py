@@ -15,16 +15,16 @@ from typing import Any
 import torch
 
 from compiler_plugin.formats import CHUNK_BYTES
-from compiler_plugin.layers import Linear as Layer
+from compiler_plugin.layers import Layer, Linear, Quantise
 from compiler_plugin.targets import Gpu
 from fp8_iree import api, arrays
 from fp8_iree.bench.cases import layer_source
 from fp8_iree.errors import ArgumentError, SlowPathWarning
 from fp8_iree.launching.cuda import Launcher
-from fp8_iree.launching.plan import Plan, Shape
+from fp8_iree.launching.plan import Plan
 from fp8_iree.program import Program
 from fp8_iree.request import Request
-from fp8_iree.torch.dtypes import as_bits
+from fp8_iree.torch.dtypes import as_bits, dtype_of
 
 LIBRARY = torch.library.Library("fp8_iree", "DEF")
 
@@ -35,15 +35,19 @@ _MOST_BOUND = 8192
 @dataclass(frozen=True)
 class Call:
     #: With the call's own M.
-    layer: Layer
+    layer: Linear | Quantise
     #: A view of each of the op's tensors, as the layer takes it.
     inputs: Sequence[torch.Tensor]
-    results: Sequence[tuple[Shape, torch.dtype]]
     accumulate: str = "precise"
 
     @property
     def any_rows(self) -> Layer:
         return replace(self.layer, m=None)
+
+    @property
+    def results(self) -> list[tuple[Any, torch.dtype]]:
+        specs = self.layer.results.values()
+        return [(tuple(self.layer.shape(each)), dtype_of(each.element)) for each in specs]
 
 
 #: Takes an op's tensors, of which some may be `None`, and then its other arguments.
@@ -117,7 +121,7 @@ def _bind(call: Call) -> "_Bound":
     device, *others = dict.fromkeys(each.device for each in call.inputs)
     if others:
         raise ArgumentError(f"the tensors must be on one device, not {device} and {others[0]}")
-    if all(0 in shape for shape, _ in call.results):
+    if 0 in call.results[0][0]:
         return _Empty(call)
     layer = call.layer if (call.layer, call.accumulate) in _specialised else call.any_rows
     compiled = _compiled(layer, call.accumulate, None, _device_name(device))
@@ -157,8 +161,11 @@ def _alignment(tensor: torch.Tensor) -> int:
 
 
 class _Empty(_Bound):
+    """A result with no elements. It may still have a scale."""
+
     def __call__(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        return self._allocate()
+        result, *scales = self._allocate()
+        return [result, *(each.fill_(1) for each in scales)]
 
 
 class _ThroughIree(_Bound):

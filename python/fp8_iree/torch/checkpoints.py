@@ -24,7 +24,7 @@ _BLOCK = 128
 
 
 def load_safetensors(
-    model: Module, path: str | os.PathLike[str], *, accumulate: str = "precise"
+    model: Module, path: str | os.PathLike[str], *, accumulate: str = "precise", fuse: bool = True
 ) -> Module:
     """Load a file, or a folder's files, in place. Layers whose weights are FP8 become `Linear`s.
 
@@ -45,7 +45,7 @@ def load_safetensors(
     loaded = _fitted(state, wanted, path)
     model = models.swap(model, swaps)
     model.load_state_dict(loaded, assign=any(each.is_meta for each in wanted.values()))
-    return model
+    return models.fuse_gated(model) if fuse else model
 
 
 def _read(path: Path) -> State:

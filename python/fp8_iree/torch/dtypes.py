@@ -17,6 +17,13 @@ F32 = {torch.float32: "f32"}
 FP4 = {torch.float4_e2m1fn_x2: "f4E2M1FN"}
 SCALES = F32 | {torch.float8_e8m0fnu: "f8E8M0FNU", torch.float8_e4m3fn: "f8E4M3FN"}
 
+_BY_NAME = {name: dtype for dtype, name in (FP8 | FLOATS | SCALES).items()} | {"si8": torch.int8}
+
+
+def dtype_of(element: str) -> torch.dtype:
+    """The type that our own tensors store an element in."""
+    return _BY_NAME.get(element, torch.uint8)
+
 
 def element(what: str, dtype: torch.dtype, allowed: dict[torch.dtype, str]) -> str:
     if dtype not in allowed:

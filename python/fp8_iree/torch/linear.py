@@ -9,7 +9,7 @@ from torch import Tensor
 from fp8_iree.errors import ArgumentError
 from fp8_iree.torch import layer_ops
 from fp8_iree.torch.dtypes import FLOATS, as_bits, element
-from fp8_iree.torch.recipes import Recipe, extents_of, find_recipe
+from fp8_iree.torch.recipes import Extents, Recipe, extents_of, find_recipe
 
 
 class Linear(torch.nn.Module):
@@ -68,13 +68,17 @@ class Linear(torch.nn.Module):
         return layer
 
     @property
-    def input_extents(self) -> tuple[int, int]:
+    def input_extents(self) -> Extents:
         is_dynamic = self._buffers["input_scale"] is None
         return extents_of((is_dynamic and self.recipe.activations) or "tensor")
 
+    @property
+    def options(self) -> tuple[str, Extents, Extents, str]:
+        """What the ops need to know besides the tensors."""
+        return self.recipe.format, self.input_extents, self._extents, self.accumulate
+
     def forward(self, input: Tensor) -> Tensor:
-        result = self.multiply(*self.prepare(input), input.dtype)
-        return result if input.dim() == 2 else result.view(*input.shape[:-1], self.out_features)
+        return self.multiply(*self.prepare(input), input)
 
     def prepare(self, input: Tensor) -> tuple[Tensor, Tensor | None]:
         """The input as a matrix that `multiply` takes, and its scales."""
@@ -82,14 +86,18 @@ class Linear(torch.nn.Module):
         if input.shape[-1:] != (self.in_features,):
             shape = tuple(input.shape)
             raise ArgumentError(f"the input's last size must be {self.in_features}, in {shape}")
-        x = input if input.dim() == 2 else input.reshape(input.shape[:-1].numel(), self.in_features)
+        x = input.flatten(0, -2) if input.dim() > 1 else input[None]
+        x = x.contiguous()
         if self.recipe.activations is None:
             return x.bfloat16() if x.dtype == torch.float32 else x, None
-        return layer_ops.quantize(x, self.input_scale, self.input_extents, self.weight.dtype)
+        given, dtype = self._buffers["input_scale"], self._buffers["weight"].dtype
+        codes, *computed = layer_ops.quantize(x, given, self.input_extents, dtype)
+        return codes, computed[0] if computed else given
 
-    def multiply(self, x: Tensor, x_scale: Tensor | None, out_dtype: torch.dtype) -> Tensor:
-        stored = self._buffers  # as attributes, these would take longer than the launch
-        return layer_ops.linear(
+    def multiply(self, x: Tensor, x_scale: Tensor | None, like: Tensor) -> Tensor:
+        """The result has the type of `like`, and all its sizes but the last."""
+        stored = self._buffers  # as attributes, these would take as long as the launch
+        (result,) = layer_ops.linear(
             x,
             stored["weight"],
             x_scale,
@@ -97,12 +105,10 @@ class Linear(torch.nn.Module):
             stored["weight_zero_point"],
             stored["weight_scale_2"],
             stored["bias"],
-            self.recipe.format,
-            self.input_extents,
-            self._extents,
-            out_dtype,
-            self.accumulate,
+            *self.options,
+            like.dtype,
         )
+        return result if like.dim() == 2 else result.view(*like.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiler_plugin.layers import Linear as Layer
+from compiler_plugin.layers import Linear
 from compiler_plugin.planning.problem import Dim, Indexing
 from fp8_iree.errors import ArgumentError
 from fp8_iree.torch import calls, scales
@@ -88,7 +88,7 @@ def _describe(
         if scale_result.numel() != 1 or scale_result.dtype not in F32:
             raise ArgumentError(f"scale_result must be one f32, but is {_text(scale_result)}")
         inputs.append(scale_result.view(()))
-    layer = Layer(
+    layer = Linear(
         m,
         n,
         k,
@@ -100,7 +100,7 @@ def _describe(
         result_scale=scale_result is not None,
         result=element("out_dtype", out_dtype, FLOATS | FP8),
     )
-    return calls.Call(layer, inputs, [((m, n), out_dtype)], "fast" if fast else "precise")
+    return calls.Call(layer, inputs, "fast" if fast else "precise")
 
 
 def _text(tensor: Tensor) -> str:

@@ -7,6 +7,7 @@ import torch
 from torch.nn import Module
 
 from fp8_iree.errors import ArgumentError
+from fp8_iree.torch import gated
 from fp8_iree.torch.linear import Linear, float_weight
 from fp8_iree.torch.recipes import Recipe, find_recipe
 
@@ -17,10 +18,12 @@ def quantize_model(
     *,
     skip: str | Sequence[str] = (),
     accumulate: str = "precise",
+    fuse: bool = True,
 ) -> Module:
     """Swap each linear layer for a `Linear`, in place, and give the model.
 
     `skip` has shell patterns for the names of layers, or of modules, to leave as they are.
+    With `fuse`, each module that is a gated MLP becomes a `GatedMLP`.
     """
     recipe = find_recipe(recipe)
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -36,7 +39,12 @@ def quantize_model(
         for layer in layers
         if layer not in kept
     }
-    return swap(model, swaps)
+    model = swap(model, swaps)
+    return fuse_gated(model) if fuse else model
+
+
+def fuse_gated(model: Module) -> Module:
+    return swap(model, {each: mlp for each in model.modules() if (mlp := gated.fused(each))})
 
 
 def swap(model: Module, swaps: Mapping[Module, Module]) -> Module:
