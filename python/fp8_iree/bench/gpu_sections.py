@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import Any, Protocol
 
 from fp8_iree.bench import peers, timing
 from fp8_iree.bench.cases import FORMS, Case, Shape
@@ -14,16 +15,20 @@ from fp8_iree.bench.operands import BoundCall, Operands
 from fp8_iree.bench.tables import Row
 
 
+class Compilable(Protocol):
+    def compile(self, target: str | None) -> object: ...
+
+
 @dataclass(frozen=True)
 class Section(ABC):
     target: str | None
 
     @abstractmethod
-    def trials(self) -> Sequence[tuple[Case, ...]]:
+    def trials(self) -> Sequence[tuple[Compilable, ...]]:
         """For each row of the table, the programs that it needs."""
 
     @abstractmethod
-    def measure(self, *cases: Case) -> Row: ...
+    def measure(self, *cases: Any) -> Row: ...
 
     def summary(self, rows: Sequence[Row]) -> Iterator[Row]:
         yield from ()

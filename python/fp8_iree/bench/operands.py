@@ -7,7 +7,7 @@ from compiler_plugin.layers import SCALE_FORMS
 from compiler_plugin.planning.problem import Indexing, block_along
 from fp8_iree import arrays
 from fp8_iree.bench.cases import Case
-from fp8_iree.bench.timing import torch_on_gpu
+from fp8_iree.bench.timing import import_torch, torch_on_gpu
 from fp8_iree.errors import Error
 from fp8_iree.program import Program
 
@@ -16,21 +16,21 @@ _TOLERANCE = {"precise": 2e-3, "fast": 1e-1}
 
 
 class Operands:
-    def __init__(self, case: Case, uniform: bool = False) -> None:
-        torch = torch_on_gpu()
+    def __init__(self, case: Case, uniform: bool = False, device: str = "cuda") -> None:
+        torch = torch_on_gpu() if device == "cuda" else import_torch()
         self.case = case
         self.sizes = dict(zip("mnk", case.shape, strict=True))
         m, n, k = case.shape
         torch.manual_seed(m + n + k)
         draw = torch.rand if uniform else torch.randn
-        self.a, self.b = (draw(rows, k, device="cuda").to(torch.float8_e4m3fn) for rows in (m, n))
+        self.a, self.b = (draw(rows, k, device=device).to(torch.float8_e4m3fn) for rows in (m, n))
         # Sums come out near 1, where GELU is far from both of its straight parts.
         self.a_scale, self.b_scale = (
-            (torch.rand(self._shape(each), device="cuda") + 0.5) * k**-0.25
+            (torch.rand(self._shape(each), device=device) + 0.5) * k**-0.25
             for each in SCALE_FORMS[case.scales]
         )
         self.dtype = {"bf16": torch.bfloat16, "f32": torch.float32}[case.result]
-        self.bias = [torch.randn(n, device="cuda").to(self.dtype)] if case.gelu else []
+        self.bias = [torch.randn(n, device=device).to(self.dtype)] if case.gelu else []
 
     def _shape(self, indexing: Indexing) -> list[int]:
         return [-(-self.sizes[dim.axis] // dim.block) for dim in indexing]

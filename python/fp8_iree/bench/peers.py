@@ -1,6 +1,7 @@
 """The libraries that are timed beside ours. Each gets its operands in the layout that it wants."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -18,16 +19,19 @@ def _column_major(matrix: Any) -> Any:
     return matrix.T.contiguous().T
 
 
-def _scaled_mm(operands: Operands) -> Call | None:
-    torch, case = torch_on_gpu(), operands.case
-    a_scale, b_scale = operands.a_scale, operands.b_scale
+def scaled_mm_arguments(operands: Operands) -> tuple[Any, ...]:
+    case, a_scale, b_scale = operands.case, operands.a_scale, operands.b_scale
     if case.scales == "row":
         a_scale, b_scale = a_scale[:, None], b_scale[None, :]
     elif case.scales.startswith("block"):
         a_scale = _column_major(a_scale)
         b_scale = b_scale.T if case.scales == "block" else b_scale.T.contiguous()
-    options = {"out_dtype": operands.dtype, "use_fast_accum": case.accumulate == "fast"}
-    return lambda: torch._scaled_mm(operands.a, operands.b.T, a_scale, b_scale, **options)
+    is_fast = case.accumulate == "fast"
+    return operands.a, operands.b.T, a_scale, b_scale, None, None, operands.dtype, is_fast
+
+
+def _scaled_mm(operands: Operands) -> Call | None:
+    return partial(torch_on_gpu()._scaled_mm, *scaled_mm_arguments(operands))
 
 
 def _deep_gemm(operands: Operands) -> Call | None:

@@ -15,12 +15,17 @@ _FLUSH_BYTES = 256 << 20
 _FLUSH_KERNEL = "at::native::reduce_kernel"
 
 
-@cache
-def torch_on_gpu() -> Any:
+def import_torch() -> Any:
     try:
         import torch
     except ImportError:
         raise DeviceError("timing kernels needs PyTorch, built for your GPU") from None
+    return torch
+
+
+@cache
+def torch_on_gpu() -> Any:
+    torch = import_torch()
     if not torch.cuda.is_available():
         raise DeviceError("no GPU: PyTorch finds none to time kernels on")
     return torch

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from compiler_plugin.layers import SCALE_FORMS
-from fp8_iree.bench import cases, gpu_sections, host_sections, tables, timing
+from fp8_iree.bench import cases, gpu_sections, host_sections, tables, timing, torch_sections
 from fp8_iree.bench.cases import Case, Shape
-from fp8_iree.bench.gpu_sections import Section, Speed
+from fp8_iree.bench.gpu_sections import Compilable, Section, Speed
 from fp8_iree.bench.tables import Row
 from fp8_iree.bench.tuner import Tuner
 from fp8_iree.cli import flags
@@ -28,6 +28,8 @@ _FIXED_SECTIONS: dict[str, Callable[[str | None], Section]] = {
     "epilogue": gpu_sections.Epilogue,
     "dynamic": gpu_sections.DynamicRows,
     "overhead": gpu_sections.Overhead,
+    "torch-call": torch_sections.HostTime,
+    "torch-mlp": torch_sections.Mlp,
 }
 _HOST_SECTIONS = {"compile": host_sections.compile_times, "cpu": host_sections.cpu_times}
 _SECTIONS = ("speed", *_FIXED_SECTIONS, *_HOST_SECTIONS)
@@ -87,7 +89,7 @@ def _compile_all(compile: Callable[[T], None], items: Sequence[T]) -> None:
             pool.shutdown(cancel_futures=True)
 
 
-def _compile_case(target: str | None, case: Case) -> None:
+def _compile_case(target: str | None, case: Compilable) -> None:
     case.compile(target)
 
 

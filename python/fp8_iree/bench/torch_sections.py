@@ -1,0 +1,120 @@
+"""The benchmark's measurements of the PyTorch ops. PyTorch is imported only when they are used."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from fp8_iree.bench import peers
+from fp8_iree.bench.cases import Case
+from fp8_iree.bench.gpu_sections import Section
+from fp8_iree.bench.operands import Operands
+from fp8_iree.bench.tables import Row
+from fp8_iree.bench.timing import import_torch, torch_on_gpu
+
+_ROUNDS = 15
+
+
+def _in_turns(contenders: Sequence[Any], time_one: Callable[[Any], float]) -> list[float]:
+    rounds = [[time_one(each) for each in contenders] for _ in range(_ROUNDS)]
+    return list(map(statistics.median, zip(*rounds, strict=True)))
+
+
+@dataclass(frozen=True)
+class _OpCase:
+    case: Case
+
+    def compile(self, target: str | None) -> None:
+        arguments = peers.scaled_mm_arguments(Operands(self.case, device="meta"))
+        from fp8_iree.torch import compile_ahead, scaled_mm
+
+        compile_ahead(scaled_mm, *arguments, target=target)
+
+
+@dataclass(frozen=True)
+class HostTime(Section):
+    """The host's time for a call that allocates its result, while the GPU keeps up."""
+
+    def trials(self) -> Sequence[tuple[_OpCase]]:
+        forms = "tensor-precise", "row-precise", "block"
+        return [(_OpCase(Case((16, 1024, 1024), form)),) for form in forms]
+
+    def measure(self, *cases: _OpCase) -> Row:
+        from fp8_iree.torch import scaled_mm
+
+        torch, operands = torch_on_gpu(), Operands(cases[0].case)
+        arguments = peers.scaled_mm_arguments(operands)
+
+        def time_one(op: Callable[..., Any], calls: int = 200) -> float:
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(calls):
+                result = op(*arguments)
+            elapsed = time.perf_counter() - start
+            if op is scaled_mm:
+                operands.check(result, "fp8_iree")
+            return elapsed / calls * 1e6
+
+        ours, theirs = _in_turns([scaled_mm, torch._scaled_mm], time_one)
+        times = {"ours": ours, peers.TORCH: theirs, "ratio": ours / theirs}
+        return {"form": operands.case.form} | times
+
+
+@dataclass(frozen=True)
+class _MlpCase:
+    tokens: int
+    recipe: str
+    accumulate: str
+
+    def compile(self, target: str | None) -> None:
+        torch = import_torch()
+        from fp8_iree.bench import mlp
+        from fp8_iree.torch import compile_ahead
+
+        block = mlp.ours(self.recipe, self.accumulate, "meta")
+        x = torch.empty(self.tokens, block.in_features, dtype=torch.bfloat16, device="meta")
+        compile_ahead(block, x, target=target)
+
+
+@dataclass(frozen=True)
+class Mlp(Section):
+    """Llama 3 8B's MLP block from bf16 to bf16, in a CUDA graph, beside `torch.compile`'s."""
+
+    def trials(self) -> Sequence[tuple[_MlpCase]]:
+        forms = ("row", "fast"), ("row", "precise"), ("block", "precise")
+        return [(_MlpCase(tokens, *form),) for form, tokens in product(forms, (16, 4096))]
+
+    def measure(self, *cases: _MlpCase) -> Row:
+        from fp8_iree.bench import mlp
+
+        torch, (case,) = torch_on_gpu(), cases
+        block = mlp.ours(case.recipe, case.accumulate, "cuda")
+        x = torch.randn(case.tokens, block.in_features, device="cuda").bfloat16()
+        contenders: dict[str, Any] = {"fp8_iree": block, "torch.compile": mlp.on_scaled_mm(block)}
+        graphs, results = zip(*(_captured(each, x) for each in contenders.values()), strict=True)
+
+        def time_one(graph: Any, replays: int = 4) -> float:
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in "12")
+            graph.replay()  # which the later ones queue behind, so the host's time is hidden
+            start.record()
+            for _ in range(replays):
+                graph.replay()
+            end.record()
+            end.synchronize()
+            return float(start.elapsed_time(end)) / replays * 1e3
+
+        ours, theirs = _in_turns(graphs, time_one)
+        mlp.check(block, x, dict(zip(contenders, results, strict=True)))
+        label = {"tokens": case.tokens, "form": f"{case.recipe}-{case.accumulate}"}
+        return label | {"ours": ours, peers.TORCH: theirs, "speedup": theirs / ours}
+
+
+def _captured(function: Callable[[Any], Any], x: Any) -> tuple[Any, Any]:
+    """A graph of one call, and where it puts its result."""
+    torch = torch_on_gpu()
+    function(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = function(x)
+    return graph, result.fill_(float("nan"))
