@@ -17,7 +17,7 @@ from compiler_plugin.ir import ops
 from compiler_plugin.options import Options
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.passes.describe import Describe, entry_points
-from compiler_plugin.passes.repack import Repack
+from compiler_plugin.passes.merge import Merge
 from compiler_plugin.pipeline import PIPELINE
 from compiler_plugin.planning.problem import Problem
 
@@ -92,7 +92,7 @@ def describe(source: bytes, name: str, options: Options) -> dict[str, str]:
 def problems(source: bytes, name: str, options: Options) -> list[Problem]:
     """Each FP8 matmul, as `select` would see it."""
     with parsed(source, name) as module:
-        run_passes(module, stages(Repack.name), options)
+        run_passes(module, stages(Merge.name), options)
         return [ScaledMatmul.read(op).problem for op in ops.walk(module, scaled_matmul.NAME)]
 
 

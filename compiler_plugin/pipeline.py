@@ -12,6 +12,7 @@ from compiler_plugin.passes.lower_casts import LowerCasts
 from compiler_plugin.passes.lower_contract import LowerContract
 from compiler_plugin.passes.lower_math import LowerMath
 from compiler_plugin.passes.lower_to_linalg import LowerToLinalg
+from compiler_plugin.passes.merge import Merge
 from compiler_plugin.passes.normalise import Normalise
 from compiler_plugin.passes.raise_matmuls import Raise
 from compiler_plugin.passes.raise_quantisation import RaiseQuantisation
@@ -34,6 +35,7 @@ PIPELINE: tuple[type[Pass], ...] = (
     # How to compute it.
     Align,
     Repack,
+    Merge,
     Select,
     Describe,
     # The kernels; or on a CPU, plain linalg.

@@ -92,6 +92,8 @@ def _describe(matmul: ScaledMatmul, target: Target) -> dict[str, Any]:
     if isinstance(target, Gpu):
         planner = selection.planner_for(problem, target)
         kernels = [_describe_kernel(planner, each) for each in matmul.kernels]
+        if () in problem.maxima:
+            remarks.append("a second, small kernel combines the waves' maxima")
         if problem.k is None:
             remarks.append(
                 "when K does not fill whole 16-byte rows, both operands are padded first"

@@ -7,6 +7,7 @@ from iree.compiler import ir
 from compiler_plugin.dialects import quantiser, scaled_matmul
 from compiler_plugin.dialects.computation import Computation
 from compiler_plugin.ir import ops
+from compiler_plugin.ir.values import Val, as_val
 
 _READERS: dict[str, Callable[[ir.Operation], Computation]] = {
     scaled_matmul.NAME: scaled_matmul.ScaledMatmul.read,
@@ -22,3 +23,14 @@ def read(op: ir.Operation) -> Computation:
 def walk(root: ir.Operation) -> Iterator[tuple[ir.Operation, Computation]]:
     """Each op is read only when its turn comes, so those before it may have been replaced."""
     return ((op, read(op)) for op in ops.walk(root, *NAMES))
+
+
+def resolve_sizes(op: ir.Operation, work: Computation) -> None:
+    """Answer `tensor.dim` of the op's results from its operands, which makes that no real use."""
+    for value, result in zip(op.results, work.results, strict=True):
+        for user in ops.users(value):
+            if user.name == "tensor.dim":
+                with ops.before(user):
+                    sizes = [as_val(each, "index") for each in work.shape(result.indexing)]
+                    size = Val(user.operands[1]).equals(0).select(sizes[0], sizes[-1])
+                ops.replace(user, [size.raw])

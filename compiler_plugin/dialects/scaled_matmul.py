@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from iree.compiler import ir
 
 from compiler_plugin import formats
-from compiler_plugin.dialects import computation
+from compiler_plugin.dialects import computation, maxima
 from compiler_plugin.dialects.computation import Computation, require
 from compiler_plugin.dialects.computation import Result as Result
 from compiler_plugin.errors import CompileError
@@ -30,8 +30,10 @@ FAST_MARK = "fp8.fast_accumulation"
 _AXES_OF = {"lhs": "mk", "rhs": "nk"}
 #: An operand's optional tensors, in their written order, and the formats that each may have.
 _PARTS = {"scale": formats.SCALE_FORMATS, "zero": formats.ZERO_FORMATS}
-_FREE_OPS = ("arith.constant", "arith.bitcast")
+_FREE_OPS = ("arith.constant", "arith.bitcast", "math.absf")
 _SLOW_OP_COST = 12
+#: As `saturate` leaves it, less the clamp that goes away.
+_BLOCK_DIVISION_COST = 4
 
 
 def load(source: ir.Value, indexing: Indexing, element: ir.Type | None = None) -> Load:
@@ -123,6 +125,8 @@ class ScaledMatmul(Computation):
         def flip_leaf(node: Expr) -> Expr:
             if isinstance(node, Position):
                 return replace(node, where=problem.OTHER_AXIS[node.where])
+            if isinstance(node, Apply) and node.name == maxima.NAME:
+                return maxima.over(node, problem.transpose(maxima.block_of(node)))
             return flip(node) if isinstance(node, Load) else node
 
         lhs, rhs = (
@@ -135,8 +139,6 @@ class ScaledMatmul(Computation):
 
     @property
     def problem(self) -> Problem:
-        names = [each.name for each in expressions.nodes(self.epilogue) if isinstance(each, Apply)]
-        slow = [name for name in names if name.startswith(("math.", "arith.div"))]
         return Problem(
             m=self.static_size("m"),
             n=self.static_size("n"),
@@ -146,12 +148,13 @@ class ScaledMatmul(Computation):
             lhs_scale=spec(self.lhs.scale) if self.lhs.scale else None,
             rhs_scale=spec(self.rhs.scale) if self.rhs.scale else None,
             inputs=tuple(map(spec, self.inputs)),
-            results=tuple(TensorSpec(str(r.value.type), r.indexing) for r in self.results),
+            results=tuple(each.spec for each in self.results if each.is_matrix),
             precise=self.accumulate == "precise",
-            epilogue_cost=sum(name not in _FREE_OPS for name in names) + _SLOW_OP_COST * len(slow),
+            epilogue_cost=_cost(self.epilogue),
             lhs_zero=spec(self.lhs.zero) if self.lhs.zero else None,
             rhs_zero=spec(self.rhs.zero) if self.rhs.zero else None,
             sum_type=self.sum_type,
+            maxima=tuple(dict.fromkeys(map(maxima.block_of, maxima.within(self.epilogue)))),
         )
 
     def build(self) -> ir.Operation:
@@ -191,6 +194,19 @@ class ScaledMatmul(Computation):
         except CompileError as error:
             raise ops.error_at(op, f"{NAME}: {error}") from None
         return matmul
+
+
+def _cost(epilogue: Sequence[Expr]) -> int:
+    """About how many instructions an element takes. What a block computes once is not counted."""
+
+    def cost(node: Apply) -> int:
+        if node.name == "arith.divf" and maxima.within(node.operands[1:]):
+            return _BLOCK_DIVISION_COST
+        is_slow = node.name.startswith(("math.", "arith.div"))
+        return 0 if node.name in _FREE_OPS else 1 + _SLOW_OP_COST * is_slow
+
+    spans = maxima.spans(epilogue)
+    return sum(cost(each) for each in spans if isinstance(each, Apply) and max(spans[each]) <= 1)
 
 
 def accumulator(sum_type: str = "f32") -> Expr:
@@ -252,7 +268,8 @@ def _read(op: ir.Operation) -> ScaledMatmul:
     ]
     sum_type = _read_sum_type(op, lhs, rhs)
     epilogue = computation.read_epilogue(op, [accumulator(sum_type), *inputs])
-    indexings = [read_indexing(m, "a result map", "mn", whole=True) for m in arrays["result_maps"]]
+    whole = not maxima.within(epilogue)
+    indexings = [read_indexing(m, "a result map", "mn", whole) for m in arrays["result_maps"]]
     agree = 0 < len(op.results) == len(indexings) == len(epilogue)
     require(agree, "it needs as many result maps and yielded values as results, and one at least")
 

@@ -4,12 +4,11 @@ from dataclasses import dataclass, field, replace
 
 from iree.compiler import ir
 
-from compiler_plugin.dialects import decoding, scaled_matmul
+from compiler_plugin.dialects import decoding, kernel_ops, scaled_matmul
 from compiler_plugin.dialects.scaled_matmul import Result, ScaledMatmul
 from compiler_plugin.formats import ELEMENT_BYTES
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Apply, Expr
-from compiler_plugin.ir.values import Val, as_val
 from compiler_plugin.matching import binding, neighbours, tracing
 from compiler_plugin.matching.digits import Axes, Index, Loop
 from compiler_plugin.matching.tracing import Generic, Opaque, Tracer
@@ -93,7 +92,7 @@ class _Fusion:
             self.indices[value] = tuple(loops[dim.axis].digits for dim in result.indexing)
             self.values[value] = result.value
         self.fused.append(self.op)
-        self._resolve_sizes()
+        kernel_ops.resolve_sizes(self.op, self.matmul)
 
         in_memory: set[ir.Value] = set()
         for op in neighbours.following(self.op):
@@ -186,19 +185,9 @@ class _Fusion:
             with ops.before(last), self.op.location:
                 new = replace(self.matmul, results=results).build()
                 shaped = list(map(tensors.reshape, new.results, map(tensors.shape_of, stored)))
-            self._resolve_sizes()
+            kernel_ops.resolve_sizes(self.op, self.matmul)
             for old, value in zip(stored, shaped, strict=True):
                 old.replace_all_uses_with(value)
             for op in late:
                 op.move_before(last)
         neighbours.erase_unused([*self.fused, *map(ops.producer, self.views)])
-
-    def _resolve_sizes(self) -> None:
-        """Answer `tensor.dim` of the matmul from its operands, which makes it no real use."""
-        for value, result in zip(self.op.results, self.matmul.results, strict=True):
-            for user in ops.users(value):
-                if user.name == "tensor.dim":
-                    with ops.before(user):
-                        sizes = [as_val(n, "index") for n in self.matmul.shape(result.indexing)]
-                        size = Val(user.operands[1]).equals(0).select(*sizes)
-                    ops.replace(user, [size.raw])

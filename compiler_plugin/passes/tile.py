@@ -96,7 +96,14 @@ class _Library:
         owner = None if config.scheduler == "static" else object()
         kernel = _KERNELS[self.target.kernel](oriented.problem, config, self.target)
         stem = f"fp8_matmul_{config.tile_m}x{config.tile_n}x{config.tile_k}"
-        return tuple(map(Val, self._launch(stem, oriented, kernel, owner)))
+
+        def launch(work: ScaledMatmul) -> list[ir.Value]:
+            return self._launch(stem, work, kernel, owner)
+
+        if () not in kernel.problem.maxima:
+            return tuple(map(Val, launch(oriented)))
+        block = selection.planner_for(matmul.problem, self.target).wave_block(config)
+        return tuple(map(Val, self._in_parts(InParts(oriented, block), launch)))
 
     def quantise(self, work: Quantiser) -> list[ir.Value]:
         if block := work.plan.parts:

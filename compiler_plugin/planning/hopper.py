@@ -8,9 +8,9 @@ from itertools import product
 
 from compiler_plugin.planning import hopper_cost
 from compiler_plugin.planning.config import KernelConfig
-from compiler_plugin.planning.hopper_plan import ROW_BYTES, WARPGROUP, HopperPlan
+from compiler_plugin.planning.hopper_plan import ROW_BYTES, WARP_ROWS, WARPGROUP, HopperPlan
 from compiler_plugin.planning.planner import Planner, Requirement
-from compiler_plugin.planning.problem import MN
+from compiler_plugin.planning.problem import MN, Dim, Indexing
 from compiler_plugin.targets.instructions import Instruction
 
 #: Registers that a consumer needs besides its accumulators and what it holds for the epilogue.
@@ -45,6 +45,9 @@ class HopperPlanner(Planner):
 
     def instruction(self, config: KernelConfig) -> Instruction:
         return self.plan(config).instruction
+
+    def wave_block(self, config: KernelConfig) -> Indexing:
+        return Dim("m", WARP_ROWS), Dim("n", config.tile_n)
 
     def microseconds(self, config: KernelConfig, m: int, n: int, k: int) -> float:
         return hopper_cost.microseconds(self.plan(config), *((n, m) if config.swap else (m, n)), k)

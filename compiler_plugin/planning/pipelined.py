@@ -13,6 +13,7 @@ from compiler_plugin.planning.pipelined_plan import (
     PipelinedPlan,
 )
 from compiler_plugin.planning.planner import Planner
+from compiler_plugin.planning.problem import Dim, Indexing
 from compiler_plugin.targets.instructions import Instruction
 
 _ROW_BYTES = (16, 32, 64, 128, 256, 512)
@@ -43,6 +44,9 @@ class PipelinedPlanner(Planner):
 
     def instruction(self, config: KernelConfig) -> Instruction:
         return self.plan(config).instruction
+
+    def wave_block(self, config: KernelConfig) -> Indexing:
+        return tuple(Dim(axis, self.plan(config).wave_extent(axis)) for axis in "mn")
 
     def microseconds(self, config: KernelConfig, m: int, n: int, k: int) -> float:
         sizes = (n, m) if config.swap else (m, n)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from compiler_plugin.planning.config import KernelConfig
-from compiler_plugin.planning.problem import Problem
+from compiler_plugin.planning.problem import Indexing, Problem
 from compiler_plugin.targets import Gpu
 from compiler_plugin.targets.instructions import Instruction
 
@@ -55,6 +55,10 @@ class Planner(ABC):
     @abstractmethod
     def instruction(self, config: KernelConfig) -> Instruction:
         """The matrix instruction that the main loop uses."""
+
+    @abstractmethod
+    def wave_block(self, config: KernelConfig) -> Indexing:
+        """The largest blocks of the result that each lie in one wave, as the kernel sees them."""
 
     def requirements(self, config: KernelConfig) -> tuple[Requirement, ...]:
         """What the program's sizes must satisfy. Dynamic ones are tested at run time."""

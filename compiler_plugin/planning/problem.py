@@ -101,6 +101,8 @@ class Problem:
     #: The sum's type. "i32" is exact, and only for integers with no scale, and whose zero points
     #: are integers that do not vary along K.
     sum_type: str = "f32"
+    #: The blocks that the epilogue takes maxima of. Results for each block are not in `results`.
+    maxima: tuple[Indexing, ...] = ()
 
     @property
     def scales(self) -> tuple[TensorSpec, ...]:
@@ -128,6 +130,7 @@ class Problem:
             rhs_zero=self.lhs_zero and self.lhs_zero.transposed(),
             inputs=tuple(each.transposed() for each in self.inputs),
             results=tuple(each.transposed() for each in self.results),
+            maxima=tuple(map(transpose, self.maxima)),
         )
 
     @property
@@ -142,4 +145,5 @@ class Problem:
         operands = " * ".join(map(str, (*centred, *self.scales)))
         inputs, results = (" ".join(sorted(map(str, each))) for each in (self.inputs, self.results))
         mode = "exact" if self.sum_type == "i32" else "precise" if self.precise else "fast"
+        results += "".join(f" max[{','.join(map(str, each))}]" for each in self.maxima)
         return f"{self.shape_text} {mode} {operands} with ({inputs}) -> {results}"

@@ -1,8 +1,9 @@
 """Picks the kernels for a problem: one for static sizes, and a few for a dynamic M."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, product
 
 from compiler_plugin.errors import CompileError
 from compiler_plugin.options import Options
@@ -10,7 +11,7 @@ from compiler_plugin.planning.config import KernelConfig, Variant
 from compiler_plugin.planning.hopper import HopperPlanner
 from compiler_plugin.planning.pipelined import PipelinedPlanner
 from compiler_plugin.planning.planner import Planner, Requirement
-from compiler_plugin.planning.problem import Problem
+from compiler_plugin.planning.problem import Problem, block_along
 from compiler_plugin.targets import Gpu
 
 _PLANNERS: dict[str, type[Planner]] = {"hopper": HopperPlanner, "pipelined": PipelinedPlanner}
@@ -27,6 +28,10 @@ _SAMPLED_ROWS = (
     *range(512, 4096, 128),
     *range(4096, 8193, 512),
 )
+#: Where a choice holds for every value of a dynamic M, it is judged at these.
+_TYPICAL_ROWS = (16, 256, 4096)
+#: To launch a quantiser, and for its first loads to arrive.
+_QUANTISER_MICROSECONDS = 3.0
 _LARGEST_SIZE = 2**31 - 1
 #: Kernels are added for a dynamic M until none is predicted to lose more than this at any M.
 _TOLERATED_LOSS = 1.04
@@ -44,12 +49,22 @@ def objection(planner: Planner, config: KernelConfig, batch_invariant: bool = Fa
     """Why `config` cannot be used for the planner's problem, if it cannot."""
     if batch_invariant and (config.split_k > 1 or config.scheduler == "streamk"):
         return "splitting K makes a row's result depend on M, which batch_invariant forbids"
-    if reason := planner.objection(config):
+    if reason := planner.objection(config) or _objection_to_maxima(planner, config):
         return reason
     for requirement in planner.requirements(config):
         size = getattr(planner.problem, requirement.axis)
         if size is not None and not requirement.holds(size):
             return f"it runs only when {requirement}"
+    return None
+
+
+def _objection_to_maxima(planner: Planner, config: KernelConfig) -> str | None:
+    """An epilogue takes a block's maximum within one wave, and a tensor's in parts."""
+    problem = planner.oriented(config)
+    for block, wave in product(filter(None, problem.maxima), planner.wave_block(config)):
+        step, size = block_along(block, wave.axis), getattr(problem, wave.axis)
+        if wave.block % step if step else size is None or size > wave.block:
+            return "each block that the epilogue takes a maximum of must lie in one wave"
     return None
 
 
@@ -101,6 +116,35 @@ def select(problem: Problem, options: Options) -> tuple[Variant, ...]:
         general = [each for each in legal if not run_time_requirements(planner, each)]
         variants.append(Variant(min(general, key=lambda each: predicted_time(planner, each))))
     return (*variants[:-1], replace(variants[-1], rows=()))
+
+
+def available(planner: Planner, options: Options) -> list[KernelConfig]:
+    """The kernels that `select` would choose among."""
+    if options.config:
+        return (
+            [] if objection(planner, options.config, options.batch_invariant) else [options.config]
+        )
+    return legal_configs(planner, options.batch_invariant)
+
+
+def quantising_pays(plain: Problem, quantising: Problem, options: Options) -> bool:
+    """Whether one kernel is predicted to beat a freer choice of tiles and a quantiser after it."""
+    assert isinstance(options.target, Gpu)
+    planners = [planner_for(each, options.target) for each in (plain, quantising)]
+    choices = [available(planner, options) for planner in planners]
+    if not all(choices):
+        return False
+    moved = sum(each.element_bytes for each in {*plain.results, *quantising.results})
+
+    def gain(rows: int) -> float:
+        apart, together = (
+            min(predicted_time(planner, each, rows) for each in configs)
+            for planner, configs in zip(planners, choices, strict=True)
+        )
+        traffic = rows * (plain.n or _TYPICAL_SIZE) * moved / planners[0].target.rates.memory_bytes
+        return (apart + _QUANTISER_MICROSECONDS + traffic) / together
+
+    return math.prod(map(gain, _TYPICAL_ROWS if plain.m is None else [plain.m])) >= 1
 
 
 def _cover_rows(planner: Planner, legal: Sequence[KernelConfig]) -> list[Variant]:

@@ -88,6 +88,10 @@ class Case:
     block_scales: tuple = ()
     #: Whether matmuls write the function's results themselves.
     complete: bool = True
+    #: On a GPU, how many quantisers are outside the matmuls.
+    quantisers: int | None = None
+    #: Whether it is complete only through `merge`, which does nothing on the CPU.
+    merges: bool = False
 
     def run(self, backend):
         compiled = backend.compile(self.suite.text, **self.suite.options)
@@ -112,8 +116,12 @@ class Case:
             *self.block_scales
         ]
         assert all(each["kernels"] or target == "cpu" for each in raised)
-        if self.complete and raised:
-            written = {each.partition("[")[0] for each in listed("results")}
+        quantisers = signature.quantisers
+        if self.quantisers is not None and target != "cpu":
+            assert len(quantisers) == self.quantisers, quantisers
+        if self.complete and (raised or quantisers) and (target != "cpu" or not self.merges):
+            results = [item for each in (*raised, *quantisers) for item in each["results"]]
+            written = {each.partition("[")[0] for each in results}
             assert {each.element for each in self.function.results} <= written
 
 

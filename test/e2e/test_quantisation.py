@@ -3,108 +3,59 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from harness import Suite
+from harness import Suite, cases_of
 from programs import E4M3, E4M3_FNUZ, E5M2
+from quantisers import amax, by_blocks, by_rows, by_squares, by_tensor, code, pad, scale_of
 
 import fp8_iree
 from compiler_plugin.layers import BLOCKS, Quantise
 from fp8_iree.bench.cases import layer_source
 
 BF16 = ml_dtypes.bfloat16
-LARGEST = {E4M3: 448.0, E5M2: 57344.0, E4M3_FNUZ: 240.0}
 
 kernels, spellings = Suite(), Suite(front_end=True)
 
 
-def amax(f, nest, x, combiner="arith.maximumf"):
-    def keep_larger(each, running):
-        return each.to("f32").apply("math.absf").apply(combiner, running)
-
-    return f.reduce(nest, [x], keep_larger)
-
-
-def scale_of(f, largest, format=E4M3):
-    return f.each(largest, lambda each: (each / LARGEST[format]).apply("arith.maximumf", 2.0**-126))
-
-
-def code(format=E4M3):
-    return lambda x, s: (x.to("f32") / s).clamp(-LARGEST[format], LARGEST[format]).to(format)
-
-
-def pad(f, x, *shape):
-    sizes = ", ".join(map(f.size, x.shape))
-    zeros = f.fill(0, x.element, shape)
-    text = (
-        f"tensor.insert_slice {x.name} into {zeros.name}[0, 0] [{sizes}] [1, 1] "
-        f": {x.type} into {zeros.type}"
-    )
-    return f.emit(text, x.element, shape)
-
-
-def by_rows(f, x, format=E4M3):
-    scale = scale_of(f, amax(f, "m n -> m", x), format)
-    return f.map("m n, m -> m n", [x, scale], code(format)), scale
-
-
-def by_blocks(f, x, size, format=E4M3):
-    rows, columns = x.shape
-    count = -(-columns // size)
-    whole = x if columns % size == 0 else pad(f, x, rows, count * size)
-    scale = scale_of(f, amax(f, "m b j -> m b", f.expand(whole, [rows], [count, size])), format)
-    return f.map(f"m n, m n/{size} -> m n", [x, scale], code(format)), scale
-
-
-def by_tensor(f, x):
-    scale = scale_of(f, amax(f, "m n ->", x))
-    return f.map("m n,  -> m n", [x, scale], code()), scale
-
-
-def by_squares(f, x):
-    down, across = (-(-size // 128) for size in x.shape)
-    whole = f.expand(pad(f, x, down * 128, across * 128), [down, 128], [across, 128])
-    scale = scale_of(f, amax(f, "a i b j -> a b", whole))
-    return f.map("m n, m/128 n/128 -> m n", [x, scale], code()), scale
-
-
+ALONE = {"raised": 0, "quantisers": 1}
 ROWS = ({"M": 0}, {"M": 1}, {"M": 37})
 
 
-@kernels.case(raised=0, sizes=ROWS)
+@kernels.case(**ALONE, sizes=ROWS)
 def partial_blocks_of_dynamic_rows(f):
     return by_blocks(f, f.tensor("bf16", "M", 328), 128)
 
 
-@kernels.case(raised=0)
+@kernels.case(**ALONE)
 def rows_of_several_waves(f):
     return by_rows(f, f.tensor("f16", 3, 4360), E5M2)
 
 
-@kernels.case(raised=0, sizes=({"M": 2, "N": 2500}, {"M": 3, "N": 1}, {"M": 2, "N": 0}))
+@kernels.case(**ALONE, sizes=({"M": 2, "N": 2500}, {"M": 3, "N": 1}, {"M": 2, "N": 0}))
 def rows_of_dynamic_length(f):
     return by_rows(f, f.tensor("f32", "M", "N"), E4M3_FNUZ)
 
 
-@kernels.case(raised=0)
+@kernels.case(**ALONE)
 def partial_squares(f):
     return by_squares(f, f.tensor("bf16", 130, 200))
 
 
-@kernels.case(raised=0, sizes=({"M": 0}, {"M": 300}))
+@kernels.case(raised=0, quantisers=2, sizes=({"M": 0}, {"M": 300}))
 def tensor_in_parts(f):
     return by_tensor(f, f.tensor("bf16", "M", 72))
 
 
-@spellings.case(raised=0)
+@spellings.case(**ALONE)
 def small_tensor(f):
     return by_tensor(f, f.tensor("f32", 5, 100))
 
 
-@spellings.case(raised=0)
+@spellings.case(**ALONE)
 def short_odd_rows(f):
     return by_rows(f, f.tensor("bf16", 70, 7))
 
 
-@spellings.case(raised=0)
+@spellings.case(**ALONE)
 def blocks_of_32_with_powers_of_two(f):
     """The scales are transposed, and the cast is of a product."""
     x = f.expand(f.tensor("bf16", 20, 96), [20], [3, 32])
@@ -123,7 +74,7 @@ def blocks_of_32_with_powers_of_two(f):
     return f.collapse(codes, [20], [3, 32]), scale
 
 
-@spellings.case(raised=0, sizes=ROWS[1:])
+@spellings.case(**ALONE, sizes=ROWS[1:])
 def padded_then_sliced(f):
     blocks = f.expand(pad(f, f.tensor("bf16", "M", 200), "M", 256), ["M"], [2, 128])
     scale = scale_of(f, amax(f, "m b j -> m b", blocks))
@@ -131,7 +82,7 @@ def padded_then_sliced(f):
     return f.slice(codes, [0, 0], ["M", 200]), scale
 
 
-@spellings.case(raised=0)
+@spellings.case(**ALONE)
 def squares_in_two_steps(f):
     """As PyTorch lowers a maximum over two dimensions."""
     x = f.expand(f.tensor("bf16", 64, 64), [2, 32], [2, 32])
@@ -140,7 +91,7 @@ def squares_in_two_steps(f):
     return f.map("a i b j, a b -> a i b j", [x, scale], code()), scale
 
 
-@spellings.case(raised=0, sizes=({"B": 2, "S": 3},))
+@spellings.case(**ALONE, sizes=({"B": 2, "S": 3},))
 def normalised_sequences(f):
     """What makes the input joins the kernel."""
     inputs = [f.tensor("bf16", "B", "S", 64), f.scale("B", "S"), f.tensor("f32", 64)]
@@ -149,7 +100,7 @@ def normalised_sequences(f):
     return f.map("b s n, b s -> b s n", [x, scale], code()), scale
 
 
-@spellings.case(raised=0)
+@spellings.case(**ALONE)
 def integers_by_range(f):
     x = f.tensor("f32", 9, 50)
     high = f.reduce("m n -> m", [x], lambda a, b: a.apply("arith.maximumf", b))
@@ -162,21 +113,9 @@ def integers_by_range(f):
     return f.map("m n, m, m -> m n", [x, high, low], integer)
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        pytest.param(case, id=case.function.name, marks=suite.marks)
-        for suite in (kernels, spellings)
-        for case in suite.cases
-    ],
-)
+@cases_of(kernels, spellings)
 def test_quantiser(case, backend):
     case.run(backend)
-    if backend.target != "cpu":
-        signature = backend.compile(case.suite.text).program.signature(case.function.name)
-        assert len(signature.quantisers) == 1 + (case.function.name == "tensor_in_parts")
-        written = {each.partition("[")[0] for q in signature.quantisers for each in q["results"]}
-        assert written == {each.element for each in case.function.results}
 
 
 def hard_rows(columns):

@@ -1,0 +1,113 @@
+"""Makes one op of a matmul and of a later op that reads its results element by element."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from iree.compiler import ir
+
+from compiler_plugin.dialects import kernel_ops, scaled_matmul
+from compiler_plugin.dialects.computation import Computation, Result
+from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
+from compiler_plugin.ir import expressions, ops
+from compiler_plugin.ir.expressions import Expr, Load
+from compiler_plugin.matching import neighbours, tracing
+from compiler_plugin.planning.problem import Indexing
+
+
+@dataclass(frozen=True)
+class Candidate:
+    first_op: ir.Operation
+    first: ScaledMatmul
+    second_op: ir.Operation
+    second: Computation
+    #: The second's inputs that the first computes, each with its number among the first's results.
+    passed: dict[Load, int]
+    #: The ops between them that depend on the first.
+    dependents: list[ir.Operation]
+
+    @staticmethod
+    def into(op: ir.Operation) -> Iterator[Candidate]:
+        """One for each matmul that could move down to `op`."""
+        second = kernel_ops.read(op)
+        sources = (
+            ops.producer(_unshaped(each.source), scaled_matmul.NAME) for each in second.inputs
+        )
+        for first_op in dict.fromkeys(filter(None, sources)):
+            first = ScaledMatmul.read(first_op)
+            passed = {
+                read: _unshaped(read.source).result_number
+                for read in second.inputs
+                if _unshaped(read.source) in list(first_op.results)
+            }
+            dependents = _dependents(first_op, until=op)
+            if dependents is None or not _line_up(first, second, passed):
+                continue
+            late = {value for each in (first_op, *dependents) for value in each.results}
+            others = [each for each in second.operands if each not in passed]
+            if not any(each.source in late for each in others):
+                yield Candidate(first_op, first, op, second, passed, dependents)
+
+    @property
+    def _kept(self) -> list[ir.Value]:
+        """The first's results that something else needs too."""
+
+        def escapes(value: ir.Value) -> bool:
+            users = [op for op in ops.users(value) if op != self.second_op]
+            return any(op.name not in tracing.RESHAPES or escapes(op.result) for op in users)
+
+        return list(filter(escapes, self.first_op.results))
+
+    def results(self, second_values: Sequence[Expr]) -> tuple[Result, ...]:
+        """Of the merged op, in which the second's epilogue is `second_values`."""
+        known: dict[Expr, Expr] = {r: self.first.epilogue[n] for r, n in self.passed.items()}
+        second = self.second.with_epilogue(expressions.substitute(second_values, known))
+        return (*(self.first.results[each.result_number] for each in self._kept), *second.results)
+
+    def replace_with(self, merged: ScaledMatmul) -> ir.Operation:
+        """`merged` has `results`."""
+        with ops.before(self.second_op), self.first_op.location:
+            new = merged.build()
+        for old, value in zip([*self._kept, *self.second_op.results], new.results, strict=True):
+            old.replace_all_uses_with(value)
+        for op in self.dependents:
+            op.move_before(self.second_op)
+        views = [op for op in self.dependents if op.name in tracing.RESHAPES]
+        neighbours.erase_unused([self.second_op, *views, self.first_op])
+        return new
+
+
+def _unshaped(value: ir.Value) -> ir.Value:
+    while view := ops.producer(value, *tracing.RESHAPES):
+        value = view.operands[0]
+    return value
+
+
+def _dependents(first: ir.Operation, until: ir.Operation) -> list[ir.Operation] | None:
+    """`None` if `first` may not move that far."""
+    found, values = list[ir.Operation](), set(first.results)
+    for op in neighbours.following(first):
+        if op == until:
+            return found
+        if neighbours.values_read(op) & values:
+            found.append(op)
+            values.update(op.results)
+    return None
+
+
+def _line_up(first: ScaledMatmul, second: Computation, passed: dict[Load, int]) -> bool:
+    """Whether each element is read at the row and the column at which it is made."""
+    sizes = {axis: first.static_size(axis) for axis in "mn"}
+    if any(second.static_size(axis) != size for axis, size in sizes.items()):
+        return False
+
+    def varying(indexing: Indexing) -> Indexing:
+        return tuple(dim for dim in indexing if sizes[dim.axis] != 1)
+
+    # A reshape keeps the number of elements, which settles one dynamic size but not two.
+    is_settled = any(sizes.values()) or all(_unshaped(r.source) == r.source for r in passed)
+    return is_settled and all(
+        first.results[n].is_matrix and varying(read.index) == varying(first.results[n].indexing)
+        for read, n in passed.items()
+    )
