@@ -33,10 +33,15 @@ class Minifloat:
         given_up = {Specials.IEEE: 1 << self.mantissa_bits, Specials.FN: 1}.get(self.specials, 0)
         return self.sign_bit - 1 - given_up
 
+    def magnitude(self, code: int) -> float:
+        """The value of a finite code that has no sign."""
+        exponent, mantissa = divmod(code, 1 << self.mantissa_bits)
+        significand = (exponent > 0) + mantissa / (1 << self.mantissa_bits)
+        return significand * 2.0 ** (max(exponent, 1) - self.bias)
+
     @property
     def largest(self) -> float:
-        exponent, mantissa = divmod(self.largest_code, 1 << self.mantissa_bits)
-        return (1 + mantissa / (1 << self.mantissa_bits)) * 2.0 ** (exponent - self.bias)
+        return self.magnitude(self.largest_code)
 
     @property
     def smallest_normal(self) -> float:

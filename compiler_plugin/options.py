@@ -24,3 +24,5 @@ class Options:
     tuned: Mapping[str, KernelConfig] = field(default_factory=dict)
     #: Choose only kernels that keep no state between launches, so that launches may overlap.
     reentrant: bool = False
+    #: Let an operand be transposed or padded before its matmul. Without, each is one dispatch.
+    repack: bool = True

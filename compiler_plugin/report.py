@@ -1,5 +1,6 @@
 """What became of each matmul and quantiser, for `fp8-iree explain` and for warnings."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from iree.compiler import ir
@@ -13,6 +14,8 @@ from compiler_plugin.ir.expressions import Apply
 from compiler_plugin.planning import selection
 from compiler_plugin.planning.config import Variant
 from compiler_plugin.planning.planner import Planner
+from compiler_plugin.planning.problem import Problem
+from compiler_plugin.planning.staging import chunk_multiple, stage
 from compiler_plugin.targets import Gpu, Target
 
 _LEFT_TO_IREE = "fp8.left_to_iree"
@@ -92,12 +95,9 @@ def _describe(matmul: ScaledMatmul, target: Target) -> dict[str, Any]:
     if isinstance(target, Gpu):
         planner = selection.planner_for(problem, target)
         kernels = [_describe_kernel(planner, each) for each in matmul.kernels]
+        remarks = list(_routes(problem, target))
         if () in problem.maxima:
             remarks.append("a second, small kernel combines the waves' maxima")
-        if problem.k is None:
-            remarks.append(
-                "when K does not fill whole 16-byte rows, both operands are padded first"
-            )
     return {
         "shape": problem.shape_text,
         "key": problem.key,
@@ -112,13 +112,27 @@ def _describe(matmul: ScaledMatmul, target: Target) -> dict[str, Any]:
     }
 
 
+def _routes(problem: Problem, target: Gpu) -> Iterator[str]:
+    """What the kernel does to operands that the matrix instruction cannot take as stored."""
+    staged, names = stage(problem, target), {"m": "lhs", "n": "rhs"}
+    for axis, staging in staged.converted.items():
+        yield f"{names[axis]} is {staging} as the kernel loads it"
+    if staged.converted or any(each.element != "f32" for each in staged.problem.scales):
+        for axis in staged.scale_axes:
+            yield f"{names[axis]}'s scales are applied to partial sums"
+    if problem.k is None and (multiple := chunk_multiple(problem)) > 1:
+        yield f"when K is no multiple of {multiple}, a slower kernel realigns the rows"
+
+
 def _describe_kernel(planner: Planner, variant: Variant) -> dict[str, Any]:
     config = variant.config
     ranges = " or ".join(f"{first}..{last}" for first, last in variant.rows)
     conditions = [f"M is in {ranges}"] * bool(ranges)
     conditions += map(str, selection.run_time_requirements(planner, config))
+    tiles = stage(planner.oriented(config), planner.target).problem
     return {
         "instruction": planner.instruction(config).name(config.tile_n // config.groups_n),
+        "types": [tiles.lhs.element, tiles.rhs.element],
         "tile": [config.tile_m, config.tile_n, config.tile_k],
         "config": str(config),
         "when": " and ".join(conditions),

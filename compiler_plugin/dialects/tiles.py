@@ -15,12 +15,13 @@ from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 
-from compiler_plugin.formats import CHUNK_BYTES, ELEMENT_BYTES
+from compiler_plugin.formats import CHUNK_BYTES, ELEMENT_BITS, INTEGERS
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val
 
 SHARED_TILE, JOIN, SPLIT = "fp8.shared_tile", "fp8.join", "fp8.split"
+EXTENSIONS = {"si8": "arith.extsi", "ui8": "arith.extui"}
 
 #: Shared memory's 32 banks of 4 bytes, on every chip but those that have 64.
 _BANK_BYTES = 128
@@ -42,7 +43,7 @@ class SharedTile:
     def whole(
         start: Pointer, element: str, rows: int, columns: int, bank_bytes: int = _BANK_BYTES
     ) -> SharedTile:
-        row_bytes = columns * ELEMENT_BYTES[element]
+        row_bytes = columns * ELEMENT_BITS[element] // 8
         return SharedTile(start, element, rows, columns, row_bytes, bank_bytes=bank_bytes)
 
     @property
@@ -60,18 +61,22 @@ class SharedTile:
         return replace(self, start=self.start + first * self.row_bytes, rows=count)
 
     def slice_k(self, first: int, count: int) -> SharedTile:
-        first_byte = self.first_byte + first * ELEMENT_BYTES[self.element]
+        first_byte = self.first_byte + first * ELEMENT_BITS[self.element] // 8
         return replace(self, columns=count, first_byte=first_byte)
 
     def at(self, row: Int, byte: Int) -> Pointer:
         return self.start + (row * self.row_bytes + ((byte + self.first_byte) ^ self.twist(row)))
 
     def build(self) -> ir.Value:
-        type = tensors.tensor_type([self.rows, self.columns], ops.type_named(self.element))
+        """Integers come extended, since only that says whether they are signed."""
+        integer = INTEGERS.get(self.element)
+        element = ops.type_named("i8" if integer else self.element)
+        type = tensors.tensor_type([self.rows, self.columns], element)
         layout = {"row_bytes": self.row_bytes, "first_byte": self.first_byte}
         if self.bank_bytes != _BANK_BYTES:
             layout["bank_bytes"] = self.bank_bytes
-        return ops.create(SHARED_TILE, [self.start.raw], [type], **layout).result
+        tile = Val(ops.create(SHARED_TILE, [self.start.raw], [type], **layout).result)
+        return tile.cast(EXTENSIONS[self.element], "i32").raw if integer else tile.raw
 
     @staticmethod
     def read(op: ir.Operation) -> SharedTile:

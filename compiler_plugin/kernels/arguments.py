@@ -61,6 +61,15 @@ class GlobalTensor:
 
 
 @dataclass(frozen=True)
+class Source:
+    """An operand's tensors."""
+
+    data: GlobalTensor
+    scale: GlobalTensor | None = None
+    zero: GlobalTensor | Val | None = None
+
+
+@dataclass(frozen=True)
 class Arguments:
     op: Computation
     sizes: Sizes
@@ -99,3 +108,6 @@ class Arguments:
         """The zero points, by their operand's axis. A scalar comes in its storage type."""
         reads = {"m": self.matmul.lhs.zero, "n": self.matmul.rhs.zero}
         return {axis: self.operands[read] for axis, read in reads.items() if read}
+
+    def source(self, axis: str) -> Source:
+        return Source(self.data[axis], self.scales.get(axis), self.zeros.get(axis))

@@ -12,6 +12,7 @@ from iree.compiler.dialects import linalg
 from compiler_plugin.dialects import tiles
 from compiler_plugin.dialects.scaled_matmul import affine_map
 from compiler_plugin.dialects.tiles import SharedTile
+from compiler_plugin.formats import INTEGERS
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.values import Int, Val, constant, vector_type
 from compiler_plugin.planning.problem import Dim
@@ -28,8 +29,8 @@ class Fragment:
     atoms: tuple[Val, ...]
 
     @staticmethod
-    def zeros(layout: LaneLayout, rows: int, columns: int) -> Fragment:
-        zero = constant(0.0, _atom_type(layout))
+    def zeros(layout: LaneLayout, rows: int, columns: int, element: str = "f32") -> Fragment:
+        zero = constant(0, _atom_type(layout, element))
         return Fragment(layout, rows, columns, (zero,) * _atom_count(layout, rows, columns))
 
     @staticmethod
@@ -47,6 +48,9 @@ class Fragment:
     def __add__(self, other: Fragment) -> Fragment:
         return self.with_atoms([a + b for a, b in zip(self.atoms, other.atoms, strict=True)])
 
+    def times(self, factor: float) -> Fragment:
+        return self if factor == 1 else self.with_atoms([atom * factor for atom in self.atoms])
+
     def with_atoms(self, atoms: Sequence[Val]) -> Fragment:
         return replace(self, atoms=tuple(atoms))
 
@@ -59,8 +63,8 @@ class Fragment:
         return [(corner[0] + row, corner[1] + column) for row, column in self.layout.registers]
 
 
-def _atom_type(layout: LaneLayout) -> ir.Type:
-    return vector_type(len(layout.registers), "f32")
+def _atom_type(layout: LaneLayout, element: str) -> ir.Type:
+    return vector_type(len(layout.registers), element)
 
 
 def _atom_count(layout: LaneLayout, rows: int, columns: int) -> int:
@@ -85,13 +89,13 @@ def first_element(layout: LaneLayout, lane: Val) -> tuple[Int, Int]:
 
 def matmul(a: SharedTile, b: SharedTile, onto: Fragment | LaneLayout) -> Fragment:
     """`onto + a @ b.T`, by all of a layout's lanes together. A bare layout stands for zeros."""
-    shape = a.rows, b.rows
+    shape, element = (a.rows, b.rows), "i32" if a.element in INTEGERS else "f32"
     if isinstance(onto, Fragment):
         layout, initial = onto.layout, tiles.join(onto.atoms, shape)
     else:
-        layout, initial = onto, constant(0.0, tensors.tensor_type(shape, ops.type_named("f32"))).raw
+        layout, initial = onto, constant(0, tensors.tensor_type(shape, ops.type_named(element))).raw
     maps = [affine_map(tuple(map(Dim, axes))) for axes in ("mk", "nk", "mn")]
     tile = linalg.matmul(a.build(), b.build(), outs=[initial], indexing_maps=maps)
     return Fragment(
-        layout, *shape, tiles.split(tile, _atom_type(layout), _atom_count(layout, *shape))
+        layout, *shape, tiles.split(tile, _atom_type(layout, element), _atom_count(layout, *shape))
     )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 
@@ -13,6 +14,9 @@ from compiler_plugin.ir import ops
 from compiler_plugin.ir.values import Val, constant
 from compiler_plugin.planning.problem import Dim
 from compiler_plugin.targets.instructions import Instruction
+
+#: What may stand between a tile and its contraction.
+READS = ("arith.extf", *tiles.EXTENSIONS.values(), "vector.transfer_read")
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class TileContraction:
         return self.split.results[0].type
 
     def initial_atoms(self) -> list[Val]:
-        return list(self.accumulators or [constant(0.0, self.atom_type)] * len(self.split.results))
+        return list(self.accumulators or [constant(0, self.atom_type)] * len(self.split.results))
 
     def fits(self, instruction: Instruction) -> bool:
         layout = instruction.accumulator
@@ -68,14 +72,26 @@ class TileContraction:
         users = [user for value in written or [op.result] for user in ops.users(value)]
         if [user.name for user in users] != [tiles.SPLIT]:
             raise ops.error_at(op, f"a tile contraction's result must go to one {tiles.SPLIT}")
-        return TileContraction(SharedTile.read(lhs), SharedTile.read(rhs), accumulators, users[0])
+        a, b = map(_signed, map(SharedTile.read, (lhs, rhs)), list(op.operands)[:2])
+        return TileContraction(a, b, accumulators, users[0])
+
+
+def _steps(value: ir.Value) -> Iterator[ir.Operation]:
+    """Mixed types and integers reach a contraction extended, which the instruction does."""
+    while op := ops.producer(value, *READS):
+        yield op
+        value = op.operands[0]
 
 
 def _origin(value: ir.Value) -> ir.Operation | None:
-    """What `value` reads. Mixed types reach a contraction extended, which the instruction does."""
-    while op := ops.producer(value, "arith.extf", "vector.transfer_read"):
-        value = op.operands[0]
-    return ops.producer(value)
+    """What `value` reads."""
+    return ops.producer([value, *(op.operands[0] for op in _steps(value))][-1])
+
+
+def _signed(tile: SharedTile, value: ir.Value) -> SharedTile:
+    """A contraction takes bytes as signed, unless they were extended otherwise."""
+    is_unsigned = any(op.name == tiles.EXTENSIONS["ui8"] for op in _steps(value))
+    return replace(tile, element="ui8" if is_unsigned else "si8") if tile.element == "i8" else tile
 
 
 def _is_zero(dense: ir.Attribute) -> bool:

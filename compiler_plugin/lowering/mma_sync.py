@@ -10,7 +10,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import llvm, nvvm, vector
 
 from compiler_plugin.dialects.tiles import SharedTile
-from compiler_plugin.formats import CHUNK_BYTES
+from compiler_plugin.formats import CHUNK_BYTES, INTEGERS
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.values import Val, apply, constant, vector_of
 from compiler_plugin.kernels import nvidia
@@ -18,7 +18,7 @@ from compiler_plugin.kernels.kernel import thread_id
 from compiler_plugin.lowering.contraction import TileContraction
 from compiler_plugin.targets.instructions import Instruction
 
-_PTX_TYPES = {"f8E4M3FN": "e4m3", "f8E5M2": "e5m2"}
+_PTX_TYPES = {"f8E4M3FN": "e4m3", "f8E5M2": "e5m2", "si8": "s8", "ui8": "u8"}
 
 #: One instruction's operand, in 32-bit registers.
 Registers = Sequence[Val]
@@ -32,7 +32,7 @@ def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
         rows = _load_a(a.slice_k(k, instruction.k), lane)
         columns = _load_b(b.slice_k(k, instruction.k), lane)
         for number, (row, column) in enumerate(product(rows, columns)):
-            if a.element == b.element:
+            if a.element == b.element and a.element not in INTEGERS:
                 atoms[number] = _multiply(instruction, a.element, row, column, atoms[number])
             else:
                 types = a.element, b.element
@@ -78,16 +78,17 @@ def _multiply(instruction: Instruction, element: str, a: Registers, b: Registers
 def _multiply_mixed(
     instruction: Instruction, elements: tuple[str, str], a: Registers, b: Registers, sums: Val
 ) -> Val:
-    """`nvgpu.mma.sync` wants both operands of one type, though the hardware does not."""
-    f32, count = ops.type_named("f32"), sums.type.shape[0]
+    """`nvgpu.mma.sync` wants operands of one type and saturates integers; the hardware need not."""
+    element, count = sums.type.element_type, sums.type.shape[0]
     shape = f"#nvvm.shape<m = {instruction.m}, n = {instruction.n}, k = {instruction.k}>"
     result = nvvm.MmaOp(
-        llvm.StructType.get_literal([f32] * count),
+        llvm.StructType.get_literal([element] * count),
         ir.Attribute.parse(shape),
         nvvm.MMALayout.row,
         nvvm.MMALayout.col,
         *([each.raw for each in operand] for operand in (a, b, sums.elements())),
+        intOverflowBehavior=nvvm.MMAIntOverflow.wrapped if elements[0] in INTEGERS else None,
         multiplicandAPtxType=nvvm.MMATypes[_PTX_TYPES[elements[0]]],
         multiplicandBPtxType=nvvm.MMATypes[_PTX_TYPES[elements[1]]],
     ).result
-    return vector_of([Val(llvm.extractvalue(f32, result, [index])) for index in range(count)])
+    return vector_of([Val(llvm.extractvalue(element, result, [index])) for index in range(count)])

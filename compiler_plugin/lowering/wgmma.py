@@ -4,12 +4,20 @@ from iree.compiler import ir
 from iree.compiler.dialects import llvm, nvvm
 
 from compiler_plugin.dialects.tiles import SharedTile
+from compiler_plugin.formats import INTEGERS
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.values import Val, apply, vector_of
 from compiler_plugin.lowering.contraction import TileContraction
 from compiler_plugin.targets.instructions import Instruction
 
-_TYPES = {"f8E4M3FN": "e4m3", "f8E5M2": "e5m2", "f16": "f16", "bf16": "bf16"}
+_TYPES = {
+    "f8E4M3FN": "e4m3",
+    "f8E5M2": "e5m2",
+    "f16": "f16",
+    "bf16": "bf16",
+    "si8": "s8",
+    "ui8": "u8",
+}
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 
 
@@ -18,10 +26,10 @@ def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
     a, b = contraction.a, contraction.b
     if b.rows > instruction.n:
         raise ops.error_at(contraction.split, f"wgmma takes at most {instruction.n} columns")
-    f32 = ops.type_named("f32")
+    element = ops.element_of(contraction.atom_type)
     per_atom = len(instruction.accumulator.registers)
     per_slab = b.rows * instruction.m // instruction.accumulator.lanes
-    struct = llvm.StructType.get_literal([f32] * per_slab)
+    struct = llvm.StructType.get_literal([element] * per_slab)
     given = [each for atom in contraction.accumulators or () for each in atom.elements()]
     shape = ir.Attribute.parse(
         f"#nvvm.shape<m = {instruction.m}, n = {b.rows}, k = {instruction.k}>"
@@ -46,7 +54,7 @@ def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
                 shape,
                 nvvm.WGMMATypes[_TYPES[a.element]],
                 nvvm.WGMMATypes[_TYPES[b.element]],
-                nvvm.WGMMATypes.f32,
+                nvvm.WGMMATypes["s32" if a.element in INTEGERS else "f32"],
                 nvvm.WGMMAScaleOut.one if given or k else nvvm.WGMMAScaleOut.zero,
                 nvvm.WGMMAScaleIn.one,
                 nvvm.WGMMAScaleIn.one,
@@ -56,7 +64,9 @@ def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
     nvvm.wgmma_commit_group_sync_aligned()
 
     values = [
-        Val(llvm.extractvalue(f32, sums, [index])) for sums in slabs for index in range(per_slab)
+        Val(llvm.extractvalue(element, sums, [index]))
+        for sums in slabs
+        for index in range(per_slab)
     ]
     return [
         vector_of(values[first : first + per_atom]) for first in range(0, len(values), per_atom)

@@ -9,7 +9,7 @@ from compiler_plugin.dialects import tiles
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.values import Val
 from compiler_plugin.lowering import mfma, mma_sync, wgmma
-from compiler_plugin.lowering.contraction import TileContraction
+from compiler_plugin.lowering.contraction import READS, TileContraction
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.targets import Gpu, Target
 from compiler_plugin.targets.instructions import Instruction
@@ -23,8 +23,7 @@ _FAMILIES: dict[str, Callable[[TileContraction, Instruction], list[Val]]] = {
 _SCAFFOLDING = (
     "vector.transfer_write",
     "vector.contract",
-    "arith.extf",
-    "vector.transfer_read",
+    *READS,
     tiles.JOIN,
     tiles.SHARED_TILE,
 )

@@ -14,6 +14,7 @@ CHOICES = {
     "loader": ("tma", "copy"),
     "writer": ("tma", "direct"),
 }
+_SWITCHES = ("swap", "ragged")
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,10 @@ class KernelConfig:
     swap: bool = False
     #: Tiles are visited in bands of this many rows of tiles, which keeps operands in L2.
     band: int = 16
+    #: Warpgroups that load. More than one are of use only to convert an operand.
+    producers: int = 1
+    #: Take a dynamic K whose rows are not whole 16-byte chunks, which is slower for any K.
+    ragged: bool = False
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -49,7 +54,7 @@ class KernelConfig:
                 if value not in CHOICES[name]:
                     allowed = ", ".join(CHOICES[name])
                     raise CompileError(f"config: {name} must be one of {allowed}, not '{value}'")
-            elif name != "swap" and not (isinstance(value, int) and value > 0):
+            elif name not in _SWITCHES and not (isinstance(value, int) and value > 0):
                 raise CompileError(f"config: {name} must be a positive integer, not '{value}'")
 
     @property
@@ -74,9 +79,9 @@ class KernelConfig:
         values: dict[str, Any] = {}
         for item in text.replace(",", " ").split():
             name, _, word = item.partition("=")
-            if name == "swap":
+            if name in _SWITCHES:
                 if word.lower() not in ("true", "false"):
-                    raise CompileError(f"config: swap must be true or false, not '{word}'")
+                    raise CompileError(f"config: {name} must be true or false, not '{word}'")
                 values[name] = word.lower() == "true"
             else:
                 values[name] = int(word) if word.isdecimal() else word

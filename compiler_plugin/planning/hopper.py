@@ -11,6 +11,7 @@ from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.hopper_plan import ROW_BYTES, WARP_ROWS, WARPGROUP, HopperPlan
 from compiler_plugin.planning.planner import Planner, Requirement
 from compiler_plugin.planning.problem import MN, Dim, Indexing
+from compiler_plugin.planning.staging import stage
 from compiler_plugin.targets.instructions import Instruction
 
 #: Registers that a consumer needs besides its accumulators and what it holds for the epilogue.
@@ -38,6 +39,18 @@ def _schedules(base: KernelConfig) -> Iterator[KernelConfig]:
         yield from (replace(base, scheduler="dynamic"), replace(base, scheduler="streamk"))
 
 
+def _objections_to_converting(plan: HopperPlan) -> Iterator[str]:
+    config = plan.config
+    if config.producers > 2:
+        yield "up to two warpgroups convert"
+    if config.cluster_m * config.cluster_n > 1 or config.scheduler == "dynamic":
+        yield "producers that convert an operand neither multicast nor schedule dynamically"
+    if config.loader == "tma" and len(plan.staged.converted) == 2:
+        yield "both operands are converted, so TMA has nothing to load"
+    if not plan.teams:
+        yield f"a stage does not fit in the producers' {plan.producer_registers} registers a thread"
+
+
 @dataclass(frozen=True)
 class HopperPlanner(Planner):
     def plan(self, config: KernelConfig) -> HopperPlan:
@@ -53,7 +66,9 @@ class HopperPlanner(Planner):
         return hopper_cost.microseconds(self.plan(config), *((n, m) if config.swap else (m, n)), k)
 
     def requirements(self, config: KernelConfig) -> tuple[Requirement, ...]:
-        needs = [Requirement("k", 1)] if config.loader == "tma" else []
+        needs = list(super().requirements(config))
+        if config.loader == "tma" and not needs:
+            needs.append(Requirement("k", 1))
         if config.writer == "tma":
             narrowest = min(each.element_bytes for each in self.problem.results)
             needs.append(Requirement("m" if config.swap else "n", _TMA_ALIGNMENT // narrowest))
@@ -64,10 +79,19 @@ class HopperPlanner(Planner):
             stores = (
                 ["tma", "direct"] if _is_narrow(shape) or not self._has_rows(shape) else ["tma"]
             )
-            for loader, writer in product(("tma", "copy"), stores):
-                if loader == "tma" or (_is_narrow(shape) and shape.schedule == "cooperative"):
-                    for scheduled in _schedules(replace(shape, loader=loader, writer=writer)):
-                        yield from self._depths(scheduled)
+            for loading, writer in product(self._loaders(shape), stores):
+                for scheduled in _schedules(replace(loading, writer=writer)):
+                    yield from self._depths(scheduled)
+
+    def _loaders(self, shape: KernelConfig) -> Iterator[KernelConfig]:
+        for ragged in self.raggedness:
+            base = replace(shape, ragged=ragged)
+            converted = len(self.plan(base).staged.converted)
+            for producers in (1, 2) if converted else (1,):
+                if converted < 2:
+                    yield replace(base, loader="tma", producers=producers)
+                if converted == 2 or (_is_narrow(shape) and shape.schedule == "cooperative"):
+                    yield replace(base, loader="copy", producers=producers)
 
     def _has_rows(self, config: KernelConfig) -> bool:
         """Whether TMA is certain to be able to store the results."""
@@ -79,7 +103,7 @@ class HopperPlanner(Planner):
 
     def _shapes(self) -> Iterator[KernelConfig]:
         """Tiles, and how warpgroups share them."""
-        panel_k = ROW_BYTES // self.problem.lhs.element_bytes
+        panel_k = ROW_BYTES // stage(self.problem, self.target).problem.lhs.element_bytes
         is_column_major = all(each.indexing != MN for each in self.problem.results)
         for swap, tile_m, tile_n in product((False, True), (64, 128, 192, 256), _WIDTHS):
             problem = self.problem.transposed() if swap else self.problem
@@ -150,8 +174,14 @@ class HopperPlanner(Planner):
             yield "the dynamic scheduler needs a warp that only the TMA loader leaves free"
         if config.scheduler == "streamk" and plan.takes_turns:
             yield "stream-K needs cooperative warpgroups"
-        if config.loader == "copy" and config.tile_m + config.tile_n > 256:
+        if plan.staged.converted:
+            yield from _objections_to_converting(plan)
+        elif config.producers > 1:
+            yield "only an operand that is converted has use for more producers"
+        elif config.loader == "copy" and config.tile_m + config.tile_n > 256:
             yield "the copy loader takes tiles of at most 256 rows and columns together"
+        if problem.sum_type == "i32" and config.tile_n > 24 and config.tile_n % 16:
+            yield "beyond 24 columns, integers are multiplied 16 at a time"
 
         if config.writer == "tma":
             if any(result.indexing != MN for result in problem.results):
@@ -162,7 +192,7 @@ class HopperPlanner(Planner):
         held = sum(-(-plan.vector_length(each) // WARPGROUP) for each in problem.inputs)
         held += sum(not each.indexing for each in problem.inputs)
         needed = (
-            plan.accumulator_registers + held + _BOOKKEEPING_REGISTERS + 6 * bool(problem.scales)
+            plan.accumulator_registers + held + _BOOKKEEPING_REGISTERS + 6 * bool(plan.scale_runs)
         )
         if needed > plan.consumer_registers:
             yield f"it needs about {needed} registers a thread, and has {plan.consumer_registers}"

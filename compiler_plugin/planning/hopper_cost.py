@@ -6,6 +6,7 @@ energy, not its cycles: multiplications, plus bytes through shared memory, plus 
 
 from dataclasses import dataclass
 
+from compiler_plugin.planning import converting_cost
 from compiler_plugin.planning.hopper_plan import ROW_BYTES, HopperPlan
 
 _KIB = 1024
@@ -78,12 +79,14 @@ def microseconds(plan: HopperPlan, m: int, n: int, k: int, rates: Rates = Rates(
     sums = config.tile_m * config.tile_n / _KIB
     heat = min(1.0, waves * panels * sums * rates.multiply / _THROTTLE_NANOSECONDS)
     panel = _panel(plan, m, n, waves, _multiplying(plan, heat, rates), rates)
+    if plan.staged.converted:
+        panel = converting_cost.panel_nanoseconds(plan, _multiplying(plan, heat, rates))
     epilogue = _finishing(plan, rates)
     between = max(0.0, epilogue - panels * panel) if plan.takes_turns else epilogue
     busy = waves * panels * panel + (waves - 1) * between
 
     exchange = 0.0
-    operand_bytes = (m + n) * k * plan.problem.lhs.element_bytes
+    operand_bytes = plan.staged.stored_bytes(m, n, k)
     if config.scheduler == "streamk" and (left := tiles % resident):
         # Workgroups that stream are each at another K, so they share nothing that L2 had to drop.
         reread = resident * plan.panel_bytes / _KIB**2 * rates.memory_mib

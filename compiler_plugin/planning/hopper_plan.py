@@ -6,6 +6,7 @@ from functools import cached_property
 
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.problem import Problem, TensorSpec, block_along
+from compiler_plugin.planning.staging import Blocks, Staged, stage
 from compiler_plugin.targets import Gpu
 from compiler_plugin.targets.instructions import Instruction
 
@@ -21,6 +22,8 @@ BARRIER_BYTES = 8
 TICKETS = 2
 #: Floats in the 32 bytes that memory delivers at the least.
 _SECTOR_SCALES = 8
+#: Registers: what a consumer keeps besides its sums, and a converting producer besides its blocks.
+_BESIDE_CONVERTERS, _CONVERTER_BOOKKEEPING = 40, 28
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -45,13 +48,20 @@ class HopperPlan:
     target: Gpu
 
     @cached_property
+    def staged(self) -> Staged:
+        return stage(self.problem, self.target, self.config.ragged)
+
+    @cached_property
     def instruction(self) -> Instruction:
-        return self.target.instructions_for(self.problem.lhs.element, self.problem.rhs.element)[0]
+        tiles = self.staged.problem
+        return self.target.instructions_for(tiles.lhs.element, tiles.rhs.element)[0]
 
     @property
     def promotes(self) -> bool:
         """Whether partial sums leave the tensor cores during the main loop."""
-        return bool(self.problem.scales) or (self.problem.precise and self.instruction.narrow_sum)
+        return bool(self.staged.scale_axes) or (
+            self.problem.precise and self.instruction.narrow_sum
+        )
 
     @property
     def takes_turns(self) -> bool:
@@ -59,7 +69,7 @@ class HopperPlan:
 
     @property
     def consumers(self) -> int:
-        """How many warpgroups multiply. One more loads."""
+        """How many warpgroups multiply. The producers load."""
         return 2 if self.takes_turns else self.config.groups_m
 
     @property
@@ -68,18 +78,55 @@ class HopperPlan:
 
     @property
     def threads(self) -> int:
-        return WARPGROUP * (self.consumers + 1)
+        return WARPGROUP * (self.consumers + self.config.producers)
 
     @property
+    def _registers_at_launch(self) -> int:
+        return 65536 // self.threads // 8 * 8
+
+    @cached_property
     def producer_registers(self) -> int:
+        if self.staged.converted:
+            # They get what the consumers can spare. A lone consumer does not trade with them.
+            wanted = round_up(self.accumulator_registers + _BESIDE_CONVERTERS, 8)
+            lacking = max(0, wanted - self._registers_at_launch)
+            taken = lacking * self.consumers if self.consumers > 1 else 0
+            return self._registers_at_launch - round_up(taken // self.config.producers, 8)
         if self.config.loader == "copy":
             return 56
         return 40 if self.problem.scales and self.consumers < 3 else 24
 
     @property
     def consumer_registers(self) -> int:
-        at_launch = 65536 // self.threads // 8 * 8 * (self.consumers + 1)
-        return min(255, (at_launch - self.producer_registers) // self.consumers // 8 * 8)
+        spare = (self._registers_at_launch - self.producer_registers) * self.config.producers
+        return min(255, (self._registers_at_launch + spare // self.consumers) // 8 * 8)
+
+    def blocks(self, threads: int) -> dict[str, Blocks]:
+        """How a team of so many threads would take a stage of each converted operand."""
+        rows = {"m": self.config.tile_m, "n": self.config.tile_n}
+        converted = self.staged.converted.items()
+        return {
+            axis: Blocks(each, rows[axis], self.config.tile_k, threads) for axis, each in converted
+        }
+
+    @cached_property
+    def teams(self) -> int:
+        """Converting producers take stages in turn, in as many teams as their registers allow.
+
+        While one team converts, the others' reads are in flight. It is 0 if not even one fits.
+        """
+
+        def fits(teams: int) -> bool:
+            blocks = self.blocks(self.config.producers * WARPGROUP // teams).values()
+            held = sum(each.registers + each.temporaries for each in blocks)
+            return held + _CONVERTER_BOOKKEEPING <= self.producer_registers
+
+        most = min(self.config.stages, self.config.producers * WARPGROUP // WARP)
+        return next((each for each in (8, 4, 2, 1) if each <= most and fits(each)), 0)
+
+    @property
+    def team_threads(self) -> int:
+        return self.config.producers * WARPGROUP // self.teams
 
     @cached_property
     def overlapping_axes(self) -> str:
@@ -115,7 +162,7 @@ class HopperPlan:
     @property
     def panel_k(self) -> int:
         """A stage is a few panels: tiles of both operands that are `ROW_BYTES` deep."""
-        return ROW_BYTES // self.problem.lhs.element_bytes
+        return ROW_BYTES // self.staged.problem.lhs.element_bytes
 
     @property
     def panels(self) -> int:
@@ -131,7 +178,7 @@ class HopperPlan:
 
     @cached_property
     def scale_interval(self) -> int:
-        return self.problem.scale_interval(self.panel_k)
+        return self.staged.problem.scale_interval(self.panel_k)
 
     @property
     def intervals(self) -> int:
@@ -147,7 +194,8 @@ class HopperPlan:
         """How many copy block scales beside TMA. One is too slow for a small tile's short steps."""
         if not self.problem.scales:
             return 0
-        return 1 if self.config.tile_m * self.config.tile_n >= 128 * 128 else 2
+        is_large = self.config.tile_m * self.config.tile_n >= 128 * 128
+        return 1 if is_large and not self.converts_scales else 2
 
     @cached_property
     def scale_runs(self) -> dict[str, ScaleRun]:
@@ -158,12 +206,16 @@ class HopperPlan:
             ("m", self.problem.lhs_scale, self.config.tile_m, atom_m),
             ("n", self.problem.rhs_scale, self.config.tile_n, atom_n),
         ):
-            if scale:
+            if scale and axis in self.staged.scale_axes:
                 span = math.gcd(extent, block_along(scale.indexing, axis) or 0)
                 span = span if span % atom == 0 else 1
                 runs[axis] = ScaleRun(offset, extent // span, span)
                 offset += round_up(extent // span, 4)
         return runs
+
+    @property
+    def converts_scales(self) -> bool:
+        return any(each.element != "f32" for each in self.staged.problem.scales)
 
     @property
     def scale_slot_floats(self) -> int:

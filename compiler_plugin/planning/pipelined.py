@@ -26,7 +26,7 @@ _MAX_WAVES = 16
 #: Longer runs of copies bloat the loop, and AMD's counter of loads in flight stops at 63.
 _MAX_CHUNKS = 16
 #: The fields of a configuration that this kernel obeys. The rest are Hopper's.
-_FIELDS = {"tile_m", "tile_n", "tile_k", "stages", "groups_m", "groups_n", "swap", "band"}
+_FIELDS = {"tile_m", "tile_n", "tile_k", "stages", "groups_m", "groups_n", "swap", "band", "ragged"}
 
 
 @dataclass(frozen=True)
@@ -61,14 +61,15 @@ class PipelinedPlanner(Planner):
                     is_filled = self.problem.k is None or (stages - 1) * tile_k <= self.problem.k
                     fits = stages * plan.stage_bytes <= self.target.shared_bytes
                     if fits and (stages == 2 or is_filled):
-                        yield replace(shape, stages=stages)
+                        for ragged in self.raggedness:
+                            yield replace(shape, stages=stages, ragged=ragged)
 
     def _probe(self, tile_k: int) -> PipelinedPlan:
         return self.plan(KernelConfig(LARGEST_TILE, LARGEST_TILE, tile_k, stages=2))
 
     def _depths(self) -> list[int]:
         """The values of `tile_k` that give the best instruction and interval."""
-        k, element_bytes = self.problem.k, self.problem.lhs.element_bytes
+        k, element_bytes = self.problem.k, self._probe(1).element_bytes
         probes = [self._probe(each // element_bytes) for each in _ROW_BYTES]
         probes = [each for each in probes if each.suitable_instructions]
         if k is not None and k * element_bytes < _LINE_BYTES:
@@ -125,7 +126,7 @@ class PipelinedPlanner(Planner):
         if foreign := config.changes().keys() - _FIELDS:
             yield f"{target.name} kernels have no choice of {min(foreign)}"
         if plan.row_bytes not in _ROW_BYTES:
-            depths = (str(each // self.problem.lhs.element_bytes) for each in _ROW_BYTES)
+            depths = (str(each // plan.element_bytes) for each in _ROW_BYTES)
             yield f"tile_k must be one of {', '.join(depths)}"
         if max(config.tile_m, config.tile_n) > LARGEST_TILE:
             yield f"a tile has at most {LARGEST_TILE} rows and columns"

@@ -25,12 +25,12 @@ def microseconds(plan: PipelinedPlan, m: int, n: int, k: int) -> float:
     steps = -(-k // config.tile_k)
 
     # Rows past an edge are multiplied, but not fetched.
-    fetched = (min(m, config.tile_m) + min(n, config.tile_n)) * plan.row_bytes
+    fetched = plan.staged.stored_bytes(min(m, config.tile_m), min(n, config.tile_n), config.tile_k)
     a_round = steps * _step(plan, together, fetched) + _MEMORY_LATENCY + _epilogue(plan, together)
     computing = queued / together * a_round / target.rates.megahertz
 
     stored = m * n * sum(each.element_bytes for each in plan.problem.results)
-    streaming = ((m + n) * k * plan.problem.lhs.element_bytes + stored) / target.rates.memory_bytes
+    streaming = (plan.staged.stored_bytes(m, n, k) + stored) / target.rates.memory_bytes
     return _LAUNCH / target.rates.megahertz + _overlapped(computing, streaming)
 
 
@@ -38,21 +38,23 @@ def _overlapped(*times: float) -> float:
     return max(times) + (1 - _OVERLAP) * (sum(times) - max(times))
 
 
-def _step(plan: PipelinedPlan, together: int, fetched: int) -> float:
+def _step(plan: PipelinedPlan, together: int, fetched: float) -> float:
     """Cycles in which each of a processor's `together` workgroups advances by one stage."""
     config, target = plan.config, plan.target
     rows, columns = map(plan.wave_extent, "mn")
     waves = together * config.groups
     per_simd = -(-waves // SIMDS)
 
-    rate = target.rates.products * plan.instruction.rate / plan.problem.lhs.element_bytes / SIMDS
+    rate = target.rates.products * plan.instruction.rate / plan.element_bytes / SIMDS
     matrix = per_simd * rows * columns * config.tile_k / rate
     shared = (
         waves * (rows + columns) * plan.row_bytes + together * plan.stage_bytes
     ) / target.bank_bytes
     cache = together * fetched / target.rates.cache_bytes
     promoting = (rows * columns / target.wave_size + 4 * plan.scale_loads) * plan.promotes
-    loading = plan.chunks * (4 if plan.recoding_factor == 1 else 36)
+    loading = 4 * plan.chunks + sum(
+        plan.blocks[axis].instructions for axis in plan.staged.converted
+    )
     # A 64-lane wave passes through its 16-lane unit in four cycles.
     issue = 4 if target.wave_size == 64 else 1
     vector = per_simd * issue * (promoting * config.tile_k / plan.interval + loading)

@@ -7,6 +7,7 @@ from functools import cached_property
 from compiler_plugin.formats import CHUNK_BYTES
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.problem import Problem, block_along
+from compiler_plugin.planning.staging import Blocks, Staged, stage
 from compiler_plugin.targets import Gpu
 from compiler_plugin.targets.instructions import Instruction
 
@@ -47,16 +48,27 @@ class PipelinedPlan:
         return k is not None and k > 0 and k % self.config.tile_k == 0
 
     @cached_property
-    def elements(self) -> dict[str, str]:
-        """Each operand's type in shared memory, by the axis that its rows lie along."""
-        operands = {"m": self.problem.lhs, "n": self.problem.rhs}
-        return {axis: self.target.multiplied_as(each.element) for axis, each in operands.items()}
+    def staged(self) -> Staged:
+        return stage(self.problem, self.target, self.config.ragged)
 
     @property
-    def recoding_factor(self) -> float:
-        """What the sums lack, since the loader halves each operand that it recodes."""
-        stored = self.problem.lhs.element, self.problem.rhs.element
-        return 2.0 ** sum(self.target.multiplied_as(each) != each for each in stored)
+    def elements(self) -> dict[str, str]:
+        """Each operand's type in shared memory, by the axis that its rows lie along."""
+        return {axis: each.element for axis, each in self.staged.operands.items()}
+
+    @property
+    def element_bytes(self) -> int:
+        return self.staged.problem.lhs.element_bytes
+
+    @cached_property
+    def blocks(self) -> dict[str, Blocks]:
+        """For each operand that passes through registers, which on some chips all do."""
+        staged, threads = self.staged, 1 << self.threads.bit_length() - 1
+        operands = staged.operands if self.target.copies == "buffer" else staged.converted
+        return {
+            axis: Blocks(staging, self.extent(axis), self.config.tile_k, threads)
+            for axis, staging in operands.items()
+        }
 
     @cached_property
     def _instructions(self) -> tuple[Instruction, ...]:
@@ -66,15 +78,15 @@ class PipelinedPlan:
     def promotes(self) -> bool:
         """Whether partial sums leave the matrix units during the main loop."""
         is_narrow = self._instructions[0].narrow_sum
-        return bool(self.problem.scales) or (self.problem.precise and is_narrow)
+        return bool(self.staged.problem.scales) or (self.problem.precise and is_narrow)
 
     @cached_property
     def interval(self) -> int:
         """How much of K one tile contraction takes."""
         if not self.promotes:
             return self.config.tile_k
-        longest = _LONGEST_INTERVAL // self.problem.lhs.element_bytes
-        return self.problem.scale_interval(math.gcd(longest, self.config.tile_k))
+        longest = _LONGEST_INTERVAL // self.element_bytes
+        return self.staged.problem.scale_interval(math.gcd(longest, self.config.tile_k))
 
     @cached_property
     def suitable_instructions(self) -> list[Instruction]:
@@ -82,9 +94,7 @@ class PipelinedPlan:
 
         def reads_half_chunks(each: Instruction) -> bool:
             """Such reads of a longer row cannot avoid bank conflicts."""
-            per_lane = (
-                self.interval * self.problem.lhs.element_bytes * each.m // self.target.wave_size
-            )
+            per_lane = self.interval * self.element_bytes * each.m // self.target.wave_size
             return per_lane < CHUNK_BYTES and self.interval < self.config.tile_k
 
         dividing = [each for each in self._instructions if self.interval % each.k == 0]
@@ -115,8 +125,7 @@ class PipelinedPlan:
         """How many scales a thread reads for each interval."""
         layout, count = self.instruction.accumulator, 0
         for dimension, scale in enumerate((self.problem.lhs_scale, self.problem.rhs_scale)):
-            if scale:
-                axis = "mn"[dimension]
+            if scale and (axis := "mn"[dimension]) in self.staged.scale_axes:
                 per_atom = len({offset[dimension] for offset in layout.registers})
                 atoms = self.wave_extent(axis) // layout.shape[dimension]
                 span = self.scale_span(axis)
@@ -129,7 +138,7 @@ class PipelinedPlan:
 
     @property
     def row_bytes(self) -> int:
-        return self.config.tile_k * self.problem.lhs.element_bytes
+        return self.config.tile_k * self.element_bytes
 
     @property
     def stage_bytes(self) -> int:
@@ -141,7 +150,7 @@ class PipelinedPlan:
 
     @property
     def chunks(self) -> int:
-        """How many a thread copies for each stage."""
+        """How many a thread writes for each stage."""
         a_pass = self.threads * CHUNK_BYTES
         return sum(-(-self.extent(axis) * self.row_bytes // a_pass) for axis in "mn")
 
@@ -152,7 +161,7 @@ class PipelinedPlan:
         lanes, instruction = self.target.wave_size, self.instruction
         sums = (rows + instruction.m * self.promotes) * columns // lanes
         # All of B's rows stay in registers while those of A pass by.
-        depth_bytes = instruction.k * self.problem.lhs.element_bytes
+        depth_bytes = instruction.k * self.element_bytes
         if self.promotes:
             depth_bytes = min(self.row_bytes, _LONGEST_INTERVAL)
         operands = (columns + instruction.m) * max(depth_bytes, 32) // (4 * lanes)
@@ -160,7 +169,8 @@ class PipelinedPlan:
             # No product waits for another, so ptxas starts on all of a stage's at once.
             sums += rows * columns // lanes
             operands = 2 * (rows + columns) * self.row_bytes // (4 * lanes)
-        loading = self.chunks * {"cp.async": 1, "buffer": 5, "buffer.lds": 1}[self.target.copies]
+        loading = self.chunks + sum(each.registers for each in self.blocks.values())
+        loading += sum(self.blocks[axis].temporaries for axis in self.staged.converted)
         # A scale has an address, a value for each interval, and its product with the other side's.
         scales = self.scale_loads * (3 + self.config.tile_k // self.interval)
         return sums + operands + loading + scales + _BOOKKEEPING_REGISTERS

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.problem import Indexing, Problem
+from compiler_plugin.planning.staging import chunk_multiple
 from compiler_plugin.targets import Gpu
 from compiler_plugin.targets.instructions import Instruction
 
@@ -62,4 +63,11 @@ class Planner(ABC):
 
     def requirements(self, config: KernelConfig) -> tuple[Requirement, ...]:
         """What the program's sizes must satisfy. Dynamic ones are tested at run time."""
-        return ()
+        is_assumed = len(self.raggedness) > 1 and not config.ragged
+        return (Requirement("k", chunk_multiple(self.problem)),) if is_assumed else ()
+
+    @property
+    def raggedness(self) -> tuple[bool, ...]:
+        """The values of `ragged` that make different kernels."""
+        matters = self.problem.k is None and chunk_multiple(self.problem) > 1
+        return (False, True) if matters else (False,)

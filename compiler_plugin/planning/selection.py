@@ -112,9 +112,14 @@ def select(problem: Problem, options: Options) -> tuple[Variant, ...]:
     else:
         variants = [Variant(min(legal, key=lambda each: predicted_time(planner, each)))]
 
-    if any(run_time_requirements(planner, each.config) for each in variants):
-        general = [each for each in legal if not run_time_requirements(planner, each)]
-        variants.append(Variant(min(general, key=lambda each: predicted_time(planner, each))))
+    def tested(config: KernelConfig) -> set[str]:
+        return {each.axis for each in run_time_requirements(planner, config)}
+
+    # An odd M or N costs a kernel less than an odd K does, so they fall back apart.
+    for allowed in ({"k"}, set()):
+        if any(tested(each.config) - allowed for each in variants):
+            general = [each for each in legal if tested(each) <= allowed]
+            variants.append(Variant(min(general, key=lambda each: predicted_time(planner, each))))
     return (*variants[:-1], replace(variants[-1], rows=()))
 
 

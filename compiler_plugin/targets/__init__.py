@@ -23,7 +23,7 @@ TARGETS: tuple[Target, ...] = (
         rates=Rates(megahertz=2100, products=2048, cache_bytes=32, memory_bytes=5.3e6),
         copies="buffer",
         chiplets=8,
-        recoded=(("f8E4M3FN", "f8E4M3FNUZ"),),
+        recoded=(("f8E4M3FN", "f8E4M3FNUZ"), ("f8E4M3B11FNUZ", "f8E4M3FNUZ")),
     ),
     Gpu(
         name="gfx950",
@@ -40,6 +40,20 @@ TARGETS: tuple[Target, ...] = (
         copies="buffer.lds",
         bank_bytes=256,
         chiplets=8,
+    ),
+    Gpu(
+        name="sm_80",
+        chips="NVIDIA A100, A30",
+        aliases=("ampere", "a30", "a100", "a800"),
+        driver="cuda",
+        features="+ptx84",
+        kernel="pipelined",
+        instructions=instructions.AMPERE,
+        wave_size=32,
+        processors=108,
+        # An A100 has 163 KiB, but this PTX also runs on the smaller chips after it.
+        shared_bytes=99 * 1024,
+        rates=Rates(megahertz=1410, products=2048, cache_bytes=32, memory_bytes=1.9e6),
     ),
     Gpu(
         name="sm_89",

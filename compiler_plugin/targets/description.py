@@ -22,7 +22,7 @@ class Rates:
     """Round figures for a typical card, from which the cost model ranks kernels."""
 
     megahertz: int
-    #: FP8 multiply-adds that one processor does in a cycle.
+    #: 8-bit multiply-adds that one processor does in a cycle.
     products: int
     #: Bytes a cycle that L2 delivers to one processor.
     cache_bytes: int
@@ -55,7 +55,7 @@ class Gpu:
     bank_bytes: int = 128
     #: Dies with an L2 each. Consecutive workgroups go to them in turn.
     chiplets: int = 1
-    #: Formats that the loader turns into one of the chip's own, which holds half of each value.
+    #: Formats that the loader turns into one of the chip's own, which differs in its bias.
     recoded: tuple[tuple[str, str], ...] = ()
     #: Names of chips that LLVM has no back end for, and that get this one's code with a notice.
     stands_in_for: tuple[str, ...] = ()

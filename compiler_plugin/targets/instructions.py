@@ -14,7 +14,7 @@ from compiler_plugin.targets.layouts import (
 
 @dataclass(frozen=True)
 class Instruction:
-    """`D[m, n] += A[m, k] * B[n, k]` in f32, issued by `accumulator.lanes` lanes together."""
+    """`D[m, n] += A[m, k] * B[n, k]` in f32 or i32, by `accumulator.lanes` lanes together."""
 
     #: Chooses the file in `compiler_plugin.lowering` that emits it.
     family: str
@@ -43,25 +43,32 @@ def any_pair(*types: str) -> frozenset[tuple[str, str]]:
 OCP = any_pair("f8E4M3FN", "f8E5M2")
 FNUZ = any_pair("f8E4M3FNUZ", "f8E5M2FNUZ")
 HALVES = any_pair("f16") | any_pair("bf16")
+BYTES = any_pair("si8", "ui8")
 
 WGMMA = (
     Instruction("wgmma", 64, 256, 32, OCP, WGMMA_64X8, narrow_sum=True),
     Instruction("wgmma", 64, 256, 16, HALVES, WGMMA_64X8),
+    Instruction("wgmma", 64, 256, 32, BYTES, WGMMA_64X8),
+)
+
+AMPERE = (
+    Instruction("mma.sync", 16, 8, 16, HALVES, MMA_SYNC_16X8),
+    Instruction("mma.sync", 16, 8, 32, BYTES, MMA_SYNC_16X8),
 )
 
 ADA = (
     Instruction("mma.sync", 16, 8, 32, OCP, MMA_SYNC_16X8, narrow_sum=True),
-    Instruction("mma.sync", 16, 8, 16, HALVES, MMA_SYNC_16X8),
+    *AMPERE,
 )
 
 BLACKWELL_SERVER = (
     Instruction("mma.sync", 16, 8, 32, OCP, MMA_SYNC_16X8, is_emulated=True),
-    Instruction("mma.sync", 16, 8, 16, HALVES, MMA_SYNC_16X8),
+    *AMPERE,
 )
 
 BLACKWELL_RTX = (
     Instruction("mma.sync", 16, 8, 32, OCP, MMA_SYNC_16X8),
-    Instruction("mma.sync", 16, 8, 16, HALVES, MMA_SYNC_16X8),
+    *AMPERE,
 )
 
 CDNA3 = (
@@ -69,6 +76,8 @@ CDNA3 = (
     Instruction("mfma", 32, 32, 16, FNUZ, MFMA_32X32),
     Instruction("mfma", 16, 16, 16, HALVES, MFMA_16X16),
     Instruction("mfma", 32, 32, 8, HALVES, MFMA_32X32),
+    Instruction("mfma", 16, 16, 32, BYTES, MFMA_16X16),
+    Instruction("mfma", 32, 32, 16, BYTES, MFMA_32X32),
 )
 
 CDNA4 = (
@@ -79,4 +88,6 @@ CDNA4 = (
     Instruction("mfma", 32, 32, 16, OCP, MFMA_32X32, rate=0.5),
     Instruction("mfma", 16, 16, 32, HALVES, MFMA_16X16),
     Instruction("mfma", 32, 32, 16, HALVES, MFMA_32X32),
+    Instruction("mfma", 16, 16, 64, BYTES, MFMA_16X16),
+    Instruction("mfma", 32, 32, 32, BYTES, MFMA_32X32),
 )

@@ -89,6 +89,7 @@ def _options(
     config: str | None = None,
     processors: int | None = None,
     cpu: str | None = None,
+    repack: bool = True,
 ) -> Options:
     if accumulate not in ("precise", "fast"):
         raise CompileError(f"accumulate must be 'precise' or 'fast', not {accumulate!r}")
@@ -110,6 +111,5 @@ def _options(
         raise CompileError(f"processors must be a positive integer, not {processors!r}")
     target = replace(target, processors=processors)
     pinned = None if config is None else KernelConfig.parse(str(config))
-    return Options(
-        target, mode, bool(batch_invariant), pinned, {} if pinned else tuning_store.load(target)
-    )
+    tuned = {} if pinned else tuning_store.load(target)
+    return Options(target, mode, bool(batch_invariant), pinned, tuned, repack=bool(repack))

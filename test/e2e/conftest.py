@@ -40,8 +40,13 @@ def _is_wanted(item, config):
         return False
     if only:
         return backend.target in only.args
+    chosen = item.get_closest_marker("simulated")
+    if chosen and backend.device == "cpu":
+        return False
     if backend.device != "sim" or config.getoption("--target") or config.getoption("--device"):
         return True
+    if chosen:
+        return backend.target in chosen.args
     is_front_end = item.get_closest_marker("front_end")
     return backend.target in (_SIMULATED[:1] if is_front_end else _SIMULATED)
 

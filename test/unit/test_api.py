@@ -168,7 +168,10 @@ def test_a_program_needs_its_own_gpu(monkeypatch, gpus, message):
         program(np.zeros(32, np.int8))
 
 
-def test_a_slow_path_warns_every_time():
+def test_a_slow_path_warns_every_time(tmp_path):
+    """The sample, summed in FP8."""
+    path = tmp_path / "fp8_sum.mlir"
+    path.write_text((SAMPLES / "matmul_fnuz.mlir").read_text().replace("f32", "f8E5M2"))
     for _ in ("compiled", "from the cache"):
-        with pytest.warns(fp8_iree.SlowPathWarning, match=r"matmul_fnuz\.mlir:5:10: "):
-            fp8_iree.compile(SAMPLES / "matmul_fnuz.mlir", "sm_90a")
+        with pytest.warns(fp8_iree.SlowPathWarning, match=r"fp8_sum\.mlir:5:10: "):
+            fp8_iree.compile(path, "sm_90a")

@@ -26,8 +26,7 @@ def mnemonics(source, target):
     records = map(json.loads, driver.describe(source, "program", Options(target)).values())
     for matmul in (each for record in records for each in record["matmuls"]):
         for kernel in matmul["kernels"]:
-            types = [each.partition("[")[0] for each in matmul["operands"]]
-            types = types[::-1] if "swap=true" in kernel["config"] else types
+            types = kernel["types"]
             family, m, n, k = re.fullmatch(
                 r"(.*)\.m(\d+)n(\d+)k(\d+)", kernel["instruction"]
             ).groups()

@@ -15,7 +15,7 @@ from compiler_plugin.kernels.epilogue import Epilogue
 from compiler_plugin.kernels.fragments import Fragment, first_element
 from compiler_plugin.kernels.hopper import reductions, schedulers, tensor_maps
 from compiler_plugin.kernels.hopper.inputs import EarlyInputs
-from compiler_plugin.kernels.hopper.loaders import CopyLoader, Loader, TmaLoader
+from compiler_plugin.kernels.hopper.loaders import loader_for
 from compiler_plugin.kernels.hopper.main_loop import MainLoop
 from compiler_plugin.kernels.hopper.ring import Ring, Turns
 from compiler_plugin.kernels.hopper.schedulers import (
@@ -62,7 +62,7 @@ class _Parts:
         plan, config = group.plan, group.config
         self.group = group
         self.start = Start(group)
-        self.loader: Loader = (TmaLoader if config.loader == "tma" else CopyLoader)(group)
+        self.loader = loader_for(group)
         self.turns = Turns(group.region("turn_barriers")) if plan.takes_turns else None
         self.ring = Ring(
             group.region("stage_barriers"),
@@ -84,7 +84,7 @@ class _Parts:
         self.writer = TmaWriter(group, store_maps) if store_maps else None
 
     def run(self) -> None:
-        branch(self.group.warp < 4, self._produce, self._consume)
+        branch(self.group.is_producer, self._produce, self._consume)
         if self.ring.sharers > 1:
             # Its neighbours may still signal this workgroup's barriers.
             nvidia.arrive_cluster()
@@ -140,6 +140,7 @@ class _Parts:
         def finish(total: Fragment) -> None:
             row, column = first_element(total.layout, group.group_thread)
             row, column = work.row + group.group_row + row, work.column + column
+            total = total.times(group.plan.staged.factor)
             order, team = (
                 TileOrder(group.config, group.arguments.sizes),
                 Team(group.plan.target, group.thread),

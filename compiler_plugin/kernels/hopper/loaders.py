@@ -6,12 +6,15 @@ from dataclasses import dataclass
 
 from compiler_plugin.dialects.tiles import SharedTile
 from compiler_plugin.formats import CHUNK_BYTES
-from compiler_plugin.ir.control import loop, when
+from compiler_plugin.ir.control import keep_rolled, loop, when
 from compiler_plugin.ir.values import Val, as_val, minimum
 from compiler_plugin.kernels import copying, nvidia
+from compiler_plugin.kernels.converting.converter import Converter
+from compiler_plugin.kernels.hopper.converted_scales import ConvertedScaleRing
 from compiler_plugin.kernels.hopper.ring import Ring
 from compiler_plugin.kernels.hopper.scales import ScaleRing
 from compiler_plugin.kernels.hopper.schedulers import StaticScheduler, Work
+from compiler_plugin.kernels.hopper.start import PRODUCERS
 from compiler_plugin.kernels.hopper.tensor_maps import Box, TensorMap, build_maps
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
 from compiler_plugin.planning.hopper_plan import ROW_BYTES, WARP, WARPGROUP
@@ -53,11 +56,20 @@ class Loader(ABC):
         """By the consumers, before they may use any barrier."""
         return
 
+    @property
+    def _copied(self) -> list[str]:
+        """The axes of the operands that are stored as their tiles want them."""
+        return [axis for axis in "mn" if axis not in self.group.plan.staged.converted]
+
     def _tiles(self, slot: Val, step: Val) -> Iterator[tuple[str, SharedTile, Val]]:
-        """Each tile of a stage, with its operand's axis and the K at which it starts."""
+        """Each copied tile of a stage, with its operand's axis and the K at which it starts."""
         for number, panel in enumerate(self.group.stage(slot)):
-            for axis, tile in panel.items():
-                yield axis, tile, step * self.group.config.tile_k + number * self.group.plan.panel_k
+            k = step * self.group.config.tile_k + number * self.group.plan.panel_k
+            yield from ((axis, panel[axis], k) for axis in self._copied)
+
+    def _fetch_scales(self, work: Work, step: Val, thread: Val, threads: int) -> None:
+        ring = ConvertedScaleRing if self.group.plan.converts_scales else ScaleRing
+        ring(self.group).fetch(work, step, thread, threads)
 
     def _copy_stage(self, work: Work, step: Val, slot: Val, thread: Val, threads: int) -> None:
         for axis, tile, k in self._tiles(slot, step + work.first_step):
@@ -77,13 +89,15 @@ class CopyLoader(Loader):
 
     @property
     def fillers(self) -> int:
-        return WARPGROUP
+        return WARPGROUP * (1 + self.group.plan.converts_scales)
 
     def produce(self, scheduler: StaticScheduler, ring: Ring, maps: list[TensorMap]) -> None:
         def fill(work: Work, step: Val, position: Val) -> None:
             self._copy_stage(work, step, ring.slot(position), self.group.thread, WARPGROUP)
-            ScaleRing(self.group).fetch(work, step, self.group.thread, WARPGROUP)
+            self._fetch_scales(work, step, self.group.thread, WARPGROUP)
             ring.full(position).arrive_after_copies()
+            if self.group.plan.converts_scales:
+                ring.full(position).arrive()
 
         _each_stage(scheduler, ring, fill)
         nvidia.wait_for_all_copies()
@@ -150,8 +164,9 @@ class TmaLoader(Loader):
                     maps["mn".index(axis)].load(destination, row, k, full, sharers)
 
         def load_scales(work: Work, step: Val, position: Val) -> None:
-            ScaleRing(group).fetch(work, step, group.thread - WARP, group.plan.scale_warps * WARP)
-            ring.full(position).arrive_after_copies()
+            self._fetch_scales(work, step, group.thread - WARP, group.plan.scale_warps * WARP)
+            full = ring.full(position)
+            (full.arrive if group.plan.converts_scales else full.arrive_after_copies)()
 
         with when(group.warp.equals(0)):
             _each_stage(scheduler, ring, load_operands, skip=primed)
@@ -159,6 +174,108 @@ class TmaLoader(Loader):
             with when(group.warp - 1 < group.plan.scale_warps):
                 _each_stage(scheduler, ring, load_scales)
                 nvidia.wait_for_all_copies()
+
+
+@dataclass(frozen=True)
+class ConvertingLoader(Loader):
+    """Teams of warps take the stages in turn. Each reads its own before there is room for it.
+
+    The team also starts the copy of an operand that needs no converting.
+    """
+
+    @property
+    def warps(self) -> int:
+        return self.group.config.producers * WARPGROUP // WARP
+
+    @property
+    def _uses_tma(self) -> bool:
+        return self.group.config.loader == "tma"
+
+    @property
+    def _copies_async(self) -> bool:
+        plan = self.group.plan
+        return bool(self._copied and not self._uses_tma) or bool(
+            plan.scale_runs and not plan.converts_scales
+        )
+
+    @property
+    def fillers(self) -> int:
+        threads = self.group.plan.team_threads
+        return threads // WARP + threads * self._copies_async + self._uses_tma
+
+    def boxes(self) -> list[Box]:
+        data, (panel, *_) = self.group.arguments.data, self.group.stage(as_val(0))
+        axes = self._copied if self._uses_tma else []
+        return [Box(data[axis], panel[axis].rows, panel[axis].columns) for axis in axes]
+
+    def prepare(self, maps: list[TensorMap]) -> None:
+        if maps:
+            with when(self.group.warp.equals(0)):
+                build_maps(maps, self.group.lane)
+
+    def produce(self, scheduler: StaticScheduler, ring: Ring, maps: list[TensorMap]) -> None:
+        group, plan = self.group, self.group.plan
+        if maps:
+            nvidia.sync_threads(PRODUCERS, self.warps * WARP)
+        # A second producer's warps come after the consumers'.
+        warp = minimum(group.warp, group.warp % 4 + 4)
+        team, member = warp // (self.warps // plan.teams), warp % (self.warps // plan.teams)
+
+        def visit(work: Work) -> None:
+            with loop((team - work.position) % plan.teams, work.steps, plan.teams) as step:
+                keep_rolled()
+                self._fill(work, step.index, ring, maps, member)
+
+        scheduler.for_each(visit)
+        nvidia.wait_for_all_copies()
+
+    def _fill(self, work: Work, step: Val, ring: Ring, maps: list[TensorMap], warp: Val) -> None:
+        """By a team, of which this is the `warp`-th."""
+        group, threads, position = self.group, self.group.plan.team_threads, work.position + step
+        thread, slot, full = warp * WARP + group.lane, ring.slot(position), ring.full(position)
+        converters = list(self._converters(work, step, slot, thread))
+        held = [each.read() for each in converters]
+        ring.wait_until_free(position)
+        if self._uses_tma:
+            with when(warp.equals(0)), when(nvidia.elect_one()):
+                tiles = list(self._tiles(slot, step + work.first_step))
+                full.arrive_expecting(sum(tile.rows * ROW_BYTES for _, tile, _ in tiles))
+                for axis, tile, k in tiles:
+                    maps[0].load(tile.start, work.corner[axis], k, full)
+        else:
+            self._copy_stage(work, step, slot, thread, threads)
+        for each, registers in zip(converters, held, strict=True):
+            each.write(registers)
+        self._fetch_scales(work, step, thread, threads)
+        if self._copies_async:
+            full.arrive_after_copies()
+        if self._uses_tma:
+            nvidia.fence_shared_for_async()  # which consumers do themselves after `cp.async`
+        nvidia.sync_warp()
+        with when(group.lane.equals(0)):
+            full.arrive()
+
+    def _converters(self, work: Work, step: Val, slot: Val, thread: Val) -> Iterator[Converter]:
+        group, plan, config = self.group, self.group.plan, self.group.config
+        spans = {"m": config.tile_m, "n": config.tile_n, "k": config.tile_k * config.split_k}
+        sizes = {axis: getattr(plan.problem, axis) for axis in spans}
+        for axis, blocks in plan.blocks(plan.team_threads).items():
+            yield Converter(
+                group.arguments.source(axis),
+                blocks,
+                plan.target,
+                thread,
+                corner=(work.corner[axis], (step + work.first_step) * config.tile_k),
+                tile=group.stage(slot)[0][axis],
+                panel_bytes=plan.panel_bytes,
+                inside=[each for each, size in sizes.items() if size and size % spans[each] == 0],
+            )
+
+
+def loader_for(group: Workgroup) -> Loader:
+    if group.plan.staged.converted:
+        return ConvertingLoader(group)
+    return TmaLoader(group) if group.config.loader == "tma" else CopyLoader(group)
 
 
 def _each_stage(

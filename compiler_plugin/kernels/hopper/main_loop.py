@@ -122,7 +122,8 @@ def _pinned(sums: Fragment) -> Fragment:
     """`sums`, through empty statements across which LLVM moves neither their making nor use."""
 
     def pin(value: Val) -> Val:
-        statement = llvm.InlineAsmOp(value.type, [value.raw], "", "=f,0", has_side_effects=True)
+        tied = "=f,0" if value.is_float else "=r,0"
+        statement = llvm.InlineAsmOp(value.type, [value.raw], "", tied, has_side_effects=True)
         return Val(statement.result)
 
     return sums.with_atoms([vector_of(list(map(pin, atom.elements()))) for atom in sums.atoms])

@@ -48,7 +48,7 @@ def across_cluster(group: Workgroup, sums: Fragment, finish: Finish) -> None:
     with when(rank > 0):
         remote = Barrier(nvidia.in_workgroup(received.at, 0))
         for at, atom in exchange.places(nvidia.in_workgroup(slots, 0), rank - 1, sums):
-            remote.send(atom, to=at)
+            remote.send(atom.bitcast("f32"), to=at)
     with when(rank.equals(0)):
         received.wait(parity=as_val(0))
         for slot in range(group.config.split_k - 1):

@@ -28,8 +28,8 @@ class ScaleRing:
     def fetch(self, work: Work, step: Val, thread: Val, threads: int) -> None:
         """At every few steps, start copying the scales of the next batch of intervals."""
         plan = self.group.plan
-        for axis, tensor in self.group.arguments.scales.items():
-            batch = plan.scale_batch(tensor.spec)
+        for axis in plan.scale_runs:
+            batch = plan.scale_batch(self.group.arguments.scales[axis].spec)
             ahead = thread % batch
             interval = step * plan.intervals + ahead
             is_due = (step % (batch // plan.intervals)).equals(0)

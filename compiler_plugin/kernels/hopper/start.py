@@ -10,7 +10,7 @@ from compiler_plugin.kernels.hopper.workgroup import SPARE_WARP, Workgroup
 from compiler_plugin.planning.hopper_plan import WARP
 
 #: Named barriers. Numbers 1 to 3 belong to the consumer warpgroups.
-_FIRST_WARP, _MIDDLE_WARPS, _CONSUMERS = 4, 5, 6
+_FIRST_WARP, _OTHER_WARPS, _CONSUMERS, PRODUCERS = 4, 5, 6, 7
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,8 @@ class Start:
 
     @property
     def _threads(self) -> dict[int, int]:
-        warps = {_FIRST_WARP: 1, _MIDDLE_WARPS: 2, _CONSUMERS: 4 * self.group.plan.consumers}
+        others = 4 * self.group.config.producers - 2
+        warps = {_FIRST_WARP: 1, _OTHER_WARPS: others, _CONSUMERS: 4 * self.group.plan.consumers}
         return {barrier: (count + 1) * WARP for barrier, count in warps.items()}
 
     @contextmanager
@@ -38,7 +39,8 @@ class Start:
                 nvidia.arrive_threads(barrier, threads)
         with self._in_step_with_cluster():
             yield
-            for barrier, is_ours in ((_FIRST_WARP, warp.equals(0)), (_MIDDLE_WARPS, warp - 1 < 2)):
+            is_other = (warp - 1 < 2) | (warp > SPARE_WARP)
+            for barrier, is_ours in ((_FIRST_WARP, warp.equals(0)), (_OTHER_WARPS, is_other)):
                 with when(is_ours):
                     nvidia.sync_threads(barrier, self._threads[barrier])
 

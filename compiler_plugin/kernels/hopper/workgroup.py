@@ -25,7 +25,7 @@ SPARE_WARP = 3
 
 @dataclass(frozen=True)
 class Workgroup:
-    """Warpgroup 0 is the producer, and the rest are consumers."""
+    """Warpgroup 0 is the producer. The consumers follow it, and then any second producer."""
 
     plan: HopperPlan
     arguments: Arguments
@@ -60,6 +60,12 @@ class Workgroup:
         return self.thread % WARPGROUP
 
     @property
+    def is_producer(self) -> Val:
+        if self.config.producers == 1:
+            return self.warp < 4
+        return self.warp - 4 >= 4 * self.plan.consumers
+
+    @property
     def consumer(self) -> Val:
         """Which consumer this thread's warpgroup is."""
         return self.warp // 4 - 1
@@ -74,14 +80,14 @@ class Workgroup:
 
     def stage(self, slot: Val) -> list[dict[str, SharedTile]]:
         """For each panel of a stage, the two operands' tiles by axis."""
-        plan, config = self.plan, self.config
+        plan, config, tiles = self.plan, self.config, self.plan.staged.problem
         start = self.region("stages") + slot * plan.stage_bytes
 
         def panel(lhs: Pointer) -> dict[str, SharedTile]:
             rhs = lhs + config.tile_m * ROW_BYTES
             return {
-                "m": SharedTile.whole(lhs, plan.problem.lhs.element, config.tile_m, plan.panel_k),
-                "n": SharedTile.whole(rhs, plan.problem.rhs.element, config.tile_n, plan.panel_k),
+                "m": SharedTile.whole(lhs, tiles.lhs.element, config.tile_m, plan.panel_k),
+                "n": SharedTile.whole(rhs, tiles.rhs.element, config.tile_n, plan.panel_k),
             }
 
         return [panel(start + number * plan.panel_bytes) for number in range(plan.panels)]

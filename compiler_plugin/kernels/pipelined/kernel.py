@@ -57,7 +57,8 @@ class PipelinedKernel(Kernel):
 def _sum_over_k(group: Workgroup) -> Fragment:
     plan = group.plan
     loader = LOADERS[plan.target.copies](group)
-    zeros = Fragment.zeros(plan.instruction.accumulator, *map(plan.wave_extent, "mn"))
+    rows, columns = map(plan.wave_extent, "mn")
+    zeros = Fragment.zeros(plan.instruction.accumulator, rows, columns, plan.problem.sum_type)
     with loop(0, group.steps, carry=(zeros, loader.start())) as step:
         # Unrolled, a short K's steps overlap until their registers spill.
         keep_rolled()
@@ -69,9 +70,7 @@ def _sum_over_k(group: Workgroup) -> Fragment:
         step.carry = total, loader.release(step.index, held)
     loader.finish()
     total, _ = step.carry
-    if plan.recoding_factor > 1:
-        total = total.with_atoms([atom * plan.recoding_factor for atom in total.atoms])
-    return total
+    return total.times(plan.staged.factor)
 
 
 def _scales_for(group: Workgroup, total: Fragment, step: Val) -> dict[int, BlockScales]:

@@ -1,31 +1,37 @@
 """The ways in which stages reach shared memory. Only here do the vendors' kernels differ."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from iree.compiler.dialects import gpu, nvvm
 
+from compiler_plugin.dialects.tiles import SharedTile
 from compiler_plugin.formats import CHUNK_BYTES
 from compiler_plugin.ir.control import when
-from compiler_plugin.ir.values import Int, Val, as_val, minimum, widened
+from compiler_plugin.ir.values import Int, Val, minimum
 from compiler_plugin.kernels import amd, copying, nvidia
-from compiler_plugin.kernels.copying import Place
+from compiler_plugin.kernels.converting import converter
+from compiler_plugin.kernels.converting.converter import Converter
+from compiler_plugin.kernels.converting.reading import RowBuffer
 from compiler_plugin.kernels.pipelined.workgroup import Workgroup
 
-#: What a loader keeps in registers from one step to the next.
-Held = tuple[Val, ...]
+#: What a loader keeps in registers from one step to the next, for each operand that it converts.
+Held = tuple[converter.Held, ...]
 
 
 @dataclass(frozen=True)
 class Loader(ABC):
-    """Runs ahead of the main loop, and past the end of K, where it reads nothing new."""
+    """Runs ahead of the main loop, and past the end of K, where it reads nothing new.
+
+    While one stage of a converted operand is multiplied, the next is on its way to registers.
+    """
 
     group: Workgroup
 
-    @abstractmethod
     def start(self) -> Held:
         """Before the main loop."""
+        self._write(0, self._read(0))
+        return self._read(1)
 
     @abstractmethod
     def acquire(self, step: Val) -> None:
@@ -33,10 +39,51 @@ class Loader(ABC):
 
     def release(self, step: Val, held: Held) -> Held:
         """After this wave has multiplied the step's stage."""
-        return held
+        self._write(step + 1, held)
+        return self._read(step + 2)
 
     def finish(self) -> None:  # noqa: B027 (most loaders have nothing to finish)
         """After the main loop."""
+
+    def _first_k(self, step: Int) -> Int:
+        """Reading the last stage again is harmless, and saves a test in every lane."""
+        plan = self.group.plan
+        last = self.group.steps - 1
+        return (minimum(step, last) if plan.has_whole_steps else step) * plan.config.tile_k
+
+    def _converters(self, step: Int) -> list[Converter]:
+        group, plan = self.group, self.group.plan
+        inside = [*filter(plan.has_whole_tiles, "mn"), *"k" * plan.has_whole_steps]
+        return [
+            Converter(
+                group.arguments.source(axis),
+                blocks,
+                plan.target,
+                group.thread,
+                corner=(group.corner[axis], self._first_k(step)),
+                tile=group.stage(step)[axis],
+                inside=inside,
+            )
+            for axis, blocks in plan.blocks.items()
+        ]
+
+    def _read(self, step: Int) -> Held:
+        return tuple(each.read() for each in self._converters(step))
+
+    def _write(self, step: Int, held: Held) -> None:
+        for each, registers in zip(self._converters(step), held, strict=True):
+            working = each.blocks.threads
+            each.write(
+                registers,
+                self.group.thread < working if working < self.group.plan.threads else None,
+            )
+
+
+class RegisterLoader(Loader):
+    """gfx942 has no wide loads to LDS, so every operand passes through registers."""
+
+    def acquire(self, step: Val) -> None:
+        amd.sync_lds()
 
 
 class _AsyncLoader(Loader):
@@ -53,10 +100,14 @@ class _AsyncLoader(Loader):
     @abstractmethod
     def _sync(self) -> None: ...
 
+    def _copied(self, step: Int) -> dict[str, SharedTile]:
+        tiles = self.group.stage(step)
+        return {axis: tile for axis, tile in tiles.items() if axis not in self.group.plan.blocks}
+
     def start(self) -> Held:
         for step in range(self.group.plan.config.stages - 1):
             self._copy(step)
-        return ()
+        return super().start()
 
     def acquire(self, step: Val) -> None:
         ahead = self.group.plan.config.stages - 1
@@ -73,7 +124,7 @@ class CpAsyncLoader(_AsyncLoader):
     def _copy(self, step: Int) -> None:
         group, plan = self.group, self.group.plan
         first_k = step * plan.config.tile_k
-        for axis, tile in group.stage(step).items():
+        for axis, tile in self._copied(step).items():
             operand, row = group.arguments.data[axis], group.corner[axis]
             for chunk in copying.chunks(operand, tile, row, first_k, group.thread, plan.threads):
                 with when(chunk.present):
@@ -93,11 +144,16 @@ class DirectLoader(_AsyncLoader):
     def _copy(self, step: Int) -> None:
         group, plan = self.group, self.group.plan
         own = group.wave * (plan.target.wave_size * CHUNK_BYTES)
-        for axis, tile in group.stage(step).items():
-            for number, read in enumerate(_buffer_reads(group, axis, step, in_order=True)):
+        shift = self._first_k(step) * plan.element_bytes
+        for axis, tile in self._copied(step).items():
+            operand, first = group.arguments.data[axis], group.corner[axis]
+            rows = RowBuffer.of(operand, first, tile.rows, plan.has_whole_steps)
+            places = copying.places(tile, group.thread, plan.threads, in_order=True)
+            for number, place in enumerate(places):
                 destination = tile.start + own + number * plan.threads * CHUNK_BYTES
-                with when(read.place.present):
-                    read.buffer.copy_chunks_async(destination, read.offset, read.shift)
+                offset = rows.offset(place.row + place.rows_below, place.byte, shift)
+                with when(place.present):
+                    rows.buffer.copy_chunks_async(destination, offset, shift)
         amd.commit_copies()
 
     def _wait(self, pending: int) -> None:
@@ -105,76 +161,6 @@ class DirectLoader(_AsyncLoader):
 
     def _sync(self) -> None:
         amd.sync_lds()
-
-
-class RegisterLoader(Loader):
-    """While one of two stages is multiplied, the other is written and a third is in registers."""
-
-    def start(self) -> Held:
-        self._write(0, self._read(0))
-        return self._read(1)
-
-    def acquire(self, step: Val) -> None:
-        amd.sync_lds()
-
-    def release(self, step: Val, held: Held) -> Held:
-        self._write(step + 1, held)
-        return self._read(step + 2)
-
-    def _read(self, step: Int) -> Held:
-        reads = (read for axis in "mn" for read in _buffer_reads(self.group, axis, step))
-        return tuple(read.buffer.load_chunk(read.offset, read.shift) for read in reads)
-
-    def _write(self, step: Int, held: Held) -> None:
-        group, chunks = self.group, iter(held)
-        for axis, tile in group.stage(step).items():
-            is_recoded = tile.element != group.arguments.data[axis].spec.element
-            for place in copying.places(tile, group.thread, group.plan.threads):
-                chunk = next(chunks)
-                with when(place.present):
-                    place.within(tile).store(_halved_as_fnuz(chunk) if is_recoded else chunk)
-
-
-def _halved_as_fnuz(words: Val) -> Val:
-    """E4M3FN codes, four a word, as the E4M3FNUZ codes of half their values.
-
-    Only three differ: -0 (0x80) becomes 0, and the NaNs (0x7F and 0xFF) become 0x80.
-    """
-    each_byte = 0x01010101
-    magnitudes = words & 0x7F * each_byte
-    is_nan = (magnitudes + each_byte) >> 7 & each_byte
-    signs = words & (magnitudes + 0x7F * each_byte) & 0x80 * each_byte
-    return (magnitudes + is_nan) | signs
-
-
-@dataclass(frozen=True)
-class _BufferRead:
-    place: Place
-    buffer: amd.Buffer
-    offset: Val
-    shift: Int
-
-
-def _buffer_reads(
-    group: Workgroup, axis: str, step: Int, in_order: bool = False
-) -> Iterator[_BufferRead]:
-    """A thread's chunks of one operand's stage. Those past an edge read as zeros."""
-    plan, operand, first = group.plan, group.arguments.data[axis], group.corner[axis]
-    length = operand.sizes["k"] * operand.spec.element_bytes
-    # The buffer holds the tile's rows alone, so its 32-bit offsets serve an operand of any size.
-    rows = minimum(operand.sizes[axis] - first, plan.extent(axis))
-    buffer = amd.Buffer.over(operand.at({axis: first, "k": 0}), widened(rows * length))
-
-    shift = step * plan.row_bytes
-    if plan.has_whole_steps:
-        # Reading the last stage again is harmless, and saves a test in every lane.
-        shift = minimum(shift, length - plan.row_bytes)
-    for place in copying.places(group.stage(step)[axis], group.thread, plan.threads, in_order):
-        offset = (place.row + place.rows_below) * length + place.byte
-        if not plan.has_whole_steps:
-            # The hardware would take what follows a row's end from the next row.
-            offset = (place.byte + shift < as_val(length)).select(offset, amd.NOWHERE)
-        yield _BufferRead(place, buffer, offset, shift)
 
 
 LOADERS: dict[str, type[Loader]] = {

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cache
 
 from compiler_plugin.ir.values import Val, minimum
-from compiler_plugin.kernels import promotion
+from compiler_plugin.kernels import promotion, widening
 from compiler_plugin.kernels.fragments import Fragment, first_element
 from compiler_plugin.kernels.pipelined.workgroup import Workgroup
 from compiler_plugin.kernels.promotion import BlockScales
@@ -16,9 +16,10 @@ def read_scales(group: Workgroup, sums: Fragment, k: Val) -> BlockScales:
 
 
 def _along(group: Workgroup, sums: Fragment, axis: str, k: Val) -> dict[int, Val] | None:
-    plan, tensor, dimension = group.plan, group.arguments.scales.get(axis), "mn".index(axis)
-    if tensor is None:
+    plan, dimension = group.plan, "mn".index(axis)
+    if axis not in plan.staged.scale_axes:
         return None
+    tensor = group.arguments.scales[axis]
     span, sizes = plan.scale_span(axis), tensor.sizes
     first = group.corner[axis] + group.wave_offset(axis)
     if span == 1:
@@ -30,7 +31,8 @@ def _along(group: Workgroup, sums: Fragment, axis: str, k: Val) -> dict[int, Val
         position = {axis: first + offset, "k": minimum(k, sizes["k"] - 1) if may_pass_k else k}
         if not plan.has_whole_tiles(axis):
             position[axis] = minimum(position[axis], sizes[axis] - 1)
-        scale = tensor.at(position).load("f32", invariant=True)
+        code = tensor.at(position).load(f"i{tensor.spec.bits}", invariant=True)
+        scale = widening.as_f32(code, tensor.spec.element)
         # Past K the sums are zero, which an infinite scale would turn into NaN.
         return (k < sizes["k"]).select(scale, 0.0) if may_pass_k else scale
 

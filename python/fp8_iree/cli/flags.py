@@ -7,7 +7,7 @@ from typing import Any
 
 from fp8_iree.request import Mlir
 
-_OPTIONS = ("accumulate", "batch_invariant", "config", "processors", "cpu")
+_OPTIONS = ("accumulate", "batch_invariant", "config", "processors", "cpu", "repack")
 
 
 def add_command(
@@ -32,6 +32,13 @@ def add_command(
         action="store_true",
         default=None,
         help="make a row's result independent of M",
+    )
+    group.add_argument(
+        "--no-repack",
+        dest="repack",
+        action="store_false",
+        default=None,
+        help="never transpose or pad an operand in a pass of its own",
     )
     group.add_argument("--config", help="pin the GPU kernel, in the form that 'explain' prints")
     group.add_argument(

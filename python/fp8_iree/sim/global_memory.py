@@ -13,6 +13,7 @@ from fp8_iree.sim.types import Array, reinterpret, windows
 
 # Buffers lie so far apart that no stray index reaches from one into another.
 _SPACING = 44
+_WORD = 4
 
 
 def address_of(buffer: int) -> int:
@@ -43,11 +44,16 @@ class GlobalMemory:
         return buffer.data[offsets[0] : offsets[0] + size]
 
     def read(self, waves: Array, addresses: Array, size: int, is_atomic: bool = False) -> Array:
+        """An aligned word may pass a buffer's end, as no page ends in one. That part is 0xFF."""
         data = np.empty(len(addresses), f"V{size}")
-        for buffer, chosen, offsets in self._resolve(waves, addresses, size):
+        is_word = size == _WORD and not np.bitwise_or.reduce(addresses) % _WORD
+        for buffer, chosen, offsets in self._resolve(waves, addresses, 1 if is_word else size):
             if not is_atomic:
                 self.handovers.check_read(buffer.name, waves[chosen], offsets)
-            data[chosen] = windows(buffer.data, size)[offsets]
+            stored = buffer.data
+            if is_word and offsets.max() + _WORD > len(stored):
+                stored = np.pad(stored, (0, _WORD), constant_values=0xFF)
+            data[chosen] = windows(stored, size)[offsets]
         self._statistics.global_bytes_read += data.nbytes
         return data.view(np.uint8).reshape(-1, size)
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fp8_iree.sim.decoder import Decoder, Op, Symbol, decodes
+from fp8_iree.sim.instructions import permutations
 from fp8_iree.sim.types import Array, signed
 
 Function = Callable[..., Any]
@@ -86,6 +87,8 @@ def _call(decoder: Decoder, op: Op) -> Symbol:
     name = next(
         (attributes[key].value for key in ("callee", "intrin") if key in attributes), op.name
     )
+    if name in permutations.INTRINSICS:
+        return decoder.compute(permutations.INTRINSICS[name], *op.operands)
     function: Any = _find(name)
     op.require(function, f"the function {name}")
     dtype, flushes = op.type.dtype, op.has("ftz") or ".ftz" in name

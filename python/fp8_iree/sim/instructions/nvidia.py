@@ -161,3 +161,11 @@ def _convert_pair(decoder: Decoder, op: Op) -> Symbol:
         return reinterpret(np.where(np.isnan(pair), np.uint8(0x7F), codes), result)
 
     return decoder.compute(convert, *op.operands)
+
+
+@decodes("nvvm.convert.f8x2.to.f16x2")
+def _widen_pair(decoder: Decoder, op: Op) -> Symbol:
+    formats = {"f8E4M3FN": decoder.chip.e4m3, "f8E5M2": decoder.chip.e5m2}
+    op.require(op.word("srcType") in formats and not op.has("relu"), "this conversion")
+    dtype = formats[op.word("srcType")]
+    return decoder.compute(lambda codes: reinterpret(codes, dtype).astype(np.float16), *op.operands)

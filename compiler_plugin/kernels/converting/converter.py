@@ -1,0 +1,211 @@
+"""Reads an operand's tile once, converts it in registers, and writes it K-major and swizzled."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+
+from compiler_plugin.dialects.tiles import SharedTile
+from compiler_plugin.formats import CHUNK_BYTES, ELEMENT_BITS
+from compiler_plugin.ir.control import all_of, branch, when
+from compiler_plugin.ir.values import Int, Val, as_val, maximum, minimum, vector_of
+from compiler_plugin.kernels import permuting, widening
+from compiler_plugin.kernels.arguments import GlobalTensor, Source
+from compiler_plugin.kernels.converting.dealing import Deal
+from compiler_plugin.kernels.converting.reading import Reader, Words, reader_for
+from compiler_plugin.kernels.widening import Widening
+from compiler_plugin.planning.problem import TensorSpec
+from compiler_plugin.planning.staging import WORD_BYTES, Blocks
+from compiler_plugin.targets import Gpu
+
+#: A row and a K, from a thread's first.
+Offset = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class HeldBlock:
+    """What a thread keeps of a block while it is on its way. Scales and zeros are still codes."""
+
+    runs: tuple[Words, ...]
+    scales: Words
+    zeros: Words
+
+
+Held = tuple[HeldBlock, ...]
+
+
+class Converter:
+    """One thread's share of the tile that starts at `row` and `k` of an operand.
+
+    A kernel calls `read` early, does what else it can while memory answers, and then `write`.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        blocks: Blocks,
+        target: Gpu,
+        thread: Val,
+        *,
+        corner: tuple[Int, Int],
+        tile: SharedTile,
+        panel_bytes: int = 0,
+        inside: Collection[str] = (),
+    ) -> None:
+        """`inside` has the axes along which no tile passes the operand's end."""
+        staging = blocks.staging
+        self.source, self.blocks, self.staging, self.thread = source, blocks, staging, thread
+        self.target, self.deal = target, Deal(blocks, tile, panel_bytes)
+        (self.axis,) = set(staging.stored.axes) - {"k"}
+        self.own, self.turn = self.deal.corner(thread % blocks.threads), self.deal.turn(thread)
+        formats, zero_width = (
+            (staging.stored.element, staging.element),
+            (staging.zero or staging.stored).bits,
+        )
+        self.widening = Widening(*formats, target, staging.factor, zero_width)
+        # A thread that has no block in the last pass reads one that lies below the tile.
+        inside = {*inside} - ({self.axis} if blocks.count % blocks.threads else set())
+        start, own = ({self.axis: row, "k": k} for row, k in (corner, self.own))
+        self.reader: Reader = reader_for(blocks, target)(
+            source.data, blocks, target, start, own, inside
+        )
+
+    def read(self) -> Held:
+        k = self.source.data.sizes["k"]
+        if isinstance(k, int) or (self.reader.pads_k and not any(self._parts)):
+            return tuple(map(self._read_block, self._corners()))
+        # With no K there is nothing that could be read in place of what lies outside.
+        return branch(k > 0, lambda: tuple(map(self._read_block, self._corners())), self._nothing)
+
+    def write(self, held: Held, is_working: Val | None = None) -> None:
+        """`is_working` tells the threads that `blocks` counts from any others."""
+        blocks, tile = self.blocks, self.deal.tile
+        for number, (corner, block) in enumerate(zip(self._corners(), held, strict=True)):
+            left = blocks.count - number * blocks.threads
+            with when(all_of(is_working, self.thread < left if left < blocks.threads else None)):
+                for at, chunk in self._chunks(corner, block):
+                    (tile.start + self.deal.offset(self.own, self.turn, *at)).store(
+                        vector_of(chunk)
+                    )
+
+    @property
+    def _parts(self) -> tuple[TensorSpec | None, TensorSpec | None]:
+        return self.staging.scale, self.staging.zero
+
+    def _corners(self) -> list[Offset]:
+        numbers = range(0, self.blocks.count, self.blocks.threads)
+        return [self.deal.corner(number) for number in numbers]  # type: ignore[misc]
+
+    def _runs(self, corner: Offset) -> list[dict[str, int]]:
+        count = self.blocks.shape[1] if self.staging.is_transposed else 1
+        return [{self.axis: corner[0], "k": corner[1] + step} for step in range(count)]
+
+    def _places(self, part: TensorSpec | None, corner: Offset) -> list[Offset]:
+        """Where each of a block's scales, or each of its zero points, begins to apply."""
+        if part is None:
+            return []
+        sides = zip(corner, self.blocks.shape, self.blocks.spans(part), strict=True)
+        rows, ks = (range(first, first + size, span) for first, size, span in sides)
+        return list(product(rows, ks))
+
+    def _position(self, at: Offset) -> dict[str, Int]:
+        """In the operand, and inside it."""
+        reader, sizes = self.reader, self.source.data.sizes
+        offsets = {self.axis: at[0] ^ self.turn, "k": at[1]}
+        position = {a: reader.corner[a] + reader.own[a] + offsets[a] for a in offsets}
+        return {
+            a: p if a in reader.inside else minimum(p, sizes[a] - 1) for a, p in position.items()
+        }
+
+    def _read_block(self, corner: Offset) -> HeldBlock:
+        def code(tensor: GlobalTensor | Val | None, part: TensorSpec, at: Offset) -> Val:
+            assert tensor is not None
+            type = f"i{max(part.bits, 8)}"
+            if isinstance(tensor, Val):
+                return tensor.bitcast(type).to("i32")
+            return tensor.at(self._position(at)).load(type).to("i32")
+
+        scales, zeros = (
+            tuple(code(tensor, part, at) for at in self._places(part, corner) if part)
+            for tensor, part in zip((self.source.scale, self.source.zero), self._parts, strict=True)
+        )
+        return HeldBlock(tuple(map(self.reader.load, self._runs(corner))), scales, zeros)
+
+    def _nothing(self) -> Held:
+        zero, corner = as_val(0), (0, 0)
+        words = self.blocks.run_bytes // WORD_BYTES + (self.staging.alignment < WORD_BYTES)
+        scales, zeros = ((zero,) * len(self._places(part, corner)) for part in self._parts)
+        block = HeldBlock(((zero,) * words,) * len(self._runs(corner)), scales, zeros)
+        return (block,) * self.blocks.passes
+
+    def _rows(self, corner: Offset, block: HeldBlock) -> Iterator[Sequence[Val]]:
+        """Each row's codes along K. Transposed nibbles come one to a byte."""
+        pairs = zip(self._runs(corner), block.runs, strict=True)
+        runs = [self.reader.words(offset, loaded) for offset, loaded in pairs]
+        if not self.staging.is_transposed:
+            yield runs[0]
+            return
+        stored = self.staging.stored
+        side, turn = 8 * WORD_BYTES // max(stored.bits, 8), self.turn // stored.packing
+        for column in zip(*runs, strict=True):
+            squares = [column[first : first + side] for first in range(0, len(column), side)]
+            turned = (permuting.transpose(self.target, square, turn) for square in squares)
+            for words in zip(*turned, strict=True):
+                for nibble in range(stored.packing):
+                    yield [word >> 4 * nibble for word in words]
+
+    def _chunks(self, corner: Offset, block: HeldBlock) -> Iterator[tuple[Offset, list[Val]]]:
+        staging, length = self.staging, self.blocks.chunk_length
+        spacing = max(staging.stored.bits, 8 * staging.is_transposed)
+        per_chunk = length * spacing // (8 * WORD_BYTES)
+
+        @cache
+        def number(part: TensorSpec, codes: Words, index: int) -> Val:
+            code = codes[index]
+            if part.packing > 1 and part.indexing:
+                last, at = part.indexing[-1], self._places(part, corner)[index]
+                code >>= as_val(self._position(at)[last.axis]) // last.block % 2 * 4
+            if part is staging.zero and not staging.centres_exactly:
+                return widening.as_f32(code, part.element)
+            return self.widening.pairs.splat(code, part.element)
+
+        def applying(part: TensorSpec | None, codes: Words, row: int, k: int) -> Val | None:
+            if part is None:
+                return None
+            rows, ks = self.blocks.spans(part)
+            return number(part, codes, row // rows * (self.blocks.shape[1] // ks) + k // ks)
+
+        for row, words in enumerate(self._rows(corner, block)):
+            for first in range(0, len(words), per_chunk):
+                k = first // per_chunk * length
+                scale = applying(staging.scale, block.scales, row, k)
+                zero = applying(staging.zero, block.zeros, row, k)
+                chunk = self._convert(words[first : first + per_chunk], spacing, scale, zero)
+                yield (corner[0] + row, corner[1] + k), self._within_k(chunk, corner[1] + k)
+
+    def _convert(
+        self, words: Sequence[Val], spacing: int, scale: Val | None, zero: Val | None
+    ) -> list[Val]:
+        pairs, is_exact = self.widening.pairs, self.staging.centres_exactly
+        exact = zero if is_exact else None
+        chunk = [each for word in words for each in self.widening.words(word, spacing, exact)]
+        if zero is not None and not is_exact:
+            chunk = [pairs.subtract_rounding(each, zero) for each in chunk]
+        return chunk if scale is None else [pairs.multiply(each, scale) for each in chunk]
+
+    def _within_k(self, chunk: list[Val], k: int) -> list[Val]:
+        """With zeros for what lies past K."""
+        reader, bits = self.reader, ELEMENT_BITS[self.staging.element]
+        if "k" in reader.inside or (reader.pads_k and not any(self._parts)):
+            return chunk
+        size, first = self.source.data.sizes["k"], as_val(reader.corner["k"] + reader.own["k"] + k)
+        per_word = 32 // bits
+        is_aligned = not self.staging.is_transposed and self.staging.alignment == CHUNK_BYTES
+        if is_aligned or (isinstance(size, int) and size % self.blocks.chunk_length == 0):
+            return [(first < size).select(word, 0) for word in chunk]
+
+        def mask(start: Val) -> Val:
+            count = minimum(maximum(start, size) - start, per_word)
+            return (count < per_word).select((as_val(1) << count * bits) - 1, -1)
+
+        return [word & mask(first + i * per_word) for i, word in enumerate(chunk)]

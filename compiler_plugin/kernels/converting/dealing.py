@@ -1,0 +1,111 @@
+"""Deals a tile's blocks out to threads, so that reads coalesce and writes share no bank.
+
+Each bit of a block's number moves it by some rows or some K. Low bits take the moves that are
+shortest in memory. But eight lanes write together, and the swizzle is linear under XOR, so the
+lowest three must also change the bank independently of each other.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from compiler_plugin.dialects.tiles import SharedTile
+from compiler_plugin.formats import CHUNK_BYTES, ELEMENT_BITS
+from compiler_plugin.ir.values import Int, Val
+from compiler_plugin.planning.staging import WORD_BYTES, Blocks
+
+#: How many lanes' chunks are written in one cycle, if each has banks of its own.
+_LANES_TOGETHER = 8
+
+
+@dataclass(frozen=True)
+class Move:
+    rows: int = 0
+    k: int = 0
+    #: XORed into the order in which a lane writes its rows, which transposing does for free.
+    turn: int = 0
+
+
+@dataclass(frozen=True)
+class Deal:
+    blocks: Blocks
+    #: The tile; or its first panel, where it is several side by side, `panel_bytes` apart.
+    tile: SharedTile
+    panel_bytes: int = 0
+
+    @cached_property
+    def _moves(self) -> list[Move]:
+        """One for each bit. The rest of the number counts `_span`s of rows."""
+        blocks, (height, length) = self.blocks, self.blocks.shape
+        down = [Move(rows=height << bit) for bit in range(_log2(self._span // height))]
+        along = [Move(k=length << bit) for bit in range(_log2(blocks.depth // length))]
+        waiting = down + along if blocks.staging.is_transposed else along + down
+        first: list[Move] = []
+        banks: set[Int] = {0}
+        for move in list(waiting):
+            for turned in (replace(move, turn=turn) for turn in self._turns):
+                offset = self._offset(turned.rows ^ turned.turn, turned.k % self.tile.columns)
+                if (bank := offset // CHUNK_BYTES % _LANES_TOGETHER) not in banks:
+                    banks |= {each ^ bank for each in banks}
+                    first.append(turned)
+                    waiting.remove(move)
+                    break
+        return first + waiting
+
+    @property
+    def _span(self) -> int:
+        """The largest power of two that divides the tile's rows."""
+        return self.blocks.rows & -self.blocks.rows
+
+    @property
+    def _turns(self) -> range:
+        """Rows can change places with those that are stored in the same word, a byte at a time."""
+        staging = self.blocks.staging
+        in_a_word = 8 * WORD_BYTES // staging.stored.bits if staging.is_transposed else 1
+        return range(0, in_a_word, staging.stored.packing)
+
+    def corner(self, number: Int) -> tuple[Int, Int]:
+        """The row and K at which a block starts. A thread's and a pass's numbers' corners add."""
+        beyond = (number >> len(self._moves)) * self._span
+        return beyond + self._total(number, "rows"), self._total(number, "k")
+
+    def turn(self, thread: Val) -> Int:
+        """The thread writes row `i ^ turn` of a block as its `i`-th."""
+        turn: Int = 0
+        for bit, move in enumerate(self._moves):
+            if move.turn:
+                turn = (thread >> bit & 1) * move.turn ^ turn
+        return turn
+
+    def _total(self, number: Int, field: str) -> Int:
+        total: Int = 0
+        steps = list(enumerate(getattr(move, field) for move in self._moves))
+        while steps:
+            # Take together the bits that count on from each other.
+            (bit, step), size = steps.pop(0), 2
+            while steps and steps[0][1] == step * size:
+                steps.pop(0)
+                size *= 2
+            if step:
+                total = (number >> bit & size - 1) * step + total
+        return total
+
+    def _offset(self, row: Int, k: Int) -> Int:
+        """Within a panel."""
+        tile = self.tile
+        return row * tile.row_bytes + (k * (ELEMENT_BITS[tile.element] // 8) ^ tile.twist(row))
+
+    def offset(self, own: tuple[Int, Int], turn: Int, row: int, k: int) -> Int:
+        """Of the chunk that is `row` and `k` from a thread's `own` corner, in the tile.
+
+        Few bits need an XOR. The rest are added, which a store does for free.
+        """
+        tile, turned = self.tile, max(self._turns)
+        mixed = min(tile.row_bytes, tile.bank_bytes) - 1 | turned * tile.row_bytes
+        within = self._offset(row, k % tile.columns)
+        start = self._offset(own[0] + turn, own[1] % tile.columns) ^ within & mixed
+        panels = own[1] // tile.columns + k // tile.columns
+        return start + panels * self.panel_bytes + (within & ~mixed)
+
+
+def _log2(power: int) -> int:
+    return power.bit_length() - 1

@@ -1,0 +1,154 @@
+"""Reads runs of an operand's bytes into registers, whatever their alignment.
+
+A line is a row of the stored tensor: one of the operand's rows, or one K if it is transposed. What
+is read past the end of either axis is some other part of the operand, or zeros.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+
+from compiler_plugin.formats import CHUNK_BYTES
+from compiler_plugin.ir.memory import Pointer
+from compiler_plugin.ir.values import Int, Val, as_val, minimum, vector_type, widened
+from compiler_plugin.kernels import amd
+from compiler_plugin.kernels.arguments import GlobalTensor, Sizes
+from compiler_plugin.kernels.permuting import permute, selector
+from compiler_plugin.planning.staging import WORD_BYTES, Blocks
+from compiler_plugin.targets import Gpu
+
+Words = tuple[Val, ...]
+
+
+@dataclass(frozen=True)
+class Reader(ABC):
+    """For one thread, in one tile. A run is named by its offset from the thread's first."""
+
+    operand: GlobalTensor
+    blocks: Blocks
+    target: Gpu
+    #: Where the tile starts in the operand, and where the thread's first run starts in the tile.
+    corner: Sizes
+    own: Sizes
+    #: The axes along which every tile is known to lie inside the operand.
+    inside: Collection[str]
+
+    @abstractmethod
+    def load(self, offset: Mapping[str, int]) -> Words:
+        """Start reading a run. Nothing here waits for it."""
+
+    def words(self, offset: Mapping[str, int], loaded: Words) -> Words:
+        """The run itself."""
+        return loaded
+
+    @property
+    def pads_k(self) -> bool:
+        """Whether what lies past K reads as zeros."""
+        return False
+
+    def _line(self, offset: Mapping[str, int]) -> Int:
+        """Where a run's line starts in the operand, in bytes."""
+        axis, length = self.operand.spec.axes[0], self.operand.row_bytes
+        first = self.corner[axis] + self.own[axis]
+        if axis in self.inside:
+            return widened(first) * length + offset[axis] * length
+        return widened(minimum(first + offset[axis], self.operand.sizes[axis] - 1)) * length
+
+    def _bytes(self, elements: Int) -> Int:
+        bits = self.operand.spec.bits
+        return elements * (bits // 8) if bits >= 8 else elements // (8 // bits)
+
+    def _byte(self, offset: Mapping[str, int]) -> Val:
+        """Where a run starts in its line."""
+        axis = self.operand.spec.axes[1]
+        return as_val(self._bytes(self.corner[axis] + self.own[axis])) + self._bytes(offset[axis])
+
+
+class AlignedReader(Reader):
+    """Lines are whole words, so a run is a few loads, each as wide as their alignment allows."""
+
+    def load(self, offset: Mapping[str, int]) -> Words:
+        axis, size = self.operand.spec.axes[1], self.blocks.run_bytes
+        width, line = (
+            min(size, self.blocks.staging.alignment),
+            self.operand.start + self._line(offset),
+        )
+
+        def place(byte: int) -> Pointer:
+            if axis in self.inside:
+                return line + self._byte({axis: 0}) + (self._bytes(offset[axis]) + byte)
+            return line + minimum(self._byte(offset) + byte, as_val(self.operand.row_bytes) - width)
+
+        type = vector_type(width // WORD_BYTES, "i32")
+        return tuple(w for byte in range(0, size, width) for w in place(byte).load(type).elements())
+
+
+class RaggedReader(Reader):
+    """A line starts at any byte, so a run is cut out of the aligned words around it.
+
+    Each of those holds a byte of the line, so it lies in memory that can be read.
+    """
+
+    def _lead(self, offset: Mapping[str, int]) -> Val:
+        return as_val(self._line(offset)) % WORD_BYTES
+
+    def load(self, offset: Mapping[str, int]) -> Words:
+        line = self.operand.start + (as_val(self._line(offset), "i64") & -WORD_BYTES)
+        last = self._lead(offset) + (as_val(self.operand.row_bytes) - 1) & -WORD_BYTES
+        first, bytes = self._byte(offset), range(0, self.blocks.run_bytes + 1, WORD_BYTES)
+        return tuple((line + minimum(first + byte, last)).load("i32") for byte in bytes)
+
+    def words(self, offset: Mapping[str, int], loaded: Words) -> Words:
+        target = self.target
+        picks = self._lead(offset) * selector(target, 1, 1, 1, 1) + selector(target, 0, 1, 2, 3)
+        return tuple(permute(target, low, high, picks) for low, high in pairwise(loaded))
+
+
+class BufferReader(Reader):
+    """AMD's buffer loads of K-major chunks, whose bounds the hardware checks."""
+
+    @property
+    def pads_k(self) -> bool:
+        return True
+
+    def load(self, offset: Mapping[str, int]) -> Words:
+        axis = self.operand.spec.axes[0]
+        rows = RowBuffer.of(self.operand, self.corner[axis], self.blocks.rows, "k" in self.inside)
+        shift, byte = self._bytes(self.corner["k"]), self._bytes(self.own["k"] + offset["k"])
+        at = rows.offset(self.own[axis] + offset[axis], byte, shift)
+        return tuple(rows.buffer.load_chunk(at, shift).elements())
+
+
+@dataclass(frozen=True)
+class RowBuffer:
+    """A tile's rows of a K-major operand, and no more, so that 32-bit offsets serve any size."""
+
+    buffer: amd.Buffer
+    length: Val
+    stays_in_k: bool
+
+    @staticmethod
+    def of(operand: GlobalTensor, first: Int, count: int, stays_in_k: bool) -> "RowBuffer":
+        axis = operand.spec.axes[0]
+        size = widened(minimum(operand.sizes[axis] - first, count)) * operand.row_bytes
+        buffer = amd.Buffer.over(operand.at({axis: first, "k": 0}), size)
+        return RowBuffer(buffer, as_val(operand.row_bytes), stays_in_k)
+
+    def offset(self, row: Int, byte: Int, shift: Int) -> Val:
+        """For a read of `byte + shift` in a row, with that `shift`. Past an edge it gives zeros."""
+        offset = self.length * row + byte
+        if self.stays_in_k:
+            return offset
+        # The hardware would take what follows a row's end from the next row.
+        return (self.length > byte + shift).select(offset, amd.NOWHERE)
+
+
+def reader_for(blocks: Blocks, target: Gpu) -> type[Reader]:
+    staging = blocks.staging
+    if staging.alignment < WORD_BYTES:
+        return RaggedReader
+    is_chunks = (
+        min(staging.alignment, blocks.run_bytes) == CHUNK_BYTES and not staging.is_transposed
+    )
+    return BufferReader if target.driver == "hip" and is_chunks else AlignedReader

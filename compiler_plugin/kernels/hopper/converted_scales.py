@@ -1,0 +1,79 @@
+"""Block scales that are not stored as f32, and so reach their ring through registers."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+
+from compiler_plugin.formats import CHUNK_BYTES
+from compiler_plugin.ir.control import all_of, branch, when
+from compiler_plugin.ir.values import Val, constant, vector_type
+from compiler_plugin.kernels import widening
+from compiler_plugin.kernels.hopper.scales import ScaleRing
+from compiler_plugin.kernels.hopper.schedulers import Work
+from compiler_plugin.planning.problem import Dim
+
+#: Loads that a thread has in flight together. Each holds up to four of its few registers.
+_IN_FLIGHT = 4
+
+
+class ConvertedScaleRing(ScaleRing):
+    """The scales are in shared memory when `fetch` returns."""
+
+    @property
+    def _batch(self) -> int:
+        """One for both operands, so that their loads are in flight together."""
+        plan = self.group.plan
+        return min(map(plan.scale_batch, plan.staged.problem.scales))
+
+    def fetch(self, work: Work, step: Val, thread: Val, threads: int) -> None:
+        plan = self.group.plan
+        with when((step % (self._batch // plan.intervals)).equals(0)):
+            stores = (
+                s for axis in plan.scale_runs for s in self._read(axis, work, step, thread, threads)
+            )
+            while started := list(islice(stores, _IN_FLIGHT)):
+                for store in started:
+                    store()
+
+    def _width(self, axis: str) -> int:
+        """How many intervals' scales one aligned load brings."""
+        plan, tensor = self.group.plan, self.group.arguments.scales[axis]
+        if tensor.spec.indexing[-1:] != (Dim("k", plan.scale_interval),):
+            return 1
+        length = tensor.extent(-1)
+        config = plan.config
+        starts_anywhere = config.split_k > 1 or config.scheduler == "streamk"
+        most = math.gcd(
+            plan.intervals if starts_anywhere else self._batch,
+            CHUNK_BYTES // tensor.spec.element_bytes,
+        )
+        return math.gcd(most, length) if isinstance(length, int) else 1
+
+    def _read(
+        self, axis: str, work: Work, step: Val, thread: Val, threads: int
+    ) -> Iterator[Callable[[], None]]:
+        """Start each of this thread's loads of a batch, and give what then stores it."""
+        plan, tensor, width = self.group.plan, self.group.arguments.scales[axis], self._width(axis)
+        run, stride = plan.scale_runs[axis], threads * width // self._batch
+        first, ahead = thread % stride, thread // stride * width
+        interval = step * plan.intervals + ahead
+        k = (interval + work.first_step * plan.intervals) * plan.scale_interval
+        is_wanted = interval < work.steps * plan.intervals
+        type = vector_type(width, f"i{tensor.spec.bits}")
+
+        def store(entry: Val, present: Val | None, codes: Val) -> None:
+            with when(present):
+                for later, code in enumerate(codes.elements()):
+                    slot = self._slot(work.position + step, ahead + later)
+                    (slot + (entry + run.offset) * 4).store(
+                        widening.as_f32(code, tensor.spec.element)
+                    )
+
+        for offset in range(0, run.count, stride):
+            entry, is_partial = first + offset, offset + stride > run.count
+            present = all_of(is_wanted, entry < run.count if is_partial else None)
+            at = work.corner[axis] + entry * run.span
+            inside = (at < tensor.sizes[axis]) & (k < tensor.sizes["k"])
+            load = partial(tensor.at({axis: at, "k": k}).load, type)
+            yield partial(store, entry, present, branch(inside, load, partial(constant, 0, type)))

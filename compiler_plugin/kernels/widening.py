@@ -1,0 +1,270 @@
+"""Turns packed codes into what a matrix instruction multiplies, in registers and exactly.
+
+Everything here is a 32-bit word: eight nibbles, four bytes, or a pair of f16 or bf16. Nothing here
+knows where words come from, or where they go.
+"""
+
+import struct
+from dataclasses import dataclass
+from functools import cached_property
+
+from iree.compiler.dialects import nvvm
+
+from compiler_plugin.formats import (
+    E8M0,
+    ELEMENT_BITS,
+    INTEGERS,
+    MINIFLOATS,
+    Integer,
+    Minifloat,
+    Specials,
+)
+from compiler_plugin.ir import casts, ops
+from compiler_plugin.ir.values import Int, Val, apply, as_val, minimum, vector_of, vector_type
+from compiler_plugin.kernels.permuting import permute, pick_bits, selector
+from compiler_plugin.targets import Gpu
+
+_EACH_BYTE, _EACH_HALF = 0x01010101, 0x00010001
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Arithmetic on words that each hold two of `element`, which is f16 or bf16."""
+
+    element: str
+    target: Gpu
+
+    @property
+    def mantissa_bits(self) -> int:
+        return 10 if self.element == "f16" else 7
+
+    @property
+    def bias(self) -> int:
+        return 15 if self.element == "f16" else 127
+
+    def constant(self, value: float) -> int:
+        code = struct.pack(">e" if self.element == "f16" else ">f", value)[:2]
+        return int.from_bytes(code) * _EACH_HALF
+
+    def splat(self, code: Val, format: str) -> Val:
+        """Twice the scale or zero point in the low bits of a word. `element` must hold it."""
+        if format == E8M0:
+            return (casts.decode_e8m0(code.to("i8")).bitcast("i32") >> 16) * _EACH_HALF
+        return Widening(format, self.element, self.target).pair(code * _EACH_HALF)
+
+    def multiply(self, a: Val, b: Int) -> Val:
+        """The product must be exact."""
+        return self._apply("llvm.fmul", a, as_val(b))
+
+    def subtract(self, a: Int, b: Int) -> Val:
+        """The difference must be exact."""
+        return self._apply("llvm.fsub", as_val(a), as_val(b))
+
+    def subtract_rounding(self, pair: Val, amount: Val) -> Val:
+        """Less an f32, with one rounding to `element`."""
+        halves = apply("llvm.fpext", self._numbers(pair), type=vector_type(2, "f32"))
+        difference = halves - vector_of([amount, amount])
+        return difference.to(self.element).reinterpret(pair.type)
+
+    def _numbers(self, pair: Val) -> Val:
+        return pair.reinterpret(vector_type(2, self.element))
+
+    def _apply(self, op: str, a: Val, b: Val) -> Val:
+        """The ops are LLVM's, since IREE takes `arith`'s on bf16 through f32."""
+        if self.target.driver == "cuda" or self.element == "f16":
+            return apply(op, self._numbers(a), self._numbers(b)).reinterpret(a.type)
+        # AMD has no arithmetic on bf16. An exact result is the top of an f32, with no rounding.
+        low, high = (
+            apply(op, x.bitcast("f32"), y.bitcast("f32")).bitcast("i32")
+            for x, y in ((a << 16, b << 16), (a & 0xFFFF0000, b & 0xFFFF0000))
+        )
+        return permute(self.target, low, high, selector(self.target, 2, 3, 6, 7))
+
+
+@dataclass(frozen=True)
+class Widening:
+    """From codes of the format `stored` to `element`s, each of which is its value over `factor`.
+
+    Bits of a word that belong to no code may hold anything.
+    """
+
+    stored: str
+    element: str
+    target: Gpu
+    #: A power of two, and 1 unless `stored` is a float.
+    factor: float = 1.0
+    #: The width of the integers that zero points come from.
+    zero_width: int = 8
+
+    @cached_property
+    def pairs(self) -> Pairs:
+        return Pairs(self.element, self.target)
+
+    def words(self, word: Val, spacing: int | None = None, zero: Val | None = None) -> list[Val]:
+        """A word's codes, in order. They start `spacing` bits apart, if not as they are stored.
+
+        `zero` is a `Pairs.splat` to subtract from each.
+        """
+        spacing = spacing or ELEMENT_BITS[self.stored]
+        if ELEMENT_BITS[self.element] == 8:
+            return self._bytes(word, spacing)
+        if spacing == 8 and zero is None and self._has_instruction:
+            codes = word.reinterpret(vector_type(4, "i8"))
+            return [self._converted(codes.slice(first, 2)) for first in (0, 2)]
+        if spacing == 8 and zero is None and (self.stored, self.element) == ("f8E5M2", "f16"):
+            return [self._permute(word, 0, 4, first, 4, first + 1) for first in (0, 2)]
+        return [self.pair(each, zero) for each in self._spread(word, spacing)]
+
+    def pair(self, codes: Val, zero: Val | None = None) -> Val:
+        """The two codes that start at bits 0 and 16, less `zero`."""
+        if integer := INTEGERS.get(self.stored):
+            return self._integers(codes, integer, zero)
+        value = self._floats(codes, MINIFLOATS[self.stored]) if self.stored in MINIFLOATS else codes
+        return value if zero is None else self.pairs.subtract(value, zero)
+
+    def _permute(self, low: Int, high: Int, *picks: int) -> Val:
+        return permute(self.target, low, high, selector(self.target, *picks))
+
+    def _spread(self, word: Val, spacing: int) -> list[Val]:
+        """Each two neighbouring codes, as `pair` takes them."""
+        if spacing == 4:
+            odd = word >> 4
+            return [self._permute(word, odd, byte, byte, byte + 4, byte + 4) for byte in range(4)]
+        if spacing == 8:
+            return [self._permute(word, word, byte, byte, byte + 1, byte + 1) for byte in (0, 2)]
+        return [word]
+
+    def _integers(self, codes: Val, format: Integer, zero: Val | None) -> Val:
+        """In the low bits of a float whose last place is 1, a code is added to that float."""
+        pairs = self.pairs
+        base, top = 1 << pairs.mantissa_bits, 1 << format.width - 1
+        anchor = pairs.constant(base)
+        if format.width <= pairs.mantissa_bits:
+            # With its top bit flipped, a signed code is unsigned, and too great by that bit.
+            excess = top * format.is_signed
+            value = codes & (2 * top - 1) * _EACH_HALF ^ (anchor | excess * _EACH_HALF)
+            offset = -(base + excess)
+        else:
+            # A byte's top bit lands in bf16's exponent, where it makes 256 of 128.
+            flip = 0 if format.is_signed else top
+            low = codes & (top - 1) * _EACH_HALF | anchor
+            high = codes & top * _EACH_HALF ^ (anchor | flip * _EACH_HALF)
+            value, offset = pairs.subtract(low, high), flip
+        if zero is not None and (1 << self.zero_width) - offset <= 2 * base:
+            # This inner difference is exact, and many pairs share it.
+            return pairs.subtract(value, pairs.subtract(zero, pairs.constant(offset)))
+        value = pairs.subtract(value, pairs.constant(-offset)) if offset else value
+        return value if zero is None else pairs.subtract(value, zero)
+
+    def _floats(self, codes: Val, format: Minifloat) -> Val:
+        """Exponent and mantissa move as one, so subnormals stay so. A product mends the bias."""
+        pairs, sign = self.pairs, format.sign_bit
+        shift, sign_shift = pairs.mantissa_bits - format.mantissa_bits, 16 - format.width
+        magnitudes, signs = codes & (sign - 1) * _EACH_HALF, codes & sign * _EACH_HALF
+        rebias = 2.0 ** (pairs.bias - format.bias) / self.factor
+        if format.specials is Specials.NONE and shift + format.width <= sign_shift:
+            # One product makes two copies of the code, which do not overlap.
+            copies = (codes & (2 * sign - 1) * _EACH_HALF) * (1 << sign_shift | 1 << shift)
+            value = copies & (0x8000 | sign - 1 << shift) * _EACH_HALF
+        elif rebias < 1:
+            # E5M2FNUZ's top exponent is f16's infinity, so it is halved as an integer.
+            placed = magnitudes << shift
+            steps = (each.reinterpret(vector_type(2, "i16")) for each in (placed >> 1, self._unit))
+            value = placed - minimum(*steps).reinterpret(codes.type) | signs << sign_shift
+            rebias *= 2
+        else:
+            value = (magnitudes << shift) + (signs << sign_shift)
+
+        if format.specials is Specials.FNUZ:
+            is_nan = signs & (sign * _EACH_HALF - magnitudes)
+            value |= (is_nan >> 7) * 0x7FFF
+        elif format.specials is not Specials.NONE and shift < sign_shift:
+            # These codes' exponents are all ones, and must be so in the wider field too.
+            is_special = magnitudes + (sign - 1 - format.largest_code) * _EACH_HALF
+            value += (is_special & sign * _EACH_HALF) * ((1 << sign_shift) - (1 << shift))
+        return value if rebias == 1 else pairs.multiply(value, pairs.constant(rebias))
+
+    @property
+    def _unit(self) -> Val:
+        """The lowest bit of each exponent."""
+        return as_val(_EACH_HALF << self.pairs.mantissa_bits)
+
+    @property
+    def _has_instruction(self) -> bool:
+        has_fp8 = self.target.driver == "cuda" and self.target.instructions_for(*[self.stored] * 2)
+        return bool(has_fp8) and (self.stored, self.element) == ("f8E4M3FN", "f16")
+
+    def _converted(self, codes: Val) -> Val:
+        type = vector_type(2, self.element)
+        op = nvvm.ConvertF8x2ToF16x2Op(type, codes.raw, ops.attribute(ops.type_named(self.stored)))
+        return Val(op.result).reinterpret(ops.type_named("i32"))
+
+    def _bytes(self, word: Val, spacing: int) -> list[Val]:
+        if ELEMENT_BITS[self.stored] == 8:
+            is_recoded = self.stored != self.element and self.stored == "f8E4M3FN"
+            return [_halved_as_fnuz(word) if is_recoded else word]
+        if self.element in MINIFLOATS:
+            return list(map(self._look_up, self._as_picks(word, spacing)))
+        extension = 0x1E * INTEGERS[self.stored].is_signed
+        return [
+            each & 0xF * _EACH_BYTE | (each & 8 * _EACH_BYTE) * extension
+            for each in self._one_a_byte(word, spacing)
+        ]
+
+    def _one_a_byte(self, word: Val, spacing: int) -> list[Val]:
+        if spacing == 8:
+            return [word]
+        return [self._permute(word, word >> 4, i, i + 4, i + 1, i + 5) for i in (0, 2)]
+
+    def _as_picks(self, word: Val, spacing: int) -> list[Val]:
+        """Each four nibbles, where a selector has its picks."""
+        if pick_bits(self.target) == 8:
+            return self._one_a_byte(word, spacing)
+        if spacing == 4:
+            return [word, word >> 16]
+        nibbles = word & 0xF * _EACH_BYTE
+        return [self._permute(nibbles | nibbles >> 4, 0, 0, 2, 4, 4)]
+
+    def _look_up(self, codes: Val) -> Val:
+        """A permutation reads a table of eight bytes, and a code's top bit chooses between two."""
+        target, each_pick = self.target, selector(self.target, 1, 1, 1, 1)
+        table = struct.unpack("<4I", _byte_table(self.stored, MINIFLOATS[self.element]))
+        low, high = (
+            permute(target, a, b, codes & 7 * each_pick) for a, b in (table[:2], table[2:])
+        )
+        return permute(target, low, high, codes >> 1 & 4 * each_pick | selector(target, 0, 1, 2, 3))
+
+
+def _byte_table(stored: str, element: Minifloat) -> bytes:
+    """The code in `element` of each 4-bit code's value."""
+    codes = {element.magnitude(code): code for code in range(element.largest_code + 1)}
+    values: list[float]
+    if format := MINIFLOATS.get(stored):
+        values = [sign * format.magnitude(code) for sign in (1, -1) for code in range(8)]
+    else:
+        values = [*range(8), *(range(-8, 0) if INTEGERS[stored].is_signed else range(8, 16))]
+    return bytes(codes[abs(value)] | element.sign_bit * (value < 0) for value in values)
+
+
+def _halved_as_fnuz(word: Val) -> Val:
+    """E4M3FN codes as the E4M3FNUZ codes of half their values.
+
+    Only three differ: -0 (0x80) becomes 0, and the NaNs (0x7F and 0xFF) become 0x80.
+    """
+    magnitudes = word & 0x7F * _EACH_BYTE
+    is_nan = (magnitudes + _EACH_BYTE) >> 7 & _EACH_BYTE
+    signs = word & (magnitudes + 0x7F * _EACH_BYTE) & 0x80 * _EACH_BYTE
+    return (magnitudes + is_nan) | signs
+
+
+def as_f32(code: Val, format: str) -> Val:
+    """The scale or zero point whose bits are the low ones of an integer."""
+    if format == E8M0:
+        return casts.decode_e8m0(code.to("i8"))
+    if format in MINIFLOATS:
+        return casts.decode(code.to("i8"), MINIFLOATS[format])
+    if integer := INTEGERS.get(format):
+        excess = (1 << integer.width - 1) * integer.is_signed
+        value = (code.to("i32") & (1 << integer.width) - 1 ^ excess) - excess
+        return value.cast("arith.sitofp", "f32")
+    return code.to(f"i{ELEMENT_BITS[format]}").bitcast(format).to("f32")

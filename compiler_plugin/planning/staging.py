@@ -1,0 +1,257 @@
+"""How each operand gets from memory into the K-major tile that the matrix instruction reads.
+
+One that is stored as that tile wants it is copied. Any other passes through registers, where it is
+transposed, realigned, widened, centred and scaled as it needs.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+from compiler_plugin.errors import CompileError
+from compiler_plugin.formats import CHUNK_BYTES, E8M0, ELEMENT_BITS, FLOAT8, INTEGERS, MINIFLOATS
+from compiler_plugin.planning.problem import Problem, TensorSpec, block_along
+from compiler_plugin.targets import Gpu
+
+WORD_BYTES = 4
+#: How far bf16's subnormals reach below the smallest E8M0 scale.
+_BF16_FOOTROOM = 2.0**-6
+#: Up to these, a 16-bit float holds every integer.
+_WHOLE_NUMBERS = {"f16": 2048, "bf16": 256}
+
+
+@dataclass(frozen=True)
+class Staging:
+    stored: TensorSpec
+    #: Its type in the tile, where each value is smaller than it should be by `factor`.
+    element: str
+    factor: float = 1.0
+    #: What is applied on the way. Any other scale is left for the partial sums.
+    scale: TensorSpec | None = None
+    zero: TensorSpec | None = None
+    #: A power of two, up to a chunk, that is known to divide the bytes of a stored row.
+    alignment: int = CHUNK_BYTES
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.stored.axes[-1] != "k"
+
+    @property
+    def is_widened(self) -> bool:
+        return self.element != self.stored.element or self.zero is not None
+
+    @property
+    def is_copied(self) -> bool:
+        return not (self.is_transposed or self.is_widened or self.alignment < CHUNK_BYTES)
+
+    @property
+    def centres_exactly(self) -> bool:
+        """Whether `element` holds every `code - zero`. If not, that is rounded to it once."""
+        parts = [INTEGERS.get(each.element) for each in (self.stored, self.zero) if each]
+        if not (self.zero and all(parts)):
+            return not self.zero
+        ends = [(-p.largest_magnitude * p.is_signed, p.largest_magnitude) for p in parts if p]
+        (low, high), (zero_low, zero_high) = ends
+        return max(high - zero_low, zero_high - low) <= _WHOLE_NUMBERS[self.element]
+
+    @property
+    def instructions(self) -> float:
+        """About how many a thread spends on each chunk of the tile."""
+        stored, bits = self.stored, ELEMENT_BITS[self.element]
+        words = CHUNK_BYTES // WORD_BYTES
+        read = words * stored.bits / bits
+        count = 1 + read * WORD_BYTES / max(self.alignment, WORD_BYTES)
+        count += read * (2 * self.is_transposed + 5 * (self.alignment < WORD_BYTES))
+        if self.is_widened:
+            count += words * (3 if stored.element in INTEGERS and bits == 16 else 6)
+        return count + words * (bool(self.scale) + 6 * (not self.centres_exactly))
+
+    def __str__(self) -> str:
+        steps = {
+            "realigned": self.alignment < CHUNK_BYTES,
+            "transposed": self.is_transposed,
+            f"converted to {self.element}": self.element != self.stored.element,
+            "centred" if self.centres_exactly else "centred with one rounding": self.zero,
+            "scaled": self.scale,
+        }
+        *rest, last = [name for name, is_taken in steps.items() if is_taken] or ["copied"]
+        return " and ".join(filter(None, (", ".join(rest), last)))
+
+
+@dataclass(frozen=True)
+class Staged:
+    #: By the axis that each operand's rows lie along.
+    operands: Mapping[str, Staging]
+    #: As the main loop sees it: of the tiles' types, and with only the scales that are left.
+    problem: Problem
+
+    @cached_property
+    def converted(self) -> dict[str, Staging]:
+        return {axis: each for axis, each in self.operands.items() if not each.is_copied}
+
+    @property
+    def scale_axes(self) -> list[str]:
+        """Of the operands whose scales are applied to partial sums."""
+        scales = {"m": self.problem.lhs_scale, "n": self.problem.rhs_scale}
+        return [axis for axis, scale in scales.items() if scale]
+
+    @property
+    def factor(self) -> float:
+        """What the sums lack."""
+        return math.prod(each.factor for each in self.operands.values())
+
+    def stored_bytes(self, rows: float, columns: float, k: int) -> float:
+        """Of so much of both operands."""
+        lhs, rhs = (each.stored.bits for each in self.operands.values())
+        return (rows * lhs + columns * rhs) * k / 8
+
+
+@lru_cache(maxsize=256)
+def stage(problem: Problem, target: Gpu, ragged: bool = False) -> Staged:
+    """A dynamic K is taken to fill whole chunks, unless it is `ragged`."""
+    sides = {
+        "m": (problem.lhs, problem.lhs_scale, problem.lhs_zero),
+        "n": (problem.rhs, problem.rhs_scale, problem.rhs_zero),
+    }
+    operands, tiles, scales = {}, [], []
+    for (axis, (data, scale, zero)), element in zip(
+        sides.items(), _elements(problem, target), strict=True
+    ):
+        staging = Staging(data, element, zero=zero, alignment=_alignment(problem, data, ragged))
+        if scale and not zero and (headroom := _headroom(data.element, scale.element, element)):
+            staging = replace(staging, scale=scale, factor=headroom)
+        elif data.element in FLOAT8 and element in FLOAT8:
+            staging = replace(
+                staging, factor=2.0 ** (FLOAT8[element].bias - FLOAT8[data.element].bias)
+            )
+        operands[axis] = staging
+        tiles.append(replace(data, element=element))
+        scales.append(None if staging.scale else scale)
+    left = replace(problem, lhs_zero=None, rhs_zero=None, lhs_scale=scales[0], rhs_scale=scales[1])
+    return Staged(operands, replace(left, lhs=tiles[0], rhs=tiles[1]))
+
+
+def chunk_multiple(problem: Problem) -> int:
+    """K must be a multiple of this for the rows of K-major operands to be whole chunks."""
+    along_k = [each for each in (problem.lhs, problem.rhs) if each.axes[-1] == "k"]
+    return max((8 * CHUNK_BYTES // each.bits for each in along_k), default=1)
+
+
+def _alignment(problem: Problem, data: TensorSpec, ragged: bool) -> int:
+    length: int | None = getattr(problem, data.axes[-1])
+    if length is None:
+        return 1 if ragged or data.axes[-1] != "k" else CHUNK_BYTES
+    # Half of a last byte is not the operand's.
+    return math.gcd(CHUNK_BYTES, length * data.bits // 8) if length % data.packing == 0 else 1
+
+
+def _elements(problem: Problem, target: Gpu) -> tuple[str, str]:
+    """The narrowest types that the chip multiplies, and that hold every value of the operands."""
+    stored = problem.lhs.element, problem.rhs.element
+    if problem.sum_type == "i32":
+        if problem.zeros:
+            raise CompileError("a sum in i32 takes no zero points here; run 'repack' first")
+        return f"{stored[0][0]}i8", f"{stored[1][0]}i8"
+
+    if not problem.zeros and problem.scale_interval(32) == 32 and set(stored) & set(FLOAT8):
+        nibbles_as = target.multiplied_as("f8E4M3FN")
+        lhs, rhs = (nibbles_as if ELEMENT_BITS[e] == 4 else target.multiplied_as(e) for e in stored)
+        if {lhs, rhs} <= set(FLOAT8) and target.instructions_for(lhs, rhs):
+            return lhs, rhs
+
+    # Both 16-bit types hold every narrower value, but neither holds the other.
+    if {"f16", "bf16"} <= set(stored):
+        raise CompileError(f"{target.name} cannot multiply f16 by bf16")
+    pairs = zip(stored, (problem.lhs_scale, problem.rhs_scale), strict=True)
+    needs_range = any(
+        scale and scale.element == E8M0 and _headroom(data, E8M0, "bf16") for data, scale in pairs
+    )
+    wide = "bf16" if "bf16" in stored or (needs_range and "f16" not in stored) else "f16"
+    return wide, wide
+
+
+def _headroom(data: str, scale: str, element: str) -> float | None:
+    """What to divide each `code * scale` by, for `element` to hold all exactly, if it can."""
+    format = MINIFLOATS.get(data)
+    if format is None or format.width == 8 or ELEMENT_BITS[element] != 16:
+        return None
+    if scale == "f8E4M3FN":
+        return 1.0
+    factor = 2.0 ** math.floor(math.log2(format.largest))
+    fits = element == "bf16" and format.smallest_subnormal / factor >= _BF16_FOOTROOM
+    return factor if scale == E8M0 and fits else None
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A tile of `rows` by `depth`, cut into the blocks that one thread reads and converts.
+
+    A block is whole chunks of the tile, and is made of runs of neighbouring bytes of memory: one
+    along K; or, to transpose, one across the rows for each K of a chunk.
+    """
+
+    staging: Staging
+    rows: int
+    depth: int
+    #: A power of two.
+    threads: int
+
+    @property
+    def chunk_length(self) -> int:
+        return 8 * CHUNK_BYTES // ELEMENT_BITS[self.staging.element]
+
+    def _shape(self, run_bytes: int) -> tuple[int, int]:
+        run = 8 * run_bytes // self.staging.stored.bits
+        return (run, self.chunk_length) if self.staging.is_transposed else (1, run)
+
+    @cached_property
+    def run_bytes(self) -> int:
+        """The most that leaves no thread idle."""
+
+        def divides(size: int) -> bool:
+            height, length = self._shape(size)
+            return not (self.rows % height or self.depth % length or length % self.chunk_length)
+
+        sizes = list(filter(divides, (16, 8, 4)))
+        most = self.rows * self.depth // self.threads
+        return next((each for each in sizes if math.prod(self._shape(each)) <= most), sizes[-1])
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._shape(self.run_bytes)
+
+    @property
+    def count(self) -> int:
+        return self.rows * self.depth // math.prod(self.shape)
+
+    @property
+    def passes(self) -> int:
+        """How many blocks a thread takes."""
+        return -(-self.count // self.threads)
+
+    def spans(self, part: TensorSpec) -> tuple[int, int]:
+        """How many of a block's rows, and how much of its K, share one scale or zero point."""
+        height, length = self.shape
+        is_by_row = any(axis != "k" for axis in part.axes)
+        return 1 if is_by_row else height, math.gcd(length, block_along(part.indexing, "k") or 0)
+
+    @cached_property
+    def registers(self) -> int:
+        """What a thread holds between reading and writing."""
+        staging, elements = self.staging, math.prod(self.shape)
+        runs = self.shape[1] if staging.is_transposed else 1
+        words = runs * (self.run_bytes // WORD_BYTES + (staging.alignment < WORD_BYTES))
+        parts = [each for each in (staging.scale, staging.zero) if each]
+        return self.passes * (words + sum(elements // math.prod(self.spans(p)) for p in parts))
+
+    @property
+    def temporaries(self) -> int:
+        """About how many more registers addresses and half-converted words take."""
+        staging = self.staging
+        return 8 + 8 * staging.is_transposed + 8 * (staging.alignment < WORD_BYTES)
+
+    @property
+    def instructions(self) -> float:
+        """About how many a thread spends on the tile."""
+        return self.passes * math.prod(self.shape) / self.chunk_length * self.staging.instructions
