@@ -141,6 +141,7 @@ class HopperPlan:
             return ""
         tensors = (*problem.scales, *problem.zeros, *problem.results)
         blocked = {dim.axis for each in tensors for dim in each.indexing if dim.block > 1}
+        blocked |= {a for a in "mn" for each in problem.maxima if block_along(each, a) != 1}
         operands = {"m": problem.lhs, "n": problem.rhs}
         return "".join(a for a in "mn" if a not in blocked and operands[a].axes == (a, "k"))
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from programs import E4M3, E5M2, Function, product
+from quantisers import amax, by_blocks
 
 pytestmark = pytest.mark.targets("sm_90a")
 
@@ -38,6 +39,14 @@ def blocks(m, n, k, columns, depth, rows_last=False):
     return build
 
 
+def quantised(m, n, k):
+    def build(f):
+        y = linear(m, n, k)(f)
+        return *by_blocks(f, y, 32), amax(f, "m n ->", y)
+
+    return build
+
+
 PINGPONG, STREAM_K, DYNAMIC = "schedule=pingpong", "scheduler=streamk", "scheduler=dynamic"
 CASES = {
     "cooperative": ("precise", pin(256, 128, 128, 3, TMA), linear(300, 264, 528)),
@@ -69,6 +78,7 @@ CASES = {
     "split_k_tma": ("fast", pin(128, 32, 128, 3, TMA, "split_k=2"), linear(130, 64, 656)),
     "decode": ("precise", pin(64, 8, 512, 2, "swap=true"), linear(3, 270, 1552)),
     "short_blocks": ("precise", pin(128, 192, 128, 3, TMA), blocks(130, 400, 416, 128, 32, True)),
+    "quantised": ("fast", pin(128, 64, 128, 3, TMA, PINGPONG), quantised(150, 144, 144)),
     "three_groups": (
         "precise",
         pin(192, 24, 128, 2, "loader=tma", "groups_m=3"),
@@ -84,8 +94,9 @@ def test_pinned(accumulate, config, build, backend):
     compiled.check("main", function.inputs({}, True, rng), exact=True)
     # Later launches find the schedulers' counters and flags as the last one left them.
     inputs = function.inputs({}, False, rng)
-    (first,), _ = compiled.check("main", inputs)
-    assert compiled.program(*inputs).tobytes() == first.tobytes()
+    results, _ = compiled.check("main", inputs)
+    again = compiled.run("main", inputs, [each.shape for each in results])
+    assert [each.tobytes() for each in again] == [each.tobytes() for each in results]
 
 
 @pytest.mark.hardware
