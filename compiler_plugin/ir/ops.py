@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 from iree.compiler import ir
@@ -76,6 +77,27 @@ def create(
 def segments(*groups: Sequence[ir.Value]) -> ir.Attribute:
     """The `operandSegmentSizes` of an op with these operand groups."""
     return ir.DenseI32ArrayAttr.get([len(group) for group in groups])
+
+
+def operand_groups(op: ir.Operation) -> list[list[ir.Value]]:
+    """The operands, split by the op's `operandSegmentSizes`."""
+    remaining = iter(op.operands)
+    return [list(islice(remaining, size)) for size in op.attributes["operandSegmentSizes"]]
+
+
+def copy(op: ir.Operation, operands: Sequence[ir.Value]) -> ir.Operation:
+    """Insert an op like `op`, which has no regions, with other operands."""
+    return create(op.name, operands, op.results.types, **attributes_of(op))
+
+
+def inline(block: ir.Block, arguments: Sequence[ir.Value]) -> list[ir.Value]:
+    """Insert a copy of straight-line code, and give what it returns."""
+    copies = dict(zip(block.arguments, arguments, strict=True))
+    *inner, terminator = children(block)
+    for op in inner:
+        results = copy(op, [copies[each] for each in op.operands]).results
+        copies.update(zip(op.results, results, strict=True))
+    return [copies[each] for each in terminator.operands]
 
 
 @contextmanager

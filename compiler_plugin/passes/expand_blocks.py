@@ -6,7 +6,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import affine, linalg, tensor
 
 from compiler_plugin.ir import ops, tensors
-from compiler_plugin.ir.values import Int, Val
+from compiler_plugin.ir.values import Int, Val, constant
 from compiler_plugin.passes.base import Pass
 
 
@@ -24,6 +24,26 @@ class ExpandBlocks(Pass):
                     with ops.before(op):
                         op.operands[number], maps[number] = _expanded(op, number, maps)
             op.attributes["indexing_maps"] = ops.attribute(maps)
+
+
+def gather_in_body(op: ir.Operation) -> None:
+    """The remedy where no tensor can be added: `op` itself extracts the elements of such inputs."""
+    maps, block = [each.value for each in op.attributes["indexing_maps"]], ops.body(op)
+    for number, map in enumerate(maps[: len(op.opview.inputs)]):
+        if any(_divides(each) for each in map.results):
+            source, argument = op.operands[number], block.arguments[number]
+            with ir.InsertionPoint.at_block_begin(block), op.location:
+                counters = [linalg.IndexOp(loop).result for loop in range(map.n_dims)]
+                argument.replace_all_uses_with(_gathered(source, map, counters))
+            with ops.before(op):  # an unused scalar, which the canonicaliser drops
+                op.operands[number] = constant(0, argument.type).raw
+            maps[number] = ir.AffineMap.get(map.n_dims, 0, [])
+    op.attributes["indexing_maps"] = ops.attribute(maps)
+
+
+def _gathered(source: ir.Value, map: ir.AffineMap, counters: list[ir.Value]) -> ir.Value:
+    index = [affine.apply(ir.AffineMap.get(map.n_dims, 0, [e]), counters) for e in map.results]
+    return tensor.extract(source, index)
 
 
 def _divides(expr: ir.AffineExpr) -> bool:
@@ -60,8 +80,7 @@ def _expanded(
             linalg.IndexOp(used.index(loop) if loop in used else 0).result
             for loop in range(map.n_dims)
         ]
-        index = [affine.apply(ir.AffineMap.get(map.n_dims, 0, [e]), counters) for e in map.results]
-        return [Val(tensor.extract(source, index))]
+        return [Val(_gathered(source, map, counters))]
 
     whole = tensors.empty([_extent(op, maps, each) for each in dims], source.type.element_type)
     (whole,) = tensors.generic([], [(whole, ir.AffineMap.get_identity(len(dims)))], element)

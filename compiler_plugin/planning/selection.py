@@ -102,6 +102,8 @@ def select(problem: Problem, options: Options) -> tuple[Variant, ...]:
     if options.config:
         if reason := objection(planner, options.config, options.batch_invariant):
             raise CompileError(f"the pinned kernel cannot be used: {reason}")
+        if options.reentrant and options.config.scheduler != "static":
+            raise CompileError("the pinned kernel cannot be used: its launches may not overlap")
         variants = [Variant(options.config)]
     elif tuned and not objection(planner, tuned, options.batch_invariant):
         variants = [Variant(tuned)]

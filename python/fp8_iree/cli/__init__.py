@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from fp8_iree.cli import compiling, measuring, running
+from fp8_iree.cli import compiling, measuring, plugin, running
 from fp8_iree.errors import Error
 
 _PROGRAM = "fp8-iree"
@@ -32,6 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     running.register(subparsers)
     compiling.register(subparsers)
+    plugin.register(subparsers)
     measuring.register(subparsers)
     return parser
 

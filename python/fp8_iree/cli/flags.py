@@ -18,6 +18,11 @@ def add_command(
         name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
     )
     parser.add_argument("file", metavar="FILE", help=f"{file}; - for standard input")
+    add_options(parser)
+    return parser
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("compile options")
     group.add_argument(
         "--target", help="one of 'fp8-iree targets' (default: the local GPU, or else cpu)"
@@ -52,7 +57,6 @@ def add_command(
         metavar="LEVEL",
         help="for the cpu target: generic, or x86-64-v2, -v3 or -v4 (default: this machine's)",
     )
-    return parser
 
 
 def source(arguments: argparse.Namespace) -> Mlir:

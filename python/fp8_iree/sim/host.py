@@ -96,11 +96,7 @@ def _extract(module: ir.Operation, executable: ir.Operation) -> bytes:
 def _call_python(
     module: ir.Operation, dispatch: ir.Operation, function: str, executable: ir.Operation
 ) -> Dispatch:
-    remaining = iter(dispatch.operands)
-    workload, arguments, _, dynamic_sizes = (
-        [next(remaining) for _ in range(size)]
-        for size in dispatch.attributes["operandSegmentSizes"]
-    )
+    workload, arguments, _, dynamic_sizes = ops.operand_groups(dispatch)
     inputs = [each for each in arguments if isinstance(each.type, ir.ShapedType)]
     words = [each for each in arguments if each not in inputs]
     types = [each.type for each in dispatch.results]
@@ -131,10 +127,4 @@ def _grid(executable: ir.Operation, workload: list[ir.Value]) -> list[ir.Value]:
     """Copy the export's computation of its grid to the insertion point."""
     (export,) = ops.walk(executable, "hal.executable.export")
     block = ops.body(export)
-    copies = dict(zip(list(block.arguments)[1:], workload, strict=True))
-    *body, terminator = ops.children(block)
-    for op in body:
-        operands, types = [copies[each] for each in op.operands], [r.type for r in op.results]
-        copy = ops.create(op.name, operands, types, **ops.attributes_of(op))
-        copies.update(zip(op.results, copy.results, strict=True))
-    return [copies[each] for each in terminator.operands]
+    return ops.inline(block, [block.arguments[0], *workload])

@@ -28,14 +28,17 @@ _SHARED = 3
 
 
 class Kernel:
-    """The one kernel in `lowered`: MLIR, as text or bytecode, after IREE's `executable-targets`."""
+    """A kernel in `lowered`: MLIR, as text or bytecode, after IREE's `executable-targets`."""
 
-    def __init__(self, lowered: bytes | str, target: str) -> None:
+    def __init__(self, lowered: bytes | str, target: str, name: str | None = None) -> None:
+        """`name` is needed only if there are several."""
         self._chip = find_chip(target)
         with ir.Context():
             module = ir.Module.parse(lowered)
-            found = ops.walk(module.operation, "llvm.func", "llvm.mlir.global", _EXPORT)
+            found = ops.walk(module.operation, "llvm.func", _EXPORT)
+            found = [op for op in found if name in (None, op.attributes["sym_name"].value)]
             (function,) = [op for op in found if op.name == "llvm.func" and op.regions[0].blocks]
+            found += _variables_of(function)
             attributes = ops.attributes_of(function)
             self.name: str = attributes["sym_name"].value
             x, y, z = attributes["gpu.known_block_size"]
@@ -81,6 +84,10 @@ class Kernel:
         tensors = [Buffer(f"input {n}", _bytes(each), True) for n, each in enumerate(inputs)]
         for number, each in enumerate(map(_bytes, results)):
             tensors.append(Buffer(f"result {number}", each, written=np.zeros_like(each)))
+        return self.launch_on(grid, tensors, words)
+
+    def launch_on(self, grid: Extent, tensors: list[Buffer], words: Sequence[int]) -> Statistics:
+        """Run on a buffer for each binding."""
         first = len(self._variables)
         arguments = [np.array([[address_of(first + n)]]) for n in range(len(tensors))]
         arguments += [np.array([[word & 0xFFFF_FFFF]], np.uint32) for word in words]
@@ -127,6 +134,12 @@ class Kernel:
 _EXPORT = "hal.executable.export"
 #: On NVIDIA, IREE moves every shared variable into this one, whose size the launch gives.
 _DYNAMIC = "__dynamic_shared_memory__"
+
+
+def _variables_of(function: ir.Operation) -> list[ir.Operation]:
+    used = {op.attributes["global_name"].value for op in ops.walk(function, "llvm.mlir.addressof")}
+    variables = ops.walk(function.parent, "llvm.mlir.global")
+    return [op for op in variables if op.attributes["sym_name"].value in used]
 
 
 def _dynamic_shared_bytes(found: list[ir.Operation]) -> int:

@@ -1,0 +1,83 @@
+"""Where a dispatch's tensors lie in its bindings."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from iree.compiler import ir
+
+from compiler_plugin.formats import CHUNK_BYTES
+from compiler_plugin.hook import scalars
+from compiler_plugin.hook.scalars import Recomputer, Unfit
+from compiler_plugin.ir import ops, tensors
+from compiler_plugin.ir.values import Int, Val, as_val
+
+SUBSPAN = "hal.interface.binding.subspan"
+LOAD = "iree_tensor_ext.dispatch.tensor.load"
+STORE = "iree_tensor_ext.dispatch.tensor.store"
+
+
+@dataclass(frozen=True)
+class Place:
+    """A contiguous tensor in a binding, which may hold others too."""
+
+    subspan: ir.Operation
+    #: The bytes before it in the binding, as a sum of products.
+    offset: list[list[Int]]
+
+    @staticmethod
+    def of(access: ir.Operation) -> Place:
+        """What a load reads, or a store writes."""
+        tensor = access.result if access.name == LOAD else access.operands[0]
+        subspan = access.operands[0 if access.name == LOAD else 1].owner.operation
+        *_, dimensions, offsets, sizes, strides = ops.operand_groups(access)
+        type = str(subspan.result.type)
+        whole = _mixed(ir.Type.parse(type[type.index(":") + 1 : -1]).shape, dimensions)
+        offsets = _mixed(access.attributes["static_offsets"], offsets)
+        sizes = _mixed(access.attributes["static_sizes"], sizes)
+        strides = _mixed(access.attributes["static_strides"], strides)
+
+        first = next((n for n, size in enumerate(sizes) if not scalars.is_same(size, 1)), 0)
+        pairs = [*zip(sizes[first + 1 :], whole[first + 1 :], strict=True)]
+        if not all(scalars.is_same(*pair) for pair in pairs + [(each, 1) for each in strides]):
+            raise Unfit(f"{tensor.type} is a slice whose rows are not next to each other")
+
+        width = -(-tensor.type.element_type.width // 8)
+        offset: list[list[Int]] = [[Val(each)] for each in ops.operand_groups(subspan)[0]]
+        offset += [[start, *whole[n + 1 :], width] for n, start in enumerate(offsets)]
+        base = subspan.attributes["alignment"].value if "alignment" in subspan.attributes else 1
+        if math.gcd(base, *map(_known_factor, offset)) % CHUNK_BYTES:
+            raise Unfit(f"{tensor.type} may not start at a multiple of {CHUNK_BYTES} bytes")
+        return Place(subspan, [term for term in offset if _known_factor(term)])
+
+    def overwrites(self, other: Place) -> bool:
+        """Whether this is a result that is tied to the input `other`."""
+        return bool(self.subspan == other.subspan)
+
+    def starts_with(self, other: Place) -> bool:
+        mine, theirs = ([each for term in p.offset for each in term] for p in (self, other))
+        return len(mine) == len(theirs) and all(map(scalars.is_same, mine, theirs))
+
+    def bind(self, stand_in: ir.Operation) -> None:
+        """Point a kernel's own subspan, of which it takes only the address, at this tensor."""
+        for name, value in ops.attributes_of(self.subspan).items():
+            if name != "operandSegmentSizes":
+                stand_in.attributes[name] = value
+        for address in ops.users(stand_in.result) if self.offset else ():
+            with ops.before(address):
+                recompute = Recomputer()
+                moved = Val(ops.copy(address, [stand_in.result]).result)
+                for term in self.offset:
+                    factors = [Val(recompute(n.raw)) if isinstance(n, Val) else n for n in term]
+                    moved += as_val(tensors.product(factors), "index")
+            ops.replace(address, [moved.raw])
+
+
+def _mixed(static: list[int], dynamic: list[ir.Value]) -> list[Int]:
+    remaining = iter(dynamic)
+    return [Val(next(remaining)) if each < 0 else each for each in static]
+
+
+def _known_factor(product: list[Int]) -> int:
+    return math.prod(map(scalars.known_factor, product))

@@ -1,0 +1,80 @@
+"""Takes one of IREE's executables, and gives it back with kernels in it."""
+
+from dataclasses import replace
+
+from iree.compiler import ir
+
+from compiler_plugin import driver, report
+from compiler_plugin.dialects import scaled_matmul
+from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
+from compiler_plugin.errors import CompileError
+from compiler_plugin.hook import exports, fallback, launches
+from compiler_plugin.hook.scalars import Unfit
+from compiler_plugin.ir import ops
+from compiler_plugin.options import Options
+from compiler_plugin.pipeline import BUILDING_A_DISPATCH, PLANNING_A_DISPATCH
+from compiler_plugin.targets import Gpu, iree_attributes
+
+
+def preprocess(source: bytes, options: Options) -> str:
+    # IREE merges equal dispatches, and may then run two launches of one kernel at once.
+    options = replace(options, reentrant=True)
+    with driver.parsed(source, "<executable>") as top:
+        warnings = []
+        for module in filter(_needs_lowering, ops.walk(top, "builtin.module")[1:]):
+            where = ops.describe_location(ops.walk(module, "func.func")[0].location)
+            warnings += [f"{where}: {each}" for each in _lower(module, options)]
+        top.verify()
+        return str(top.get_asm(enable_debug_info=True)) + "".join(map(_shown, warnings))
+
+
+def _shown(warning: str) -> str:
+    """IREE discards what a hook prints. It does warn of an unknown resource, quoting the line."""
+    line = " ".join(warning.splitlines())
+    return f"\n{{-# external_resources: {{\nfp8_iree.slow_path: {{}} // {line}\n}} #-}}\n"
+
+
+def _needs_lowering(module: ir.Operation) -> bool:
+    is_kernel = any("translation_info" in op.attributes for op in ops.walk(module, "func.func"))
+    return not is_kernel and fallback.has_fp8(module)
+
+
+def _lower(module: ir.Operation, options: Options) -> list[str]:
+    """Lower a variant's module. Gives what is slower than it could be, and why."""
+    target, slow = options.target, []
+    # Any other is CPU code with which IREE folds constants, or is for a second device.
+    if module.parent.attributes["target"] == iree_attributes.executable_target(target):
+        try:
+            slow = _use_kernels(module, options)
+        except (Unfit, CompileError) as reason:
+            slow = [f"left to IREE, without FP8 matrix instructions: {reason}"]
+    if _needs_lowering(module):
+        fallback.lower_casts(module, target)
+    return slow
+
+
+def _use_kernels(module: ir.Operation, options: Options) -> list[str]:
+    functions, target = ops.walk(module, "func.func"), options.target
+    if len(functions) > 1:
+        raise Unfit("its executable has several functions")
+    program = module.clone(ip=False).operation
+    driver.run_passes(program, PLANNING_A_DISPATCH, options)
+    matmuls = report.matmuls(program, target)
+    slow = [warning for each in matmuls for warning in each["warnings"]]
+    raised = ops.walk(program, scaled_matmul.NAME)
+    if not isinstance(target, Gpu):
+        return ["FP8 operands are widened inside the matmul's loop"] * bool(raised)
+    if raised and slow:
+        raise Unfit(f"it needs a second dispatch, as {slow[0]}")
+    if not raised:
+        return slow or fallback.widened_matrices(module)
+    for op in raised:
+        launches.check_ties(ScaledMatmul.read(op), op)
+
+    driver.run_passes(program, BUILDING_A_DISPATCH, options)
+    ops.run_upstream(program, "func.func(resolve-shaped-type-result-dims,canonicalize,cse)")
+    (function,) = ops.walk_host(program, "func.func")
+    (export,) = ops.walk(module.parent, exports.EXPORT)
+    assertions = ops.walk(function, "cf.assert")
+    exports.replace(export, functions[0], launches.read(function), assertions, target)
+    return []

@@ -1,0 +1,81 @@
+"""The commands that plug into stock `iree-compile`: flags, and the hook that those flags name."""
+
+import argparse
+import hashlib
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from compiler_plugin.options import Options
+from compiler_plugin.targets import Gpu
+from fp8_iree import cache, files
+from fp8_iree.cli import flags
+from fp8_iree.errors import Error, from_compiler
+from fp8_iree.request import Request
+
+
+def register(subparsers: Any) -> None:
+    summary = "print the flags with which stock iree-compile uses these kernels"
+    example = "example: iree-compile X.mlir $(fp8-iree flags --target h100) -o X.vmfb"
+    parser = subparsers.add_parser("flags", help=summary, description=summary, epilog=example)
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="OUT",
+        help="keep them in this file, for 'iree-compile @OUT' (default: a file in the cache)",
+    )
+    flags.add_options(parser)
+    parser.set_defaults(handler=_flags)
+
+    parser = subparsers.add_parser(
+        "hook", description="What iree-compile pipes executables through"
+    )
+    flags.add_options(parser)
+    parser.set_defaults(handler=_hook)
+
+
+def _options(arguments: argparse.Namespace) -> Options:
+    return Request.of(b"", arguments.target, None, flags.options(arguments)).options
+
+
+def _flags(arguments: argparse.Namespace) -> int:
+    """Some flags have spaces, at which a shell would split them, so they go through a file."""
+    target = _options(arguments).target
+    # What depends on this machine is settled now, so that the hook agrees with the device flag.
+    settled = (
+        {"processors": target.processors} if isinstance(target, Gpu) else {"cpu": target.model}
+    )
+    command = [sys.executable, "-P", "-m", "fp8_iree", "hook"]
+    for name, value in ({"target": target.name} | flags.options(arguments) | settled).items():
+        command.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
+    with from_compiler():
+        from compiler_plugin.hook.flags import iree_flags
+
+        quoted = (re.sub(r'["\\]', r"\\\g<0>", each) for each in iree_flags(target, command))
+    text = "".join(f'"{each}"\n' for each in quoted).encode()
+    if arguments.output:
+        files.write_output(arguments.output, text)
+        return 0
+
+    path = cache.directory().absolute() / "flags" / hashlib.sha256(text).hexdigest()[:24]
+    if re.search(r"\s", str(path)):
+        raise Error(f"a shell would split the path {path}; use -o, or move it with FP8_IREE_CACHE")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    files.write_output(path, text)
+    print(f"@{path}")
+    return 0
+
+
+def _hook(arguments: argparse.Namespace) -> int:
+    options, source = _options(arguments), sys.stdin.buffer.read()
+
+    def build() -> bytes:
+        with from_compiler():
+            from compiler_plugin.hook.preprocess import preprocess
+
+            return preprocess(source, options).encode()
+
+    sys.stdout.buffer.write(cache.fetch(("hook", options), source, build))
+    return 0

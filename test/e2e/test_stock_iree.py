@@ -1,0 +1,109 @@
+"""`iree-compile $(fp8-iree flags)`: the samples, and what IREE's bindings can look like."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import stock
+from programs import E4M3, Function, module_text
+
+from fp8_iree import ArgumentError, examples
+
+SAMPLES = sorted((Path(__file__).parents[2] / "samples" / "mlir").glob("*.mlir"))
+
+
+def on_matrix_units(launch):
+    return any(word in op for op in launch.instructions for word in ("mma", "mfma"))
+
+
+@pytest.mark.front_end
+@pytest.mark.parametrize("path", SAMPLES, ids=lambda path: path.stem)
+def test_sample(path, backend):
+    module = stock.compile(path.read_text(), backend)
+    (signature,) = module.signatures.values()
+    if backend.target != "cpu" and any("second dispatch" in each for each in module.warnings):
+        pytest.xfail("an operand has to be rewritten first")
+    for size in (19, 200):
+        module.check(signature.name, examples.arguments(signature, dynamic_size=size))
+    if backend.target != "cpu":
+        assert not module.warnings
+    if module.simulation:
+        assert sum(map(on_matrix_units, module.simulation.launches)) == 2 * len(signature.matmuls)
+
+
+def rows_of_larger_tensors(f):
+    """Both operands are slices of one tensor. Also a scalar that arrives as a constant."""
+    both, factor = f.tensor(E4M3, 64, 64), f.argument("f32", role="scale")
+    whole = f.tensor("f32", 20, 24)
+    sums = f.matmul(f.slice(both, [3, 0], [16, 64]), f.slice(both, [40, 0], [24, 64]))
+    old = f.slice(whole, [2, 0], [16, 24])
+    new = f.map("m n, m n -> m n", [sums, old], lambda x, y: x * factor + y)
+    where = f"{whole.name}[2, 0] [16, 24] [1, 1] : {new.type} into {whole.type}"
+    return f.emit(f"tensor.insert_slice {new.name} into {where}", "f32", whole.shape)
+
+
+def intermediates_in_one_binding(f):
+    """Their offsets depend on a dynamic size."""
+    x, w, v = (f.tensor("f32", rows, 32).to(E4M3) for rows in (16, "N", "N"))
+    return f.matmul(x, v, out=f.matmul(x, w))
+
+
+@pytest.mark.front_end
+@pytest.mark.parametrize(
+    "build, matmuls", [(rows_of_larger_tensors, 1), (intermediates_in_one_binding, 2)]
+)
+def test_bindings(build, matmuls, backend):
+    function = Function("main", build)
+    module = stock.compile(module_text([function]), backend)
+    for size in (5, 132):
+        inputs = function.inputs({"N": size}, True, np.random.default_rng(size))
+        module.check("main", inputs, exact=True)
+    assert backend.target == "cpu" or not module.warnings
+    if module.simulation:
+        assert sum(map(on_matrix_units, module.simulation.launches)) == 2 * matmuls
+
+
+@pytest.mark.targets("sm_89")
+def test_dynamic_sizes_choose_the_kernel_and_are_checked(backend):
+    def build(f):
+        sums = f.matmul(f.tensor(E4M3, "M", 32), f.tensor(E4M3, 2048, 32))
+        return f.map("m n, m -> m n", [sums, f.scale("M")], lambda x, scale: x * scale)
+
+    function = Function("main", build)
+    module = stock.compile(module_text([function]), backend, "--processors=8")
+    for rows in (1, 0, 128):
+        inputs = function.inputs({"M": rows}, True, np.random.default_rng(rows))
+        module.check("main", inputs, exact=True)
+    if module.simulation:
+        assert len({each.kernel for each in module.simulation.launches}) > 1
+    with pytest.raises(ArgumentError, match="along M does not match"):
+        module.check("main", [*inputs[:2], inputs[2][:-1]])
+
+
+@pytest.mark.front_end
+def test_a_dispatch_without_a_kernel_is_right_and_is_reported(backend):
+    def build(f):
+        columns = f.slice(f.tensor(E4M3, 8, 48), [0, 8], [8, 32])
+        return f.matmul(columns, f.tensor(E4M3, 8, 32))
+
+    function = Function("main", build)
+    module = stock.compile(module_text([function]), backend)
+    (warning,) = module.warnings
+    assert ("widened" if backend.target == "cpu" else "rows are not next to each other") in warning
+    if backend.device != "sim":  # which does not know all that IREE's own kernels use
+        module.check("main", function.inputs({}, True, np.random.default_rng(0)), exact=True)
+
+
+@pytest.mark.targets("cpu", "sm_90a")
+def test_casts_are_exact_also_where_iree_folds_them(backend):
+    """IREE's own casts make -480 of the code 0xFF, and 0 of 0.015."""
+
+    def build(f):
+        constant = f.emit("arith.constant dense<[0.015, 470.0, 1.3]> : tensor<3xf32>", "f32", (3,))
+        codes = f.argument("i8", (256,), range(-128, 128)).cast("tensor.bitcast", E4M3)
+        return f.each(constant, lambda x: x.to(E4M3).to("f32") * 2.0), codes.to("f32")
+
+    function = Function("main", build)
+    module = stock.compile(module_text([function]), backend)
+    module.check("main", function.inputs({}, True, None), exact=True)
+    assert not module.simulation or len(module.simulation.launches) == 1
