@@ -54,7 +54,7 @@ def _onnx() -> Iterator[Any]:
     try:
         import onnx
     except ImportError:
-        raise CompileError("an ONNX model needs the onnx package: install fp8_iree[onnx]") from None
+        raise CompileError("an ONNX model needs the onnx package: pip install onnx") from None
     try:
         yield onnx
     except (CompileError, ImportError):
