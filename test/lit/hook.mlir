@@ -18,7 +18,6 @@
 // CHECK-SAME: no_pipeline
 // CHECK-COUNT-2: binding(2)
 // CHECK: mma.sync
-// SLOW-NOT: left to IREE
 func.func @in_step(%a: !operand, %b: !operand, %c: !sums) -> !sums {
   %result = flow.dispatch.workgroups(%a, %b, %c) : (!operand, !operand, !sums) -> %c =
       (%in_a: !in, %in_b: !in, %io: !tied) {

@@ -308,5 +308,5 @@ def test_a_damaged_onnx_model_is_refused():
 def test_a_missing_onnx_package_is_named(monkeypatch):
     source = onnx_layer(10)[0].SerializeToString()
     monkeypatch.setitem(sys.modules, "onnx", None)
-    with pytest.raises(fp8_iree.CompileError, match=r"install fp8_iree\[onnx\]"):
+    with pytest.raises(fp8_iree.CompileError, match="pip install onnx"):
         fp8_iree.compile(source, "cpu")
