@@ -59,8 +59,13 @@ class Integer:
     is_signed: bool
 
     @property
+    def values(self) -> range:
+        lowest = -(1 << self.width - 1) if self.is_signed else 0
+        return range(lowest, lowest + (1 << self.width))
+
+    @property
     def largest_magnitude(self) -> int:
-        return 1 << self.width - 1 if self.is_signed else (1 << self.width) - 1
+        return max(-self.values[0], self.values[-1])
 
 
 MINIFLOATS = {

@@ -5,6 +5,7 @@ from compiler_plugin.passes.base import Pass
 from compiler_plugin.passes.check_sizes import CheckSizes
 from compiler_plugin.passes.describe import Describe
 from compiler_plugin.passes.expand_blocks import ExpandBlocks
+from compiler_plugin.passes.expand_narrow import ExpandNarrow
 from compiler_plugin.passes.export import Export
 from compiler_plugin.passes.fuse_epilogue import FuseEpilogue
 from compiler_plugin.passes.import_models import Import
@@ -27,6 +28,7 @@ from compiler_plugin.passes.vectorize import Vectorize
 PIPELINE: tuple[type[Pass], ...] = (
     # What to compute.
     Import,
+    ExpandNarrow,
     Normalise,
     Raise,
     RaiseQuantisation,

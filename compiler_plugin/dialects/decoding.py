@@ -16,7 +16,7 @@ def number(read: Load, element: str) -> Expr:
         if integer.width < 32:
             value = _cast("arith.extsi" if integer.is_signed else "arith.extui", value, "i32")
         return value if element == "i32" else _cast("arith.sitofp", value, element)
-    if name in MINIFLOATS and MINIFLOATS[name].width < 8:
+    if name in MINIFLOATS and MINIFLOATS[name].width < 8 and ops.element_name(read.source) != name:
         return expressions.resize(
             _cast("arith.bitcast", _code(read, MINIFLOATS[name].width), name), element
         )

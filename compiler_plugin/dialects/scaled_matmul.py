@@ -15,7 +15,7 @@ from compiler_plugin.dialects import computation, maxima
 from compiler_plugin.dialects.computation import Computation, require
 from compiler_plugin.dialects.computation import Result as Result
 from compiler_plugin.errors import CompileError
-from compiler_plugin.formats import ELEMENT_BYTES, INTEGERS, storage_type
+from compiler_plugin.formats import ELEMENT_BYTES, INTEGERS, packing, storage_type
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Accumulator, Apply, Expr, Load, Position
 from compiler_plugin.ir.values import Int, ceil_div
@@ -321,7 +321,7 @@ def _read_part(name: str, part: str, side: ir.DictAttr, source: ir.Value) -> Loa
 
 def _read_as(format: str, what: str, source: ir.Value, indexing: Indexing) -> Load:
     stored = ops.element_name(source)
-    has_own_type = format in ELEMENT_BYTES and stored == format
+    has_own_type = stored == format and format not in INTEGERS and packing(format) == 1
     matches = has_own_type or stored == storage_type(format)
     require(matches, f"{what} holds {stored}, which cannot be read as {format}")
     return load(source, indexing, ops.type_named(format))

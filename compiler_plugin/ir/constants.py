@@ -1,25 +1,28 @@
-"""FP8 constants as i8 constants with the same bits.
+"""Constants of narrow floats as i8 constants with the same bits.
 
 The bindings give no access to the data of an FP8 attribute, but its printed form is exact.
 """
 
+import math
 import re
 
 import numpy as np
 from iree.compiler import ir
 
-from compiler_plugin.formats import FLOAT8, Minifloat
+from compiler_plugin.formats import E8M0, MINIFLOATS
 from compiler_plugin.ir import ops
 
 
 def as_bytes(constant: ir.Attribute) -> ir.Attribute:
     type = ops.with_element(constant.type, ops.type_named("i8"))
     text = str(constant).rpartition(" : ")[0]
-    format = FLOAT8[str(ops.element_of(constant.type))]
+    format = str(ops.element_of(constant.type))
     if isinstance(constant, ir.FloatAttr):
         return ir.IntegerAttr.get(type, int(np.frombuffer(_code(text, format), np.int8)[0]))
     if text.startswith("dense_resource<") and (blob := _blob(constant)):
         data = np.frombuffer(blob, np.int8)
+        if data.size < (count := math.prod(type.shape)):  # two codes a byte
+            data = np.stack([data & 15, data >> 4 & 15], axis=-1).ravel()[:count]
         return ir.DenseResourceElementsAttr.get_from_buffer(data, "fp8_bytes", type, alignment=1)
     if not text.startswith("dense<"):
         return ir.Attribute.parse(f"{text} : {type}")  # it only names its data, as parameters do
@@ -38,17 +41,22 @@ def is_all_zero_bits(constant: ir.Attribute) -> bool:
     return blob is not None and not any(blob)
 
 
-def _code(literal: str, format: Minifloat) -> bytes:
+def _code(literal: str, element: str) -> bytes:
     """MLIR prints a finite value in decimal, and any other as its bits."""
     if literal.startswith("0x"):
         return bytes([int(literal, 16)])
+    if element == E8M0:
+        return bytes([round(math.log2(float(literal))) + 127])
+    format = MINIFLOATS[element]
 
     def distance(code: int) -> float:
         exponent, mantissa = divmod(code, 1 << format.mantissa_bits)
         steps = (mantissa | 1 << format.mantissa_bits) << exponent - 1 if exponent else mantissa
         return abs(steps * format.smallest_subnormal - abs(float(literal)))
 
-    return bytes([min(range(0x80), key=distance) | 0x80 * literal.startswith("-")])
+    return bytes(
+        [min(range(format.sign_bit), key=distance) | format.sign_bit * literal.startswith("-")]
+    )
 
 
 def _blob(resource: ir.Attribute) -> bytes | None:

@@ -9,6 +9,15 @@ from iree.compiler.dialects import linalg, tensor
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.values import Int, Val, as_val
 
+#: Each of these ends its operands with the result's dynamic sizes.
+_END_WITH_SIZES = (
+    "tensor.empty",
+    "tensor.expand_shape",
+    "flow.tensor.reshape",
+    "flow.tensor.bitcast",
+    "iree_tensor_ext.bitcast",
+)
+
 
 def static_shape(value: ir.Value) -> list[int | None]:
     """Each dimension's size, or `None` where it is dynamic. A scalar has no dimensions."""
@@ -40,8 +49,7 @@ def size_of(value: ir.Value, dimension: int) -> Int:
     op = ops.producer(value)
     if op is not None and op.name == "linalg.generic":
         return size_of(op.opview.outputs[value.result_number], dimension)
-    if op is not None and op.name in ("tensor.empty", "tensor.expand_shape", "flow.tensor.reshape"):
-        # Each of these ends its operands with the result's dynamic sizes.
+    if op is not None and op.name in _END_WITH_SIZES:
         return Val(op.operands[len(op.operands) - shape[dimension:].count(None)])
     if op is not None and op.name == "tensor.collapse_shape":
         group = op.attributes["reassociation"][dimension]
@@ -62,10 +70,18 @@ def reshape(value: ir.Value, shape: Sequence[Int]) -> ir.Value:
     type = tensor_type(shape, value.type.element_type)
     if type == value.type:
         return value
+    return _view("flow.tensor.reshape", value, shape, type)
+
+
+def bitcast(value: ir.Value, shape: Sequence[Int], element: str) -> ir.Value:
+    """The same bits, as elements of another width."""
+    return _view("flow.tensor.bitcast", value, shape, tensor_type(shape, ops.type_named(element)))
+
+
+def _view(name: str, value: ir.Value, shape: Sequence[Int], type: ir.Type) -> ir.Value:
     groups = [value], dynamic_sizes(shape_of(value)), dynamic_sizes(shape)
     operands = [each for group in groups for each in group]
-    sizes = ops.segments(*groups)
-    return ops.create("flow.tensor.reshape", operands, [type], operandSegmentSizes=sizes).result
+    return ops.create(name, operands, [type], operandSegmentSizes=ops.segments(*groups)).result
 
 
 def empty(shape: Sequence[Int], element: ir.Type) -> ir.Value:

@@ -1,10 +1,10 @@
 """Turns traced expressions into ones over M, N and K, reshaping the tensors that they read."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from iree.compiler import ir
 
-from compiler_plugin.formats import ELEMENT_BYTES
+from compiler_plugin.formats import ELEMENT_BITS, ELEMENT_BYTES
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Expr, Load, Position
 from compiler_plugin.ir.values import Int
@@ -13,19 +13,19 @@ from compiler_plugin.matching.tracing import Opaque
 from compiler_plugin.planning.problem import Dim, Indexing
 
 
-def can_bind(expr: Expr, axes: Axes) -> bool:
+def can_bind(expr: Expr, axes: Axes, types: Container[str] = ELEMENT_BYTES) -> bool:
     for node in expressions.nodes([expr]):
         if isinstance(node, Load):
-            if str(node.type) not in ELEMENT_BYTES or axes.indexing(node.index) is None:
+            if str(node.type) not in types or axes.indexing(node.index) is None:
                 return False
         elif isinstance(node, Position) and not _is_countable(node.where, axes):
             return False
     return True
 
 
-def bind(exprs: Sequence[Expr], axes: Axes) -> list[Expr]:
+def bind(exprs: Sequence[Expr], axes: Axes, types: Container[str] = ELEMENT_BYTES) -> list[Expr]:
     """`exprs`, with each load indexed by `Dim`s and each position on a whole axis."""
-    if not all(can_bind(expr, axes) for expr in exprs):
+    if not all(can_bind(expr, axes, types) for expr in exprs):
         raise Opaque("a tensor's layout does not reduce to rows and columns")
 
     def change(node: Expr) -> Expr:
@@ -46,15 +46,27 @@ def _collapse(read: Load, axes: Axes, indexing: Indexing) -> ir.Value:
     """The tensor with one dimension an axis. Sizes are its own, so that a mismatch still shows."""
     if not isinstance(read.source.type, ir.RankedTensorType):
         return read.source
+    # A word may hold several codes, which the index counts.
+    word, bits = read.source.type.element_type.width, ELEMENT_BITS.get(str(read.type), 64)
+    codes = max(1, word // bits)
     factors: dict[str | None, list[Int]] = {dim.axis: [] for dim in indexing}
     for dimension, digits in enumerate(read.index):
         owners = [axes.axis_of(digit.loop) for digit in digits]
         if len(set(owners)) == 1:
-            factors[owners[0]].append(tensors.size_of(read.source, dimension))
+            is_last = not any(read.index[dimension + 1 :])
+            factors[owners[0]].append(tensors.size_of(read.source, dimension) * codes**is_last)
         else:
             for owner, digit in zip(owners, digits, strict=True):
                 factors[owner].append(digit.extent or 0)
-    return tensors.reshape(read.source, [tensors.product(each) for each in factors.values()])
+    shape = [tensors.product(each) for each in factors.values()]
+    if codes == 1:
+        return tensors.reshape(read.source, shape)
+    if isinstance(shape[-1], int) and shape[-1] % codes:
+        raise Opaque("a row of packed codes does not start on a word")
+    shape[-1] //= 8 // bits
+    if word == 8:
+        return tensors.reshape(read.source, shape)
+    return tensors.bitcast(read.source, shape, "i8")
 
 
 def _is_countable(digits: Digits, axes: Axes) -> bool:

@@ -1,23 +1,42 @@
 """Recognises a scaled matmul in a reduction, however it is spelled.
 
-The summand is traced back to the tensors that it reads and split into factors. Two of them are FP8
-operands; the rest are scales, sorted by what they vary with.
+The summand is traced back to the tensors that it reads and split into factors. Two of them are
+operands, at least one quantised; the rest are scales, sorted by what they vary with.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from iree.compiler import ir
+from iree.compiler.dialects import arith
 
-from compiler_plugin.formats import FLOAT8
 from compiler_plugin.ir import expressions, ops, tensors
-from compiler_plugin.ir.expressions import Accumulator, Expr, Load, Position, is_op
-from compiler_plugin.matching import digits
+from compiler_plugin.ir.expressions import (
+    Accumulator,
+    Apply,
+    Expr,
+    Load,
+    Position,
+    is_op,
+    literal_value,
+)
+from compiler_plugin.matching import digits, fields
 from compiler_plugin.matching.digits import Axes, Digits, Index, Loop
+from compiler_plugin.matching.operands import (
+    HALVES,
+    WIDE_FLOATS,
+    Coded,
+    Reader,
+    is_narrow,
+    mentions_narrow,
+    unrounded,
+)
 from compiler_plugin.matching.tracing import Generic, Opaque, Tracer
 
-_WIDE_FLOATS = ("f16", "bf16", "f32")
+#: What a generic that gives codes may do, and still only be reading them from another tensor.
+_UNPACKING_OPS = {*fields.OPS, "linalg.index", "linalg.yield", "tensor.extract"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,8 +64,8 @@ class Contraction:
     """`initial + sum over K of lhs * rhs * scales`, stored at `result_index`."""
 
     axes: Axes
-    lhs: Expr
-    rhs: Expr
+    lhs: Coded
+    rhs: Coded
     scales: tuple[Factor, ...]
     initial: Expr
     result_index: Index
@@ -63,59 +82,96 @@ def loops_read(expr: Expr) -> list[Loop]:
     return list(dict.fromkeys(digit.loop for entry in found for digit in entry))
 
 
-def _is_fp8(expr: Expr) -> bool:
-    return str(expr.type) in FLOAT8
+def _followed(expr: Expr) -> set[Loop]:
+    """The loops that an expression's tensors follow step by step, and not in blocks."""
+    read = [digits.flatten(each.index) for each in expressions.loads([expr])]
+    return {digit.loop for entry in read for digit in entry if digit.step == 1}
 
 
-def _mentions_fp8(expr: Expr) -> bool:
-    return any(map(_is_fp8, expressions.nodes([expr])))
+@dataclass(frozen=True)
+class Depth:
+    """How far back to look for the operands."""
 
-
-def _unrounded(expr: Expr) -> Expr:
-    """`expr` without the casts among f16, bf16 and f32 that are applied to it last."""
-    while is_op(expr, "arith.extf", "arith.truncf"):
-        if not {str(expr.type), str(expr.operands[0].type)} <= set(_WIDE_FLOATS):
-            break
-        (expr,) = expr.operands
-    return expr
-
-
-def _only_moves_data(generic: Generic) -> bool:
-    return {op.name for op in ops.children(ops.body(generic.op))} <= {
-        "arith.bitcast",
-        "linalg.yield",
-    }
+    #: Stop at the first tensor that could be one, even if it is a view of another.
+    shallow: bool = False
+    #: Take this tensor as it is, even if it is dequantised.
+    stop_at: ir.Value | None = None
 
 
 @dataclass
 class _OperandTracer(Tracer):
-    """Stops at FP8 tensors, and looks into inner sums."""
+    """Stops at quantised tensors and at 16-bit activations, and looks into inner sums."""
 
-    #: Stop at the first FP8 tensor, even one that is a view of another.
-    shallow: bool = False
+    depth: Depth = field(default_factory=Depth)
     reduced: list[Loop] = field(default_factory=list)
 
-    def accepts(self, expr: Expr) -> bool:
-        return not (self.shallow and _is_fp8(expr))
+    def accepts(self, expr: Expr, read: Load) -> bool:
+        is_activation = str(expr.type) in HALVES and not mentions_narrow(expr)
+        if not (is_activation or is_narrow(expr.type)) or not _followed(read) <= _followed(expr):
+            return True  # a broadcast scale, say
+        return not self.depth.shallow and (isinstance(expr, Load) or not is_activation)
 
     def through(self, generic: Generic, result: int, index: Index) -> Expr:
-        if ops.element_name(generic.op.results[result]) in (*FLOAT8, "i8"):
-            if not _only_moves_data(generic):
+        if is_narrow(ops.element_of(generic.op.results[result].type)):
+            if not {op.name for op in ops.children(ops.body(generic.op))} <= _UNPACKING_OPS:
                 raise Opaque("it quantises")
         elif not generic.is_elementwise:
             return self._partial_sum(generic, index)
         return super().through(generic, result, index)
 
+    def _look_behind(self, op: ir.Operation, value: ir.Value, index: Index) -> Expr | None:
+        if self.depth.stop_at is not None and value == self.depth.stop_at:
+            return None
+        if op.name == "tensor.concat":
+            return self._interleaved(op, index)
+        return super()._look_behind(op, value, index)
+
+    def _interleaved(self, op: ir.Operation, index: Index) -> Expr | None:
+        """Nibbles that were taken apart, and stacked along a dimension of their own."""
+        along = op.attributes["dim"].value
+        if any(tensors.static_shape(each)[along] != 1 for each in op.operands):
+            return None
+        inner = (*index[:along], (), *index[along + 1 :])
+        chosen, *rest = parts = [self.element(each, inner) for each in op.operands]
+        if len(expressions.loads(parts)) != 1:
+            return None
+        place = Position(ops.type_named("index"), index[along])
+        equal = {"predicate": ops.attribute(int(arith.CmpIPredicate.eq))}
+        for number, part in enumerate(rest, start=1):
+            compared = (place, expressions.literal(number, place.type))
+            is_here = Apply(ops.type_named("i1"), "arith.cmpi", compared, equal)
+            chosen = Apply(part.type, "arith.select", (is_here, part, chosen))
+        return chosen
+
     def _partial_sum(self, generic: Generic, index: Index) -> Expr:
         summand, initial, loops = self.reduction(generic, generic.counters(-1, index))
-        if expressions.literal_value(initial) != 0 or sum(map(_is_operand, _factors(summand))) < 2:
-            raise Opaque("it is not a partial sum of FP8 products")
+        if literal_value(initial) != 0:
+            raise Opaque("it is not a partial sum")
+        operands = self.operands(_factors(summand), [*self.reduced, *loops])
         # A whole matmul that feeds this one is an op of its own: a partial sum shares a loop of K.
-        shared = [set(loops_read(f.expr)) for f in _factors(summand) if _is_operand(f)]
+        shared = [set(loops_read(each.expr)) for each in operands.values()]
         if not set(self.reduced).intersection(*shared):
             raise Opaque("it is a matmul of its own")
         self.reduced += loops
         return _Sum(summand.type, summand)
+
+    def operands(self, factors: Sequence[Factor], reduced: Sequence[Loop]) -> dict[int, Coded]:
+        """The two factors that are operands, by their number. They follow K as no scale does."""
+        reader = Reader(self.holders)
+        found = {
+            number: coded
+            for number, factor in enumerate(factors)
+            if not factor.divides and (coded := reader.operand(factor.expr))
+        }
+
+        def resolution(number: int) -> tuple[int, bool, int]:
+            followed = _followed(found[number].expr)
+            return len(followed.intersection(reduced)), found[number].is_narrow, len(followed)
+
+        finest = sorted(sorted(found, key=resolution, reverse=True)[:2])
+        if len(finest) < 2 or not any(found[number].is_narrow for number in finest):
+            raise Opaque("it does not multiply a quantised operand by another, or by f16 or bf16")
+        return {number: found[number] for number in finest}
 
     def reduction(
         self, generic: Generic, counters: dict[int, Digits], outermost: bool = False
@@ -123,7 +179,7 @@ class _OperandTracer(Tracer):
         """The summand and the initial value of a sum, and its new loops."""
         if len(generic.op.results) != 1:
             raise Opaque("it has several results")
-        loops = {p: Loop(size) for p, size in enumerate(generic.extents()) if p not in counters}
+        loops = {p: generic.loop(p) for p in range(len(generic.extents())) if p not in counters}
         if outermost:
             self.reduced += loops.values()
         counters = counters | {position: loop.digits for position, loop in loops.items()}
@@ -133,46 +189,45 @@ class _OperandTracer(Tracer):
         initial = self.element(generic.op.operands[output], generic.index(output, counters))
         summand = _summand(update, running)
         if summand is None:
-            raise Opaque("it is not a sum in f32, f16 or bf16")
+            raise Opaque("it is not a sum in f32, f16, bf16 or i32")
         return summand, initial, list(loops.values())
 
 
 def _summand(update: Expr, running: Expr) -> Expr | None:
     """`x`, if `update` is `running + x`."""
-    update = _unrounded(update)
-    if str(running.type) not in _WIDE_FLOATS:
+    update = unrounded(update)
+    if str(running.type) not in (*WIDE_FLOATS, "i32"):
         return None
     if is_op(update, "math.fma"):
         terms = [expressions.binary("arith.mulf", *update.operands[:2]), update.operands[2]]
     else:
-        terms = list(update.operands) if is_op(update, "arith.addf") else []
-    others = [term for term in terms if _unrounded(term) != running]
+        terms = list(update.operands) if is_op(update, "arith.addf", "arith.addi") else []
+    others = [term for term in terms if unrounded(term) != running]
     return others[0] if len(others) == 1 and running not in expressions.nodes(others) else None
 
 
-def _is_operand(factor: Factor) -> bool:
-    return _is_fp8(factor.expr) and not factor.divides
-
-
 def _factors(product: Expr) -> list[Factor]:
-    """Split a product. Parts that read no FP8 and no sum are split only by what they vary with."""
+    """Split a product. Parts that read nothing quantised are split only by what they vary with."""
     factors: list[Factor] = []
     pending = [product]
     while pending:
         spelled = pending.pop()
-        expr = _unrounded(spelled)
-        if _is_fp8(expr):
+        expr = unrounded(spelled)
+        is_float_sum = is_op(expr, "arith.sitofp") and isinstance(expr.operands[0], _Sum)
+        if is_narrow(expr.type):
             factors.append(Factor(expr))
-        elif isinstance(expr, _Sum) or (is_op(expr, "arith.extf") and _is_fp8(expr.operands[0])):
+        elif isinstance(expr, _Sum) or is_float_sum:
             pending.append(expr.operands[0])
-        elif is_op(expr, "arith.mulf") and (_mentions_fp8(expr) or _varies_unevenly(expr)):
+        elif is_op(expr, "arith.mulf", "arith.muli") and (
+            mentions_narrow(expr) or _varies_unevenly(expr)
+        ):
             pending += reversed(expr.operands)
-        elif is_op(expr, "arith.divf") and _mentions_fp8(expr.operands[0]):
+        elif is_op(expr, "arith.divf") and mentions_narrow(expr.operands[0]):
             pending.append(expr.operands[0])
             factors.append(Factor(expr.operands[1], divides=True))
-        elif is_op(expr, "arith.negf") and _mentions_fp8(expr):
+        elif is_op(expr, "arith.negf") and mentions_narrow(expr):
             pending += [expressions.literal(-1.0, expr.type), *expr.operands]
-        elif is_op(expr, "arith.subf") and expressions.literal_value(expr.operands[1]) == 0:
+        elif is_op(expr, "arith.subf", "arith.subi") and literal_value(expr.operands[1]) == 0:
             pending.append(expr.operands[0])
         else:
             factors.append(Factor(spelled))
@@ -184,42 +239,46 @@ def _varies_unevenly(product: Expr) -> bool:
     return left != right
 
 
-def _resolution(factor: Factor) -> int:
-    """How many loops a factor follows step by step. Operands follow more than FP8 scales do."""
-    read = [digits.flatten(each.index) for each in expressions.loads([factor.expr])]
-    return len({digit.loop for entry in read for digit in entry if digit.step == 1})
-
-
-def reads_fp8(generic: Generic) -> bool:
-    """Whether an input is FP8, or is computed from FP8 element by element."""
+def is_quantised(generic: Generic) -> bool:
+    """Whether an input is quantised, or is computed from such a tensor element by element."""
     tracer = Tracer()
     for operand in generic.op.operands[: generic.input_count]:
         index = tuple(Loop(size).digits for size in tensors.static_shape(operand))
-        if _mentions_fp8(tracer.element(operand, index)):
+        if mentions_narrow(tracer.element(operand, index)):
             return True
     return False
 
 
-def match(generic: Generic, shallow: bool) -> Contraction:
+def unpacks(generic: Generic) -> bool:
+    """Whether it only takes bits out of integers."""
+    names = {op.name for op in ops.children(ops.body(generic.op))}
+    return names <= _UNPACKING_OPS and bool(names & {"arith.shrui", "arith.shrsi", "arith.andi"})
+
+
+def depths(generic: Generic) -> list[Depth]:
+    """What to try, the one that leaves least to compute first."""
+    inputs = generic.op.operands[: generic.input_count]
+    halves = [Depth(stop_at=each) for each in inputs if ops.element_name(each) in HALVES]
+    return [Depth(), Depth(shallow=True), *halves]
+
+
+def match(generic: Generic, depth: Depth) -> Contraction:
     """Read a reduction as a contraction, or raise `Opaque` with the reason that it is not one."""
-    extents = generic.extents()
     positions = [e.position for e in generic.maps[-1].results if isinstance(e, ir.AffineDimExpr)]
-    counters = {position: Loop(extents[position]).digits for position in positions}
+    counters = {position: generic.loop(position).digits for position in positions}
     result_index = generic.index(-1, counters)
     parallel = [digit.loop for digit in digits.flatten(result_index)]
-    tracer = _OperandTracer(shallow)
+    tracer = _OperandTracer(depth)
     summand, initial, _ = tracer.reduction(generic, counters, outermost=True)
 
     factors = _factors(summand)
-    finest = sorted(filter(_is_operand, factors), key=_resolution, reverse=True)[:2]
-    if len(finest) < 2:
-        raise Opaque("it does not multiply two FP8 operands")
-    lhs, rhs = sorted(finest, key=factors.index)
-    for operand in finest:
-        factors.remove(operand)
-    if any(
-        isinstance(node, _Sum) for node in expressions.nodes([initial, *(f.expr for f in factors)])
-    ):
+    operands = tracer.operands(factors, tracer.reduced)
+    lhs, rhs = operands.values()
+    factors = [each for number, each in enumerate(factors) if number not in operands]
+    if any(not isinstance(each.expr.type, ir.FloatType) for each in factors):
+        raise Opaque("it multiplies more than two integers")
+    rest = [initial, *(each.expr for each in (*factors, lhs, rhs, lhs.zero, rhs.zero) if each)]
+    if any(isinstance(node, _Sum) for node in expressions.nodes(rest)):
         raise Opaque("a partial sum is not simply scaled")
 
     left, right = loops_read(lhs.expr), loops_read(rhs.expr)
@@ -233,4 +292,4 @@ def match(generic: Generic, shallow: bool) -> Contraction:
         "n": tuple(loop for loop in parallel if loop in right),
         "k": tuple(loop for loop in left if loop in reduced),
     }
-    return Contraction(Axes(loops), lhs.expr, rhs.expr, tuple(factors), initial, result_index)
+    return Contraction(Axes(loops), lhs, rhs, tuple(factors), initial, result_index)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from compiler_plugin.planning.problem import Dim, Indexing
 
@@ -16,6 +17,8 @@ from compiler_plugin.planning.problem import Dim, Indexing
 @dataclass(frozen=True, eq=False)
 class Loop:
     extent: int | None
+    #: A tensor and the dimension of it that has a dynamic extent, where that is known.
+    span: tuple[Any, int] | None = None
 
     @property
     def digits(self) -> Digits:
@@ -117,6 +120,14 @@ def divide(digits: Digits, block: int, extent: int | None) -> Digits | None:
         return (Digit(loop, step, extent if loop.extent is not None else None),)
     parts = _split(digits, block)
     return parts[0] if parts else None
+
+
+def remainder(digits: Digits, block: int) -> Digits | None:
+    """The digits of `offset % block`."""
+    if len(digits) == 1 and digits[0].is_leading and (digits[0].extent or block) >= block > 1:
+        return (Digit(digits[0].loop, digits[0].step, block),)
+    parts = _split(digits, block)
+    return parts[1] if parts else None
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from compiler_plugin.matching.digits import Digit, Digits, Index, Loop
 RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape", "flow.tensor.reshape", "tensor.cast")
 BITCASTS = ("tensor.bitcast", "flow.tensor.bitcast", "iree_tensor_ext.bitcast")
 _DIVISIONS = ("arith.divui", "arith.divsi", "arith.floordivsi")
+_SHIFTS = ("arith.shrui", "arith.shrsi")
 
 #: Tracing stops this many ops from where it began, far inside Python's recursion limit.
 _MAX_DEPTH = 48
@@ -58,6 +59,15 @@ class Generic:
                 if isinstance(expr, ir.AffineDimExpr) and size is not None:
                     extents[expr.position] = size
         return extents
+
+    def loop(self, position: int) -> Loop:
+        spans = (
+            (operand, dimension)
+            for operand, map in zip(self.op.operands, self.maps, strict=True)
+            for dimension, expr in enumerate(map.results)
+            if isinstance(expr, ir.AffineDimExpr) and expr.position == position
+        )
+        return Loop(self.extents()[position], next(spans, None))
 
     def counters(self, number: int, index: Index) -> dict[int, Digits]:
         """The loop counters, by position, at which operand `number` is read at `index`."""
@@ -115,6 +125,8 @@ class Tracer:
     """Builds expressions whose leaves are indexed by `Digits`. Subclasses say where to stop."""
 
     _seen: dict[tuple[ir.Value, Index], Expr] = field(default_factory=dict, init=False)
+    #: The first tensor that was found to hold each expression.
+    holders: dict[Expr, Load] = field(default_factory=dict, init=False)
     _depth: int = field(default=0, init=False)
 
     def through(self, generic: Generic, result: int, index: Index) -> Expr:
@@ -123,7 +135,7 @@ class Tracer:
             raise Opaque("it is a reduction")
         return self.body(generic, generic.counters(generic.input_count + result, index))[result]
 
-    def accepts(self, expr: Expr) -> bool:
+    def accepts(self, expr: Expr, read: Load) -> bool:
         """Whether `expr` is a usable stand-in for reading a tensor."""
         return True
 
@@ -139,8 +151,11 @@ class Tracer:
                 pass
             finally:
                 self._depth -= 1
-            if expr is None or not self.accepts(expr):
-                expr = Load(ops.element_of(value.type), value, index)
+            read = Load(ops.element_of(value.type), value, index)
+            if expr is None or not self.accepts(expr, read):
+                expr = read
+            elif index:
+                self.holders.setdefault(expr, read)
             self._seen[value, index] = expr
         return self._seen[value, index]
 
@@ -165,6 +180,8 @@ class Tracer:
         if op.name == "tensor.extract" and set(tensors.static_shape(source)) <= {1}:
             return self.element(source, ((),) * source.type.rank)
         if op.name in BITCASTS and source.type.shape == value.type.shape:
+            if not getattr(source.type.element_type, "is_signless", True):
+                return None
             return Apply(element, "arith.bitcast", (self.element(source, index),))
         if op.name in RESHAPES:
             inner = reshape_index(op, index, to=source)
@@ -238,9 +255,10 @@ class Tracer:
         index = []
         for position, size in zip(positions, tensors.static_shape(source), strict=True):
             block = 1
-            if expressions.is_op(position, *_DIVISIONS):
-                position, divisor = position.operands
-                block = int(expressions.literal_value(divisor) or 0)
+            while expressions.is_op(position, *_DIVISIONS, *_SHIFTS):
+                by = int(expressions.literal_value(position.operands[1]) or 0)
+                block *= by if expressions.is_op(position, *_DIVISIONS) else by and 1 << by
+                position = position.operands[0]
             entry: Digits | None = () if size == 1 else None
             if isinstance(position, Position) and block > 0 and (position.where or size == 1):
                 entry = digits.divide(position.where, block, size)

@@ -8,7 +8,7 @@ from compiler_plugin.dialects import decoding, kernel_ops, scaled_matmul
 from compiler_plugin.dialects.scaled_matmul import Result, ScaledMatmul
 from compiler_plugin.formats import ELEMENT_BYTES
 from compiler_plugin.ir import expressions, ops, tensors
-from compiler_plugin.ir.expressions import Apply, Expr
+from compiler_plugin.ir.expressions import Apply, Expr, Load
 from compiler_plugin.matching import binding, neighbours, tracing
 from compiler_plugin.matching.digits import Axes, Index, Loop
 from compiler_plugin.matching.tracing import Generic, Opaque, Tracer
@@ -57,7 +57,7 @@ class _InputTracer(Tracer):
 
     axes: Axes
 
-    def accepts(self, expr: Expr) -> bool:
+    def accepts(self, expr: Expr, read: Load) -> bool:
         return binding.can_bind(expr, self.axes)
 
     def through(self, generic: Generic, result: int, index: Index) -> Expr:

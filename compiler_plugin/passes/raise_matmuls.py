@@ -1,7 +1,7 @@
-"""`raise`: every spelling of an FP8 matmul becomes `fp8.scaled_matmul`."""
+"""`raise`: every spelling of a quantised matmul becomes `fp8.scaled_matmul`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from iree.compiler import ir
@@ -9,20 +9,33 @@ from iree.compiler import ir
 from compiler_plugin import report
 from compiler_plugin.dialects import evaluation, scaled_matmul
 from compiler_plugin.dialects.scaled_matmul import Operand, Result, ScaledMatmul
+from compiler_plugin.formats import ELEMENT_BITS, INTEGERS, SCALE_FORMATS, packing
 from compiler_plugin.ir import expressions, ops, tensors
-from compiler_plugin.ir.expressions import Expr, Load, Position
-from compiler_plugin.ir.values import Int
+from compiler_plugin.ir.expressions import Apply, Expr, Load, Position
+from compiler_plugin.ir.packing import pack
+from compiler_plugin.ir.values import Int, as_val
 from compiler_plugin.matching import binding, contraction
 from compiler_plugin.matching.contraction import Contraction, Factor
-from compiler_plugin.matching.tracing import Generic, Opaque
+from compiler_plugin.matching.digits import Axes
+from compiler_plugin.matching.operands import Coded, unextended
+from compiler_plugin.matching.tracing import RESHAPES, Generic, Opaque
 from compiler_plugin.options import Accumulate
 from compiler_plugin.passes.base import Pass
-from compiler_plugin.planning.problem import SCALE_BLOCK_MULTIPLE, Dim, Indexing, block_along
+from compiler_plugin.planning.problem import (
+    OTHER_AXIS,
+    SCALE_BLOCK_MULTIPLE,
+    Dim,
+    Indexing,
+    block_along,
+)
+
+_NOT_QUANTISED = "its operands are not FP8, nor quantised in another way"
+_READABLE = (*ELEMENT_BITS, "i4", "i6")
 
 
 @dataclass(frozen=True)
 class Raise(Pass):
-    """Recognise FP8 matmuls and their scales. A matmul that is left to IREE is marked with why."""
+    """Recognise quantised matmuls and their scales. One that is left to IREE is marked with why."""
 
     name = "raise"
     accumulate: Accumulate = "precise"
@@ -42,20 +55,22 @@ class Raise(Pass):
         ops.run_upstream(module, "canonicalize", "cse")
 
     def _raise(self, generic: Generic) -> None:
-        op = generic.op
-        for shallow in (False, True):
+        op, failures = generic.op, []
+        for depth in contraction.depths(generic):
             try:
-                matmul = _scaled_matmul(contraction.match(generic, shallow), op)
+                matmul = _scaled_matmul(contraction.match(generic, depth), op)
             except Opaque as reason:
-                failure = str(reason)
+                failures.append(str(reason))
             else:
                 mode = "fast" if scaled_matmul.FAST_MARK in op.attributes else self.accumulate
-                result = replace(matmul, accumulate=mode).build().result
+                notes = [f"an operand is computed first, since {each}" for each in failures[:1]]
+                matmul = replace(matmul, accumulate=mode, notes=(*notes, *matmul.notes))
+                result = matmul.build().result
                 ops.replace(op, [tensors.reshape(result, tensors.shape_of(op.result))])
                 return
         if _looks_like_matmul(generic):
-            fp8 = contraction.reads_fp8(generic)
-            report.leave_to_iree(op, failure if fp8 else "its operands are not FP8", slow=fp8)
+            slow = contraction.is_quantised(generic)
+            report.leave_to_iree(op, failures[0] if slow else _NOT_QUANTISED, slow=slow)
 
 
 def _looks_like_matmul(generic: Generic) -> bool:
@@ -67,26 +82,59 @@ def _scaled_matmul(found: Contraction, op: ir.Operation) -> ScaledMatmul:
     stored = found.axes.indexing(found.result_index)
     if stored is None:
         raise Opaque("its result interleaves the dimensions of M and N")
-    spelled = [found.lhs, found.rhs, found.initial, *(each.expr for each in found.scales)]
-    lhs, rhs, initial, *bound = binding.bind(spelled, found.axes)
-
+    (initial,) = binding.bind([found.initial], found.axes)
     scales: dict[str, list[Factor]] = {"m": [], "n": [], "after": []}
-    for factor, expr in zip(found.scales, bound, strict=True):
+    for factor in found.scales:
+        (expr,) = binding.bind([factor.expr], found.axes, _READABLE)
         scales[_place(expr)].append(Factor(expr, factor.divides))
-    left, right = _operand(lhs, "mk"), _operand(rhs, "nk")
-    plain = ScaledMatmul(Operand(left), Operand(right), ())
 
-    value = scaled_matmul.accumulator()
-    if scales["after"]:
-        value = _product([Factor(value), *_grouped(scales["after"])])
-    if expressions.literal_value(initial) != 0:
-        value = expressions.binary("arith.addf", value, expressions.resize(initial, "f32"))
-    value = expressions.resize(value, ops.element_name(op.result))
-    return ScaledMatmul(
-        Operand(left, _block_scale(scales["m"], plain)),
-        Operand(right, _block_scale(scales["n"], plain)),
-        (Result(value, binding.with_axes(stored, "mn")),),
+    sides = {"m": found.lhs, "n": found.rhs}
+    notes: list[str] = []
+    data = {axis: _data(each, found.axes, axis, notes) for axis, each in sides.items()}
+    plain = ScaledMatmul(Operand(data["m"]), Operand(data["n"]), ())
+    lhs, rhs = (
+        Operand(data[axis], _scale(scales[axis], plain), _zero(each.zero, found.axes, axis, plain))
+        for axis, each in sides.items()
     )
+    element = ops.element_name(op.result)
+    if element == "i32" and not (lhs.is_integer and rhs.is_integer):
+        raise Opaque("a zero point of an integer sum varies along K")
+    _check_packed_sizes(plain, found.axes, op)
+
+    is_exact = element == "i32" or scaled_matmul.fits_i32(lhs, rhs, plain.static_size("k"))
+    sum_type = "i32" if is_exact else "f32"
+    value = _finished(scaled_matmul.accumulator(sum_type), scales["after"], initial)
+    results = (Result(value, binding.with_axes(stored, "mn")),)
+    return ScaledMatmul(lhs, rhs, results, notes=tuple(notes), sum_type=sum_type)
+
+
+def _finished(sums: Expr, scales: Sequence[Factor], initial: Expr) -> Expr:
+    """The reduction's result, which has the type of its initial value."""
+    is_zero = expressions.literal_value(initial) == 0
+    if str(initial.type) == "i32":
+        return sums if is_zero else expressions.binary("arith.addi", sums, initial)
+    if str(sums.type) == "i32":
+        sums = Apply(ops.type_named("f32"), "arith.sitofp", (sums,))
+    if scales:
+        sums = _product([Factor(sums), *_grouped(scales)])
+    if not is_zero:
+        sums = expressions.binary("arith.addf", sums, expressions.resize(initial, "f32"))
+    return expressions.resize(sums, str(initial.type))
+
+
+def _check_packed_sizes(matmul: ScaledMatmul, axes: Axes, op: ir.Operation) -> None:
+    """The op takes a size that only packed tensors span to be even."""
+    specs = [scaled_matmul.spec(each.data) for each in (matmul.lhs, matmul.rhs)]
+    unpacked = {dim.axis for each in specs for dim in each.stored_indexing if dim.block == 1}
+    last = {axis: loops[-1] for axis, loops in axes.loops.items() if loops and axis not in unpacked}
+    for axis, loop in last.items():
+        problem = f"{axis.upper()} is odd, and its codes are packed two to a byte"
+        if loop.extent is not None and loop.extent % 2:
+            raise Opaque(problem)
+        if loop.extent is None and loop.span:
+            is_even = (as_val(tensors.size_of(*loop.span), "index") % 2).equals(0)
+            where = ops.describe_location(op.location) or "a matmul"
+            ops.create("cf.assert", [is_even.raw], msg=f"{where}: {problem}")
 
 
 def _domain(exprs: Sequence[Expr]) -> Indexing:
@@ -99,16 +147,19 @@ def _domain(exprs: Sequence[Expr]) -> Indexing:
     return tuple(Dim(axis, block) for axis, block in blocks.items())
 
 
+def _check_block(what: str, domain: Indexing) -> None:
+    if (block := block_along(domain, "k") or 0) % SCALE_BLOCK_MULTIPLE:
+        raise Opaque(
+            f"{what} varies along K in blocks of {block}, not a multiple of {SCALE_BLOCK_MULTIPLE}"
+        )
+
+
 def _place(scale: Expr) -> str:
     """Where a scale is applied: with the operand that spans "m" or "n", or "after" the sum."""
     domain = _domain([scale])
-    block = block_along(domain, "k")
-    if block is None:
+    if block_along(domain, "k") is None:
         return "after"
-    if block % SCALE_BLOCK_MULTIPLE:
-        raise Opaque(
-            f"a scale varies along K in blocks of {block}, not a multiple of {SCALE_BLOCK_MULTIPLE}"
-        )
+    _check_block("a scale", domain)
     if len(domain) == 3:
         raise Opaque("a scale varies along all of M, N and K")
     return "n" if block_along(domain, "n") else "m"
@@ -135,24 +186,35 @@ def _grouped(factors: Sequence[Factor]) -> list[Factor]:
     return [Factor(_product(scalars)), *others] if scalars else others
 
 
-def _operand(expr: Expr, axes: str) -> Load:
-    """A matrix for an FP8 expression: the tensor that it reads, or one that is computed for it."""
-    stored = expr
-    while expressions.is_op(stored, "arith.bitcast"):
-        (stored,) = stored.operands
+def _data(coded: Coded, axes: Axes, axis: str, notes: list[str]) -> Load:
+    """An operand's matrix: the tensor that it reads, or one that is computed for it."""
+    (expr,) = binding.bind([coded.expr], axes, _READABLE)
     domain = _domain([expr])
     if any(dim.block > 1 for dim in domain):
         raise Opaque("an operand repeats its elements")
-    if isinstance(stored, Load) and str(stored.type) in ("i8", str(expr.type)):
-        source = stored.source
-    else:
-        (source,) = evaluation.evaluate([(expr, domain)], domain, [_size(expr, d) for d in domain])
-    if not isinstance(source.type, ir.RankedTensorType):
+    if not domain and isinstance(expr, Load) and not isinstance(expr.source.type, ir.ShapedType):
         raise Opaque("an operand is a scalar")
-    sizes = dict(zip(domain, tensors.shape_of(source), strict=True))
-    indexing = binding.with_axes(domain, axes)
-    matrix = tensors.reshape(source, [sizes.get(dim, 1) for dim in indexing])
-    return scaled_matmul.load(matrix, indexing, expr.type)
+    read = _stored(expr, coded.format, domain, lambda: [_size(expr, dim) for dim in domain])
+    if coded.is_narrow and (reason := _why_copied(expr)):
+        notes.append(f"an operand is {reason}")
+    sizes = dict(zip(domain, tensors.shape_of(read.source), strict=True))
+    indexing = binding.with_axes(domain, axis + "k")
+    if len(domain) == 1 and packing(str(read.type)) > 1:  # its codes stay along the row
+        indexing = (*(dim for dim in indexing if dim not in domain), *domain)
+    matrix = tensors.reshape(read.source, [sizes.get(dim, 1) for dim in indexing])
+    return scaled_matmul.load(matrix, indexing, read.type)
+
+
+def _why_copied(expr: Expr) -> str | None:
+    """What an operand costs that its program's author may have thought was free."""
+    op = ops.producer(expr.source) if isinstance(expr, Load) else None
+    while op and op.name in (*RESHAPES, "tensor.concat"):
+        op = ops.producer(op.operands[0])
+    if op and Generic.of(op) and contraction.unpacks(Generic(op)):
+        return "unpacked first, since its codes are not two to a byte in plain order"
+    if isinstance(expr, Load) and not op and ops.element_name(expr.source) == "f4E2M1FN":
+        return "packed first, since it has one code a byte"
+    return None
 
 
 def _size(expr: Expr, dim: Dim) -> Int:
@@ -162,13 +224,48 @@ def _size(expr: Expr, dim: Dim) -> Int:
     raise Opaque("an operand is computed from its own indices")
 
 
-def _block_scale(factors: Sequence[Factor], matmul: ScaledMatmul) -> Load | None:
-    """One f32 tensor for an operand's scales along K; the user's own, if it is one already."""
+def _stored(expr: Expr, format: str, domain: Indexing, shape: Callable[[], list[Int]]) -> Load:
+    """A tensor that holds `expr` as the op stores `format`; the program's own, if it has one."""
+    if isinstance(expr, Load):
+        source = expr.source
+    else:
+        (source,) = evaluation.evaluate([(expr, domain)], domain, shape())
+    read = scaled_matmul.load(source, domain, ops.type_named(format))
+    if ops.element_of(source.type).width != 4:
+        return read
+    sizes = tensors.shape_of(source)
+    if sizes and isinstance(sizes[-1], int) and sizes[-1] % 2 == 0:
+        return replace(read, source=pack(source, "i8"))
+    # Rows that may not fill whole bytes go to an 8-bit format that holds them.
+    wider = {"si4": "si8", "ui4": "ui8"}.get(format, "f8E4M3FN")
+    codes = scaled_matmul.load(source, domain)
+    if format in INTEGERS:
+        extend = "arith.extsi" if INTEGERS[format].is_signed else "arith.extui"
+        expr = Apply(ops.type_named("i8"), extend, (codes,))
+    else:
+        expr = expressions.resize(expressions.resize(codes, "f32"), wider)
+    return _stored(expr, wider, domain, lambda: sizes)
+
+
+def _zero(coded: Coded | None, axes: Axes, axis: str, matmul: ScaledMatmul) -> Load | None:
+    if coded is None or expressions.literal_value(coded.expr) == 0:
+        return None
+    (expr,) = binding.bind([coded.expr], axes, _READABLE)
+    domain = _domain([expr])
+    if block_along(domain, OTHER_AXIS[axis]):
+        raise Opaque("a zero point varies with the other operand")
+    _check_block("a zero point", domain)
+    return _stored(expr, coded.format, domain, lambda: matmul.shape(domain))
+
+
+def _scale(factors: Sequence[Factor], matmul: ScaledMatmul) -> Load | None:
+    """One tensor for an operand's scales along K. A single one keeps its type."""
     if not factors:
         return None
-    scale = _product(factors)
-    if isinstance(scale, Load):
-        return scale
-    domain = _domain([scale])
-    (source,) = evaluation.evaluate([(scale, domain)], domain, matmul.shape(domain))
-    return scaled_matmul.load(source, domain)
+    scale = unextended(_product(factors))
+    if str(scale.type) not in SCALE_FORMATS:
+        scale = _product(factors)
+    format, domain = str(scale.type), _domain([scale])
+    if expressions.is_op(scale, "arith.bitcast") and isinstance(scale.operands[0], Load):
+        scale = scale.operands[0] if str(scale.operands[0].type) == "i8" else scale
+    return _stored(scale, format, domain, lambda: matmul.shape(domain))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from iree.compiler import ir
 
 from compiler_plugin.formats import NARROW_FLOATS
-from compiler_plugin.ir import constants, ops
+from compiler_plugin.ir import constants, ops, tensors
 from compiler_plugin.ir.values import Val
 from compiler_plugin.matching.tracing import BITCASTS
 from compiler_plugin.passes.base import Pass
@@ -44,14 +44,18 @@ class StoreAsBytes(Pass):
                 value.set_type(_as_bytes(value.type))
             if op.name in (*BITCASTS, "arith.bitcast") and op.operands[0].type == op.result.type:
                 ops.replace(op, [op.operands[0]])
-            elif op.name == "arith.bitcast" and _changes_width(op):
+            elif op.name in (*BITCASTS, "arith.bitcast") and _changes_width(op):
                 with ops.before(op):  # between a code of under 8 bits and the byte that holds it
                     ops.replace(op, [Val(op.operands[0]).to(ops.element_name(op.result)).raw])
         ops.run_upstream(module, "canonicalize")
 
 
 def _changes_width(op: ir.Operation) -> bool:
-    return bool(ops.element_of(op.operands[0].type).width != ops.element_of(op.result.type).width)
+    source, result = op.operands[0], op.result
+    widths = {ops.element_of(each.type).width for each in (source, result)}
+    return widths in ({4, 8}, {6, 8}) and tensors.static_shape(source) == tensors.static_shape(
+        result
+    )
 
 
 def _reinterpret_weights(module: ir.Operation) -> set[ir.Operation]:
@@ -62,6 +66,7 @@ def _reinterpret_weights(module: ir.Operation) -> set[ir.Operation]:
         if not isinstance(data, ir.DenseElementsAttr | ir.DenseResourceElementsAttr):
             return False
         is_large = math.prod(data.type.shape) > _LARGEST_RETYPED
+        is_large &= getattr(data.type.element_type, "width", 0) == 8
         return is_large and _as_bytes(data.type) != data.type and not getattr(data, "is_splat", 0)
 
     variables = {

@@ -86,6 +86,9 @@ class Case:
     #: Ops that must be in an epilogue, and the block scales that the matmuls must have.
     fused: tuple = ()
     block_scales: tuple = ()
+    #: The first matmul's formats, where they matter, and all the zero points.
+    operands: tuple = ()
+    zero_points: tuple = ()
     #: Whether matmuls write the function's results themselves.
     complete: bool = True
     #: On a GPU, how many quantisers are outside the matmuls.
@@ -115,6 +118,10 @@ class Case:
         assert [each.partition("[")[2][:-1] for each in listed("block_scales")] == [
             *self.block_scales
         ]
+        if target == "cpu":  # a GPU may have widened them
+            formats = [each.partition("[")[0] for each in listed("operands")]
+            assert formats[: len(self.operands)] == [*self.operands]
+            assert listed("zero_points") == [*self.zero_points]
         assert all(each["kernels"] or target == "cpu" for each in raised)
         quantisers = signature.quantisers
         if self.quantisers is not None and target != "cpu":

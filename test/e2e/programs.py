@@ -14,6 +14,7 @@ from fp8_iree.dtypes import NUMPY_TYPES
 E4M3, E5M2 = "f8E4M3FN", "f8E5M2"
 E4M3_FNUZ, E5M2_FNUZ, E4M3_B11 = "f8E4M3FNUZ", "f8E5M2FNUZ", "f8E4M3B11FNUZ"
 FORMATS = (E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, E4M3_B11)
+E3M2, E2M3, E2M1, E8M0 = "f6E3M2FN", "f6E2M3FN", "f4E2M1FN", "f8E8M0FNU"
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,12 @@ class Value:
             return self
         widens = NUMPY_TYPES[element].itemsize > NUMPY_TYPES[self.element].itemsize
         return self.cast("arith.extf" if widens else "arith.truncf", element)
+
+    def scaled(self, op, scale, element):
+        """`op` is "extf" or "truncf"."""
+        types = f"{self.type}, {scale.type} to {type_text(self.shape, element)}"
+        text = f"arith.scaling_{op} {self.name}, {scale.name} : {types}"
+        return self.function.emit(text, element, self.shape)
 
     def compare(self, predicate, other):
         op = "arith.cmpi" if self.element.startswith("i") else "arith.cmpf"
@@ -112,6 +119,16 @@ class Function:
         arrays = []
         for value, role in self._arguments:
             shape = [sizes.get(size, size) for size in value.shape or ()]
+            if role == "bits":
+                dtype = NUMPY_TYPES[value.element]
+                data = rng.bytes(dtype.itemsize * int(np.prod(shape)))
+                arrays.append(np.frombuffer(data, dtype).reshape(shape).copy())
+                continue
+            if role in (E3M2, E2M3):  # the two spare bits must not matter
+                data = rng.integers(-3, 4, shape) if integers else rng.standard_normal(shape) * 3
+                codes = data.astype(np.float32).astype(NUMPY_TYPES[role]).view(np.uint8)
+                arrays.append(codes | rng.integers(0, 4, shape, np.uint8) << 6)
+                continue
             if role == "scale":
                 data = 2.0 ** (
                     rng.integers(-2, 2, shape) if integers else rng.uniform(-2, 1, shape)
@@ -130,7 +147,7 @@ class Function:
         return value
 
     def argument(self, element, shape=None, role=None):
-        """`role` is "scale", a number to pass, or the FP8 format whose bytes an i8 tensor holds."""
+        """`role` is "scale", "bits", a number to pass, or the format of an i8 tensor's codes."""
         value = Value(self, f"%arg{len(self._arguments)}", element, shape)
         self._arguments.append((value, role))
         for dimension, size in enumerate(shape or ()):
@@ -148,6 +165,28 @@ class Function:
 
     def bitcast_bytes(self, element, *shape):
         return self.argument("i8", shape, element).cast("tensor.bitcast", element)
+
+    def bits(self, *shape, element="i8"):
+        """Integers that may have any value."""
+        return self.argument(element, shape, "bits")
+
+    def nibbles(self, element, *shape, word="i8"):
+        """Four-bit elements, from an argument that has them packed."""
+        *outer, length = shape
+        words = self.bits(*outer, length * 4 // int(word[1:]), element=word)
+        sizes = ", ".join(self.size(each) for each in shape if isinstance(each, str))
+        sizes = f"{{{sizes}}}" * bool(sizes)
+        types = f"{words.type}{sizes} -> {type_text(shape, element)}{sizes}"
+        return self.emit(f"iree_tensor_ext.bitcast {words.name} : {types}", element, shape)
+
+    def codes(self, element, *shape):
+        """A float tensor of any width, passed as docs/programs.md says."""
+        if element == E2M1:
+            return self.nibbles(element, *shape)
+        if element in (E3M2, E2M3):
+            stored = self.argument("i8", shape, element)
+            return stored.cast("arith.trunci", "i6").cast("arith.bitcast", element)
+        return self.tensor(element, *shape)
 
     def constant(self, value, element):
         literal = value if element.startswith("i") else f"{value:.9e}"

@@ -2,28 +2,29 @@
 
 import numpy as np
 import pytest
-from programs import E4M3, E4M3_FNUZ, E5M2, FORMATS, Function, module_text
+from programs import E2M1, E2M3, E3M2, E4M3, E4M3_FNUZ, E5M2, E8M0, FORMATS, Function, module_text
 
 from fp8_iree.dtypes import NUMPY_TYPES
 
 WIDE = ("f16", "bf16", "f32")
+NARROW = (*FORMATS, E3M2, E2M3, E2M1, E8M0)
 CODES = np.arange(256, dtype=np.uint8)
 #: Rows and columns of the values to narrow.
 SHAPE = (40, 32)
 
 
 def extend(f):
-    return tuple(x.to(wide) for x in [f.tensor(each, 256) for each in FORMATS] for wide in WIDE)
+    return tuple(x.to(wide) for x in [f.tensor(each, 256) for each in NARROW] for wide in WIDE)
 
 
 def truncate(f):
-    return tuple(f.tensor(wide, *SHAPE).to(each) for each in FORMATS for wide in WIDE)
+    return tuple(f.tensor(wide, *SHAPE).to(each) for each in NARROW for wide in WIDE)
 
 
 def truncate_in_an_epilogue(f):
     """The sums are ones, so the epilogue's other input comes out as it went in."""
     ones = f.matmul(f.tensor(E4M3, SHAPE[0], 32), f.tensor(E4M3, SHAPE[1], 32))
-    return tuple((ones * f.tensor("f32", *SHAPE)).to(each) for each in FORMATS)
+    return tuple((ones * f.tensor("f32", *SHAPE)).to(each) for each in NARROW)
 
 
 def multiply(element):
@@ -39,13 +40,17 @@ INSIDE = module_text(
 )
 
 
+def every_code(element):
+    return (CODES & (1 << int(element[1])) - 1).view(NUMPY_TYPES[element])
+
+
 def hard_values(element):
     """Every code, every tie between two, the floats on both sides of each tie, and the extremes."""
-    codes = CODES.view(NUMPY_TYPES[element]).astype(np.float32)
+    codes = every_code(element).astype(np.float32)
     finite = np.unique(codes[np.isfinite(codes)])
     beyond = 2 * finite[-1] - finite[-2]
     steps = np.concatenate([[-beyond], finite, [beyond]])
-    ties = (steps[1:] + steps[:-1]) / 2
+    ties = steps[1:] / 2 + steps[:-1] / 2
     others = [-0.0, np.inf, -np.inf, np.nan, 3e38, -1e-7, 1e-30, 0.015, 464, 465, 1.0625001, 9]
     sides = [np.nextafter(ties, np.float32(end)) for end in (-np.inf, np.inf)]
     return np.resize(np.concatenate([steps, ties, *sides, np.float32(others)]), SHAPE)
@@ -69,7 +74,7 @@ def overflow_is_intended():
 @pytest.mark.front_end
 def test_every_code_extends(backend):
     compiled = backend.compile(OUTSIDE)
-    inputs = [CODES.view(NUMPY_TYPES[each]) for each in FORMATS]
+    inputs = list(map(every_code, NARROW))
     expected = [x.astype(np.float32).astype(NUMPY_TYPES[wide]) for x in inputs for wide in WIDE]
     results = compiled.run("extend", inputs, [CODES.shape] * len(expected))
     for pair in zip(results, expected, strict=True):
@@ -79,7 +84,7 @@ def test_every_code_extends(backend):
 @pytest.mark.front_end
 def test_truncation_rounds_once_and_does_not_saturate(backend):
     compiled = backend.compile(OUTSIDE)
-    inputs = [hard_values(each).astype(NUMPY_TYPES[wide]) for each in FORMATS for wide in WIDE]
+    inputs = [hard_values(each).astype(NUMPY_TYPES[wide]) for each in NARROW for wide in WIDE]
     results = compiled.run("truncate", inputs, [SHAPE] * len(inputs))
     for result, given in zip(results, inputs, strict=True):
         assert_same_bits(result, given.astype(np.float32).astype(result.dtype))
@@ -90,10 +95,11 @@ def test_truncation_in_an_epilogue(backend):
     operands = [np.zeros((rows, 32), NUMPY_TYPES[E4M3]) for rows in SHAPE]
     for each in operands:
         each[:, 0] = 1
-    inputs = list(map(hard_values, FORMATS))
+    inputs = list(map(hard_values, NARROW))
+    inputs[-1][np.abs(inputs[-1]) < 2.0**-126] = 1  # a CPU's multiply would flush these
     results = compiled.run("truncate", [*operands, *inputs], [SHAPE] * len(inputs))
     (matmul,) = compiled.program.signature("truncate").matmuls
-    assert matmul["fused"].count("arith.truncf") == len(FORMATS)
+    assert matmul["fused"].count("arith.truncf") == len(FORMATS) + 1  # a kernel stores only bytes
     for result, given in zip(results, inputs, strict=True):
         assert_same_bits(result, given.astype(result.dtype))
 

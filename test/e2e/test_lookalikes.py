@@ -22,9 +22,20 @@ def blocks_of_8(f):
     return f.sum("m k, n k, m k/8 -> m n", [*operands(f), f.scale(M, K // 8)])
 
 
-@suite.case(raised=0, left="two FP8 operands")
-def a_zero_point(f):
-    return f.sum("m k, n k -> m n", operands(f), lambda a, b: (a.to("f32") - 1) * b.to("f32"))
+@suite.case(raised=0, left="or by f16 or bf16")
+def an_operand_of_f32(f):
+    return f.sum("m k, n k -> m n", [f.tensor("f32", M, K), f.tensor(E4M3, N, K)])
+
+
+@suite.case(raised=0, left="zero point varies along K in blocks of 1,")
+def a_zero_point_for_each_k(f):
+    inputs = [*operands(f), f.tensor("f32", K)]
+    return f.sum("m k, n k, k -> m n", inputs, lambda a, b, z: (a.to("f32") - z) * b.to("f32"))
+
+
+@suite.case(raised=0, left="not FP8")
+def a_matmul_of_f16(f):
+    return f.matmul(f.tensor("f16", M, K), f.tensor("f16", N, K))
 
 
 @suite.case(raised=0, left="not a sum")

@@ -103,6 +103,8 @@ def apply(op: Op, operands: Sequence[Estimate]) -> Estimate:
     name, element = op.name.partition(".")[2], op.elements[0]
     if not all(each in NUMPY_TYPES or each.startswith("i") for each in (*op.given, element)):
         raise op.unsupported(f"{op.name} on {', '.join({*op.given, element})}")
+    if name.startswith("scaling_"):
+        return _scaled(op, *operands)
     function = _function(op, name)
     if not is_float(element):
         return at_corners(lambda *arrays: wrap(np.asarray(function(*arrays)), element), operands)
@@ -114,6 +116,18 @@ def apply(op: Op, operands: Sequence[Estimate]) -> Estimate:
         size = np.maximum(np.abs(result.value), float(name in _ABSOLUTE))
         result = result.widened(size * _APPROXIMATION)
     return estimates.rounded(result, element, is_cast=op.name in FLOAT_CASTS)
+
+
+def _scaled(op: Op, value: Estimate, scale: Estimate) -> Estimate:
+    """`scaling_extf` and `scaling_truncf`. Of a scale over 8 bits, only the exponent counts."""
+    if estimates.width(op.given[1]) > 8:
+        scale = scale.map(lambda x: codes.decoded(codes.encoded(x, "f32") >> 23, "f8E8M0FNU"))
+    if op.name == "arith.scaling_extf":
+        scale = estimates.rounded(scale, "f32")
+    result = at_corners(
+        np.multiply if op.name == "arith.scaling_extf" else np.divide, [value, scale]
+    )
+    return estimates.rounded(estimates.rounded(result, "f32"), op.elements[0], is_cast=True)
 
 
 def constant(attribute: Any, element: str, op: Op) -> Estimate:

@@ -1,0 +1,163 @@
+"""Reads one factor of a product as a matmul's operand: codes in a format, less a zero point."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from iree.compiler import ir
+
+from compiler_plugin.formats import INTEGERS, MINIFLOATS, NARROW_FLOATS
+from compiler_plugin.ir import expressions, ops
+from compiler_plugin.ir.expressions import Apply, Expr, Load, is_op, literal_value
+from compiler_plugin.matching import fields
+
+HALVES = ("f16", "bf16")
+WIDE_FLOATS = (*HALVES, "f32")
+
+
+@dataclass(frozen=True)
+class Coded:
+    """Numbers in `format`. A `Load` reads them as they are stored; the rest must be computed."""
+
+    expr: Expr
+    format: str
+    zero: Coded | None = None
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.format not in (*WIDE_FLOATS, "si32")
+
+
+def is_narrow(type: ir.Type) -> bool:
+    return str(type) in (*NARROW_FLOATS, "i8", "i6", "i4")
+
+
+def mentions_narrow(expr: Expr) -> bool:
+    """Whether it reads quantised data, which may be packed into wider words."""
+    return any(
+        is_narrow(node.type) or (is_op(node, "arith.shrui", "arith.shrsi") and _reads(node))
+        for node in expressions.nodes([expr])
+    )
+
+
+def _reads(expr: Expr) -> bool:
+    return isinstance(expr.operands[0], Load)
+
+
+def unrounded(expr: Expr) -> Expr:
+    """`expr` without the casts among f16, bf16 and f32 that are applied to it last."""
+    while is_op(expr, "arith.extf", "arith.truncf"):
+        if not {str(expr.type), str(expr.operands[0].type)} <= set(WIDE_FLOATS):
+            break
+        (expr,) = expr.operands
+    return expr
+
+
+def unextended(expr: Expr) -> Expr:
+    while is_op(expr, "arith.extf"):
+        (expr,) = expr.operands
+    return expr
+
+
+@dataclass(frozen=True)
+class Reader:
+    #: The tensors that the program itself computes, by the expression of their element.
+    tensors: Mapping[Expr, Load]
+
+    def operand(self, factor: Expr) -> Coded | None:
+        """A float, or an integer that is read with a sign."""
+        if isinstance(factor.type, ir.IntegerType):
+            found = self._integer(factor, is_signed=True)
+        else:
+            found = self._float(factor)
+        return found if found and found.format not in ("f32", "si32") else None
+
+    def _float(self, spelled: Expr) -> Coded | None:
+        expr = unextended(unrounded(spelled))
+        if str(expr.type) in NARROW_FLOATS:
+            return self._minifloat(expr) if str(expr.type) in MINIFLOATS else None
+        found = None
+        if is_op(expr, "arith.sitofp", "arith.uitofp"):
+            found = self._integer(expr.operands[0], is_op(expr, "arith.sitofp"))
+        elif difference := _difference(expr, "arith.subf", "arith.addf"):
+            code, zero = map(self._float, difference)
+            if code and code.is_narrow and not code.zero:
+                if (constant := literal_value(difference[1])) is not None:
+                    zero = _constant(constant)
+                elif not zero or zero.zero or zero.format in MINIFLOATS:
+                    zero = self._computed(expressions.resize(difference[1], "f32"), "f32")
+                found = replace(code, zero=zero)
+        if found and found.is_narrow:
+            return found
+        wide = unextended(spelled)
+        return found if found and wide.type.width > 16 else self._computed(wide, str(wide.type))
+
+    def _minifloat(self, expr: Expr) -> Coded:
+        stored = expr
+        while is_op(stored, "arith.bitcast"):
+            (stored,) = stored.operands
+        field = fields.find(stored, is_signed=False)
+        if field and field.width == expr.type.width and _is_stored_so(field, stored):
+            return Coded(replace(field.word, type=expr.type), str(expr.type))
+        return self._computed(expr, str(expr.type))
+
+    def _integer(self, expr: Expr, is_signed: bool) -> Coded | None:
+        if field := fields.find(expr, is_signed):
+            format = f"{'us'[field.is_signed]}i{field.width}"
+            if format in INTEGERS and _is_stored_so(field, expr):
+                return Coded(replace(field.word, type=ops.type_named(format)), format)
+        if is_op(expr, "arith.extui") or (is_op(expr, "arith.extsi") and is_signed):
+            return self._integer(expr.operands[0], is_op(expr, "arith.extsi"))
+        if difference := _difference(expr, "arith.subi", "arith.addi"):
+            code, zero = (self._integer(each, is_signed=True) for each in difference)
+            if (constant := literal_value(difference[1])) is not None:
+                zero = _constant(constant)
+            plain = code and zero and code.is_narrow and not code.zero and not zero.zero
+            if code and zero and plain and _cannot_wrap(code, zero, expr.type.width, is_signed):
+                return replace(code, zero=zero)
+        format = f"{'us'[is_signed]}i{getattr(expr.type, 'width', 0)}"
+        return self._computed(expr, format) if format in INTEGERS else None
+
+    def _computed(self, expr: Expr, format: str) -> Coded:
+        read = expr if isinstance(expr, Load) else self.tensors.get(expr)
+        return Coded(replace(read, type=ops.type_named(format)) if read else expr, format)
+
+
+def _is_stored_so(field: fields.Field, expr: Expr) -> bool:
+    """Whether the codes fill their words, as all but six-bit ones must."""
+    word = field.word
+    is_packed = word not in expressions.loads([expr])
+    return is_packed or (field.width, word.type.width) in ((6, 8), (word.type.width,) * 2)
+
+
+def _difference(expr: Expr, subtract: str, add: str) -> tuple[Expr, Expr] | None:
+    """`x` and `y`, if `expr` is `x - y`."""
+    if is_op(expr, subtract):
+        return expr.operands[0], expr.operands[1]
+    if is_op(expr, add) and (constant := literal_value(expr.operands[1])) is not None:
+        negated = -constant if isinstance(expr.type, ir.FloatType) else -int(constant)
+        return expr.operands[0], expressions.literal(negated, expr.type)
+    return None
+
+
+def _constant(value: float) -> Coded:
+    """A zero point, in the narrowest format that holds it."""
+    for format in ("si8", "ui8", "si32"):
+        if value.is_integer() and int(value) in INTEGERS[format].values:
+            width = INTEGERS[format].width
+            signed = int(value) - (int(value) >= 1 << width - 1 and 1 << width)
+            return Coded(expressions.literal(signed, ops.type_named(f"i{width}")), format)
+    return Coded(expressions.literal(value, ops.type_named("f32")), "f32")
+
+
+def _cannot_wrap(code: Coded, zero: Coded, width: int, is_signed: bool) -> bool:
+    """Whether their difference fits the integer that the program takes it in."""
+    if width >= 32:
+        return is_signed
+    codes, zeros = INTEGERS[code.format].values, INTEGERS[zero.format].values
+    if isinstance(zero.expr, Apply) and (constant := literal_value(zero.expr)) is not None:
+        value = int(constant) if zero.format != "ui8" else int(constant) & 0xFF
+        zeros = range(value, value + 1)
+    fits = range(-(1 << width - 1), 1 << width - 1) if is_signed else range(1 << width)
+    return codes[0] - zeros[-1] in fits and codes[-1] - zeros[0] in fits
