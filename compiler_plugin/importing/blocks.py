@@ -1,11 +1,12 @@
 """Linalg ops that read a tensor's scales, which cover it in blocks of any shape."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from iree.compiler import ir
 
-from compiler_plugin.formats import FLOAT8
+from compiler_plugin.formats import MINIFLOATS
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.values import Int, Val, apply, as_val, ceil_div
 
@@ -73,6 +74,21 @@ def elementwise(
     return tensors.generic(inputs, outputs, lambda elements: [compute(elements[:-1])])[0]
 
 
+def scaled_product(
+    factors: Sequence[Blocked], extents: Sequence[Int], user: ir.Operation
+) -> ir.Value:
+    """The f32 sum of the factors' product over the last loop, in a form that `raise` recognises."""
+    inputs = [each.operand(extents, user) for each in factors]
+    start = tensors.zeros(extents[:-1], ops.type_named("f32"))
+
+    def step(elements: list[Val]) -> list[Val]:
+        left, left_scale, right, right_scale, *rest, total = (each.to("f32") for each in elements)
+        return [total + math.prod(rest, start=(left * left_scale) * (right * right_scale))]
+
+    result_map = ir.AffineMap.get_identity(len(extents)).get_major_submap(len(extents) - 1)
+    return tensors.generic(inputs, [(start, result_map)], step, reductions=1)[0]
+
+
 def clamp(value: Val, low: float, high: float) -> Val:
     """A NaN stays one."""
     return apply(
@@ -81,5 +97,5 @@ def clamp(value: Val, low: float, high: float) -> Val:
 
 
 def saturate(value: Val, format: str) -> Val:
-    """`value`, within the finite range of an FP8 format."""
-    return clamp(value, -FLOAT8[format].largest, FLOAT8[format].largest)
+    """`value`, within the finite range of a narrow float format."""
+    return clamp(value, -MINIFLOATS[format].largest, MINIFLOATS[format].largest)

@@ -7,6 +7,9 @@ from typing import Any
 
 from compiler_plugin.errors import CompileError
 
+#: `TensorProto.DataType`s that IREE's importer lacks.
+_FLOAT4E2M1, _FLOAT8E8M0 = 23, 24
+
 
 def is_onnx(source: bytes) -> bool:
     """A model begins with the tag of its `ir_version`, a byte that begins no MLIR."""
@@ -41,6 +44,9 @@ def to_module(source: bytes) -> Any:
                 tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
         onnx.checker.check_model(model)
         inferred = onnx.shape_inference.infer_shapes(model, strict_mode=True, data_prop=True)
+        known = onnx_importer.ELEM_TYPE_TO_IR_TYPE_CB
+        known.setdefault(_FLOAT4E2M1, ir.Float4E2M1FNType.get)
+        known.setdefault(_FLOAT8E8M0, ir.Float8E8M0FNUType.get)
         information = onnx_importer.ModelInfo(inferred)
         module = information.create_module(context=ir.Context.current)
         graph = information.main_graph

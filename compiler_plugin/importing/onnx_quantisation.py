@@ -5,7 +5,7 @@ IREE's importer has no blocks, ignores `saturate`, and hides FP8 operands from `
 
 from iree.compiler import ir
 
-from compiler_plugin.formats import FLOAT8
+from compiler_plugin.formats import E8M0, MINIFLOATS
 from compiler_plugin.importing import blocks, torch_values
 from compiler_plugin.importing.blocks import Blocked, Step
 from compiler_plugin.ir import constants, ops
@@ -13,14 +13,15 @@ from compiler_plugin.ir.values import Val, apply
 
 #: `TensorProto.DataType`s that the `precision` attribute may name.
 _PRECISIONS = {1: "f32", 10: "f16", 16: "bf16"}
-_QUANTISED = (*FLOAT8, "i8", "i16", "i32")
+_QUANTISED = (*MINIFLOATS, "i8", "i16", "i32")
 
 
 def quantize(op: ir.Operation) -> None:
     element = _quantised_element(op.result, op)
     data, parameters = _operands(op)
     unsigned = torch_values.is_unsigned(op.result.type)
-    scale_type = ops.element_name(parameters[0].tensor)
+    width = ops.type_named(torch_values.element_name(op.result)).width
+    scale_type = ops.element_name(parameters[0].tensor).replace(E8M0, "f32")
     precision = _PRECISIONS.get(_option(op, "precision", 0), scale_type)
     if precision not in _PRECISIONS.values():
         raise ops.error_at(op, f"a scale must be f32, f16 or bf16, not {scale_type}")
@@ -28,14 +29,14 @@ def quantize(op: ir.Operation) -> None:
     def compute(elements: list[Val]) -> Val:
         value, scale, *zero_point = elements
         value = apply("arith.divf", _float(value, precision), _float(scale, precision)).to("f32")
-        if str(element) not in FLOAT8:
+        if str(element) not in MINIFLOATS:
             value = apply("math.roundeven", value)
         if zero_point:
             value += _float(zero_point[0], "f32", unsigned)
-        if str(element) in FLOAT8:
+        if str(element) in MINIFLOATS:
             return _to_fp8(value, str(element), op)
-        low = 0 if unsigned else -(1 << element.width - 1)
-        value = blocks.clamp(value, low, low + (1 << element.width) - 1)
+        low = 0 if unsigned else -(1 << width - 1)
+        value = blocks.clamp(value, low, low + (1 << width) - 1)
         return value.cast("arith.fptosi", "i32").to(str(element))
 
     torch_values.replace(op, blocks.elementwise(data, parameters, element, compute, op))
@@ -58,9 +59,12 @@ def dequantize(op: ir.Operation) -> None:
 
 
 def cast(op: ir.Operation) -> None:
-    """Casts to FP8, and from FP8 to other floats. The rest are IREE's."""
+    """Casts to narrow floats, and from them to other floats. The rest are IREE's."""
     source, target = op.operands[0], op.result
-    if not any(torch_values.element_name(each) in FLOAT8 for each in (source, target)):
+    given, wanted = map(torch_values.element_name, (source, target))
+    if wanted in ("si4", "ui4", E8M0):
+        raise ops.error_at(op, f"a cast to {wanted} is not supported")
+    if given not in (*MINIFLOATS, E8M0) and wanted not in MINIFLOATS:
         return
     element = torch_values.builtin_type(target.type, op).element_type
     if not isinstance(element, ir.FloatType):
@@ -69,7 +73,9 @@ def cast(op: ir.Operation) -> None:
     def compute(elements: list[Val]) -> Val:
         value = _float(elements[0], "f32", torch_values.is_unsigned(source.type))
         return (
-            _to_fp8(value, str(element), op) if str(element) in FLOAT8 else value.to(str(element))
+            _to_fp8(value, str(element), op)
+            if str(element) in MINIFLOATS
+            else value.to(str(element))
         )
 
     data = torch_values.tensor(source, op)
@@ -84,7 +90,7 @@ def _option(op: ir.Operation, name: str, default: int) -> int:
 def _quantised_element(value: ir.Value, op: ir.Operation) -> ir.Type:
     element = torch_values.builtin_type(value.type, op).element_type
     if str(element) not in _QUANTISED:
-        kinds = "FP8 and integers of 8 bits or more"
+        kinds = "FP8, FP4 and integers of 4 to 32 bits"
         raise ops.error_at(op, f"{torch_values.operator_name(op)} takes {kinds}, not {element}")
     return element
 

@@ -6,9 +6,9 @@ from iree.compiler import ir
 
 from compiler_plugin.dialects.scaled_matmul import FAST_MARK
 from compiler_plugin.formats import FLOAT8
-from compiler_plugin.importing import blocks, torch_values
+from compiler_plugin.importing import blocks, mx_scales, torch_values
 from compiler_plugin.importing.blocks import Blocked, Step
-from compiler_plugin.ir import ops, tensors
+from compiler_plugin.ir import ops, packing, tensors
 from compiler_plugin.ir.values import Int, Val, apply, ceil_div
 
 _M, _N, _K = range(3)
@@ -16,10 +16,12 @@ _BLOCK = 128
 
 
 class _Recipe(IntEnum):
-    """PyTorch's `ScalingType`, without the MX ones."""
+    """PyTorch's `ScalingType`."""
 
     TENSOR = 0
     ROW = 1
+    BLOCK_1X16 = 2
+    BLOCK_1X32 = 3
     BLOCK_1X128 = 4
     BLOCK_128X128 = 5
 
@@ -36,8 +38,16 @@ _PAIRS = (
 
 def convert(op: ir.Operation) -> None:
     a, b, scale_a, scale_b, bias, scale_result, _, fast = _arguments(op, 8)
-    a, b, scale_a, scale_b = (torch_values.tensor(each, op) for each in (a, b, scale_a, scale_b))
-    extents = _extents(a, b, op)
+    a, b = _matrices(a, b, op)
+    scale_a, scale_b = (torch_values.tensor(each, op) for each in (scale_a, scale_b))
+    extents = _extents(a, b)
+    if all(ops.element_name(each) in mx_scales.BLOCKS for each in (scale_a, scale_b)):
+        pair = [
+            _mx_scale("scale_a", scale_a, _M, extents, None, op),
+            _mx_scale("scale_b", scale_b, _N, extents, None, op),
+        ]
+        _finish(op, _multiply(a, b, pair, fast, op), bias, scale_result)
+        return
     candidates = [
         [
             Blocked("scale_a", scale_a, _steps(left, _M)),
@@ -57,15 +67,14 @@ def convert(op: ir.Operation) -> None:
 
 def convert_v2(op: ir.Operation) -> None:
     a, b, *sides, bias, _, contraction, fast = _arguments(op, 12)
-    a, b = (torch_values.tensor(each, op) for each in (a, b))
-    extents = _extents(a, b, op)
+    a, b = _matrices(a, b, op)
+    extents = _extents(a, b)
     contracted = [torch_values.constant(d, op) % 2 for d in torch_values.items(contraction, op)]
     if contracted not in ([], [1, 0]):
         raise ops.error_at(op, "contraction_dim must be empty or (1, 0)")
-    scales = [
-        _scale_v2("scale_a", sides[:3], _M, extents, op),
-        _scale_v2("scale_b", sides[3:], _N, extents, op),
-    ]
+    left = _scales_v2("scale_a", sides[:3], _M, extents, op)
+    right = _scales_v2("scale_b", sides[3:], _N, extents, op)
+    scales = [left[0], right[0], *left[1:], *right[1:]]
     _finish(op, _multiply(a, b, scales, fast, op), bias, None)
 
 
@@ -76,9 +85,28 @@ def _arguments(op: ir.Operation, count: int) -> list[ir.Value]:
     return list(op.operands)
 
 
-def _extents(a: ir.Value, b: ir.Value, op: ir.Operation) -> list[Int]:
-    if any(each.type.rank != 2 or ops.element_name(each) not in FLOAT8 for each in (a, b)):
-        raise ops.error_at(op, f"a scaled_mm takes FP8 matrices, not {a.type} and {b.type}")
+def _matrices(a: ir.Value, b: ir.Value, op: ir.Operation) -> tuple[ir.Value, ir.Value]:
+    """M x K and K x N. Unsigned bytes are pairs of four-bit floats, along K."""
+    names = {torch_values.element_name(each) for each in (a, b)}
+    a, b = (torch_values.tensor(each, op) for each in (a, b))
+    if {a.type.rank, b.type.rank} != {2} or not names <= {*FLOAT8, "ui8"}:
+        raise ops.error_at(op, f"a scaled_mm takes FP8 or FP4 matrices, not {a.type} and {b.type}")
+    if ops.element_name(a) == "i8":
+        a = packing.unpack(a, "f4E2M1FN")
+    if ops.element_name(b) == "i8":
+        b = _transposed(packing.unpack(_transposed(b), "f4E2M1FN"))
+    return a, b
+
+
+def _transposed(matrix: ir.Value) -> ir.Value:
+    empty = tensors.empty(tensors.shape_of(matrix)[::-1], matrix.type.element_type)
+    outputs = [(empty, ir.AffineMap.get_identity(2))]
+    return tensors.generic(
+        [(matrix, ir.AffineMap.get_permutation([1, 0]))], outputs, lambda e: e[:1]
+    )[0]
+
+
+def _extents(a: ir.Value, b: ir.Value) -> list[Int]:
     m, k = tensors.shape_of(a)
     return [m, tensors.size_of(b, 1), k]
 
@@ -98,16 +126,47 @@ def _fits(scale: Blocked, extents: list[Int]) -> bool:
     )
 
 
-def _scale_v2(
-    name: str, lists: list[ir.Value], rows: int, extents: list[Int], op: ir.Operation
+def _mx_scale(
+    name: str,
+    scale: ir.Value,
+    rows: int,
+    extents: list[Int],
+    swizzled: bool | None,
+    op: ir.Operation,
 ) -> Blocked:
+    """Where the call does not say, a scale is swizzled unless its shape is the plain one."""
+    block = mx_scales.BLOCKS[ops.element_name(scale)]
+    shape = extents[rows], ceil_div(extents[_K], block)
+    if swizzled or (swizzled is None and not mx_scales.is_plain(scale, *shape)):
+        scale = mx_scales.unswizzled(name, scale, *shape, op)
+    return Blocked(name, scale, [(rows, 1), (_K, block)])
+
+
+def _scales_v2(
+    name: str, lists: list[ir.Value], rows: int, extents: list[Int], op: ir.Operation
+) -> list[Blocked]:
+    """An operand's scale, and for NVFP4 perhaps a second one for the whole tensor."""
     scales, recipes, swizzles = (torch_values.items(each, op) for each in lists)
     codes = [torch_values.constant(each, op) for each in recipes]
-    if len(scales) != 1 or codes not in [[each] for each in _Recipe]:
-        raise ops.error_at(op, f"{name} must be one tensor, row, 1x128 or 128x128 scale")
-    if any(torch_values.constant(each, op) for each in swizzles):
-        raise ops.error_at(op, f"{name} is swizzled, which is not supported")
-    scale, recipe = torch_values.tensor(scales[0], op), _Recipe(codes[0])
+    known = [*([each] for each in _Recipe), [_Recipe.BLOCK_1X16, _Recipe.TENSOR]]
+    if len(scales) != len(codes) or codes not in known:
+        kinds = "one tensor, row, 1x16, 1x32, 1x128 or 128x128 scale"
+        raise ops.error_at(op, f"{name} must be {kinds}, or a 1x16 and a tensor one")
+    scale, *rest = (torch_values.tensor(each, op) for each in scales)
+    recipe, swizzled = _Recipe(codes[0]), any(torch_values.constant(each, op) for each in swizzles)
+    if block := {_Recipe.BLOCK_1X16: 16, _Recipe.BLOCK_1X32: 32}.get(recipe):
+        if mx_scales.BLOCKS.get(ops.element_name(scale)) != block:
+            raise ops.error_at(op, f"{name} must be f8E4M3FN for 1x16 and f8E8M0FNU for 1x32")
+        overall = [Blocked.scalar(name, each) for each in rest]
+        return [_mx_scale(name, scale, rows, extents, swizzled, op), *overall]
+    if swizzled:
+        raise ops.error_at(op, f"{name} is swizzled, which only 1x16 and 1x32 scales can be")
+    return [_f32_scale(name, scale, recipe, rows, extents, op)]
+
+
+def _f32_scale(
+    name: str, scale: ir.Value, recipe: _Recipe, rows: int, extents: list[Int], op: ir.Operation
+) -> Blocked:
     if recipe is _Recipe.TENSOR:
         return Blocked.scalar(name, scale)
     steps = _steps(recipe, rows)
@@ -123,19 +182,12 @@ def _scale_v2(
 def _multiply(
     a: ir.Value, b: ir.Value, scales: list[Blocked], fast: ir.Value, op: ir.Operation
 ) -> ir.Value:
-    if any(ops.element_name(each.tensor) != "f32" for each in scales):
-        raise ops.error_at(op, "the scales of a scaled_mm must be f32")
-    extents = _extents(a, b, op)
-    matrices = Blocked("self", a, [(_M, 1), (_K, 1)]), Blocked("mat2", b, [(_K, 1), (_N, 1)])
-    inputs = [each.operand(extents, op) for each in (*matrices, *scales)]
-    start = tensors.zeros(extents[:_K], ops.type_named("f32"))
-
-    def step(elements: list[Val]) -> list[Val]:
-        left, right, left_scale, right_scale, total = elements
-        return [total + (left.to("f32") * left_scale) * (right.to("f32") * right_scale)]
-
-    result_map = ir.AffineMap.get_identity(3).get_major_submap(2)
-    (sums,) = tensors.generic(inputs, [(start, result_map)], step, reductions=1)
+    for each in scales:
+        element = ops.element_name(each.tensor)
+        if element != "f32" and (_K, mx_scales.BLOCKS.get(element)) not in each.steps:
+            raise ops.error_at(op, "the scales of a scaled_mm must be f32, or those of MX or NVFP4")
+    left, right = Blocked("self", a, [(_M, 1), (_K, 1)]), Blocked("mat2", b, [(_K, 1), (_N, 1)])
+    sums = blocks.scaled_product([left, scales[0], right, *scales[1:]], _extents(a, b), op)
     if torch_values.constant(fast, op):
         sums.owner.attributes[FAST_MARK] = ir.UnitAttr.get()
     return sums

@@ -2,7 +2,7 @@
 
 from iree.compiler import ir
 
-from compiler_plugin.formats import FLOAT8
+from compiler_plugin.formats import E8M0, FLOAT8
 from compiler_plugin.importing import blocks, torch_values
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.values import Val
@@ -12,10 +12,22 @@ _SATURATING = "f8E4M3FN"
 
 def between_formats(op: ir.Operation) -> None:
     """A cast from one FP8 format to another, which is neither an extension nor a truncation."""
-    if all(torch_values.element_name(each) in FLOAT8 for each in (op.operands[0], op.result)):
+    if all(
+        torch_values.element_name(each) in (*FLOAT8, E8M0) for each in (op.operands[0], op.result)
+    ):
         data = torch_values.tensor(op.operands[0], op)
         element = torch_values.builtin_type(op.result.type, op).element_type
         cast = blocks.elementwise(data, [], element, lambda each: each[0].to(str(element)), op)
+        torch_values.replace(op, cast)
+
+
+def view_bytes(op: ir.Operation) -> None:
+    """`Tensor.view` from one type of a byte to another, which is how MX data is often kept."""
+    names = [torch_values.element_name(each) for each in (op.operands[0], op.result)]
+    if set(names) <= {*FLOAT8, E8M0, "si8", "ui8"}:
+        element = torch_values.builtin_type(op.result.type, op).element_type
+        data = torch_values.tensor(op.operands[0], op)
+        cast = blocks.elementwise(data, [], element, lambda each: each[0].bitcast(str(element)), op)
         torch_values.replace(op, cast)
 
 

@@ -1,7 +1,7 @@
 """Values of the torch dialect, for which the bindings have no classes."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from iree.compiler import ir
 
@@ -27,14 +27,31 @@ def is_unsigned(type: ir.Type) -> bool:
 
 
 def builtin_type(type: ir.Type, user: ir.Operation) -> ir.Type:
-    """The tensor type for a `!torch.vtensor`. Its integers have no sign."""
+    """The tensor type for a `!torch.vtensor`. Its integers have no sign, and 8 bits at least."""
     found = re.fullmatch(r"!torch\.vtensor<\[(.*)\],(?:[su](?=i))?(\w+)>", str(type))
     if not found or found[2] == "unk":
         needs = "needs tensors of known rank and element type"
         raise ops.error_at(user, f"{operator_name(user)} {needs}, not {type}")
     dynamic = ir.ShapedType.get_dynamic_size()
     shape = [dynamic if each == "?" else int(each) for each in found[1].split(",") if each]
-    return ir.RankedTensorType.get(shape, ops.type_named(found[2]))
+    return ir.RankedTensorType.get(shape, ops.type_named("i8" if found[2] == "i4" else found[2]))
+
+
+def rename_elements(module: ir.Operation, names: Mapping[str, str]) -> None:
+    """Give every torch tensor of one element type another."""
+    pattern = re.compile(rf"(?<=\],)({'|'.join(names)})(?=>)")
+
+    def renamed(type: ir.Type) -> ir.Type:
+        text, count = pattern.subn(lambda found: names[found[0]], str(type))
+        return ops.type_named(text) if count else type
+
+    for op in ops.walk(module):
+        arguments = [each for region in op.regions for block in region for each in block.arguments]
+        for value in (*op.results, *arguments):
+            value.set_type(renamed(value.type))
+        if "function_type" in op.attributes:
+            type = op.attributes["function_type"].value
+            op.attributes["function_type"] = ops.attribute(renamed(type))
 
 
 def tensor(value: ir.Value, user: ir.Operation) -> ir.Value:

@@ -34,6 +34,13 @@ def as_bytes(constant: ir.Attribute) -> ir.Attribute:
     return ir.DenseElementsAttr.get(np.frombuffer(codes, np.int8), type=type)
 
 
+def retyped(resource: ir.Attribute, type: ir.Type) -> ir.Attribute:
+    """The same bytes under another type. A resource whose data is elsewhere stays as it is."""
+    if (blob := _blob(resource)) is None:
+        return resource
+    return ir.DenseResourceElementsAttr.get_from_buffer(blob, "retyped", type, alignment=1)
+
+
 def is_all_zero_bits(constant: ir.Attribute) -> bool:
     if isinstance(constant, ir.DenseElementsAttr):
         return bool(constant.is_splat and re.match(r"dense<0(\.0+e\+00)?>", str(constant)))

@@ -3,26 +3,47 @@
 from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
+from compiler_plugin.formats import INTEGERS
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.values import Val, apply
 
 
 def unpack(words: ir.Value, element: str) -> ir.Value:
-    """A tensor whose rows are longer by the number of elements in a word."""
+    """A tensor whose rows are longer by the number of elements in a word.
+
+    `element` is a four-bit type, or "si8" or "ui8" for four-bit integers that have a byte each.
+    """
+    # IREE cannot compile every use of an i4 tensor, so none appears before the last step.
+    codes = _spread(words)
+
+    def compute(elements: list[Val]) -> list[Val]:
+        code = elements[0].to("i4")
+        if integer := INTEGERS.get(element):
+            return [code.cast("arith.extsi" if integer.is_signed else "arith.extui", "i8")]
+        return [code.bitcast(element)]
+
+    type = ops.type_named("i8" if element in INTEGERS else element)
+    identity = ir.AffineMap.get_identity(codes.type.rank)
+    empty = tensors.empty(tensors.shape_of(codes), type)
+    return tensors.generic([(codes, identity)], [(empty, identity)], compute)[0]
+
+
+def _spread(words: ir.Value) -> ir.Value:
+    """A byte for each nibble."""
     shape, width = tensors.shape_of(words), words.type.element_type.width
     rank, count = len(shape), width // 4
 
     def compute(elements: list[Val]) -> list[Val]:
         shift = Val(linalg.IndexOp(rank).result).to(f"i{width}") * 4
-        return [(elements[0].bitcast(f"i{width}") >> shift).to("i4").bitcast(element)]
+        return [(elements[0].bitcast(f"i{width}") >> shift & 15).to("i8")]
 
     whole = ir.AffineMap.get_identity(rank + 1)
     outer = ir.AffineMap.get(rank + 1, 0, list(whole.results)[:-1])
-    empty = tensors.empty([*shape, count], ops.type_named(element))
+    empty = tensors.empty([*shape, count], ops.type_named("i8"))
     (codes,) = tensors.generic([(words, outer)], [(empty, whole)], compute)
     if not rank:
         return codes
-    type = tensors.tensor_type([*shape[:-1], shape[-1] * count], ops.type_named(element))
+    type = tensors.tensor_type([*shape[:-1], shape[-1] * count], ops.type_named("i8"))
     groups = [*([each] for each in range(rank - 1)), [rank - 1, rank]]
     return ops.create("tensor.collapse_shape", [codes], [type], reassociation=groups).result
 

@@ -5,7 +5,14 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
-from compiler_plugin.importing import onnx_quantisation, scaled_mm, torch_casts, torch_values
+from compiler_plugin.importing import (
+    onnx_nibbles,
+    onnx_quantisation,
+    scaled_mm,
+    stablehlo_dots,
+    torch_casts,
+    torch_values,
+)
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.values import Val
 from compiler_plugin.passes.base import Pass
@@ -18,10 +25,17 @@ _CONVERTERS: dict[str, Callable[[ir.Operation], None]] = {
     "aten.to.dtype": torch_casts.between_formats,
     "aten._to_copy": torch_casts.between_formats,
     "prims.convert_element_type": torch_casts.between_formats,
+    "aten.view.dtype": torch_casts.view_bytes,
     "onnx.QuantizeLinear": onnx_quantisation.quantize,
     "onnx.DequantizeLinear": onnx_quantisation.dequantize,
     "onnx.Cast": onnx_quantisation.cast,
     "onnx.CastLike": onnx_quantisation.cast,
+}
+_STABLEHLO: dict[str, Callable[[ir.Operation], None]] = {
+    "stablehlo.dot": stablehlo_dots.accumulate_in_f32,
+    "stablehlo.dot_general": stablehlo_dots.accumulate_in_f32,
+    "stablehlo.composite": stablehlo_dots.decompose,
+    "stablehlo.custom_call": stablehlo_dots.block_scaled_dot,
 }
 
 
@@ -35,24 +49,19 @@ class Import(Pass):
         dialects = {op.name.partition(".")[0] for op in ops.walk(module)}
         signatures = (str(op.attributes["function_type"]) for op in ops.walk(module, *FUNCTIONS))
         if "torch" in dialects or any("!torch." in each for each in signatures):
-            _refuse_mx(module)
             _import_torch(module)
         elif dialects & {"stablehlo", "chlo"}:
-            _refuse_mx(module)
             _import_stablehlo(module)
         elif "vhlo" in dialects:
             raise ops.error_at(module, "this is a portable artifact; deserialise it to StableHLO")
 
 
-def _refuse_mx(module: ir.Operation) -> None:
-    for op in ops.walk(module):
-        if any("f8E8M0FNU" in str(each.type) for each in op.operands):
-            raise ops.error_at(op, "MX scales, of type f8E8M0FNU, are not supported")
-
-
 def _import_torch(module: ir.Operation) -> None:
     functions = ops.walk(module, *FUNCTIONS)
     is_onnx = any("torch.onnx_meta.opset_version" in each.attributes for each in functions)
+    if not is_onnx:
+        # An element of `torch.float4_e2m1fn_x2` is a byte that holds two codes.
+        torch_values.rename_elements(module, {"f4E2M1FN": "ui8"})
     unsigned = {
         each.attributes["sym_name"].value: list(
             map(torch_values.is_unsigned, each.attributes["function_type"].value.results)
@@ -71,6 +80,11 @@ def _import_torch(module: ir.Operation) -> None:
         with ops.before(op):
             convert(op)
     if is_onnx:
+        for op in ops.walk(module, "torch.operator"):
+            if torch_values.operator_name(op) == "onnx.Constant":
+                with ops.before(op):
+                    onnx_nibbles.constant(op)
+        torch_values.rename_elements(module, onnx_nibbles.WIDENED)
         ops.run_upstream(module, "torch-onnx-to-torch-backend-pipeline")
     for op in ops.walk(module, "torch.operator"):
         raise ops.error_at(op, f"IREE cannot import {torch_values.operator_name(op)}")
@@ -111,16 +125,7 @@ def _restore_unsigned(function: ir.Operation, unsigned: list[bool]) -> None:
 
 
 def _import_stablehlo(module: ir.Operation) -> None:
-    for op in ops.walk(module, "stablehlo.dot_general", "stablehlo.dot"):
-        _accumulate_in_f32(op)
+    for op in ops.walk(module, *_STABLEHLO):
+        with ops.before(op):
+            _STABLEHLO[op.name](op)
     ops.run_upstream(module, "iree-stablehlo-input-transformation-pipeline")
-
-
-def _accumulate_in_f32(dot: ir.Operation) -> None:
-    """XLA rounds a dot once. IREE would round each partial sum to the type of the result."""
-    narrow = dot.result.type
-    if isinstance(narrow.element_type, ir.FloatType) and narrow.element_type.width < 32:
-        with ops.before(dot):
-            type = ops.with_element(narrow, ops.type_named("f32"))
-            wide = ops.create(dot.name, dot.operands, [type], **ops.attributes_of(dot))
-            ops.replace(dot, ops.create("stablehlo.convert", wide.results, [narrow]).results)

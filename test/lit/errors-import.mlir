@@ -25,7 +25,7 @@ func.func @scale_type(%a: !torch.vtensor<[4,256],f8E4M3FN>, %b: !torch.vtensor<[
 func.func @not_fp8(%a: !torch.vtensor<[4,256],f16>, %b: !torch.vtensor<[256,8],f8E4M3FN>, %s: !torch.vtensor<[],f32>, %t: !torch.vtensor<[],f32>) -> !torch.vtensor<[4,8],f32> {
   %none = torch.constant.none
   %fast = torch.constant.bool false
-  // CHECK: errors-import.mlir:[[# @LINE + 1]]:8: a scaled_mm takes FP8 matrices
+  // CHECK: errors-import.mlir:[[# @LINE + 1]]:8: a scaled_mm takes FP8 or FP4 matrices
   %0 = torch.operator "torch.aten._scaled_mm"(%a, %b, %s, %t, %none, %none, %none, %fast)
     : (!torch.vtensor<[4,256],f16>, !torch.vtensor<[256,8],f8E4M3FN>, !torch.vtensor<[],f32>, !torch.vtensor<[],f32>, !torch.none, !torch.none, !torch.none, !torch.bool) -> !torch.vtensor<[4,8],f32>
   return %0 : !torch.vtensor<[4,8],f32>
@@ -56,13 +56,13 @@ func.func @too_few(%a: !torch.vtensor<[4,256],f8E4M3FN>, %b: !torch.vtensor<[256
 func.func @recipe(%a: !torch.vtensor<[4,256],f8E4M3FN>, %b: !torch.vtensor<[256,8],f8E4M3FN>, %s: !torch.vtensor<[],f32>) -> !torch.vtensor<[4,8],f32> {
   %none = torch.constant.none
   %fast = torch.constant.bool false
-  %r = torch.constant.int 3
+  %r = torch.constant.int 9
   %w = torch.constant.int 0
   %scales = torch.prim.ListConstruct %s : (!torch.vtensor<[],f32>) -> !torch.list<vtensor>
   %recipes = torch.prim.ListConstruct %r : (!torch.int) -> !torch.list<int>
   %swizzles = torch.prim.ListConstruct %w : (!torch.int) -> !torch.list<int>
   %empty = torch.prim.ListConstruct : () -> !torch.list<int>
-  // CHECK: errors-import.mlir:[[# @LINE + 1]]:8: scale_a must be one tensor, row, 1x128 or 128x128 scale
+  // CHECK: errors-import.mlir:[[# @LINE + 1]]:8: scale_a must be one tensor, row, 1x16, 1x32, 1x128 or 128x128 scale
   %0 = torch.operator "torch.aten._scaled_mm_v2"(%a, %b, %scales, %recipes, %swizzles, %scales, %recipes, %swizzles, %none, %none, %empty, %fast)
     : (!torch.vtensor<[4,256],f8E4M3FN>, !torch.vtensor<[256,8],f8E4M3FN>, !torch.list<vtensor>, !torch.list<int>, !torch.list<int>, !torch.list<vtensor>, !torch.list<int>, !torch.list<int>, !torch.none, !torch.none, !torch.list<int>, !torch.bool) -> !torch.vtensor<[4,8],f32>
   return %0 : !torch.vtensor<[4,8],f32>
@@ -105,10 +105,10 @@ func.func @axis(%x: !torch.vtensor<[4,256],f8E4M3FN>, %s: !torch.vtensor<[4],f32
 
 // -----
 
-func.func @four_bits(%x: !torch.vtensor<[4,256],si4>, %s: !torch.vtensor<[],f32>) -> !torch.vtensor<[4,256],f32> attributes {torch.onnx_meta.opset_version = 21 : si64} {
-  // CHECK: errors-import.mlir:[[# @LINE + 1]]:8: onnx.DequantizeLinear takes FP8 and integers of 8 bits or more, not i4
+func.func @long_codes(%x: !torch.vtensor<[4,256],si64>, %s: !torch.vtensor<[],f32>) -> !torch.vtensor<[4,256],f32> attributes {torch.onnx_meta.opset_version = 21 : si64} {
+  // CHECK: errors-import.mlir:[[# @LINE + 1]]:8: onnx.DequantizeLinear takes FP8, FP4 and integers of 4 to 32 bits, not i64
   %0 = torch.operator "onnx.DequantizeLinear"(%x, %s)
-    : (!torch.vtensor<[4,256],si4>, !torch.vtensor<[],f32>) -> !torch.vtensor<[4,256],f32>
+    : (!torch.vtensor<[4,256],si64>, !torch.vtensor<[],f32>) -> !torch.vtensor<[4,256],f32>
   return %0 : !torch.vtensor<[4,256],f32>
 }
 

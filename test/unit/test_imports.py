@@ -18,7 +18,7 @@ from fp8_iree.request import read_source
 
 EXPORTS = Path(__file__).parents[1] / "exports"
 E4M3, E5M2, BF16 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.bfloat16
-F32 = np.float32
+E2M1, E8M0, F32 = ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e8m0fnu, np.float32
 
 
 def rounded(values, dtype):
@@ -37,7 +37,7 @@ def repeated(scales, *blocks, shape=None):
 
 def draw(rng, shape, dtype):
     """Small tensors are scales. As powers of two, they make dividing by them exact."""
-    if dtype is F32 and np.prod(shape) <= 1024:
+    if dtype is E8M0 or (dtype is F32 and np.prod(shape) <= 1024):
         return np.asarray(2.0 ** rng.integers(-3, 3, shape), dtype)
     return (rng.standard_normal(shape) * 20).astype(dtype)
 
@@ -73,11 +73,18 @@ def scaled(a, b, a_scale, b_scale):
     return a @ b.T * a_scale.reshape(-1, 1) * b_scale.reshape(1, -1)
 
 
+def mx(*arrays):
+    a, b, s, t = (each.reshape(each.shape[-2:]) for each in arrays)
+    return (a * repeated(s, 1, 32)) @ (b * repeated(t, 1, 32)).T
+
+
 FORMULAS = {
     "jax_dot_bf16acc": lambda a, b: a @ b.T,
     "jax_dot_mixed": lambda a, b: a @ b.T,
     "jax_dot_scale": scaled,
     "jax_flax_Fp8DirectDotGeneralOp": flax_dense,
+    "jax_scaled_dot": mx,
+    "jax_scaled_matmul": lambda *arrays: mx(*arrays)[None],
     "onnx_dq": lambda a, b, s, t: (a * s) @ (b * t),
     "onnx_dq_block": lambda a, b, s, t: (a * s) @ (b * repeated(t, 128, 1)),
     "onnx_q_only": lambda x, s: saturated(x / s) * s,
@@ -88,6 +95,7 @@ FORMULAS = {
         (a * repeated(s, 1, 128)) @ (b.T * repeated(t, 128, 128))
     ),
     "torch_scaled_mm_dynquant": dynamically_quantised,
+    "torch_scaled_mm_mx": mx,
     "torch_scaled_mm_row": scaled,
     "torch_scaled_mm_tensor": scaled,
     "torch_scaled_mm_v2": scaled,
@@ -115,12 +123,6 @@ def test_an_export_is_one_fp8_kernel_that_gives_the_result(name):
     lines = fp8_iree.lower(path, "sm_90a", stop_after="fuse-epilogue").splitlines()
     (position,) = [number for number, line in enumerate(lines) if "fp8.scaled_matmul" in line]
     assert not any("linalg." in line for line in lines[position:])
-
-
-@pytest.mark.parametrize("name", ["jax_scaled_dot", "jax_scaled_matmul", "torch_scaled_mm_mx"])
-def test_mx_scales_are_refused(name):
-    with pytest.raises(fp8_iree.CompileError, match=rf"{name}.mlir:\d+:\d+: MX scales"):
-        fp8_iree.compile(EXPORTS / f"{name}.mlir", "cpu")
 
 
 @pytest.mark.parametrize("name", ["jax_dot_scale", "onnx_dq", "torch_scaled_mm_v2"])
@@ -177,7 +179,34 @@ class TestScaledMm:
         assert_close(torch_calls(*inputs, function="padded_blocks"), (a * left) @ (b * right))
 
 
-def onnx_model(nodes, inputs, outputs, **weights):
+def unpacked(words):
+    codes = np.stack([words & 15, words >> 4], axis=-1).reshape(len(words), -1)
+    return codes.view(E2M1).astype(np.float64)
+
+
+def swizzled(scales):
+    """PyTorch's layout, with NaN for its padding."""
+    rows, columns = scales.shape
+    padded = np.full((-(-rows // 128) * 128, -(-columns // 4) * 4), np.nan, scales.dtype)
+    padded[:rows, :columns] = scales
+    return padded.reshape(-1, 4, 32, padded.shape[1] // 4, 4).transpose(0, 3, 2, 1, 4).ravel()
+
+
+@pytest.mark.parametrize(("name", "block", "dtype"), [("mxfp4", 32, E8M0), ("nvfp4", 16, E4M3)])
+def test_four_bit_torch_exports_with_swizzled_scales(name, block, dtype):
+    program, rng = fp8_iree.compile(EXPORTS / f"torch_{name}.mlir", "cpu"), np.random.default_rng(3)
+    a, b = (rng.integers(0, 256, (rows, 80), np.uint8) for rows in (144, 48))
+    s, t = (draw(rng, (len(x), 160 // block), E8M0).astype(F32).astype(dtype) for x in (a, b))
+    overall = [np.array([3], F32), np.array([0.25], F32)] * (name == "nvfp4")
+    left, right = (unpacked(x) * repeated(*wide([y]), 1, block) for x, y in ((a, s), (b, t)))
+    assert_close(
+        program(a, b, swizzled(s), swizzled(t), *overall), left @ right.T * np.prod(overall)
+    )
+    (matmul,) = program.signature().matmuls
+    assert (matmul["operands"], matmul["warnings"]) == (["f4E2M1FN[m,k]", "f4E2M1FN[n,k]"], [])
+
+
+def onnx_model(nodes, inputs, outputs, opset=21, **weights):
     """`inputs` and `outputs` give each name a numpy type and a shape."""
 
     def declared(values):
@@ -188,7 +217,7 @@ def onnx_model(nodes, inputs, outputs, **weights):
 
     tensors = [numpy_helper.from_array(array, name) for name, array in weights.items()]
     graph = helper.make_graph(nodes, "main", declared(inputs), declared(outputs), tensors)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)])
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
 
 
 def node(kind, inputs, output, **attributes):
@@ -242,6 +271,41 @@ def test_onnx_quantises_by_tensor_axis_and_block():
         assert result.dtype == dtype, name
         np.testing.assert_array_equal(result.astype(np.float64), values, name)
     assert_checks(model.SerializeToString(), "main", [x], results)
+
+
+def test_onnx_four_bit_types():
+    rng, half = np.random.default_rng(11), np.float16
+    weights = {
+        "w": rng.integers(0, 16, (7, 96)).astype(ml_dtypes.uint4),
+        "w_zero": rng.integers(0, 16, (7, 3)).astype(ml_dtypes.uint4),
+        "w_scale": draw(rng, (7, 3), F32).astype(half),
+        "v": (rng.standard_normal((7, 96)) * 3).astype(E2M1),
+        "two": np.array(2, half),
+        "one": np.array(1, ml_dtypes.int4),
+    }
+    nodes = [
+        node("DequantizeLinear", "w w_scale w_zero", "integers", axis=1, block_size=32),
+        node("DequantizeLinear", "v w_scale", "floats", axis=1, block_size=32),
+        node("Gemm", "x integers", "by_integers", transB=1),
+        node("Gemm", "x floats", "by_floats", transB=1),
+        node("QuantizeLinear", "x two one", "q"),
+        node("DequantizeLinear", "q two one", "rounded"),
+    ]
+    outputs = {
+        "by_integers": (half, [5, 7]),
+        "by_floats": (half, [5, 7]),
+        "rounded": (half, [5, 96]),
+    }
+    model = onnx_model(nodes, {"x": (half, [5, 96])}, outputs, opset=23, **weights)
+    program = fp8_iree.compile(model.SerializeToString(), "cpu")
+    x = rng.integers(-20, 21, (5, 96)).astype(half)
+    w, zero, scale, v, _, _ = wide(weights.values())
+    zero, scale = repeated(zero, 1, 32), repeated(scale, 1, 32)
+    expected = x @ ((w - zero) * scale).T, x @ (v * scale).T, np.clip(np.rint(x / 2), -9, 6) * 2
+    for result, values in zip(program(x), expected, strict=True):
+        assert_close(result, values)
+    formats = [each["operands"][1] for each in program.signature().matmuls]
+    assert formats == ["ui4[n,k]", "f4E2M1FN[n,k]"]
 
 
 def onnx_layer(seed):

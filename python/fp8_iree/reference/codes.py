@@ -21,7 +21,7 @@ def decoded(codes: Array, element: str) -> Array:
     if is_float(element):
         dtype = NUMPY_TYPES[element]
         return codes.astype(f"u{dtype.itemsize}").view(dtype).astype(np.float64)
-    return codes.astype(np.int64) if element.startswith("ui") else wrap(codes, element)
+    return wrap(codes, element)
 
 
 def bitcast(array: Array, source: str, target: str) -> Array:
@@ -39,5 +39,7 @@ def bitcast(array: Array, source: str, target: str) -> Array:
 def held_in(array: Array, stored: str, format: str) -> Array:
     """What a tensor of an `fp8.scaled_matmul` holds: only four-bit codes share a byte."""
     if width(format) == 4 and array.ndim:
-        return bitcast(array, stored, format)
-    return np.asarray(decoded(encoded(array, stored), format))
+        values = bitcast(array, stored, format)
+    else:
+        values = decoded(encoded(array, stored), format)
+    return np.asarray(unsigned(values, format).astype(np.int64) if "ui" in format else values)

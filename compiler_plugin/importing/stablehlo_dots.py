@@ -1,0 +1,71 @@
+"""StableHLO's dots, with the meaning that XLA gives them."""
+
+import json
+
+from iree.compiler import ir
+
+from compiler_plugin.importing import blocks
+from compiler_plugin.importing.blocks import Blocked, Step
+from compiler_plugin.ir import ops, tensors
+from compiler_plugin.ir.values import Val
+
+_BLOCK_SCALED_DOT = "__op$block_scaled_dot"
+
+
+def accumulate_in_f32(dot: ir.Operation) -> None:
+    """XLA rounds a dot once. IREE would round each partial sum to the type of the result."""
+    narrow = dot.result.type
+    if isinstance(narrow.element_type, ir.FloatType) and narrow.element_type.width < 32:
+        type = ops.with_element(narrow, ops.type_named("f32"))
+        wide = ops.create(dot.name, dot.operands, [type], **ops.attributes_of(dot))
+        ops.replace(dot, ops.create("stablehlo.convert", wide.results, [narrow]).results)
+
+
+def decompose(composite: ir.Operation) -> None:
+    """Such as `xla.scaled_dot`. It means what the function that it names does."""
+    callee = composite.attributes["decomposition"]
+    call = ops.create("func.call", composite.operands, composite.results.types, callee=callee)
+    ops.replace(composite, call.results)
+
+
+def block_scaled_dot(call: ir.Operation) -> None:
+    """`jax.nn.scaled_matmul`: [B, M, K] by [B, N, K], their scales, and perhaps one for all."""
+    if call.attributes["call_target_name"].value != _BLOCK_SCALED_DOT:
+        return
+    operands, rank = list(call.operands), call.result.type.rank
+    is_static = all(each.type.has_static_shape for each in operands)
+    if (
+        len(operands) not in (4, 5)
+        or not is_static
+        or {x.type.rank for x in operands[:4]} != {rank}
+    ):
+        raise ops.error_at(
+            call, f"{_BLOCK_SCALED_DOT} takes two operands and their scales, of static sizes"
+        )
+    *batch, m, n, k = range(rank + 1)
+    extents = [*tensors.shape_of(call.result), operands[0].type.shape[-1]]
+
+    def along(rows: int, block: int) -> list[Step]:
+        return [*((loop, 1) for loop in (*batch, rows)), (k, block)]
+
+    factors = [
+        Blocked("lhs", operands[0], along(m, 1)),
+        Blocked("lhs_scales", operands[2], along(m, _block(call, operands[2]))),
+        Blocked("rhs", operands[1], along(n, 1)),
+        Blocked("rhs_scales", operands[3], along(n, _block(call, operands[3]))),
+    ]
+    sums = blocks.scaled_product(factors, extents, call)
+    element = call.result.type.element_type
+
+    def finish(elements: list[Val]) -> Val:
+        value, *scale = elements
+        return (value * scale[0].to("f32") if scale else value).to(str(element))
+
+    overall = [Blocked.scalar("global_scale", each) for each in operands[4:]]
+    ops.replace(call, [blocks.elementwise(sums, overall, element, finish, call)])
+
+
+def _block(call: ir.Operation, scale: ir.Value) -> int:
+    text = getattr(ops.attributes_of(call).get("backend_config"), "value", None) or "{}"
+    given = json.loads(text).get("block_scaled_dot_backend_config", {}).get("block_size")
+    return int(given or max(1, call.operands[0].type.shape[-1] // max(1, scale.type.shape[-1])))
