@@ -189,7 +189,7 @@ class BlockTracer(_SummandTracer):
             parts.append(tuple(Digit(loop, dim.block, n) for loop, n in counts if n != 1))
         return parts
 
-    def accepts(self, expr: Expr) -> bool:
+    def accepts(self, expr: Expr, read: Load) -> bool:
         return binding.can_bind(expr, self.blocks.axes)
 
     def through(self, generic: Generic, result: int, index: Index) -> Expr:

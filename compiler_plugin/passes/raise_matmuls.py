@@ -29,7 +29,7 @@ from compiler_plugin.planning.problem import (
     block_along,
 )
 
-_NOT_QUANTISED = "its operands are not FP8, nor quantised in another way"
+_NOT_QUANTISED = "its operands are not quantised"
 _READABLE = (*ELEMENT_BITS, "i4", "i6")
 
 

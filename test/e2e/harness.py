@@ -108,6 +108,8 @@ class Case:
     def _check_record(self, signature, target):
         raised = [each for each in signature.matmuls if "left_to_iree" not in each]
         reasons = [each["left_to_iree"] for each in signature.matmuls if each not in raised]
+        if self.zero_points and target != "cpu":
+            raised = raised[-1:]  # those before it sum rows for its epilogue
         assert len(raised) == self.raised, reasons
         assert any(self.left in each for each in reasons) if self.left else not reasons, reasons
 
@@ -118,9 +120,9 @@ class Case:
         assert [each.partition("[")[2][:-1] for each in listed("block_scales")] == [
             *self.block_scales
         ]
-        if target == "cpu":  # a GPU may have widened them
-            formats = [each.partition("[")[0] for each in listed("operands")]
-            assert formats[: len(self.operands)] == [*self.operands]
+        formats = [each.partition("[")[0] for each in listed("operands")]
+        assert formats[: len(self.operands)] == [*self.operands]
+        if target == "cpu":
             assert listed("zero_points") == [*self.zero_points]
         assert all(each["kernels"] or target == "cpu" for each in raised)
         quantisers = signature.quantisers

@@ -50,7 +50,5 @@ def argument(layer, name, spec, rng):
 @pytest.mark.parametrize("name", LAYERS)
 def test_layer(backend, name):
     layer, rng = LAYERS[name], np.random.default_rng(0)
-    if layer.result == "i32" and backend.target != "cpu":
-        pytest.skip("only the CPU sums in i32")
     compiled = backend.compile(layer_source(layer))
     compiled.check("main", [argument(layer, *each, rng) for each in layer.arguments.items()])

@@ -33,7 +33,7 @@ def a_zero_point_for_each_k(f):
     return f.sum("m k, n k, k -> m n", inputs, lambda a, b, z: (a.to("f32") - z) * b.to("f32"))
 
 
-@suite.case(raised=0, left="not FP8")
+@suite.case(raised=0, left="not quantised")
 def a_matmul_of_f16(f):
     return f.matmul(f.tensor("f16", M, K), f.tensor("f16", N, K))
 
@@ -56,7 +56,7 @@ def a_dot_product_for_each_row(f):
     return f.sum("m k, m k -> m", [f.tensor(E4M3, M, K), f.tensor(E4M3, M, K)])
 
 
-@suite.case(raised=0, left="not FP8")
+@suite.case(raised=0, left="not quantised")
 def a_matmul_of_f32(f):
     return f.matmul(f.tensor("f32", M, K), f.tensor("f32", N, K))
 

@@ -292,3 +292,42 @@ func.func @f(%a: tensor<4x64xf8E4M3FN>, %b: tensor<2x64xf8E5M2>) {
     : (tensor<4x64xf8E4M3FN>, tensor<2x64xf8E5M2>) -> tensor<4x2xf32>
   return
 }
+
+// -----
+
+// CHECK: error: {{.*}}.mlir:{{[0-9]+}}:{{[0-9]+}}: fp8.scaled_matmul: tensor<4x64xi8> does not fit K = 64
+#mk = affine_map<(m, n, k) -> (m, k)>
+#nk = affine_map<(m, n, k) -> (n, k)>
+#mn = affine_map<(m, n, k) -> (m, n)>
+func.func @f(%a: tensor<4x64xi8>, %b: tensor<2x64xi8>) {
+  %r = "fp8.scaled_matmul"(%a, %b) ({ ^bb0(%sum: f32): "fp8.yield"(%sum) : (f32) -> () }, {})
+    {lhs = {format = ui4, map = #mk}, rhs = {format = si8, map = #nk}, result_maps = [#mn]}
+    : (tensor<4x64xi8>, tensor<2x64xi8>) -> tensor<4x2xf32>
+  return
+}
+
+// -----
+
+// CHECK: error: {{.*}}.mlir:{{[0-9]+}}:{{[0-9]+}}: fp8.scaled_matmul: lhs's zero must hold one of {{.*}}, not i8; lhs.zero_format names
+#mk = affine_map<(m, n, k) -> (m, k)>
+#nk = affine_map<(m, n, k) -> (n, k)>
+#mn = affine_map<(m, n, k) -> (m, n)>
+func.func @f(%a: tensor<4x64xi8>, %b: tensor<2x64xi8>, %c: tensor<4xi8>) {
+  %r = "fp8.scaled_matmul"(%a, %b, %c) ({ ^bb0(%sum: f32): "fp8.yield"(%sum) : (f32) -> () }, {})
+    {lhs = {format = si8, map = #mk, zero = affine_map<(m, n, k) -> (m)>}, rhs = {format = si8, map = #nk}, result_maps = [#mn]}
+    : (tensor<4x64xi8>, tensor<2x64xi8>, tensor<4xi8>) -> tensor<4x2xf32>
+  return
+}
+
+// -----
+
+// CHECK: error: {{.*}}.mlir:{{[0-9]+}}:{{[0-9]+}}: fp8.scaled_matmul: a sum in i32 needs integer operands, no scales
+#mk = affine_map<(m, n, k) -> (m, k)>
+#nk = affine_map<(m, n, k) -> (n, k)>
+#mn = affine_map<(m, n, k) -> (m, n)>
+func.func @f(%a: tensor<4x64xi8>, %b: tensor<2x64xi8>, %c: tensor<4xf32>) {
+  %r = "fp8.scaled_matmul"(%a, %b, %c) ({ ^bb0(%sum: i32): "fp8.yield"(%sum) : (i32) -> () }, {})
+    {lhs = {format = si8, map = #mk, scale = affine_map<(m, n, k) -> (m)>}, rhs = {format = si8, map = #nk}, result_maps = [#mn]}
+    : (tensor<4x64xi8>, tensor<2x64xi8>, tensor<4xf32>) -> tensor<4x2xi32>
+  return
+}

@@ -11,7 +11,7 @@
 // CHECK: linalg.generic
 // CHECK-SAME: (d0, d2 floordiv 128)
 // CHECK-SAME: (d2 floordiv 128, d1 floordiv 128)
-// CHECK-SAME: ins(%[[A]], %[[B]], %[[S]], %[[T]] :
+// CHECK-SAME: ins(%[[A]], %[[S]], %[[B]], %[[T]] :
 // CHECK-SAME: fp8.fast_accumulation
 // CHECK: arith.truncf %{{.*}} : f32 to bf16
 func.func @scaled_mm(%a: !a, %b: !b, %s: !s, %t: !t) -> !result {

@@ -62,7 +62,7 @@ func.func @batch(%a: tensor<3x4x8xf8E4M3FN>, %b: tensor<3x8x2xf8E5M2>, %c: tenso
 }
 
 // CHECK-LABEL: @f32(
-// CHECK: fp8.left_to_iree = "its operands are not FP8"}
+// CHECK: fp8.left_to_iree = "its operands are not quantised"}
 func.func @f32(%a: tensor<4x8xf32>, %b: tensor<8x2xf32>, %c: tensor<4x2xf32>) -> tensor<4x2xf32> {
   %d = linalg.matmul ins(%a, %b : tensor<4x8xf32>, tensor<8x2xf32>) outs(%c : tensor<4x2xf32>) -> tensor<4x2xf32>
   return %d : tensor<4x2xf32>
