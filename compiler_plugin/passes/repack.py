@@ -1,29 +1,42 @@
 """`repack`: rewrites an operand before its matmul, where that beats reading it as it is stored."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from functools import cache, partial
 
 from iree.compiler import ir
 
 from compiler_plugin.dialects import evaluation, scaled_matmul, zero_points
+from compiler_plugin.dialects.repacking import K_MAJOR, Repacking
 from compiler_plugin.dialects.scaled_matmul import Operand, ScaledMatmul
 from compiler_plugin.errors import CompileError
 from compiler_plugin.ir import ops, tensors
+from compiler_plugin.ir.expressions import Load
 from compiler_plugin.ir.values import Val
 from compiler_plugin.matching.tracing import BITCASTS, RESHAPES
+from compiler_plugin.options import Options
 from compiler_plugin.passes.base import Pass
+from compiler_plugin.planning import repacking
+from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.pipelined_plan import LONGEST_BUFFER_ROW
-from compiler_plugin.planning.problem import Dim
+from compiler_plugin.planning.problem import Dim, Problem
+from compiler_plugin.planning.repacking import Repacked
 from compiler_plugin.planning.staging import stage
 from compiler_plugin.targets import Gpu, Target
 
 
 @dataclass(frozen=True)
 class Repack(Pass):
-    """Make constant operands K-major, which IREE does at compile time."""
+    """Transpose and pad the operands for which the cost model predicts a gain.
+
+    IREE rewrites a constant at compile time. Any other costs a pass, and so leaves a note.
+    """
 
     name = "repack"
     target: Target
     repack: bool = True
+    batch_invariant: bool = False
+    config: KernelConfig | None = None
 
     def run(self, module: ir.Operation) -> None:
         if not isinstance(self.target, Gpu):
@@ -33,32 +46,62 @@ class Repack(Pass):
             if matmul.sum_type == "i32" and matmul.problem.zeros:
                 with ops.before(op):
                     ops.replace(op, zero_points.moved_to_epilogue(matmul).build().results)
+        options = Options(**{each.name: getattr(self, each.name) for each in fields(self)})
+        choose = cache(partial(repacking.choose, options=options))
+        # Matmuls of one block share the copy of an operand.
+        rewrite = cache(lambda block, data, k: _rewritten(data, k))
         for op in ops.walk(module, scaled_matmul.NAME):
-            matmul = ScaledMatmul.read(op)
+            stored = ScaledMatmul.read(op)
             try:
-                stage(matmul.problem, self.target)
+                stage(stored.problem, self.target)
             except CompileError as error:
                 raise ops.error_at(op, str(error)) from None
             with ops.before(op):
-                lhs, rhs = map(self._k_major, (matmul.lhs, matmul.rhs))
+                matmul = replace(stored, lhs=_as_row(stored.lhs), rhs=_as_row(stored.rhs))
+                if self.repack:
+                    matmul = _repacked(matmul, choose, partial(rewrite, op.block))
                 if self.target.driver == "hip":
                     _check_row_length(matmul, self.target, op)
-                if (lhs, rhs) != (matmul.lhs, matmul.rhs):
-                    ops.replace(op, replace(matmul, lhs=lhs, rhs=rhs).build().results)
+                if matmul != stored:
+                    ops.replace(op, matmul.build().results)
 
-    def _k_major(self, operand: Operand) -> Operand:
-        data, source = operand.data, operand.data.source
-        if data.index[-1] == Dim("k") or scaled_matmul.spec(data).packing > 1:
-            return operand
-        wanted, shape = data.index[::-1], tensors.shape_of(source)[::-1]
-        if 1 in tensors.static_shape(source):
-            source = tensors.reshape(source, shape)
-        elif self.repack and _is_constant(source):
-            stored = scaled_matmul.load(source, data.index)
-            (source,) = evaluation.evaluate([(stored, wanted)], wanted, shape)
-        else:
-            return operand
-        return replace(operand, data=replace(data, source=source, index=wanted))
+
+def _as_row(operand: Operand) -> Operand:
+    """A vector is K-major whichever way it stands."""
+    data, source = operand.data, operand.data.source
+    is_vector = 1 in tensors.static_shape(source) and scaled_matmul.spec(data).packing == 1
+    if data.index[-1] == Dim("k") or not is_vector:
+        return operand
+    source = tensors.reshape(source, tensors.shape_of(source)[::-1])
+    return replace(operand, data=replace(data, source=source, index=data.index[::-1]))
+
+
+def _repacked(
+    matmul: ScaledMatmul,
+    choose: Callable[[Problem, tuple[str, ...]], Repacked],
+    rewrite: Callable[[Load, int | None], ir.Value],
+) -> ScaledMatmul:
+    sides, notes = {"m": matmul.lhs, "n": matmul.rhs}, matmul.notes
+    constants = tuple(axis for axis, each in sides.items() if _is_constant(each.data.source))
+    way = choose(matmul.problem, constants)
+    for axis in way.axes:
+        data = sides[axis].data
+        if axis not in constants:
+            name = "lhs" if axis == "m" else "rhs"
+            step = "transposed" if way.k == matmul.problem.k else f"padded to K = {way.k}"
+            notes += (f"{name} is {step} first, which is predicted to beat reading it as stored",)
+        data = replace(data, source=rewrite(data, way.k), index=(Dim(axis), Dim("k")))
+        sides[axis] = replace(sides[axis], data=data)
+    return replace(matmul, lhs=sides["m"], rhs=sides["n"], notes=notes)
+
+
+def _rewritten(data: Load, k: int) -> ir.Value:
+    work = Repacking.of(data.source, data.index[-1] == Dim("k"), k)
+    if not _is_constant(data.source):
+        return work.build().result
+    (read,), shape = work.inputs, work.shape(K_MAJOR)
+    (rows,) = evaluation.evaluate([(read, K_MAJOR)], K_MAJOR, shape)
+    return rows if shape[1] == k else tensors.pad_with_zeros(rows, [shape[0], k])
 
 
 def _is_constant(value: ir.Value) -> bool:

@@ -7,9 +7,10 @@ from itertools import count
 
 from iree.compiler import ir
 
-from compiler_plugin.dialects import quantiser, scaled_matmul
+from compiler_plugin.dialects import quantiser, repacking, scaled_matmul
 from compiler_plugin.dialects.computation import Computation
 from compiler_plugin.dialects.quantiser import Quantiser
+from compiler_plugin.dialects.repacking import Repacking
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
 from compiler_plugin.dialects.tensor_maxima import C, InParts
 from compiler_plugin.ir import expressions, ops
@@ -21,6 +22,7 @@ from compiler_plugin.kernels.hopper.kernel import HopperKernel
 from compiler_plugin.kernels.kernel import Kernel, Launchable
 from compiler_plugin.kernels.pipelined.kernel import PipelinedKernel
 from compiler_plugin.kernels.quantiser import QuantiserKernel
+from compiler_plugin.kernels.repacking import RepackingKernel
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.planning import selection
 from compiler_plugin.planning.config import KernelConfig, Variant
@@ -48,6 +50,9 @@ class Tile(Pass):
             for op in ops.walk(module, quantiser.NAME):
                 with ops.before(op):
                     ops.replace(op, library.quantise(Quantiser.read(op)))
+            for op in ops.walk(module, repacking.NAME):
+                with ops.before(op):
+                    ops.replace(op, library.repack(Repacking.read(op)))
 
 
 def _check_kernels(matmul: ScaledMatmul, target: Gpu, op: ir.Operation) -> None:
@@ -109,6 +114,11 @@ class _Library:
         if block := work.plan.parts:
             return self._in_parts(InParts(work, block), self._launch_quantiser)
         return self._launch_quantiser(work)
+
+    def repack(self, work: Repacking) -> list[ir.Value]:
+        stored, (m, k) = scaled_matmul.spec(*work.inputs), map(work.static_size, "mk")
+        kernel = RepackingKernel(stored, m, k or 0, work.padded_k, self.target)
+        return self._launch("fp8_repack", work, kernel)
 
     def _in_parts(self, parts: InParts[C], launch: Callable[[C], list[ir.Value]]) -> list[ir.Value]:
         first = launch(parts.first)

@@ -47,6 +47,8 @@ def _objections_to_converting(plan: HopperPlan) -> Iterator[str]:
         yield "producers that convert an operand neither multicast nor schedule dynamically"
     if config.loader == "tma" and len(plan.staged.converted) == 2:
         yield "both operands are converted, so TMA has nothing to load"
+    if config.tile_n // 2 + _BOOKKEEPING_REGISTERS > plan.registers_at_launch:
+        yield f"ptxas wants one wgmma to fit in the {plan.registers_at_launch} registers at launch"
     if not plan.teams:
         yield f"a stage does not fit in the producers' {plan.producer_registers} registers a thread"
 

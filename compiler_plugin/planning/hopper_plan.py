@@ -81,7 +81,7 @@ class HopperPlan:
         return WARPGROUP * (self.consumers + self.config.producers)
 
     @property
-    def _registers_at_launch(self) -> int:
+    def registers_at_launch(self) -> int:
         return 65536 // self.threads // 8 * 8
 
     @cached_property
@@ -89,17 +89,17 @@ class HopperPlan:
         if self.staged.converted:
             # They get what the consumers can spare. A lone consumer does not trade with them.
             wanted = round_up(self.accumulator_registers + _BESIDE_CONVERTERS, 8)
-            lacking = max(0, wanted - self._registers_at_launch)
+            lacking = max(0, wanted - self.registers_at_launch)
             taken = lacking * self.consumers if self.consumers > 1 else 0
-            return self._registers_at_launch - round_up(taken // self.config.producers, 8)
+            return self.registers_at_launch - round_up(taken // self.config.producers, 8)
         if self.config.loader == "copy":
             return 56
         return 40 if self.problem.scales and self.consumers < 3 else 24
 
     @property
     def consumer_registers(self) -> int:
-        spare = (self._registers_at_launch - self.producer_registers) * self.config.producers
-        return min(255, (self._registers_at_launch + spare // self.consumers) // 8 * 8)
+        spare = (self.registers_at_launch - self.producer_registers) * self.config.producers
+        return min(255, (self.registers_at_launch + spare // self.consumers) // 8 * 8)
 
     def blocks(self, threads: int) -> dict[str, Blocks]:
         """How a team of so many threads would take a stage of each converted operand."""

@@ -17,7 +17,7 @@ from compiler_plugin.targets import Gpu
 _PLANNERS: dict[str, type[Planner]] = {"hopper": HopperPlanner, "pipelined": PipelinedPlanner}
 
 #: Stands for a dynamic N or K in the cost model.
-_TYPICAL_SIZE = 4096
+TYPICAL_SIZE = 4096
 #: The values of a dynamic M at which kernels are compared. Each stands for those up to it.
 _SAMPLED_ROWS = (
     8,
@@ -29,7 +29,7 @@ _SAMPLED_ROWS = (
     *range(4096, 8193, 512),
 )
 #: Where a choice holds for every value of a dynamic M, it is judged at these.
-_TYPICAL_ROWS = (16, 256, 4096)
+TYPICAL_ROWS = (16, 256, 4096)
 #: To launch a quantiser, and for its first loads to arrive.
 _QUANTISER_MICROSECONDS = 3.0
 _LARGEST_SIZE = 2**31 - 1
@@ -73,12 +73,10 @@ def legal_configs(planner: Planner, batch_invariant: bool = False) -> list[Kerne
     return [each for each in distinct if not objection(planner, each, batch_invariant)]
 
 
-def predicted_time(planner: Planner, config: KernelConfig, rows: int = _TYPICAL_SIZE) -> float:
+def predicted_time(planner: Planner, config: KernelConfig, rows: int = TYPICAL_SIZE) -> float:
     """In microseconds. `rows` is used if M is dynamic."""
     problem = planner.problem
-    sizes = zip(
-        (problem.m, problem.n, problem.k), (rows, _TYPICAL_SIZE, _TYPICAL_SIZE), strict=True
-    )
+    sizes = zip((problem.m, problem.n, problem.k), (rows, TYPICAL_SIZE, TYPICAL_SIZE), strict=True)
     return planner.microseconds(config, *(max(1, guess if n is None else n) for n, guess in sizes))
 
 
@@ -148,10 +146,10 @@ def quantising_pays(plain: Problem, quantising: Problem, options: Options) -> bo
             min(predicted_time(planner, each, rows) for each in configs)
             for planner, configs in zip(planners, choices, strict=True)
         )
-        traffic = rows * (plain.n or _TYPICAL_SIZE) * moved / planners[0].target.rates.memory_bytes
+        traffic = rows * (plain.n or TYPICAL_SIZE) * moved / planners[0].target.rates.memory_bytes
         return (apart + _QUANTISER_MICROSECONDS + traffic) / together
 
-    return math.prod(map(gain, _TYPICAL_ROWS if plain.m is None else [plain.m])) >= 1
+    return math.prod(map(gain, TYPICAL_ROWS if plain.m is None else [plain.m])) >= 1
 
 
 def _cover_rows(planner: Planner, legal: Sequence[KernelConfig]) -> list[Variant]:

@@ -114,11 +114,15 @@ def stage(problem: Problem, target: Gpu, ragged: bool = False) -> Staged:
         "m": (problem.lhs, problem.lhs_scale, problem.lhs_zero),
         "n": (problem.rhs, problem.rhs_scale, problem.rhs_zero),
     }
+    lengths = {"m": problem.m, "n": problem.n, "k": problem.k}
+    if problem.k is None and not ragged:
+        lengths["k"] = chunk_multiple(problem)
     operands, tiles, scales = {}, [], []
     for (axis, (data, scale, zero)), element in zip(
         sides.items(), _elements(problem, target), strict=True
     ):
-        staging = Staging(data, element, zero=zero, alignment=_alignment(problem, data, ragged))
+        alignment = alignment_of(data, lengths[data.axes[-1]])
+        staging = Staging(data, element, zero=zero, alignment=alignment)
         if scale and not zero and (headroom := _headroom(data.element, scale.element, element)):
             staging = replace(staging, scale=scale, factor=headroom)
         elif data.element in FLOAT8 and element in FLOAT8:
@@ -138,12 +142,10 @@ def chunk_multiple(problem: Problem) -> int:
     return max((8 * CHUNK_BYTES // each.bits for each in along_k), default=1)
 
 
-def _alignment(problem: Problem, data: TensorSpec, ragged: bool) -> int:
-    length: int | None = getattr(problem, data.axes[-1])
-    if length is None:
-        return 1 if ragged or data.axes[-1] != "k" else CHUNK_BYTES
-    # Half of a last byte is not the operand's.
-    return math.gcd(CHUNK_BYTES, length * data.bits // 8) if length % data.packing == 0 else 1
+def alignment_of(data: TensorSpec, length: int | None) -> int:
+    """Of stored rows that have `length` elements. Half of a last byte is not the operand's."""
+    is_known = length is not None and length % data.packing == 0
+    return math.gcd(CHUNK_BYTES, (length or 0) * data.bits // 8) if is_known else 1
 
 
 def _elements(problem: Problem, target: Gpu) -> tuple[str, str]:

@@ -264,3 +264,21 @@ def test_scales_at_the_ends_of_e8m0(format, backend):
         given = {"a_scale": rows, "b_scale": np.full((8, 1), other)}
         given = {name: each.astype(np.uint8).view(TYPES[E8M0]) for name, each in given.items()}
         check(program, one, a=a, b=np.ones((8, 32), TYPES[format]), **given)
+
+
+@pytest.mark.parametrize(
+    ("layer", "dispatches"),
+    cases(
+        transposed=("sm_90a", fp8((None, 144, 272), "k,m", "k,n"), 3),
+        padded=("sm_90a", layer((133, 50, 141), "bf16[m,k]", "bf16[k,n]"), 3),
+    ),
+)
+def test_operands_are_repacked_for_a_kernel_that_cannot_convert(layer, dispatches, backend):
+    if backend.target != "sm_90a":
+        pytest.skip("only Hopper has such kernels")
+    program = build(
+        backend, layer, config="tile_m=64,tile_n=32,tile_k=128,stages=2,loader=tma,cluster_m=2"
+    )
+    assert len(program.signature().matmuls[0]["warnings"]) == 2
+    check(program, layer, {"m": 133})
+    assert backend.device != "sim" or len(program.launches) == dispatches

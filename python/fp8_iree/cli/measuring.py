@@ -12,7 +12,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from compiler_plugin.layers import SCALE_FORMS
-from fp8_iree.bench import cases, gpu_sections, host_sections, tables, timing, torch_sections
+from fp8_iree.bench import (
+    cases,
+    format_sections,
+    gpu_sections,
+    host_sections,
+    tables,
+    timing,
+    torch_sections,
+)
 from fp8_iree.bench.cases import Case, Shape
 from fp8_iree.bench.gpu_sections import Compilable, Section, Speed
 from fp8_iree.bench.tables import Row
@@ -28,6 +36,9 @@ _FIXED_SECTIONS: dict[str, Callable[[str | None], Section]] = {
     "epilogue": gpu_sections.Epilogue,
     "dynamic": gpu_sections.DynamicRows,
     "overhead": gpu_sections.Overhead,
+    "layouts": format_sections.Layouts,
+    "mx": format_sections.Mx,
+    "int8": format_sections.Integers,
     "torch-call": torch_sections.HostTime,
     "torch-mlp": torch_sections.Mlp,
 }

@@ -1,0 +1,81 @@
+"""Whether to rewrite operands once, in passes of their own, or in each tile that reads them."""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+from compiler_plugin.formats import CHUNK_BYTES
+from compiler_plugin.options import Options
+from compiler_plugin.planning import selection
+from compiler_plugin.planning.problem import Dim, Problem, TensorSpec
+from compiler_plugin.targets import Gpu
+
+#: To launch a pass, and for its first loads to arrive.
+_LAUNCH_MICROSECONDS = 2.5
+#: Its writes go to the cache, where the matmul then finds them.
+_TRIPS_TO_MEMORY = 1.3
+
+
+@dataclass(frozen=True)
+class Repacked:
+    """The operands, by their axes, that become K-major with a K of `k`."""
+
+    axes: tuple[str, ...]
+    k: int | None
+
+    def problem(self, stored: Problem) -> Problem:
+        lhs, rhs = (
+            replace(data, indexing=(Dim(axis), Dim("k"))) if axis in self.axes else data
+            for axis, data in _operands(stored).items()
+        )
+        return replace(stored, lhs=lhs, rhs=rhs, k=self.k)
+
+
+def _operands(problem: Problem) -> dict[str, TensorSpec]:
+    return {"m": problem.lhs, "n": problem.rhs}
+
+
+def choose(problem: Problem, constants: Collection[str], options: Options) -> Repacked:
+    """Operands along the axes `constants` cost nothing to rewrite."""
+    assert isinstance(options.target, Gpu)
+    target, ways = options.target, list(_ways(problem))
+    if len(ways) == 1:
+        return ways[0]
+
+    def cost(way: Repacked) -> float:
+        planner = selection.planner_for(way.problem(problem), target)
+        configs = selection.available(planner, options)
+
+        def time(rows: int) -> float:
+            sizes = {"m": rows, "n": problem.n or selection.TYPICAL_SIZE}
+            passes = sum(
+                _LAUNCH_MICROSECONDS
+                + sizes[axis]
+                * (way.k or 0)
+                * _operands(problem)[axis].element_bytes
+                * _TRIPS_TO_MEMORY
+                / target.rates.memory_bytes
+                for axis in set(way.axes) - set(constants)
+            )
+            times = (selection.predicted_time(planner, each, rows) for each in configs)
+            return passes + min(times, default=math.inf)
+
+        return math.prod(map(time, selection.TYPICAL_ROWS if problem.m is None else [problem.m]))
+
+    return min(ways, key=cost)
+
+
+def _ways(problem: Problem) -> Iterator[Repacked]:
+    """A pass writes whole chunks, so it pads a K that has none, and then must pad both operands."""
+    yield Repacked((), problem.k)
+    movable = {axis: data for axis, data in _operands(problem).items() if data.packing == 1}
+    if problem.k is None or not movable:
+        return
+    multiple = max(CHUNK_BYTES // data.element_bytes for data in movable.values())
+    if problem.k % multiple == 0:
+        transposed = [axis for axis, data in movable.items() if data.axes[-1] != "k"]
+        subsets = (each for count in (1, 2) for each in combinations(transposed, count))
+        yield from (Repacked(axes, problem.k) for axes in subsets)
+    elif len(movable) == 2 and not problem.zeros:
+        yield Repacked(("m", "n"), -(-problem.k // multiple) * multiple)

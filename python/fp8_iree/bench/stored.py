@@ -1,0 +1,90 @@
+"""Layers of any format and layout, with random operands on the GPU as they are stored."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from compiler_plugin.formats import E8M0, FLOAT8, INTEGERS
+from compiler_plugin.layers import Linear
+from compiler_plugin.planning.problem import TensorSpec
+from fp8_iree import api
+from fp8_iree.bench.cases import layer_source
+from fp8_iree.bench.operands import BoundCall
+from fp8_iree.bench.timing import torch_on_gpu
+from fp8_iree.dtypes import NUMPY_TYPES
+from fp8_iree.errors import Error
+from fp8_iree.program import Program
+
+#: The error allowed an element beyond its rounding, relative to the typical size of such a sum.
+_TOLERANCE = 2e-3
+
+
+@dataclass(frozen=True)
+class LayerCase:
+    """Its sizes are static, and it has no zero points and no epilogue."""
+
+    layer: Linear
+    repack: bool = True
+    config: str | None = None
+
+    def compile(self, target: str | None) -> Program:
+        return api.compile(layer_source(self.layer), target, repack=self.repack, config=self.config)
+
+
+class StoredOperands:
+    def __init__(self, layer: Linear) -> None:
+        torch = torch_on_gpu()
+        torch.manual_seed(0)
+        self.layer = layer
+        self.dtype = {"bf16": torch.bfloat16, "i32": torch.int32}[layer.result]
+        drawn = {name: self._draw(spec) for name, spec in layer.arguments.items()}
+        #: By argument: the tensors that are passed, and their values for each row and K.
+        self.stored = {name: stored for name, (stored, _) in drawn.items()}
+        self._values = {name: values for name, (_, values) in drawn.items()}
+
+    def _draw(self, spec: TensorSpec) -> tuple[Any, Any]:
+        torch = torch_on_gpu()
+        shape = [getattr(self.layer, dim.axis) // dim.block for dim in spec.indexing]
+        if spec.element in FLOAT8:
+            dtype = getattr(torch, NUMPY_TYPES[spec.element].name)
+            stored = torch.randn(shape, device="cuda").to(dtype)
+            values = stored.float()
+        else:
+            low, high = (124, 130) if spec.element == E8M0 else (0, 1 << spec.bits)
+            stored = torch.randint(low, high, shape, dtype=torch.uint8, device="cuda")
+            values = torch.tensor(_values_of_codes(spec.element), device="cuda")[stored.int()]
+            if spec.packing == 2:
+                stored = stored[:, ::2] | stored[:, 1::2] << 4
+        for dimension, dim in enumerate(spec.indexing):
+            values = values.repeat_interleave(dim.block, dimension)
+        return stored, values if spec.axes[-1] == "k" else values.T
+
+    @cached_property
+    def _expected(self) -> tuple[Any, Any]:
+        """The exact result, and the error that each element may have."""
+        a, b = (self._values[x].double() * self._values.get(f"{x}_scale", 1) for x in "ab")
+        exact = a @ b.T
+        if self.layer.result == "i32":
+            return exact, 0
+        typical = a.norm(dim=1)[:, None] * b.norm(dim=1) / a.shape[1] ** 0.5
+        return exact, exact.abs() * torch_on_gpu().finfo(self.dtype).eps / 2 + typical * _TOLERANCE
+
+    def check(self, result: Any, who: str) -> None:
+        exact, allowed = self._expected
+        if wrong := int((~((result - exact).abs() <= allowed)).sum()):
+            raise Error(f"{who} is wrong on {self.layer} in {wrong} elements")
+
+    def checked_call(self, program: Program) -> BoundCall:
+        out = torch_on_gpu().full((self.layer.m, self.layer.n), -1, dtype=self.dtype, device="cuda")
+        call = BoundCall(program, list(self.stored.values()), out)
+        self.check(call(), "fp8_iree")
+        return call
+
+
+def _values_of_codes(format: str) -> list[float]:
+    integers = {"si8": np.int8, "ui8": np.uint8, "si4": ml_dtypes.int4, "ui4": ml_dtypes.uint4}
+    dtype = integers[format] if format in INTEGERS else NUMPY_TYPES[format]
+    return list(map(float, np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32)))
