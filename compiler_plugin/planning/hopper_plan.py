@@ -125,6 +125,11 @@ class HopperPlan:
         return next((each for each in (8, 4, 2, 1) if each <= most and fits(each)), 0)
 
     @property
+    def consumers_fence(self) -> bool:
+        """Whether `cp.async` writes some of a stage, after which its issuer cannot fence."""
+        return self.config.loader == "copy" and len(self.staged.converted) < 2
+
+    @property
     def team_threads(self) -> int:
         return self.config.producers * WARPGROUP // self.teams
 

@@ -165,7 +165,7 @@ def test_one_dispatch_converts_without_bank_conflicts(layer, backend):
         two_producers=(
             "sm_90a",
             mx(E2M1, E2M1, (200, 300, 448)),
-            "tile_m=128,tile_n=256,tile_k=64,stages=3,groups_m=2,producers=2,writer=tma",
+            "tile_m=256,tile_n=128,tile_k=64,stages=3,groups_m=2,producers=2,writer=tma",
         ),
         beside_tma_and_split=(
             "sm_90a",

@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from compiler_plugin.dialects.tiles import SharedTile
 from compiler_plugin.formats import CHUNK_BYTES
-from compiler_plugin.ir.control import keep_rolled, loop, when
+from compiler_plugin.ir.control import branch, keep_rolled, loop, when
 from compiler_plugin.ir.values import Val, as_val, minimum
 from compiler_plugin.kernels import copying, nvidia
-from compiler_plugin.kernels.converting.converter import Converter
+from compiler_plugin.kernels.converting.converter import Converter, Held
 from compiler_plugin.kernels.hopper.converted_scales import ConvertedScaleRing
 from compiler_plugin.kernels.hopper.ring import Ring
 from compiler_plugin.kernels.hopper.scales import ScaleRing
@@ -222,19 +223,35 @@ class ConvertingLoader(Loader):
         team, member = warp // (self.warps // plan.teams), warp % (self.warps // plan.teams)
 
         def visit(work: Work) -> None:
-            with loop((team - work.position) % plan.teams, work.steps, plan.teams) as step:
+            def read(step: Val) -> tuple[Held, ...]:
+                return tuple(each.read() for each in self._converters(work, step, ring, member))
+
+            first = (team - work.position) % plan.teams
+            held = read(minimum(first, work.steps - 1))
+            # Reads end a turn, or ptxas would convert the first blocks before it read the last.
+            with loop(first, work.steps, plan.teams, carry=held) as step:
                 keep_rolled()
-                self._fill(work, step.index, ring, maps, member)
+                self._fill(work, step.index, ring, maps, member, step.carry)
+                following = step.index + plan.teams
+                step.carry = branch(
+                    following < work.steps, partial(read, following), lambda: step.carry
+                )
 
         scheduler.for_each(visit)
         nvidia.wait_for_all_copies()
 
-    def _fill(self, work: Work, step: Val, ring: Ring, maps: list[TensorMap], warp: Val) -> None:
+    def _fill(
+        self,
+        work: Work,
+        step: Val,
+        ring: Ring,
+        maps: list[TensorMap],
+        warp: Val,
+        held: tuple[Held, ...],
+    ) -> None:
         """By a team, of which this is the `warp`-th."""
         group, threads, position = self.group, self.group.plan.team_threads, work.position + step
         thread, slot, full = warp * WARP + group.lane, ring.slot(position), ring.full(position)
-        converters = list(self._converters(work, step, slot, thread))
-        held = [each.read() for each in converters]
         ring.wait_until_free(position)
         if self._uses_tma:
             with when(warp.equals(0)), when(nvidia.elect_one()):
@@ -244,18 +261,18 @@ class ConvertingLoader(Loader):
                     maps[0].load(tile.start, work.corner[axis], k, full)
         else:
             self._copy_stage(work, step, slot, thread, threads)
-        for each, registers in zip(converters, held, strict=True):
+        for each, registers in zip(self._converters(work, step, ring, warp), held, strict=True):
             each.write(registers)
         self._fetch_scales(work, step, thread, threads)
         if self._copies_async:
             full.arrive_after_copies()
-        if self._uses_tma:
-            nvidia.fence_shared_for_async()  # which consumers do themselves after `cp.async`
+        if not group.plan.consumers_fence:
+            nvidia.fence_shared_for_async()
         nvidia.sync_warp()
         with when(group.lane.equals(0)):
             full.arrive()
 
-    def _converters(self, work: Work, step: Val, slot: Val, thread: Val) -> Iterator[Converter]:
+    def _converters(self, work: Work, step: Val, ring: Ring, warp: Val) -> Iterator[Converter]:
         group, plan, config = self.group, self.group.plan, self.group.config
         spans = {"m": config.tile_m, "n": config.tile_n, "k": config.tile_k * config.split_k}
         sizes = {axis: getattr(plan.problem, axis) for axis in spans}
@@ -264,9 +281,9 @@ class ConvertingLoader(Loader):
                 group.arguments.source(axis),
                 blocks,
                 plan.target,
-                thread,
+                warp * WARP + group.lane,
                 corner=(work.corner[axis], (step + work.first_step) * config.tile_k),
-                tile=group.stage(slot)[0][axis],
+                tile=group.stage(ring.slot(work.position + step))[0][axis],
                 panel_bytes=plan.panel_bytes,
                 inside=[each for each, size in sizes.items() if size and size % spans[each] == 0],
             )

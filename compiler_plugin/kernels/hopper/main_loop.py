@@ -39,7 +39,7 @@ class MainLoop:
         group = self.group
         with when(None if seen_full is None else seen_full ^ 1):
             self.ring.wait_until_full(position)
-        if group.config.loader == "copy":
+        if group.plan.consumers_fence:
             nvidia.fence_shared_for_async()
         panels = group.stage(self.ring.slot(position))
         return [(p["m"].slice_rows(group.group_row, group.plan.group_rows), p["n"]) for p in panels]
