@@ -20,6 +20,7 @@ from compiler_plugin.passes.raise_quantisation import RaiseQuantisation
 from compiler_plugin.passes.repack import Repack
 from compiler_plugin.passes.saturate import Saturate
 from compiler_plugin.passes.select import Select
+from compiler_plugin.passes.split_halves import SplitHalves
 from compiler_plugin.passes.store_as_bytes import StoreAsBytes
 from compiler_plugin.passes.streamline import Streamline
 from compiler_plugin.passes.tile import Tile
@@ -33,6 +34,7 @@ PIPELINE: tuple[type[Pass], ...] = (
     Raise,
     RaiseQuantisation,
     FuseEpilogue,
+    SplitHalves,
     CheckSizes,
     # How to compute it.
     Align,

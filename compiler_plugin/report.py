@@ -102,6 +102,7 @@ def _describe(matmul: ScaledMatmul, target: Target) -> dict[str, Any]:
         "shape": problem.shape_text,
         "key": problem.key,
         "operands": [str(problem.lhs), str(problem.rhs)],
+        "paired": bool(matmul.twin),
         "block_scales": list(map(str, problem.scales)),
         "zero_points": list(map(str, problem.zeros)),
         "accumulate": matmul.accumulate,

@@ -58,6 +58,11 @@ class Computation(ABC):
     def build(self) -> ir.Operation: ...
 
     @property
+    def weights(self) -> int:
+        """How many sums lie side by side in a tile."""
+        return 1
+
+    @property
     def epilogue(self) -> list[Expr]:
         return [result.value for result in self.results]
 

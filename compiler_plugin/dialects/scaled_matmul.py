@@ -26,6 +26,8 @@ from compiler_plugin.planning.problem import AXES, Dim, Indexing, Problem, Tenso
 NAME = "fp8.scaled_matmul"
 #: On a `linalg.generic`: the matmul that is raised from it accumulates in the fast mode.
 FAST_MARK = "fp8.fast_accumulation"
+#: Internal. The second right operand's tensors come before the inputs, and its sum after the first.
+PAIRED = "paired"
 
 _AXES_OF = {"lhs": "mk", "rhs": "nk"}
 #: An operand's optional tensors, in their written order, and the formats that each may have.
@@ -53,6 +55,10 @@ class Operand:
     #: These have any block shape: it is given by the indexing.
     scale: Load | None = None
     zero: Load | None = None
+
+    @property
+    def parts(self) -> list[Load]:
+        return [self.data, *filter(None, (self.scale, self.zero))]
 
     @property
     def is_integer(self) -> bool:
@@ -88,11 +94,18 @@ class ScaledMatmul(Computation):
     notes: tuple[str, ...] = ()
     #: The type of the epilogue's `Accumulator`: see `Problem.sum_type`.
     sum_type: str = "f32"
+    #: From `merge`: a second right operand, with the formats and the layout of the first.
+    twin: Operand | None = None
 
     @property
     def operands(self) -> list[Load]:
         optional = (self.lhs.scale, self.rhs.scale, self.lhs.zero, self.rhs.zero)
-        return [self.lhs.data, self.rhs.data, *filter(None, optional), *self.inputs]
+        twin = self.twin.parts if self.twin else []
+        return [self.lhs.data, self.rhs.data, *filter(None, optional), *twin, *self.inputs]
+
+    @property
+    def weights(self) -> int:
+        return 2 if self.twin else 1
 
     def _dimension(self, axis: str) -> tuple[ir.Value, int, int]:
         """An operand dimension that spans `axis`, and how many codes an element of it holds.
@@ -154,6 +167,7 @@ class ScaledMatmul(Computation):
             lhs_zero=spec(self.lhs.zero) if self.lhs.zero else None,
             rhs_zero=spec(self.rhs.zero) if self.rhs.zero else None,
             sum_type=self.sum_type,
+            weights=self.weights,
             maxima=tuple(dict.fromkeys(map(maxima.block_of, maxima.within(self.epilogue)))),
         )
 
@@ -168,7 +182,11 @@ class ScaledMatmul(Computation):
             return side
 
         inputs = self.inputs
-        optional = {"kernels": list(map(_describe_variant, self.kernels)), "notes": self.notes}
+        optional = {
+            "kernels": list(map(_describe_variant, self.kernels)),
+            "notes": self.notes,
+            PAIRED: bool(self.twin),
+        }
         op = ops.create(
             NAME,
             [each.source for each in self.operands],
@@ -182,7 +200,7 @@ class ScaledMatmul(Computation):
             accumulate=self.accumulate,
             **{name: value for name, value in optional.items() if value},
         )
-        computation.build_epilogue(op, [accumulator(self.sum_type), *inputs], self.epilogue)
+        computation.build_epilogue(op, [*_sums(self.sum_type, self.twin), *inputs], self.epilogue)
         return op
 
     @staticmethod
@@ -209,8 +227,12 @@ def _cost(epilogue: Sequence[Expr]) -> int:
     return sum(cost(each) for each in spans if isinstance(each, Apply) and max(spans[each]) <= 1)
 
 
-def accumulator(sum_type: str = "f32") -> Expr:
-    return Accumulator(ops.type_named(sum_type))
+def accumulator(sum_type: str = "f32", number: int = 0) -> Expr:
+    return Accumulator(ops.type_named(sum_type), number)
+
+
+def _sums(sum_type: str, twin: Operand | None) -> list[Expr]:
+    return [accumulator(sum_type, number) for number in range(2 if twin else 1)]
 
 
 def affine_map(indexing: Indexing, axes: Sequence[str] = AXES) -> ir.AffineMap:
@@ -256,18 +278,23 @@ def _read(op: ir.Operation) -> ScaledMatmul:
         require(isinstance(array, ir.ArrayAttr), f"'{name}' must be an array")
     values = list(op.operands)
     parts = [(name, part) for part in _PARTS for name in sides if part in attributes[name]]
-    count = 2 + len(parts) + len(arrays["input_maps"])
+    twins = (1 + sum(name == "rhs" for name, _ in parts)) * (PAIRED in attributes)
+    count = 2 + len(parts) + twins + len(arrays["input_maps"])
     require(len(values) == count, f"its attributes describe {count} operands, not {len(values)}")
 
     rest = iter(values)
     data = {name: _read_data(name, attributes[name], next(rest)) for name in sides}
     read = {each: _read_part(*each, attributes[each[0]], next(rest)) for each in parts}
     lhs, rhs = (Operand(data[name], *(read.get((name, p)) for p in _PARTS)) for name in sides)
+    twin = None
+    if twins:
+        like = {part: replace(part, source=next(rest)) for part in rhs.parts}
+        twin = Operand(like[rhs.data], rhs.scale and like[rhs.scale], rhs.zero and like[rhs.zero])
     inputs = [
         load(next(rest), read_indexing(m, "an input map", "mn")) for m in arrays["input_maps"]
     ]
     sum_type = _read_sum_type(op, lhs, rhs)
-    epilogue = computation.read_epilogue(op, [accumulator(sum_type), *inputs])
+    epilogue = computation.read_epilogue(op, [*_sums(sum_type, twin), *inputs])
     whole = not maxima.within(epilogue)
     indexings = [read_indexing(m, "a result map", "mn", whole) for m in arrays["result_maps"]]
     agree = 0 < len(op.results) == len(indexings) == len(epilogue)
@@ -283,6 +310,7 @@ def _read(op: ir.Operation) -> ScaledMatmul:
         tuple(map(_read_variant, arrays["kernels"])),
         tuple(each.value for each in arrays["notes"] if isinstance(each, ir.StringAttr)),
         sum_type,
+        twin,
     )
 
 

@@ -25,7 +25,9 @@ class Expr:
 
 @dataclass(frozen=True)
 class Accumulator(Expr):
-    """The sum over K."""
+    """The sum over K; of a pair of matmuls, the one with this number."""
+
+    number: int = 0
 
 
 @dataclass(frozen=True)

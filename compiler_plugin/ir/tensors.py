@@ -57,6 +57,19 @@ def size_of(value: ir.Value, dimension: int) -> Int:
     return Val(tensor.dim(value, as_val(dimension, "index").raw))
 
 
+def is_same_size(first: Int, second: Int) -> bool:
+    """Whether two sizes are sure to be equal."""
+
+    def origin(size: Int) -> object:
+        if isinstance(size, int):
+            return size
+        dim = ops.producer(size.raw, "tensor.dim")
+        which = dim and ops.producer(dim.operands[1], "arith.constant")
+        return (dim.operands[0], which.attributes["value"].value) if dim and which else (size.raw,)
+
+    return origin(first) == origin(second)
+
+
 def product(sizes: Sequence[Int]) -> Int:
     total: Int = math.prod(each for each in sizes if isinstance(each, int))
     for each in sizes:
@@ -107,8 +120,8 @@ def pad_with_zeros(value: ir.Value, shape: Sequence[Int]) -> ir.Value:
     )
 
 
-def corner(value: ir.Value, shape: Sequence[Int]) -> ir.Value:
-    """The leading corner of `value`."""
+def corner(value: ir.Value, shape: Sequence[Int], first_row: int = 0) -> ir.Value:
+    """The leading corner of `value`, or of its rows from `first_row` on."""
     type = tensor_type(shape, value.type.element_type)
     return tensor.extract_slice(
         type,
@@ -116,7 +129,7 @@ def corner(value: ir.Value, shape: Sequence[Int]) -> ir.Value:
         offsets=[],
         sizes=dynamic_sizes(shape),
         strides=[],
-        static_offsets=[0] * len(shape),
+        static_offsets=[first_row] + [0] * (len(shape) - 1),
         static_sizes=type.shape,
         static_strides=[1] * len(shape),
     )

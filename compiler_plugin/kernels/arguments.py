@@ -1,10 +1,11 @@
 """What a kernel is given: sizes, and pointers to tensors in global memory."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from compiler_plugin.dialects.computation import Computation
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
+from compiler_plugin.dialects.tiles import SharedTile
 from compiler_plugin.ir.expressions import Load
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val, ceil_div, widened
@@ -92,22 +93,21 @@ class Arguments:
         assert isinstance(tensor, GlobalTensor)
         return tensor
 
-    @property
-    def data(self) -> dict[str, GlobalTensor]:
-        """The operands, by the axis that their rows lie along."""
-        return {"m": self.tensor(self.matmul.lhs.data), "n": self.tensor(self.matmul.rhs.data)}
+    def sources(self, axis: str) -> list[Source]:
+        """The operand whose rows lie along `axis`, and any twin."""
+        matmul = self.matmul
+        operands = [matmul.lhs] if axis == "m" else [matmul.rhs, *filter(None, [matmul.twin])]
+        return [
+            Source(
+                self.tensor(each.data),
+                self.tensor(each.scale) if each.scale else None,
+                self.operands[each.zero] if each.zero else None,
+            )
+            for each in operands
+        ]
 
-    @property
-    def scales(self) -> dict[str, GlobalTensor]:
-        """The block scales, by their operand's axis."""
-        reads = {"m": self.matmul.lhs.scale, "n": self.matmul.rhs.scale}
-        return {axis: self.tensor(read) for axis, read in reads.items() if read}
-
-    @property
-    def zeros(self) -> dict[str, GlobalTensor | Val]:
-        """The zero points, by their operand's axis. A scalar comes in its storage type."""
-        reads = {"m": self.matmul.lhs.zero, "n": self.matmul.rhs.zero}
-        return {axis: self.operands[read] for axis, read in reads.items() if read}
-
-    def source(self, axis: str) -> Source:
-        return Source(self.data[axis], self.scales.get(axis), self.zeros.get(axis))
+    def filling(self, axis: str, tile: SharedTile) -> Iterator[tuple[Source, SharedTile]]:
+        """Each of `sources` with its rows of a tile. A pair has the same rows of both, in turn."""
+        sources = self.sources(axis)
+        rows = tile.rows // len(sources)
+        return ((each, tile.slice_rows(i * rows, rows)) for i, each in enumerate(sources))

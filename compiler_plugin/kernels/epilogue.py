@@ -8,7 +8,7 @@ from compiler_plugin.dialects import maxima
 from compiler_plugin.formats import storage_type
 from compiler_plugin.ir import expressions
 from compiler_plugin.ir.control import all_of, when
-from compiler_plugin.ir.expressions import Apply, Expr, Load, Position
+from compiler_plugin.ir.expressions import Accumulator, Apply, Expr, Load, Position
 from compiler_plugin.ir.values import Int, Val, apply, maximum, minimum, vector_of, vector_type
 from compiler_plugin.kernels.arguments import Arguments, GlobalTensor
 from compiler_plugin.kernels.fragments import Fragment
@@ -50,7 +50,9 @@ class Epilogue:
     readers: dict[Load, Reader] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._atoms = dict(self.sums)
+        # A pair's second sums lie to the right of the first.
+        self._width, self._atoms = self.sums.columns // self.arguments.op.weights, dict(self.sums)
+        self._corners = [each for each in self._atoms if each[1] < self._width]
         self._spans = maxima.spans(self.arguments.op.epilogue)
         self._loaded: dict[tuple[Load, Offset], Val] = {}
         #: By the node, and by which of the thread's blocks or atoms they are for.
@@ -84,8 +86,9 @@ class Epilogue:
             )
         if isinstance(node, Position):
             return vector_of([self._position(at)[node.where] for at in offsets]).to("index")
-        if not isinstance(node, Apply):
-            return self._atoms[corner]
+        if isinstance(node, Accumulator):
+            return self._atoms[corner[0], corner[1] + node.number * self._width]
+        assert isinstance(node, Apply)
         if node.name == maxima.NAME:
             return vector_of([self._maximum(node, at) for at in offsets])
         return node.build(operands, lanes=len(offsets))
@@ -115,7 +118,7 @@ class Epilogue:
         run = math.gcd(self.sums.layout.run(1), size if isinstance(size, int) else 1)
         axes = [axis for axis, span in zip("mn", spans, strict=True) if span != 1]
         runs: dict[Offset, list[Val]] = {}
-        for corner in self._atoms:
+        for corner in self._corners:
             offsets = self.sums.offsets(corner)
             if ours := [i for i, at in enumerate(offsets) if _block_at(at, spans) == block]:
                 elements = self._vector(node.operands[0], corner).elements()
@@ -164,7 +167,7 @@ class Epilogue:
         self.store_blocks()
 
     def store_matrices(self) -> None:
-        corners = list(self._atoms)
+        corners = self._corners
         for start in range(0, len(corners), _BATCH):
             batch = [(at, self.evaluate(at)) for at in corners[start : start + _BATCH]]
             for corner, values in batch:
@@ -182,7 +185,7 @@ class Epilogue:
         """The results that have a value for each block. Its first element's thread stores it."""
         for result, tensor in zip(self.arguments.op.results, self.arguments.results, strict=True):
             sizes = [block_along(result.indexing, axis) for axis in "mn"]
-            for corner in () if result.is_matrix else self._atoms:
+            for corner in () if result.is_matrix else self._corners:
                 for register, at in enumerate(self.sums.offsets(corner)):
                     if all(
                         n % size == 0 if size else n == 0 for n, size in zip(at, sizes, strict=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from iree.compiler import ir
@@ -45,7 +45,9 @@ class Candidate:
             if dependents is None or not _line_up(first, second, passed):
                 continue
             late = {value for each in (first_op, *dependents) for value in each.results}
-            others = [each for each in second.operands if each not in passed]
+            others = list(second.operands)
+            for read in passed:
+                others.remove(read)
             if not any(each.source in late for each in others):
                 yield Candidate(first_op, first, op, second, passed, dependents)
 
@@ -59,10 +61,10 @@ class Candidate:
 
         return list(filter(escapes, self.first_op.results))
 
-    def results(self, second_values: Sequence[Expr]) -> tuple[Result, ...]:
-        """Of the merged op, in which the second's epilogue is `second_values`."""
+    def results(self, second: Computation) -> tuple[Result, ...]:
+        """Of the merged op. `second` may stand in for the second, with other sums."""
         known: dict[Expr, Expr] = {r: self.first.epilogue[n] for r, n in self.passed.items()}
-        second = self.second.with_epilogue(expressions.substitute(second_values, known))
+        second = second.with_epilogue(expressions.substitute(second.epilogue, known))
         return (*(self.first.results[each.result_number] for each in self._kept), *second.results)
 
     def replace_with(self, merged: ScaledMatmul) -> ir.Operation:

@@ -283,18 +283,9 @@ def _is_corner(op: ir.Operation, part: ir.Value, whole: ir.Value) -> bool:
         if size < 0:
             with ops.before(op):
                 full = tensors.size_of(whole, dimension)
-            if not (isinstance(full, Val) and _is_same_size(next(given), full.raw)):
+            if not tensors.is_same_size(Val(next(given)), full):
                 return False
     return True
-
-
-def _is_same_size(first: ir.Value, second: ir.Value) -> bool:
-    def asked(size: ir.Value) -> tuple[ir.Value, float | None]:
-        if dim := ops.producer(size, "tensor.dim"):
-            return dim.operands[0], expressions.literal_value(Tracer().element(dim.operands[1], ()))
-        return size, 0
-
-    return asked(first) == asked(second) and asked(first)[1] is not None
 
 
 def _unpadded(value: ir.Value) -> ir.Value | None:

@@ -5,21 +5,22 @@ from functools import cache
 
 from iree.compiler import ir
 
-from compiler_plugin.dialects import kernel_ops, maxima, quantiser
+from compiler_plugin.dialects import kernel_ops, maxima, quantiser, scaled_matmul
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
-from compiler_plugin.ir import ops
+from compiler_plugin.ir import expressions, ops
 from compiler_plugin.matching import neighbours
 from compiler_plugin.matching.merging import Candidate
 from compiler_plugin.options import Options
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.planning import selection
 from compiler_plugin.planning.config import KernelConfig
+from compiler_plugin.planning.problem import Problem
 from compiler_plugin.targets import Gpu, Target
 
 
 @dataclass(frozen=True)
 class Merge(Pass):
-    """Move a quantiser into the epilogue of the matmul before it."""
+    """Pair two matmuls of one input whose results meet, and take a quantiser into an epilogue."""
 
     name = "merge"
     target: Target
@@ -35,19 +36,41 @@ class Merge(Pass):
         for op, work in found:
             kernel_ops.resolve_sizes(op, work)
         options = Options(self.target, batch_invariant=self.batch_invariant, config=self.config)
-        pays = cache(lambda plain, merged: selection.quantising_pays(plain, merged, options))
-        for op in ops.walk(module, quantiser.NAME):
-            for candidate in Candidate.into(op):
-                merged = _with_quantiser(candidate)
-                if merged and pays(candidate.first.problem, merged.problem):
-                    candidate.replace_with(merged)
-                    break
+        pays = cache(lambda apart, merged: selection.merging_pays(apart, merged, options))
+        # A merge removes its own op and an earlier one, so the ops still to come stay.
+        for name, combine in ((scaled_matmul.NAME, _paired), (quantiser.NAME, _with_quantiser)):
+            for op in ops.walk(module, name):
+                for candidate in Candidate.into(op):
+                    merged = combine(candidate)
+                    is_short = merged and neighbours.fits_one_kernel(merged.epilogue)
+                    if merged and is_short and pays(_problems(candidate), merged.problem):
+                        candidate.replace_with(merged)
+                        break
+
+
+def _problems(candidate: Candidate) -> tuple[Problem, ...]:
+    both = candidate.first, candidate.second
+    return tuple(each.problem for each in both if isinstance(each, ScaledMatmul))
+
+
+def _paired(candidate: Candidate) -> ScaledMatmul | None:
+    first, second = candidate.first, candidate.second
+    assert isinstance(second, ScaledMatmul)
+
+    def main_loop(matmul: ScaledMatmul) -> object:
+        return matmul.lhs, replace(matmul.problem, inputs=(), results=(), epilogue_cost=0)
+
+    if first.twin or main_loop(first) != main_loop(second):
+        return None
+    own, other = (scaled_matmul.accumulator(first.sum_type, number) for number in (0, 1))
+    renumbered = second.with_epilogue(expressions.substitute(second.epilogue, {own: other}))
+    notes = tuple(dict.fromkeys(first.notes + second.notes))
+    return replace(first, twin=second.rhs, results=candidate.results(renumbered), notes=notes)
 
 
 def _with_quantiser(candidate: Candidate) -> ScaledMatmul | None:
-    merged = replace(candidate.first, results=candidate.results(candidate.second.epilogue))
+    merged = replace(candidate.first, results=candidate.results(candidate.second))
     matrices = [each.value for each in merged.results if each.is_matrix]
     # No tile sees the whole tensor, so its maximum can only be a result.
     waits_for_all = not all(map(maxima.block_of, maxima.within(matrices)))
-    fits = matrices and not waits_for_all and neighbours.fits_one_kernel(merged.epilogue)
-    return merged if fits else None
+    return merged if matrices and not waits_for_all else None

@@ -24,7 +24,8 @@ class Normalise(Pass):
     def run(self, module: ir.Operation) -> None:
         for op in ops.walk(module):
             if op.name == scaled_matmul.NAME:
-                ScaledMatmul.read(op)
+                if ScaledMatmul.read(op).twin:
+                    raise ops.error_at(op, "'paired' is internal; write the two matmuls")
             elif op.name in _USER_OPS and op.parent.name != scaled_matmul.NAME:
                 raise ops.error_at(op, f"{op.name} belongs in the epilogue of {scaled_matmul.NAME}")
             elif op.name not in _USER_OPS and not op.context.is_registered_operation(op.name):

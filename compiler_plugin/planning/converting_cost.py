@@ -18,7 +18,7 @@ def panel_nanoseconds(plan: HopperPlan, multiplying: float) -> float:
     instructions = sum(each.instructions for each in blocks)
     turn = (_ROUND_TRIP + instructions * _LONE_INSTRUCTION) / plan.teams
     issuing = instructions * plan.team_threads / WARP / _SCHEDULERS * _INSTRUCTION
-    read = sum(each.rows * each.depth * each.staging.stored.bits / 8 / 1024 for each in blocks)
+    read = sum(b.copies * b.rows * b.depth * b.staging.stored.bits / 8 / 1024 for b in blocks)
     return max(
         turn / plan.panels, issuing / plan.panels, multiplying + read * _L1_KIB / plan.panels
     )

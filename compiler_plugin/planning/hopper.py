@@ -62,9 +62,10 @@ class HopperPlanner(Planner):
         return self.plan(config).instruction
 
     def wave_block(self, config: KernelConfig) -> Indexing:
-        return Dim("m", WARP_ROWS), Dim("n", config.tile_n)
+        return Dim("m", WARP_ROWS), Dim("n", self.plan(config).tiling.tile_n)
 
     def microseconds(self, config: KernelConfig, m: int, n: int, k: int) -> float:
+        n *= self.problem.weights
         return hopper_cost.microseconds(self.plan(config), *((n, m) if config.swap else (m, n)), k)
 
     def requirements(self, config: KernelConfig) -> tuple[Requirement, ...]:
@@ -109,7 +110,7 @@ class HopperPlanner(Planner):
         is_column_major = all(each.indexing != MN for each in self.problem.results)
         for swap, tile_m, tile_n in product((False, True), (64, 128, 192, 256), _WIDTHS):
             problem = self.problem.transposed() if swap else self.problem
-            too_wide = problem.n is not None and tile_n >= problem.n + 16
+            too_wide = problem.n is not None and tile_n >= (problem.n + 16) * problem.weights
             too_high = problem.m is not None and tile_m > 64 and tile_m >= 2 * problem.m
             # Wide tiles gain from a swap only what TMA's stores gain.
             if (
@@ -150,7 +151,7 @@ class HopperPlanner(Planner):
             yield f"tile_k must be 1, 2 or 4 times {plan.panel_k}"
         if config.groups_n != 1 or config.groups_m > 3:
             yield "up to three warpgroups share a tile, by rows"
-        if config.tile_m % (64 * config.groups_m) or config.tile_n % 8:
+        if config.tile_m % (64 * config.groups_m) or config.tile_n % (8 * problem.weights):
             yield "each warpgroup takes a multiple of 64 rows and of 8 columns"
         if max(config.tile_m, config.tile_n) > 256:
             yield "a tile has at most 256 rows and columns"
@@ -168,7 +169,7 @@ class HopperPlanner(Planner):
             yield f"a cluster has at most {_MAX_CLUSTER} workgroups, along one of M, N and K"
         if multicast and config.loader != "tma":
             yield "multicast needs the TMA loader"
-        if config.tile_n % (8 * config.cluster_m) or config.tile_m % (8 * config.cluster_n):
+        if plan.tiling.tile_n % (8 * config.cluster_m) or config.tile_m % (8 * config.cluster_n):
             yield "each workgroup of a cluster loads a multiple of 8 rows of the common operand"
         if config.scheduler != "static" and config.cluster > 1:
             yield "only the static scheduler works in clusters"
@@ -188,7 +189,7 @@ class HopperPlanner(Planner):
         if config.writer == "tma":
             if any(result.indexing != MN for result in problem.results):
                 yield "TMA stores only results whose rows are the kernel's rows"
-            if any(config.tile_n * r.element_bytes % _TMA_ALIGNMENT for r in problem.results):
+            if any(plan.tiling.tile_n * r.element_bytes % _TMA_ALIGNMENT for r in problem.results):
                 yield f"TMA stores only rows of whole {_TMA_ALIGNMENT}-byte units"
 
         held = sum(-(-plan.vector_length(each) // WARPGROUP) for each in problem.inputs)

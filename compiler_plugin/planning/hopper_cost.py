@@ -99,12 +99,14 @@ def microseconds(plan: HopperPlan, m: int, n: int, k: int, rates: Rates = Rates(
         exchange += rates.stream_straddle * bool(resident % left)
 
     result_bytes = sum(each.element_bytes for each in plan.problem.results)
-    memory = (operand_bytes + m * n * result_bytes) / _KIB**2 * rates.memory_mib
+    memory = (
+        (operand_bytes + m * n / plan.problem.weights * result_bytes) / _KIB**2 * rates.memory_mib
+    )
     reads = m * columns / config.cluster_n + n * rows / config.cluster_m
     memory += operand_bytes * (reads / (m + n) - 1) / _KIB**2 * rates.reread_mib
     start = rates.launch + rates.first_kib * plan.stage_bytes / _KIB
     start += rates.tensor_maps * (config.loader == "tma") + rates.cluster * (config.cluster > 1)
-    end = exchange + epilogue + sums * rates.last_store_byte * result_bytes
+    end = exchange + epilogue + sums / plan.problem.weights * rates.last_store_byte * result_bytes
     end += rates.tma_store * (config.writer == "tma")
     if config.split_k > 1:
         # These workgroups are not persistent, so each wave of them starts afresh.
@@ -175,8 +177,8 @@ def _finishing(plan: HopperPlan, rates: Rates) -> float:
     result_bytes = sum(each.element_bytes for each in problem.results)
     if config.writer == "tma":
         unbuffered = (plan.store_pieces - plan.store_buffers) * plan.store_columns
-        storing = rates.unbuffered_byte * unbuffered / (plan.slabs * config.tile_n)
+        storing = rates.unbuffered_byte * unbuffered / (plan.slabs * plan.tiling.tile_n)
     else:
         storing = rates.direct_byte
     each = rates.instruction * problem.epilogue_cost + storing * result_bytes
-    return rates.next_tile + each * config.tile_m * config.tile_n / _KIB
+    return rates.next_tile + each * config.tile_m * plan.tiling.tile_n / _KIB

@@ -48,6 +48,10 @@ class HopperPlan:
     target: Gpu
 
     @cached_property
+    def tiling(self) -> KernelConfig:
+        return self.problem.tiling(self.config)
+
+    @cached_property
     def staged(self) -> Staged:
         return stage(self.problem, self.target, self.config.ragged)
 
@@ -103,10 +107,11 @@ class HopperPlan:
 
     def blocks(self, threads: int) -> dict[str, Blocks]:
         """How a team of so many threads would take a stage of each converted operand."""
-        rows = {"m": self.config.tile_m, "n": self.config.tile_n}
+        rows = {"m": self.config.tile_m, "n": self.tiling.tile_n}
         converted = self.staged.converted.items()
         return {
-            axis: Blocks(each, rows[axis], self.config.tile_k, threads) for axis, each in converted
+            axis: Blocks(each, rows[axis], self.config.tile_k, threads, self.problem.parts(axis))
+            for axis, each in converted
         }
 
     @cached_property
@@ -213,7 +218,9 @@ class HopperPlan:
             ("n", self.problem.rhs_scale, self.config.tile_n, atom_n),
         ):
             if scale and axis in self.staged.scale_axes:
-                span = math.gcd(extent, block_along(scale.indexing, axis) or 0)
+                span = math.gcd(
+                    extent // self.problem.parts(axis), block_along(scale.indexing, axis) or 0
+                )
                 span = span if span % atom == 0 else 1
                 runs[axis] = ScaleRun(offset, extent // span, span)
                 offset += round_up(extent // span, 4)
@@ -237,7 +244,7 @@ class HopperPlan:
 
     def vector_length(self, spec: TensorSpec) -> int:
         """How many values of an epilogue input a warpgroup keeps in shared memory, if any."""
-        lengths: dict[tuple[str, ...], int] = {("m",): self.group_rows, ("n",): self.config.tile_n}
+        lengths: dict[tuple[str, ...], int] = {("m",): self.group_rows, ("n",): self.tiling.tile_n}
         return lengths.get(spec.axes, 0)
 
     @cached_property
@@ -251,12 +258,12 @@ class HopperPlan:
     def store_columns(self) -> int:
         """The width of the pieces in which a warp hands its rows to TMA: a power of two."""
         widest = max(each.element_bytes for each in self.problem.results)
-        return min(ROW_BYTES // widest, 1 << self.config.tile_n.bit_length() - 1)
+        return min(ROW_BYTES // widest, 1 << self.tiling.tile_n.bit_length() - 1)
 
     @property
     def store_pieces(self) -> int:
         """For each warp. Where the width does not divide the tile's, the last two overlap."""
-        return self.slabs * -(-self.config.tile_n // self.store_columns)
+        return self.slabs * -(-self.tiling.tile_n // self.store_columns)
 
     def store_piece_bytes(self, result: TensorSpec) -> int:
         """A power of two, so a multiple of the span over which its swizzle repeats."""
@@ -270,7 +277,8 @@ class HopperPlan:
     @cached_property
     def _fixed_regions(self) -> dict[str, int]:
         config = self.config
-        maps = 2 * (config.loader == "tma") + len(self.problem.results) * (config.writer == "tma")
+        maps = (1 + self.problem.weights) * (config.loader == "tma")
+        maps += len(self.problem.results) * (config.writer == "tma")
         return {
             "tensor_maps": maps * TENSOR_MAP_BYTES,
             "partial_sums": (config.split_k - 1) * config.tile_m * config.tile_n * 4,

@@ -46,10 +46,10 @@ class PipelinedPlanner(Planner):
         return self.plan(config).instruction
 
     def wave_block(self, config: KernelConfig) -> Indexing:
-        return tuple(Dim(axis, self.plan(config).wave_extent(axis)) for axis in "mn")
+        return tuple(Dim(axis, self.plan(config).wave_share(axis)) for axis in "mn")
 
     def microseconds(self, config: KernelConfig, m: int, n: int, k: int) -> float:
-        sizes = (n, m) if config.swap else (m, n)
+        sizes = (n, m) if config.swap else (m, n * self.problem.weights)
         return pipelined_cost.microseconds(self.plan(config), *sizes, k)
 
     def candidates(self) -> Iterator[KernelConfig]:
@@ -99,7 +99,8 @@ class PipelinedPlanner(Planner):
         is_row_major = all(each.axes[-1] == "n" for each in self.problem.results)
         for swap in (False, True):
             sizes = (self.problem.n, self.problem.m) if swap else (self.problem.m, self.problem.n)
-            tiles = product(extents(sizes[0], instruction.m), extents(sizes[1], instruction.n))
+            widths = [each * self.problem.weights for each in extents(sizes[1], instruction.n)]
+            tiles = product(extents(sizes[0], instruction.m), widths)
             for (tile_m, tile_n), (groups_m, groups_n) in product(tiles, _WAVE_GRIDS):
                 # A swap costs row-major results their wide stores, so it must gain a narrower tile.
                 if swap and is_row_major and tile_n >= instruction.m:
@@ -108,6 +109,8 @@ class PipelinedPlanner(Planner):
                     continue
                 # Only a small tile is worth fewer waves than a processor has matrix units.
                 atoms = tile_m * tile_n // (instruction.m * instruction.n)
+                if self.problem.weights > 1:
+                    atoms = tile_m // instruction.m  # a wave takes whole rows
                 if groups_m * groups_n < min(atoms, SIMDS):
                     continue
                 # The tiles that one L2 serves at a time should form about a square.

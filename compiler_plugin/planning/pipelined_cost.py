@@ -29,7 +29,7 @@ def microseconds(plan: PipelinedPlan, m: int, n: int, k: int) -> float:
     a_round = steps * _step(plan, together, fetched) + _MEMORY_LATENCY + _epilogue(plan, together)
     computing = queued / together * a_round / target.rates.megahertz
 
-    stored = m * n * sum(each.element_bytes for each in plan.problem.results)
+    stored = m * n / plan.problem.weights * sum(each.element_bytes for each in plan.problem.results)
     streaming = (plan.staged.stored_bytes(m, n, k) + stored) / target.rates.memory_bytes
     return _LAUNCH / target.rates.megahertz + _overlapped(computing, streaming)
 
@@ -65,6 +65,6 @@ def _step(plan: PipelinedPlan, together: int, fetched: float) -> float:
 
 def _epilogue(plan: PipelinedPlan, together: int) -> float:
     config, layout = plan.config, plan.instruction.accumulator
-    elements = together * config.tile_m * config.tile_n
+    elements = together * config.tile_m * plan.tiling.tile_n
     stores = sum(1 / layout.run("mn".index(each.axes[-1])) for each in plan.problem.results)
     return elements * (plan.problem.epilogue_cost / 64 + stores * _STORE / 8)

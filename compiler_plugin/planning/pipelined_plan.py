@@ -37,15 +37,26 @@ class PipelinedPlan:
     def wave_extent(self, axis: str) -> int:
         return self.extent(axis) // (self.config.groups_m if axis == "m" else self.config.groups_n)
 
+    def share(self, axis: str) -> int:
+        """Each operand's part of the tile's extent, which is also the extent of the results."""
+        return self.extent(axis) // self.problem.parts(axis)
+
+    def wave_share(self, axis: str) -> int:
+        return self.wave_extent(axis) // self.problem.parts(axis)
+
     def has_whole_tiles(self, axis: str) -> bool:
         size = getattr(self.problem, axis)
-        return size is not None and size % self.extent(axis) == 0
+        return size is not None and size % self.share(axis) == 0
 
     @property
     def has_whole_steps(self) -> bool:
         """Whether K is known to fill one stage at least, and no stage in part."""
         k = self.problem.k
         return k is not None and k > 0 and k % self.config.tile_k == 0
+
+    @cached_property
+    def tiling(self) -> KernelConfig:
+        return self.problem.tiling(self.config)
 
     @cached_property
     def staged(self) -> Staged:
@@ -66,7 +77,9 @@ class PipelinedPlan:
         staged, threads = self.staged, 1 << self.threads.bit_length() - 1
         operands = staged.operands if self.target.copies == "buffer" else staged.converted
         return {
-            axis: Blocks(staging, self.extent(axis), self.config.tile_k, threads)
+            axis: Blocks(
+                staging, self.share(axis), self.config.tile_k, threads, self.problem.parts(axis)
+            )
             for axis, staging in operands.items()
         }
 
@@ -106,7 +119,7 @@ class PipelinedPlan:
             each
             for each in self.suitable_instructions
             if self.config.tile_m % (each.m * self.config.groups_m) == 0
-            and self.config.tile_n % (each.n * self.config.groups_n) == 0
+            and self.share("n") % (each.n * self.config.groups_n) == 0
         ]
 
     @property
@@ -117,7 +130,7 @@ class PipelinedPlan:
         """How many of a wave's rows or columns share a scale: whole atoms, or else 1."""
         scale = self.problem.lhs_scale if axis == "m" else self.problem.rhs_scale
         assert scale is not None
-        span = math.gcd(self.wave_extent(axis), block_along(scale.indexing, axis) or 0)
+        span = math.gcd(self.wave_share(axis), block_along(scale.indexing, axis) or 0)
         return span if span % self.instruction.accumulator.shape["mn".index(axis)] == 0 else 1
 
     @cached_property
@@ -152,7 +165,10 @@ class PipelinedPlan:
     def chunks(self) -> int:
         """How many a thread writes for each stage."""
         a_pass = self.threads * CHUNK_BYTES
-        return sum(-(-self.extent(axis) * self.row_bytes // a_pass) for axis in "mn")
+        return sum(
+            self.problem.parts(axis) * -(-self.share(axis) * self.row_bytes // a_pass)
+            for axis in "mn"
+        )
 
     @cached_property
     def registers(self) -> int:

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, replace
 
 from compiler_plugin.formats import ELEMENT_BITS, packing
+from compiler_plugin.planning.config import KernelConfig
 
 AXES = ("m", "n", "k")
 OTHER_AXIS = {"m": "n", "n": "m", "k": "k"}
@@ -103,6 +104,16 @@ class Problem:
     sum_type: str = "f32"
     #: The blocks that the epilogue takes maxima of. Results for each block are not in `results`.
     maxima: tuple[Indexing, ...] = ()
+    #: 2 for a pair of like right operands, whose sums the epilogue takes together.
+    weights: int = 1
+
+    def parts(self, axis: str) -> int:
+        """How many operands divide a tile's rows along `axis` among them."""
+        return self.weights if axis == "n" else 1
+
+    def tiling(self, config: KernelConfig) -> KernelConfig:
+        """`config` with the tile of the results, which is narrower than that of a pair's sums."""
+        return replace(config, tile_n=config.tile_n // self.weights)
 
     @property
     def scales(self) -> tuple[TensorSpec, ...]:
@@ -143,6 +154,7 @@ class Problem:
         sides = ((self.lhs, self.lhs_zero), (self.rhs, self.rhs_zero))
         centred = [f"({data} - {zero})" if zero else data for data, zero in sides]
         operands = " * ".join(map(str, (*centred, *self.scales)))
+        operands += " paired" * (self.weights > 1)
         inputs, results = (" ".join(sorted(map(str, each))) for each in (self.inputs, self.results))
         mode = "exact" if self.sum_type == "i32" else "precise" if self.precise else "fast"
         results += "".join(f" max[{','.join(map(str, each))}]" for each in self.maxima)

@@ -49,6 +49,8 @@ def objection(planner: Planner, config: KernelConfig, batch_invariant: bool = Fa
     """Why `config` cannot be used for the planner's problem, if it cannot."""
     if batch_invariant and (config.split_k > 1 or config.scheduler == "streamk"):
         return "splitting K makes a row's result depend on M, which batch_invariant forbids"
+    if planner.problem.weights > 1 and (config.swap or config.groups_n > 1):
+        return "a thread must hold both sums of a pair, so each group takes whole rows of the tile"
     if reason := planner.objection(config) or _objection_to_maxima(planner, config):
         return reason
     for requirement in planner.requirements(config):
@@ -123,33 +125,40 @@ def select(problem: Problem, options: Options) -> tuple[Variant, ...]:
     return (*variants[:-1], replace(variants[-1], rows=()))
 
 
-def available(planner: Planner, options: Options) -> list[KernelConfig]:
-    """The kernels that `select` would choose among."""
+def merging_pays(apart: Sequence[Problem], merged: Problem, options: Options) -> bool:
+    """Whether one kernel is predicted to beat two matmuls, or one matmul and then a quantiser."""
+    assert isinstance(options.target, Gpu)
+    planners = [planner_for(each, options.target) for each in (merged, *apart)]
+    choices = [_choices(planner, options) for planner in planners]
+    if options.config or not all(choices):
+        return bool(choices[0])
+
+    def gain(rows: int) -> float:
+        together, *times = (
+            min(predicted_time(planner, each, rows) for each in configs)
+            for planner, configs in zip(planners, choices, strict=True)
+        )
+        # What the first kernel writes, the second reads.
+        moved = sum(each.element_bytes for each in apart[0].results)
+        if len(apart) == 1:
+            moved += sum(each.element_bytes for each in {*merged.results} - {*apart[0].results})
+            times.append(_QUANTISER_MICROSECONDS)
+        traffic = rows * (merged.n or TYPICAL_SIZE) * moved / planners[0].target.rates.memory_bytes
+        return (sum(times) + traffic) / together
+
+    return math.prod(map(gain, TYPICAL_ROWS if merged.m is None else [merged.m])) >= 1
+
+
+def _choices(planner: Planner, options: Options) -> list[KernelConfig]:
+    """The kernels that `select` would choose among. It must have one for any dynamic size."""
+    legal = legal_configs(planner, options.batch_invariant)
+    if all(run_time_requirements(planner, each) for each in legal):
+        return []
     if options.config:
         return (
             [] if objection(planner, options.config, options.batch_invariant) else [options.config]
         )
-    return legal_configs(planner, options.batch_invariant)
-
-
-def quantising_pays(plain: Problem, quantising: Problem, options: Options) -> bool:
-    """Whether one kernel is predicted to beat a freer choice of tiles and a quantiser after it."""
-    assert isinstance(options.target, Gpu)
-    planners = [planner_for(each, options.target) for each in (plain, quantising)]
-    choices = [available(planner, options) for planner in planners]
-    if not all(choices):
-        return False
-    moved = sum(each.element_bytes for each in {*plain.results, *quantising.results})
-
-    def gain(rows: int) -> float:
-        apart, together = (
-            min(predicted_time(planner, each, rows) for each in configs)
-            for planner, configs in zip(planners, choices, strict=True)
-        )
-        traffic = rows * (plain.n or TYPICAL_SIZE) * moved / planners[0].target.rates.memory_bytes
-        return (apart + _QUANTISER_MICROSECONDS + traffic) / together
-
-    return math.prod(map(gain, TYPICAL_ROWS if plain.m is None else [plain.m])) >= 1
+    return legal
 
 
 def _cover_rows(planner: Planner, legal: Sequence[KernelConfig]) -> list[Variant]:

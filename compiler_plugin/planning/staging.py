@@ -198,6 +198,8 @@ class Blocks:
     depth: int
     #: A power of two.
     threads: int
+    #: How many such tiles a stage has.
+    copies: int = 1
 
     @property
     def chunk_length(self) -> int:
@@ -245,7 +247,8 @@ class Blocks:
         runs = self.shape[1] if staging.is_transposed else 1
         words = runs * (self.run_bytes // WORD_BYTES + (staging.alignment < WORD_BYTES))
         parts = [each for each in (staging.scale, staging.zero) if each]
-        return self.passes * (words + sum(elements // math.prod(self.spans(p)) for p in parts))
+        each_block = words + sum(elements // math.prod(self.spans(p)) for p in parts)
+        return self.copies * self.passes * each_block
 
     @property
     def temporaries(self) -> int:
@@ -256,4 +259,5 @@ class Blocks:
     @property
     def instructions(self) -> float:
         """About how many a thread spends on the tile."""
-        return self.passes * math.prod(self.shape) / self.chunk_length * self.staging.instructions
+        chunks = self.copies * self.passes * math.prod(self.shape) / self.chunk_length
+        return chunks * self.staging.instructions

@@ -55,7 +55,10 @@ def _facts(matmul: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "left to IREE", matmul["left_to_iree"]
         return
     yield "M x N x K", matmul["shape"]
-    yield "operands", " x ".join(matmul["operands"])
+    yield (
+        "operands",
+        " x ".join(matmul["operands"]) + ", with a pair of right operands" * matmul["paired"],
+    )
     if matmul["block_scales"]:
         yield "block scales", " x ".join(matmul["block_scales"])
     if matmul.get("zero_points"):

@@ -95,6 +95,8 @@ class Case:
     quantisers: int | None = None
     #: Whether it is complete only through `merge`, which does nothing on the CPU.
     merges: bool = False
+    #: On a GPU, how many kernels compute a pair of matmuls.
+    pairs: int | None = None
 
     def run(self, backend):
         compiled = backend.compile(self.suite.text, **self.suite.options)
@@ -110,11 +112,11 @@ class Case:
         reasons = [each["left_to_iree"] for each in signature.matmuls if each not in raised]
         if self.zero_points and target != "cpu":
             raised = raised[-1:]  # those before it sum rows for its epilogue
-        assert len(raised) == self.raised, reasons
+        assert len(raised) + sum(each["paired"] for each in raised) == self.raised, reasons
         assert any(self.left in each for each in reasons) if self.left else not reasons, reasons
 
         def listed(key):
-            return [item for each in raised for item in each[key]]
+            return [item for each in raised for item in each[key] * (1 + each["paired"])]
 
         assert set(self.fused) <= set(listed("fused"))
         assert [each.partition("[")[2][:-1] for each in listed("block_scales")] == [
@@ -125,6 +127,8 @@ class Case:
         if target == "cpu":
             assert listed("zero_points") == [*self.zero_points]
         assert all(each["kernels"] or target == "cpu" for each in raised)
+        if self.pairs is not None and target != "cpu":
+            assert sum(each["paired"] for each in raised) == self.pairs
         quantisers = signature.quantisers
         if self.quantisers is not None and target != "cpu":
             assert len(quantisers) == self.quantisers, quantisers

@@ -47,6 +47,20 @@ def quantised(m, n, k):
     return build
 
 
+def paired(m, n, k, columns):
+    def build(f):
+        x, x_scale = f.tensor(E4M3, m, k), f.scale(m, -(-k // 128))
+        nest = f"m k, n k, m k/128, n/{columns} k/128 -> m n"
+        first, second = (
+            f.sum(nest, [x, f.tensor(E4M3, n, k), x_scale, f.scale(-(-n // columns), -(-k // 128))])
+            for _ in "12"
+        )
+        inputs = [first, second, f.tensor("f32", n)]
+        return f.map("m n, m n, n -> m n", inputs, lambda a, b, c: (a - b * 2.0 + c).to("bf16"))
+
+    return build
+
+
 PINGPONG, STREAM_K, DYNAMIC = "schedule=pingpong", "scheduler=streamk", "scheduler=dynamic"
 CASES = {
     "cooperative": ("precise", pin(256, 128, 128, 3, TMA), linear(300, 264, 528)),
@@ -79,6 +93,12 @@ CASES = {
     "decode": ("precise", pin(64, 8, 512, 2, "swap=true"), linear(3, 270, 1552)),
     "short_blocks": ("precise", pin(128, 192, 128, 3, TMA), blocks(130, 400, 416, 128, 32, True)),
     "quantised": ("fast", pin(128, 64, 128, 3, TMA, PINGPONG), quantised(150, 144, 144)),
+    "paired_multicast": (
+        "precise",
+        pin(64, 96, 128, 2, TMA, "cluster_m=2"),
+        paired(130, 136, 400, 1),
+    ),
+    "paired_split_k": ("precise", pin(64, 32, 128, 2, "split_k=2"), paired(5, 40, 400, 16)),
     "three_groups": (
         "precise",
         pin(192, 24, 128, 2, "loader=tma", "groups_m=3"),
@@ -91,6 +111,7 @@ CASES = {
 def test_pinned(accumulate, config, build, backend):
     function, rng = Function("main", build), np.random.default_rng(0)
     compiled = backend.compile(str(function), accumulate=accumulate, config=config, processors=3)
+    assert len(compiled.program.signature().matmuls) == 1
     compiled.check("main", function.inputs({}, True, rng), exact=True)
     # Later launches find the schedulers' counters and flags as the last one left them.
     inputs = function.inputs({}, False, rng)

@@ -9,8 +9,10 @@ from compiler_plugin.formats import CHUNK_BYTES
 from compiler_plugin.ir.control import all_of, branch, when
 from compiler_plugin.ir.values import Val, constant, vector_type
 from compiler_plugin.kernels import widening
+from compiler_plugin.kernels.arguments import GlobalTensor
 from compiler_plugin.kernels.hopper.scales import ScaleRing
 from compiler_plugin.kernels.hopper.schedulers import Work
+from compiler_plugin.planning.hopper_plan import ScaleRun
 from compiler_plugin.planning.problem import Dim
 
 #: Loads that a thread has in flight together. Each holds up to four of its few registers.
@@ -30,15 +32,18 @@ class ConvertedScaleRing(ScaleRing):
         plan = self.group.plan
         with when((step % (self._batch // plan.intervals)).equals(0)):
             stores = (
-                s for axis in plan.scale_runs for s in self._read(axis, work, step, thread, threads)
+                store
+                for axis in plan.scale_runs
+                for run, tensor in self._runs(axis)
+                for store in self._read(axis, run, tensor, work, step, thread, threads)
             )
             while started := list(islice(stores, _IN_FLIGHT)):
                 for store in started:
                     store()
 
-    def _width(self, axis: str) -> int:
+    def _width(self, tensor: GlobalTensor) -> int:
         """How many intervals' scales one aligned load brings."""
-        plan, tensor = self.group.plan, self.group.arguments.scales[axis]
+        plan = self.group.plan
         if tensor.spec.indexing[-1:] != (Dim("k", plan.scale_interval),):
             return 1
         length = tensor.extent(-1)
@@ -51,11 +56,18 @@ class ConvertedScaleRing(ScaleRing):
         return math.gcd(most, length) if isinstance(length, int) else 1
 
     def _read(
-        self, axis: str, work: Work, step: Val, thread: Val, threads: int
+        self,
+        axis: str,
+        run: ScaleRun,
+        tensor: GlobalTensor,
+        work: Work,
+        step: Val,
+        thread: Val,
+        threads: int,
     ) -> Iterator[Callable[[], None]]:
         """Start each of this thread's loads of a batch, and give what then stores it."""
-        plan, tensor, width = self.group.plan, self.group.arguments.scales[axis], self._width(axis)
-        run, stride = plan.scale_runs[axis], threads * width // self._batch
+        plan, width = self.group.plan, self._width(tensor)
+        stride = threads * width // self._batch
         first, ahead = thread % stride, thread // stride * width
         interval = step * plan.intervals + ahead
         k = (interval + work.first_step * plan.intervals) * plan.scale_interval

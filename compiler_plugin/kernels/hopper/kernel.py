@@ -142,7 +142,7 @@ class _Parts:
             row, column = work.row + group.group_row + row, work.column + column
             total = total.times(group.plan.staged.factor)
             order, team = (
-                TileOrder(group.config, group.arguments.sizes),
+                TileOrder(group.plan.tiling, group.arguments.sizes),
                 Team(group.plan.target, group.thread),
             )
             tile = order.height, order.width

@@ -4,12 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 
 from compiler_plugin.dialects.tiles import SharedTile
 from compiler_plugin.formats import CHUNK_BYTES
 from compiler_plugin.ir.control import branch, keep_rolled, loop, when
 from compiler_plugin.ir.values import Val, as_val, minimum
 from compiler_plugin.kernels import copying, nvidia
+from compiler_plugin.kernels.arguments import GlobalTensor
 from compiler_plugin.kernels.converting.converter import Converter, Held
 from compiler_plugin.kernels.hopper.converted_scales import ConvertedScaleRing
 from compiler_plugin.kernels.hopper.ring import Ring
@@ -62,19 +64,30 @@ class Loader(ABC):
         """The axes of the operands that are stored as their tiles want them."""
         return [axis for axis in "mn" if axis not in self.group.plan.staged.converted]
 
-    def _tiles(self, slot: Val, step: Val) -> Iterator[tuple[str, SharedTile, Val]]:
-        """Each copied tile of a stage, with its operand's axis and the K at which it starts."""
+    def _tiles(self, slot: Val, step: Val) -> Iterator[tuple[GlobalTensor, SharedTile, Val]]:
+        """Each copied tile of a stage, with its operand and the K at which it starts."""
         for number, panel in enumerate(self.group.stage(slot)):
             k = step * self.group.config.tile_k + number * self.group.plan.panel_k
-            yield from ((axis, panel[axis], k) for axis in self._copied)
+            for axis in self._copied:
+                filling = self.group.arguments.filling(axis, panel[axis])
+                yield from ((source.data, tile, k) for source, tile in filling)
+
+    def _boxes(self, sharers: Callable[[str], int] = lambda axis: 1) -> list[Box]:
+        plan = self.group.plan
+        rows = {"m": plan.tiling.tile_m, "n": plan.tiling.tile_n}
+        return [
+            Box(source.data, rows[axis] // sharers(axis), plan.panel_k)
+            for axis in self._copied
+            for source in self.group.arguments.sources(axis)
+        ]
 
     def _fetch_scales(self, work: Work, step: Val, thread: Val, threads: int) -> None:
         ring = ConvertedScaleRing if self.group.plan.converts_scales else ScaleRing
         ring(self.group).fetch(work, step, thread, threads)
 
     def _copy_stage(self, work: Work, step: Val, slot: Val, thread: Val, threads: int) -> None:
-        for axis, tile, k in self._tiles(slot, step + work.first_step):
-            operand, row = self.group.arguments.data[axis], work.corner[axis]
+        for operand, tile, k in self._tiles(slot, step + work.first_step):
+            row = work.corner[operand.spec.axes[0]]
             for chunk in copying.chunks(operand, tile, row, k, thread, threads):
                 with when(chunk.present):
                     nvidia.copy_async(chunk.destination, chunk.source, CHUNK_BYTES, chunk.valid)
@@ -124,11 +137,7 @@ class TmaLoader(Loader):
         return self.group.config.cluster_n if axis == "m" else self.group.config.cluster_m
 
     def boxes(self) -> list[Box]:
-        rows = {"m": self.group.config.tile_m, "n": self.group.config.tile_n}
-        return [
-            Box(operand, rows[axis] // self._sharers(axis), self.group.plan.panel_k)
-            for axis, operand in self.group.arguments.data.items()
-        ]
+        return self._boxes(self._sharers)
 
     def _primed_stages(self, scheduler: StaticScheduler) -> Val:
         plan, (work, exists) = self.group.plan, scheduler.first()
@@ -158,11 +167,13 @@ class TmaLoader(Loader):
             full = ring.full(position)
             with when(nvidia.elect_one()):
                 full.arrive_expecting(group.plan.stage_bytes)
-                for axis, tile, k in self._tiles(ring.slot(position), step + work.first_step):
+                tiles = self._tiles(ring.slot(position), step + work.first_step)
+                for (operand, tile, k), map in zip(tiles, cycle(maps)):
+                    axis, _ = operand.spec.axes
                     sharers = self._sharers(axis)
                     part = group.rank * (tile.rows // sharers) if sharers > 1 else 0
                     destination, row = tile.start + part * ROW_BYTES, work.corner[axis] + part
-                    maps["mn".index(axis)].load(destination, row, k, full, sharers)
+                    map.load(destination, row, k, full, sharers)
 
         def load_scales(work: Work, step: Val, position: Val) -> None:
             self._fetch_scales(work, step, group.thread - WARP, group.plan.scale_warps * WARP)
@@ -171,7 +182,7 @@ class TmaLoader(Loader):
 
         with when(group.warp.equals(0)):
             _each_stage(scheduler, ring, load_operands, skip=primed)
-        if group.arguments.scales:
+        if group.plan.scale_warps:
             with when(group.warp - 1 < group.plan.scale_warps):
                 _each_stage(scheduler, ring, load_scales)
                 nvidia.wait_for_all_copies()
@@ -205,9 +216,7 @@ class ConvertingLoader(Loader):
         return threads // WARP + threads * self._copies_async + self._uses_tma
 
     def boxes(self) -> list[Box]:
-        data, (panel, *_) = self.group.arguments.data, self.group.stage(as_val(0))
-        axes = self._copied if self._uses_tma else []
-        return [Box(data[axis], panel[axis].rows, panel[axis].columns) for axis in axes]
+        return self._boxes() if self._uses_tma else []
 
     def prepare(self, maps: list[TensorMap]) -> None:
         if maps:
@@ -257,8 +266,8 @@ class ConvertingLoader(Loader):
             with when(warp.equals(0)), when(nvidia.elect_one()):
                 tiles = list(self._tiles(slot, step + work.first_step))
                 full.arrive_expecting(sum(tile.rows * ROW_BYTES for _, tile, _ in tiles))
-                for axis, tile, k in tiles:
-                    maps[0].load(tile.start, work.corner[axis], k, full)
+                for (operand, tile, k), map in zip(tiles, cycle(maps)):
+                    map.load(tile.start, work.corner[operand.spec.axes[0]], k, full)
         else:
             self._copy_stage(work, step, slot, thread, threads)
         for each, registers in zip(self._converters(work, step, ring, warp), held, strict=True):
@@ -273,20 +282,23 @@ class ConvertingLoader(Loader):
             full.arrive()
 
     def _converters(self, work: Work, step: Val, ring: Ring, warp: Val) -> Iterator[Converter]:
-        group, plan, config = self.group, self.group.plan, self.group.config
+        group, plan, config = self.group, self.group.plan, self.group.plan.tiling
         spans = {"m": config.tile_m, "n": config.tile_n, "k": config.tile_k * config.split_k}
         sizes = {axis: getattr(plan.problem, axis) for axis in spans}
+        inside = [axis for axis, size in sizes.items() if size and size % spans[axis] == 0]
+        panel, *_ = group.stage(ring.slot(work.position + step))
         for axis, blocks in plan.blocks(plan.team_threads).items():
-            yield Converter(
-                group.arguments.source(axis),
-                blocks,
-                plan.target,
-                warp * WARP + group.lane,
-                corner=(work.corner[axis], (step + work.first_step) * config.tile_k),
-                tile=group.stage(ring.slot(work.position + step))[0][axis],
-                panel_bytes=plan.panel_bytes,
-                inside=[each for each, size in sizes.items() if size and size % spans[each] == 0],
-            )
+            for source, tile in group.arguments.filling(axis, panel[axis]):
+                yield Converter(
+                    source,
+                    blocks,
+                    plan.target,
+                    warp * WARP + group.lane,
+                    corner=(work.corner[axis], (step + work.first_step) * config.tile_k),
+                    tile=tile,
+                    panel_bytes=plan.panel_bytes,
+                    inside=inside,
+                )
 
 
 def loader_for(group: Workgroup) -> Loader:

@@ -1,5 +1,6 @@
 """Block scales on their way through shared memory, in a ring beside the stages."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
@@ -7,10 +8,12 @@ from compiler_plugin.ir.control import all_of, loop, when
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val, vector_type
 from compiler_plugin.kernels import nvidia, promotion
+from compiler_plugin.kernels.arguments import GlobalTensor
 from compiler_plugin.kernels.fragments import Fragment, first_element
 from compiler_plugin.kernels.hopper.schedulers import Work
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
 from compiler_plugin.kernels.promotion import BlockScales
+from compiler_plugin.planning.hopper_plan import ScaleRun
 from compiler_plugin.planning.problem import block_along
 
 
@@ -29,20 +32,38 @@ class ScaleRing:
         """At every few steps, start copying the scales of the next batch of intervals."""
         plan = self.group.plan
         for axis in plan.scale_runs:
-            batch = plan.scale_batch(self.group.arguments.scales[axis].spec)
+            runs = list(self._runs(axis))
+            batch = plan.scale_batch(runs[0][1].spec)
             ahead = thread % batch
             interval = step * plan.intervals + ahead
             is_due = (step % (batch // plan.intervals)).equals(0)
             with when(is_due & (interval < work.steps * plan.intervals)):
                 slot = self._slot(work.position + step, ahead)
                 k = (interval + work.first_step * plan.intervals) * plan.scale_interval
-                self._copy_run(axis, slot, work.corner[axis], k, thread // batch, threads // batch)
+                entries = thread // batch, threads // batch
+                for run, tensor in runs:
+                    self._copy_run(axis, run, tensor, slot, work.corner[axis], k, *entries)
+
+    def _runs(self, axis: str) -> Iterator[tuple[ScaleRun, GlobalTensor]]:
+        """An axis's run, which a pair's operands divide between them."""
+        run, sources = self.group.plan.scale_runs[axis], self.group.arguments.sources(axis)
+        count = run.count // len(sources)
+        for number, source in enumerate(sources):
+            assert source.scale
+            yield ScaleRun(run.offset + number * count, count, run.span), source.scale
 
     def _copy_run(
-        self, axis: str, slot: Pointer, corner: Val, k: Val, first: Val, stride: int
+        self,
+        axis: str,
+        run: ScaleRun,
+        tensor: GlobalTensor,
+        slot: Pointer,
+        corner: Val,
+        k: Val,
+        first: Val,
+        stride: int,
     ) -> None:
         """Every `stride`-th of one operand's scales for a tile, from the `first`."""
-        run, tensor = self.group.plan.scale_runs[axis], self.group.arguments.scales[axis]
         evenly_spaced = block_along(tensor.spec.indexing, axis) == run.span
         start = tensor.at({axis: corner + first * run.span, "k": k})
         # One warp's instructions follow each other slowly, so the loop does no more than it must.

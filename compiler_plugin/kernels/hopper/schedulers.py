@@ -43,7 +43,7 @@ Visit = Callable[[Work], None]
 def cluster_count(plan: HopperPlan, sizes: Sizes) -> Int:
     """Workgroups stay resident and take tile after tile, unless a cluster shares one tile's K."""
     config = plan.config
-    tiles = TileOrder(config, sizes).count
+    tiles = TileOrder(plan.tiling, sizes).count
     if config.split_k > 1:
         return tiles
     resident = plan.target.processors // config.cluster
@@ -57,7 +57,7 @@ class StaticScheduler:
     group: Workgroup
 
     def __post_init__(self) -> None:
-        self.order = TileOrder(self.group.config, self.group.arguments.sizes)
+        self.order = TileOrder(self.group.plan.tiling, self.group.arguments.sizes)
         self.clusters = maximum(cluster_count(self.group.plan, self.order.sizes), 1)
         self.first_tile = self.group.id // self.group.config.cluster
 
@@ -74,7 +74,7 @@ class StaticScheduler:
         return Work(
             tile,
             self._corner("m", row, config.tile_m, config.cluster_m),
-            self._corner("n", column, config.tile_n, config.cluster_n),
+            self._corner("n", column, self.order.config.tile_n, config.cluster_n),
             first_step=rank * steps if config.split_k > 1 else 0,
             steps=steps,
             ordinal=ordinal,

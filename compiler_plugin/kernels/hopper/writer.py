@@ -53,7 +53,7 @@ class TmaWriter:
         group, plan = self.group, self.group.plan
         width, values = epilogue.sums.layout.shape[1], cache(epilogue.evaluate)
         warp_row = work.row + group.group_row + group.warp % 4 * WARP_ROWS
-        last_column = plan.config.tile_n - plan.store_columns
+        last_column = plan.tiling.tile_n - plan.store_columns
         columns = [*range(0, last_column, plan.store_columns), last_column]
         corners = product(range(0, plan.group_rows, plan.instruction.m), columns)
 

@@ -34,7 +34,7 @@ class PipelinedKernel(Kernel):
         return self.plan.threads
 
     def workgroups(self, sizes: Sizes) -> Int:
-        return TileOrder(self.config, sizes).count
+        return TileOrder(self.plan.tiling, sizes).count
 
     def attributes(self) -> dict[str, ir.Attribute]:
         if self.target.driver == "hip":
@@ -43,7 +43,7 @@ class PipelinedKernel(Kernel):
         return {"nvvm.minctasm": ops.integer_attribute(1, "i32")}
 
     def build(self, arguments: Arguments) -> None:
-        order = TileOrder(self.config, arguments.sizes)
+        order = TileOrder(self.plan.tiling, arguments.sizes)
         shared, thread, count = allocate_shared(self.plan.shared_bytes), thread_id(), order.count
         vendor = amd if self.target.driver == "hip" else nvidia
         wave = vendor.uniform(thread // self.target.wave_size)
@@ -109,7 +109,7 @@ def _store(group: Workgroup, sums: Fragment) -> None:
         for axis, own in zip("mn", first_element(sums.layout, group.lane), strict=True)
     )
     order, team = (
-        TileOrder(group.plan.config, group.arguments.sizes),
+        TileOrder(group.plan.tiling, group.arguments.sizes),
         Team(group.plan.target, group.thread),
     )
     Epilogue(group.arguments, sums, row, column, (order.height, order.width), team).store()

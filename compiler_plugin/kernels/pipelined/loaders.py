@@ -1,6 +1,7 @@
 """The ways in which stages reach shared memory. Only here do the vendors' kernels differ."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from iree.compiler.dialects import gpu, nvvm
@@ -10,6 +11,7 @@ from compiler_plugin.formats import CHUNK_BYTES
 from compiler_plugin.ir.control import when
 from compiler_plugin.ir.values import Int, Val, minimum
 from compiler_plugin.kernels import amd, copying, nvidia
+from compiler_plugin.kernels.arguments import GlobalTensor
 from compiler_plugin.kernels.converting import converter
 from compiler_plugin.kernels.converting.converter import Converter
 from compiler_plugin.kernels.converting.reading import RowBuffer
@@ -56,15 +58,16 @@ class Loader(ABC):
         inside = [*filter(plan.has_whole_tiles, "mn"), *"k" * plan.has_whole_steps]
         return [
             Converter(
-                group.arguments.source(axis),
+                source,
                 blocks,
                 plan.target,
                 group.thread,
                 corner=(group.corner[axis], self._first_k(step)),
-                tile=group.stage(step)[axis],
+                tile=tile,
                 inside=inside,
             )
             for axis, blocks in plan.blocks.items()
+            for source, tile in group.arguments.filling(axis, group.stage(step)[axis])
         ]
 
     def _read(self, step: Int) -> Held:
@@ -100,9 +103,13 @@ class _AsyncLoader(Loader):
     @abstractmethod
     def _sync(self) -> None: ...
 
-    def _copied(self, step: Int) -> dict[str, SharedTile]:
-        tiles = self.group.stage(step)
-        return {axis: tile for axis, tile in tiles.items() if axis not in self.group.plan.blocks}
+    def _copied(self, step: Int) -> Iterator[tuple[GlobalTensor, SharedTile, Val]]:
+        """Each copied tile, with its operand and the row at which it starts."""
+        group = self.group
+        for axis, whole in group.stage(step).items():
+            if axis not in group.plan.blocks:
+                filling = group.arguments.filling(axis, whole)
+                yield from ((source.data, tile, group.corner[axis]) for source, tile in filling)
 
     def start(self) -> Held:
         for step in range(self.group.plan.config.stages - 1):
@@ -124,8 +131,7 @@ class CpAsyncLoader(_AsyncLoader):
     def _copy(self, step: Int) -> None:
         group, plan = self.group, self.group.plan
         first_k = step * plan.config.tile_k
-        for axis, tile in self._copied(step).items():
-            operand, row = group.arguments.data[axis], group.corner[axis]
+        for operand, tile, row in self._copied(step):
             for chunk in copying.chunks(operand, tile, row, first_k, group.thread, plan.threads):
                 with when(chunk.present):
                     nvidia.copy_async(chunk.destination, chunk.source, CHUNK_BYTES, chunk.valid)
@@ -145,8 +151,7 @@ class DirectLoader(_AsyncLoader):
         group, plan = self.group, self.group.plan
         own = group.wave * (plan.target.wave_size * CHUNK_BYTES)
         shift = self._first_k(step) * plan.element_bytes
-        for axis, tile in self._copied(step).items():
-            operand, first = group.arguments.data[axis], group.corner[axis]
+        for operand, tile, first in self._copied(step):
             rows = RowBuffer.of(operand, first, tile.rows, plan.has_whole_steps)
             places = copying.places(tile, group.thread, plan.threads, in_order=True)
             for number, place in enumerate(places):

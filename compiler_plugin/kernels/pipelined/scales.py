@@ -19,8 +19,8 @@ def _along(group: Workgroup, sums: Fragment, axis: str, k: Val) -> dict[int, Val
     plan, dimension = group.plan, "mn".index(axis)
     if axis not in plan.staged.scale_axes:
         return None
-    tensor = group.arguments.scales[axis]
-    span, sizes = plan.scale_span(axis), tensor.sizes
+    sources, share = group.arguments.sources(axis), plan.wave_share(axis)
+    span, sizes = plan.scale_span(axis), group.arguments.sizes
     first = group.corner[axis] + group.wave_offset(axis)
     if span == 1:
         first += first_element(sums.layout, group.lane)[dimension]
@@ -28,7 +28,12 @@ def _along(group: Workgroup, sums: Fragment, axis: str, k: Val) -> dict[int, Val
 
     @cache
     def load(offset: int) -> Val:
-        position = {axis: first + offset, "k": minimum(k, sizes["k"] - 1) if may_pass_k else k}
+        tensor = sources[offset // share].scale
+        assert tensor
+        position = {
+            axis: first + offset % share,
+            "k": minimum(k, sizes["k"] - 1) if may_pass_k else k,
+        }
         if not plan.has_whole_tiles(axis):
             position[axis] = minimum(position[axis], sizes[axis] - 1)
         code = tensor.at(position).load(f"i{tensor.spec.bits}", invariant=True)

@@ -114,6 +114,9 @@ def apply(op: Op, operands: Sequence[Estimate]) -> Estimate:
         result = Estimate(result.value, np.where(spans_zero, 0.0, result.low), result.high)
     if name in _RELATIVE or name in _ABSOLUTE:
         size = np.maximum(np.abs(result.value), float(name in _ABSOLUTE))
+        if name == "divf":  # whose reciprocal may be flushed to zero
+            is_huge = np.fmax(np.abs(operands[1].low), np.abs(operands[1].high)) > 2.0**126
+            size = np.where(is_huge, size / _APPROXIMATION, size)
         result = result.widened(size * _APPROXIMATION)
     return estimates.rounded(result, element, is_cast=op.name in FLOAT_CASTS)
 

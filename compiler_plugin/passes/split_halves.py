@@ -1,0 +1,94 @@
+"""`split-halves`: a matmul whose result is only used as two halves becomes a matmul for each."""
+
+from dataclasses import dataclass, replace
+
+from iree.compiler import ir
+
+from compiler_plugin.dialects import kernel_ops, scaled_matmul
+from compiler_plugin.dialects.scaled_matmul import Operand, ScaledMatmul
+from compiler_plugin.ir import expressions, ops, tensors
+from compiler_plugin.ir.expressions import Expr, Load, Position
+from compiler_plugin.ir.values import Int, Val
+from compiler_plugin.matching.tracing import RESHAPES
+from compiler_plugin.passes.base import Pass
+from compiler_plugin.passes.fuse_epilogue import FuseEpilogue
+from compiler_plugin.planning.problem import MN, block_along
+from compiler_plugin.targets import Gpu, Target
+
+
+@dataclass(frozen=True)
+class SplitHalves(Pass):
+    """Take apart a gated pair whose weights are stored as one, so that `merge` can pair them."""
+
+    name = "split-halves"
+    target: Target
+
+    def run(self, module: ir.Operation) -> None:
+        if not isinstance(self.target, Gpu):
+            return
+        if sum(map(_split, ops.walk(module, scaled_matmul.NAME))):
+            ops.run_upstream(module, "canonicalize")
+            FuseEpilogue().run(module)
+
+
+def _split(op: ir.Operation) -> bool:
+    matmul = ScaledMatmul.read(op)
+    n = matmul.static_size("n")
+    if not n or n % 2 or [each.indexing for each in matmul.results] != [MN]:
+        return False
+    half, whole = n // 2, op.result
+    if not all(_can_halve(each, half) for each in matmul.operands):
+        return False
+    kernel_ops.resolve_sizes(op, matmul)
+    while len(users := ops.users(whole)) == 1 and users[0].name in RESHAPES:
+        whole = users[0].result
+    if [each.name for each in users] != ["tensor.extract_slice"] * 2:
+        return False
+    users.sort(key=lambda each: list(each.attributes["static_offsets"]))
+    with ops.before(users[0] if users[0].is_before_in_block(users[1]) else users[1]), op.location:
+        *rows, columns = matmul.shape(MN) if whole == op.result else tensors.shape_of(whole)
+        firsts = dict(zip(users, (0, half), strict=True))
+        if columns != n or not all(_takes(*each, [*rows, half]) for each in firsts.items()):
+            return False
+        halves = [_half(matmul, first, half).build().result for first in firsts.values()]
+        shaped = [tensors.reshape(each, [*rows, half]) for each in halves]
+    for user, value in zip(users, shaped, strict=True):
+        ops.replace(user, [value])
+    return True
+
+
+def _can_halve(read: Load, half: int) -> bool:
+    """Whether each half of a tensor is a piece of its memory."""
+    stored = scaled_matmul.spec(read).stored_indexing
+    block = block_along(stored, "n")
+    return block is None or (stored[0].axis == "n" and half % block == 0)
+
+
+def _takes(slice: ir.Operation, first: int, shape: list[Int]) -> bool:
+    """Whether a slice of this shape starts at the column `first` of the first row."""
+    offsets, sizes, strides = (
+        list(slice.attributes[f"static_{name}"]) for name in ("offsets", "sizes", "strides")
+    )
+    if offsets != [0] * (len(shape) - 1) + [first] or set(strides) != {1}:
+        return False
+    dynamic = iter(slice.opview.sizes)
+    taken = [size if size >= 0 else Val(next(dynamic)) for size in sizes]
+    return slice.result.type.rank == len(shape) and all(map(tensors.is_same_size, taken, shape))
+
+
+def _half(matmul: ScaledMatmul, first: int, count: int) -> ScaledMatmul:
+    def cut(read: Load) -> Load:
+        block = block_along(scaled_matmul.spec(read).stored_indexing, "n")
+        if block is None:
+            return read
+        shape = [count // block, *tensors.shape_of(read.source)[1:]]
+        return replace(read, source=tensors.corner(read.source, shape, first // block))
+
+    def shift(node: Expr) -> Expr:
+        if isinstance(node, Position) and node.where == "n":
+            return expressions.binary("arith.addi", node, expressions.literal(first, node.type))
+        return cut(node) if isinstance(node, Load) else node
+
+    rhs = matmul.rhs
+    part = Operand(cut(rhs.data), rhs.scale and cut(rhs.scale), rhs.zero and cut(rhs.zero))
+    return replace(matmul, rhs=part).with_epilogue(expressions.rewrite(matmul.epilogue, shift))
