@@ -99,6 +99,26 @@ class SharedTile:
         )
 
 
+@dataclass(frozen=True)
+class RegisterTile:
+    """A left operand in its lanes' registers: four words for each instruction, row by row."""
+
+    element: str
+    rows: int
+    columns: int
+    atoms: tuple[Val, ...]
+
+    def build(self) -> ir.Value:
+        type = tensors.tensor_type([self.rows, self.columns], ops.type_named(self.element))
+        return ops.create(JOIN, [each.raw for each in self.atoms], [type]).result
+
+    @staticmethod
+    def read(op: ir.Operation) -> RegisterTile:
+        rows, columns = op.result.type.shape
+        element, atoms = ops.element_name(op.result), tuple(map(Val, op.operands))
+        return RegisterTile(element, rows, columns, atoms)
+
+
 def join(atoms: Sequence[Val], shape: Sequence[int]) -> ir.Value:
     """The tile of which a thread holds `atoms`: a vector for each accumulator, row by row."""
     type = tensors.tensor_type(shape, ops.element_of(atoms[0].type))

@@ -59,7 +59,7 @@ def chunks(
     """A thread's `places`, with their addresses in global and shared memory."""
     axis, _ = operand.spec.axes
     for place in places(tile, thread, threads):
-        row, k = place.row + first_row, place.byte // operand.spec.element_bytes + first_k
+        row, k = place.row + first_row, place.byte * 8 // operand.spec.bits + first_k
         yield Chunk(
             place.within(tile),
             operand.at({axis: row, "k": k}) + operand.row_bytes * place.rows_below,

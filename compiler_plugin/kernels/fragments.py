@@ -11,7 +11,7 @@ from iree.compiler.dialects import linalg
 
 from compiler_plugin.dialects import tiles
 from compiler_plugin.dialects.scaled_matmul import affine_map
-from compiler_plugin.dialects.tiles import SharedTile
+from compiler_plugin.dialects.tiles import RegisterTile, SharedTile
 from compiler_plugin.formats import INTEGERS
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.values import Int, Val, constant, vector_type
@@ -87,7 +87,7 @@ def first_element(layout: LaneLayout, lane: Val) -> tuple[Int, Int]:
     return position[0], position[1]
 
 
-def matmul(a: SharedTile, b: SharedTile, onto: Fragment | LaneLayout) -> Fragment:
+def matmul(a: SharedTile | RegisterTile, b: SharedTile, onto: Fragment | LaneLayout) -> Fragment:
     """`onto + a @ b.T`, by all of a layout's lanes together. A bare layout stands for zeros."""
     shape, element = (a.rows, b.rows), "i32" if a.element in INTEGERS else "f32"
     if isinstance(onto, Fragment):

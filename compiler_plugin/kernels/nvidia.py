@@ -27,6 +27,19 @@ def inline_ptx(
     ).operation
 
 
+def pinned(value: Val) -> Val:
+    """`value`, through an empty statement across which LLVM moves neither its making nor use."""
+    tied = "=f,0" if value.is_float else "=r,0"
+    return Val(llvm.InlineAsmOp(value.type, [value.raw], "", tied, has_side_effects=True).result)
+
+
+def and_xor(value: Val, mask: int, flips: int) -> Val:
+    """`value & mask ^ flips`. Left to itself, ptxas spends an instruction on each constant."""
+    operands = [as_val(each).raw for each in (value, mask, flips)]
+    text = "lop3.b32 $0, $1, $2, $3, 0x6a;"
+    return Val(llvm.InlineAsmOp(value.type, operands, text, "=r,r,r,r").result)
+
+
 def sm_id() -> Val:
     return apply("nvvm.read.ptx.sreg.smid", type=ops.type_named("i32"))
 
@@ -120,11 +133,12 @@ def load_matrices(row: Pointer, count: int) -> list[Val]:
     return [Val(llvm.extractvalue(ops.type_named("i32"), op.result, [i])) for i in range(count)]
 
 
-def store_matrices(row: Pointer, registers: Sequence[Val]) -> None:
+def store_matrices(row: Pointer, registers: Sequence[Val], transposed: bool = False) -> None:
     """`stmatrix`: an 8x8 16-bit matrix a register. Lane `8i + r` names row r of the i-th."""
     shape = ir.Attribute.parse("#nvvm.ld_st_matrix_shape<m = 8, n = 8>")
     sources = [each.reinterpret(ops.type_named("i32")).raw for each in registers]
-    nvvm.StMatrixOp(row.raw, sources, nvvm.MMALayout.row, shape, nvvm.LdStMatrixEltType.B16)
+    layout = nvvm.MMALayout.col if transposed else nvvm.MMALayout.row
+    nvvm.StMatrixOp(row.raw, sources, layout, shape, nvvm.LdStMatrixEltType.B16)
 
 
 @dataclass(frozen=True)

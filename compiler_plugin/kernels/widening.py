@@ -21,6 +21,7 @@ from compiler_plugin.formats import (
 )
 from compiler_plugin.ir import casts, ops
 from compiler_plugin.ir.values import Int, Val, apply, as_val, minimum, vector_of, vector_type
+from compiler_plugin.kernels import nvidia
 from compiler_plugin.kernels.permuting import permute, pick_bits, selector
 from compiler_plugin.targets import Gpu
 
@@ -125,6 +126,12 @@ class Widening:
     def _permute(self, low: Int, high: Int, *picks: int) -> Val:
         return permute(self.target, low, high, selector(self.target, *picks))
 
+    def _keep(self, codes: Val, bits: int, flips: int) -> Val:
+        """These bits of each half, XORed with `flips`."""
+        if self.target.driver == "cuda":
+            return nvidia.and_xor(codes, bits * _EACH_HALF, flips)
+        return codes & bits * _EACH_HALF ^ flips
+
     def _spread(self, word: Val, spacing: int) -> list[Val]:
         """Each two neighbouring codes, as `pair` takes them."""
         if spacing == 4:
@@ -142,13 +149,13 @@ class Widening:
         if format.width <= pairs.mantissa_bits:
             # With its top bit flipped, a signed code is unsigned, and too great by that bit.
             excess = top * format.is_signed
-            value = codes & (2 * top - 1) * _EACH_HALF ^ (anchor | excess * _EACH_HALF)
+            value = self._keep(codes, 2 * top - 1, anchor | excess * _EACH_HALF)
             offset = -(base + excess)
         else:
             # A byte's top bit lands in bf16's exponent, where it makes 256 of 128.
             flip = 0 if format.is_signed else top
-            low = codes & (top - 1) * _EACH_HALF | anchor
-            high = codes & top * _EACH_HALF ^ (anchor | flip * _EACH_HALF)
+            low = self._keep(codes, top - 1, anchor)
+            high = self._keep(codes, top, anchor | flip * _EACH_HALF)
             value, offset = pairs.subtract(low, high), flip
         if zero is not None and (1 << self.zero_width) - offset <= 2 * base:
             # This inner difference is exact, and many pairs share it.

@@ -9,7 +9,7 @@ from iree.compiler import ir
 
 from compiler_plugin.dialects import tiles
 from compiler_plugin.dialects.scaled_matmul import affine_map
-from compiler_plugin.dialects.tiles import SharedTile
+from compiler_plugin.dialects.tiles import RegisterTile, SharedTile
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.values import Val, constant
 from compiler_plugin.planning.problem import Dim
@@ -21,9 +21,9 @@ READS = ("arith.extf", *tiles.EXTENSIONS.values(), "vector.transfer_read")
 
 @dataclass(frozen=True)
 class TileContraction:
-    """`accumulators + a @ b.T`, where the operands are in shared memory."""
+    """`accumulators + a @ b.T`, where the operands are in shared memory, or `a` in registers."""
 
-    a: SharedTile
+    a: SharedTile | RegisterTile
     b: SharedTile
     #: A vector for each atom, row by row; `None` for zeros.
     accumulators: tuple[Val, ...] | None
@@ -33,6 +33,13 @@ class TileContraction:
     @property
     def atom_type(self) -> ir.Type:
         return self.split.results[0].type
+
+    @property
+    def in_memory(self) -> tuple[SharedTile, SharedTile]:
+        """Both operands, for a lowering that loads its own registers."""
+        if isinstance(self.a, RegisterTile):
+            raise ops.error_at(self.split, "only wgmma takes an operand from registers")
+        return self.a, self.b
 
     def initial_atoms(self) -> list[Val]:
         return list(self.accumulators or [constant(0, self.atom_type)] * len(self.split.results))
@@ -54,7 +61,9 @@ class TileContraction:
         if maps != [affine_map(tuple(map(Dim, axes))) for axes in ("mk", "nk", "mn")]:
             raise ops.error_at(op, "a tile contraction must be (m, k) x (n, k) -> (m, n)")
         lhs, rhs, initial = map(_origin, op.operands)
-        if not (lhs and rhs and lhs.name == rhs.name == tiles.SHARED_TILE):
+        if not (
+            lhs and rhs and lhs.name in (rhs.name, tiles.JOIN) and rhs.name == tiles.SHARED_TILE
+        ):
             raise ops.error_at(
                 op, f"a tile contraction's operands must come from {tiles.SHARED_TILE}"
             )
@@ -72,7 +81,8 @@ class TileContraction:
         users = [user for value in written or [op.result] for user in ops.users(value)]
         if [user.name for user in users] != [tiles.SPLIT]:
             raise ops.error_at(op, f"a tile contraction's result must go to one {tiles.SPLIT}")
-        a, b = map(_signed, map(SharedTile.read, (lhs, rhs)), list(op.operands)[:2])
+        is_held, b = lhs.name == tiles.JOIN, _signed(SharedTile.read(rhs), op.operands[1])
+        a = RegisterTile.read(lhs) if is_held else _signed(SharedTile.read(lhs), op.operands[0])
         return TileContraction(a, b, accumulators, users[0])
 
 

@@ -22,7 +22,7 @@ _UNSIGNED_EXCESS = 0x80
 
 
 def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
-    a, b = contraction.a, contraction.b
+    a, b = contraction.in_memory
     lane = thread_id() % instruction.accumulator.lanes
     rows, columns = _load(a, lane, instruction), _load(b, lane, instruction)
     atoms = contraction.initial_atoms()

@@ -25,7 +25,7 @@ Registers = Sequence[Val]
 
 
 def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
-    a, b = contraction.a, contraction.b
+    a, b = contraction.in_memory
     lane = thread_id() % instruction.accumulator.lanes
     atoms = contraction.initial_atoms()
     for k in range(0, a.columns, instruction.k):

@@ -1,12 +1,13 @@
-"""`vector.contract` as Hopper's warpgroup instructions, which read both operands from memory."""
+"""`vector.contract` as Hopper's warpgroup instructions, which read operands from memory."""
 
 from iree.compiler import ir
 from iree.compiler.dialects import llvm, nvvm
 
-from compiler_plugin.dialects.tiles import SharedTile
-from compiler_plugin.formats import INTEGERS
+from compiler_plugin.dialects.tiles import RegisterTile, SharedTile
+from compiler_plugin.formats import ELEMENT_BITS, INTEGERS
 from compiler_plugin.ir import ops
-from compiler_plugin.ir.values import Val, apply, vector_of
+from compiler_plugin.ir.values import Val, apply, as_val, vector_of
+from compiler_plugin.kernels import nvidia
 from compiler_plugin.lowering.contraction import TileContraction
 from compiler_plugin.targets.instructions import Instruction
 
@@ -31,9 +32,6 @@ def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
     per_slab = b.rows * instruction.m // instruction.accumulator.lanes
     struct = llvm.StructType.get_literal([element] * per_slab)
     given = [each for atom in contraction.accumulators or () for each in atom.elements()]
-    shape = ir.Attribute.parse(
-        f"#nvvm.shape<m = {instruction.m}, n = {b.rows}, k = {instruction.k}>"
-    )
 
     slabs = []
     for slab in range(a.rows // instruction.m):
@@ -42,25 +40,13 @@ def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
             sums = llvm.insertvalue(sums, value.raw, [index])
         slabs.append(sums)
 
-    a_start, b_start = _descriptor_start(a), _descriptor_start(b)
+    issue = _from_registers if isinstance(a, RegisterTile) else _from_memory
+    lefts, rights = _left_operands(a, instruction), _descriptors(b, 0, instruction)
     nvvm.wgmma_fence_aligned()
-    for k in range(0, a.columns, instruction.k):
+    for step, right in enumerate(rights):
         for slab, sums in enumerate(slabs):
-            slabs[slab] = nvvm.WgmmaMmaAsyncOp(
-                struct,
-                sums,
-                _descriptor(a_start, a.slice_k(k, instruction.k), slab * instruction.m).raw,
-                _descriptor(b_start, b.slice_k(k, instruction.k), 0).raw,
-                shape,
-                nvvm.WGMMATypes[_TYPES[a.element]],
-                nvvm.WGMMATypes[_TYPES[b.element]],
-                nvvm.WGMMATypes["s32" if a.element in INTEGERS else "f32"],
-                nvvm.WGMMAScaleOut.one if given or k else nvvm.WGMMAScaleOut.zero,
-                nvvm.WGMMAScaleIn.one,
-                nvvm.WGMMAScaleIn.one,
-                nvvm.MMALayout.row,
-                nvvm.MMALayout.col,
-            ).result
+            adds = bool(given or step)
+            slabs[slab] = issue(contraction, instruction, sums, lefts[slab][step], right, adds)
     nvvm.wgmma_commit_group_sync_aligned()
 
     values = [
@@ -73,13 +59,73 @@ def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
     ]
 
 
-def _descriptor_start(tile: SharedTile) -> Val:
-    """Descriptors count shared memory in units of 16 bytes, in 14 bits."""
-    return tile.start.integer("i32") >> 4 & 0x3FFF
+def _left_operands(a: SharedTile | RegisterTile, instruction: Instruction) -> list[list[Val]]:
+    """For each slab, and each of its instructions: a descriptor, or four registers."""
+    if isinstance(a, SharedTile):
+        return [_descriptors(a, row, instruction) for row in range(0, a.rows, instruction.m)]
+    # Registers that are written after the fence would make ptxas add another.
+    atoms = [vector_of(list(map(nvidia.pinned, atom.elements()))) for atom in a.atoms]
+    steps = a.columns // instruction.k
+    return [atoms[first : first + steps] for first in range(0, len(atoms), steps)]
 
 
-def _descriptor(start: Val, tile: SharedTile, row: int) -> Val:
-    """The hardware applies the swizzle to the address, so a step along K is a plain offset."""
-    address = start + (row * tile.row_bytes + tile.first_byte) // 16
-    eight_rows = 8 * tile.row_bytes // 16
-    return address.to("i64") | (_SWIZZLE_MODES[tile.row_bytes] << 62 | eight_rows << 32)
+def _descriptors(tile: SharedTile, row: int, instruction: Instruction) -> list[Val]:
+    """For each step along K, which is a plain offset, since the hardware swizzles the address."""
+    # Descriptors count shared memory in units of 16 bytes, in 14 bits.
+    start = tile.start.integer("i32") >> 4 & 0x3FFF
+    layout = _SWIZZLE_MODES[tile.row_bytes] << 62 | 8 * tile.row_bytes // 16 << 32
+    steps = (tile.slice_k(k, instruction.k) for k in range(0, tile.columns, instruction.k))
+    return [(start + (row * tile.row_bytes + s.first_byte) // 16).to("i64") | layout for s in steps]
+
+
+def _from_memory(
+    contraction: TileContraction,
+    instruction: Instruction,
+    sums: ir.Value,
+    a: Val,
+    b: Val,
+    adds: bool,
+) -> ir.Value:
+    shape = f"#nvvm.shape<m = {instruction.m}, n = {contraction.b.rows}, k = {instruction.k}>"
+    return nvvm.WgmmaMmaAsyncOp(
+        sums.type,
+        sums,
+        a.raw,
+        b.raw,
+        ir.Attribute.parse(shape),
+        nvvm.WGMMATypes[_TYPES[contraction.a.element]],
+        nvvm.WGMMATypes[_TYPES[contraction.b.element]],
+        nvvm.WGMMATypes["s32" if contraction.a.element in INTEGERS else "f32"],
+        nvvm.WGMMAScaleOut.one if adds else nvvm.WGMMAScaleOut.zero,
+        nvvm.WGMMAScaleIn.one,
+        nvvm.WGMMAScaleIn.one,
+        nvvm.MMALayout.row,
+        nvvm.MMALayout.col,
+    ).result
+
+
+def _from_registers(
+    contraction: TileContraction,
+    instruction: Instruction,
+    sums: ir.Value,
+    a: Val,
+    b: Val,
+    adds: bool,
+) -> ir.Value:
+    """This form has no op."""
+    count, f32 = contraction.b.rows // 2, ops.type_named("f32")
+    types = ".".join(_TYPES[each.element] for each in (contraction.a, contraction.b))
+    outputs, words = (
+        ", ".join(f"${i}" for i in r) for r in (range(count), range(2 * count, 2 * count + 4))
+    )
+    # Both operands keep their signs, and 16-bit ones must also say that B is not transposed.
+    modifiers = "1, 1" + ", 0" * (ELEMENT_BITS[contraction.a.element] == 16)
+    text = (
+        f"{{ .reg .pred p; setp.ne.b32 p, ${2 * count + 5}, 0; wgmma.mma_async.sync.aligned"
+        f".m{instruction.m}n{contraction.b.rows}k{instruction.k}.f32.{types}"
+        f" {{{outputs}}}, {{{words}}}, ${2 * count + 4}, p, {modifiers}; }}"
+    )
+    constraints = ",".join([*["=f"] * count, *map(str, range(count)), *"rrrrln"])
+    given = [Val(llvm.extractvalue(f32, sums, [index])) for index in range(count)]
+    operands = (*given, *a.elements(), b, as_val(int(adds)))
+    return nvidia.inline_ptx(text, constraints, *operands, result=sums.type).result

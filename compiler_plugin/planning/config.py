@@ -14,7 +14,7 @@ CHOICES = {
     "loader": ("tma", "copy"),
     "writer": ("tma", "direct"),
 }
-_SWITCHES = ("swap", "ragged")
+_SWITCHES = ("swap", "ragged", "unpack")
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ class KernelConfig:
     producers: int = 1
     #: Take a dynamic K whose rows are not whole 16-byte chunks, which is slower for any K.
     ragged: bool = False
+    #: Copy the narrow left operand as it is stored, and widen it in the consumers' registers.
+    unpack: bool = False
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

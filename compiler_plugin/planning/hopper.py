@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import product
+from itertools import chain, product
 
 from compiler_plugin.planning import hopper_cost
 from compiler_plugin.planning.config import KernelConfig
@@ -31,7 +31,7 @@ def _is_narrow(config: KernelConfig) -> bool:
 
 def _schedules(base: KernelConfig) -> Iterator[KernelConfig]:
     yield base
-    if _is_narrow(base) and base.groups_m == 1:
+    if base.unpack or (_is_narrow(base) and base.groups_m == 1):
         yield from (replace(base, split_k=split) for split in (2, 4))
     if base.loader == "tma" and base.tile_m * base.tile_n >= 128 * 48:
         yield from (replace(base, cluster_m=2), replace(base, cluster_n=2))
@@ -73,21 +73,19 @@ class HopperPlanner(Planner):
         if config.loader == "tma" and not needs:
             needs.append(Requirement("k", 1))
         if config.writer == "tma":
-            narrowest = min(each.element_bytes for each in self.problem.results)
-            needs.append(Requirement("m" if config.swap else "n", _TMA_ALIGNMENT // narrowest))
-        return tuple(needs)
+            for result in self.problem.results:
+                needs.append(Requirement(result.axes[-1], _TMA_ALIGNMENT // result.element_bytes))
+        return tuple(dict.fromkeys(needs))
 
     def candidates(self) -> Iterator[KernelConfig]:
-        for shape in self._shapes():
-            stores = (
-                ["tma", "direct"] if _is_narrow(shape) or not self._has_rows(shape) else ["tma"]
-            )
+        for shape in chain(self._shapes(), self._unpacking_shapes()):
+            stores = ["tma", "direct"] if _is_narrow(shape) or not self._has_rows() else ["tma"]
             for loading, writer in product(self._loaders(shape), stores):
                 for scheduled in _schedules(replace(loading, writer=writer)):
                     yield from self._depths(scheduled)
 
     def _loaders(self, shape: KernelConfig) -> Iterator[KernelConfig]:
-        for ragged in self.raggedness:
+        for ragged in self.raggedness[: 1 if shape.unpack else None]:
             base = replace(shape, ragged=ragged)
             converted = len(self.plan(base).staged.converted)
             for producers in (1, 2) if converted else (1,):
@@ -96,17 +94,15 @@ class HopperPlanner(Planner):
                 if converted == 2 or (_is_narrow(shape) and shape.schedule == "cooperative"):
                     yield replace(base, loader="copy", producers=producers)
 
-    def _has_rows(self, config: KernelConfig) -> bool:
+    def _has_rows(self) -> bool:
         """Whether TMA is certain to be able to store the results."""
-        problem = self.oriented(config)
-        return problem.n is not None and all(
-            each.indexing == MN and problem.n * each.element_bytes % _TMA_ALIGNMENT == 0
-            for each in problem.results
-        )
+        lengths = [
+            (getattr(self.problem, r.axes[-1]), r.element_bytes) for r in self.problem.results
+        ]
+        return all(n is not None and n * size % _TMA_ALIGNMENT == 0 for n, size in lengths)
 
     def _shapes(self) -> Iterator[KernelConfig]:
         """Tiles, and how warpgroups share them."""
-        panel_k = ROW_BYTES // stage(self.problem, self.target).problem.lhs.element_bytes
         is_column_major = all(each.indexing != MN for each in self.problem.results)
         for swap, tile_m, tile_n in product((False, True), (64, 128, 192, 256), _WIDTHS):
             problem = self.problem.transposed() if swap else self.problem
@@ -120,22 +116,39 @@ class HopperPlanner(Planner):
                 or (swap != is_column_major and tile_n > 64)
             ):
                 continue
-            # The tiles in flight together should cover about a square of the result.
-            band = 1 << int(math.log2(max(1, self.target.processors * tile_n / tile_m)) / 2 + 0.25)
-            config = KernelConfig(tile_m, tile_n, panel_k, stages=2, swap=swap, band=band)
-            yield replace(config, groups_m=2 if tile_m == 256 else tile_m // 64)
+            config = self._shape(tile_m, tile_n, swap)
+            yield config
             # A warpgroup that has the tensor cores to itself leaves them idle while it promotes.
             if tile_m == 128 and tile_n >= 96 and not self.plan(config).promotes:
-                yield replace(config, schedule="pingpong")
+                yield replace(config, groups_m=1, schedule="pingpong")
+
+    def _unpacking_shapes(self) -> Iterator[KernelConfig]:
+        """A narrow operand gives the tile's rows. Two warpgroups or more hide its widening."""
+        for swap in (False, True):
+            problem = self.problem.transposed() if swap else self.problem
+            if stage(problem, self.target).can_unpack:
+                widths = [n for n in _WIDTHS if problem.n is None or n < problem.n + 16]
+                for tile_m, tile_n in product((64, 128, 192, 256), widths):
+                    yield replace(self._shape(tile_m, tile_n, swap), unpack=True)
+
+    def _shape(self, tile_m: int, tile_n: int, swap: bool) -> KernelConfig:
+        panel_k = ROW_BYTES // stage(self.problem, self.target).problem.lhs.element_bytes
+        # The tiles in flight together should cover about a square of the result.
+        band = 1 << int(math.log2(max(1, self.target.processors * tile_n / tile_m)) / 2 + 0.25)
+        groups = 2 if tile_m == 256 else tile_m // 64
+        return KernelConfig(tile_m, tile_n, panel_k, 2, groups, swap=swap, band=band)
 
     def _depths(self, config: KernelConfig) -> Iterator[KernelConfig]:
         """`config` with as many stages as fit, and for short steps also with longer ones."""
-        lengths = [1, 2, 4] if config.tile_m + config.tile_n <= 256 else [1]
+        panel_bytes = self.plan(config).panel_bytes
+        lengths = [1, 2, 4] if panel_bytes <= 256 * ROW_BYTES else [1]
+        if config.unpack:
+            lengths += [8] * (config.tile_n <= 32)
         if _is_narrow(config) and (config.loader == "copy" or self.plan(config).promotes):
-            lengths.remove(1)  # a fence, or a wait for the sums, would follow every few wgmmas
+            lengths = lengths[1:]  # a fence, or a wait for the sums, would follow every few wgmmas
         for panels in lengths:
-            stage_bytes = panels * (config.tile_m + config.tile_n) * ROW_BYTES
-            most = min(_MAX_PANELS // panels, self.target.shared_bytes // stage_bytes)
+            in_flight = _MAX_PANELS * (4 if config.unpack else 1)
+            most = min(in_flight, self.target.shared_bytes // panel_bytes) // panels
             counts = range(most, 3 if panels == 1 else 2, -1)
             deep = (replace(config, tile_k=panels * config.tile_k, stages=n) for n in counts)
             fitting = next((each for each in deep if self.plan(each).fits), None)
@@ -147,8 +160,10 @@ class HopperPlanner(Planner):
 
     def _objections(self, plan: HopperPlan) -> Iterator[str]:
         config, problem = plan.config, plan.problem
-        if config.tile_k not in (plan.panel_k, 2 * plan.panel_k, 4 * plan.panel_k):
-            yield f"tile_k must be 1, 2 or 4 times {plan.panel_k}"
+        if config.tile_k not in [plan.panel_k << doublings for doublings in range(4)]:
+            yield f"tile_k must be 1, 2, 4 or 8 times {plan.panel_k}"
+        if config.unpack and not plan.staged.can_unpack:
+            yield "only a narrow, K-major left operand is unpacked, beside one that is copied"
         if config.groups_n != 1 or config.groups_m > 3:
             yield "up to three warpgroups share a tile, by rows"
         if config.tile_m % (64 * config.groups_m) or config.tile_n % (8 * problem.weights):
@@ -181,19 +196,19 @@ class HopperPlanner(Planner):
             yield from _objections_to_converting(plan)
         elif config.producers > 1:
             yield "only an operand that is converted has use for more producers"
-        elif config.loader == "copy" and config.tile_m + config.tile_n > 256:
+        elif config.loader == "copy" and plan.panel_bytes > 256 * ROW_BYTES:
             yield "the copy loader takes tiles of at most 256 rows and columns together"
         if problem.sum_type == "i32" and config.tile_n > 24 and config.tile_n % 16:
             yield "beyond 24 columns, integers are multiplied 16 at a time"
 
         if config.writer == "tma":
-            if any(result.indexing != MN for result in problem.results):
-                yield "TMA stores only results whose rows are the kernel's rows"
-            if any(plan.tiling.tile_n * r.element_bytes % _TMA_ALIGNMENT for r in problem.results):
+            by_rows = [each for each in problem.results if each.indexing == MN]
+            if any(plan.tiling.tile_n * each.element_bytes % _TMA_ALIGNMENT for each in by_rows):
                 yield f"TMA stores only rows of whole {_TMA_ALIGNMENT}-byte units"
 
         held = sum(-(-plan.vector_length(each) // WARPGROUP) for each in problem.inputs)
         held += sum(not each.indexing for each in problem.inputs)
+        held += plan.unpacking_registers
         needed = (
             plan.accumulator_registers + held + _BOOKKEEPING_REGISTERS + 6 * bool(plan.scale_runs)
         )

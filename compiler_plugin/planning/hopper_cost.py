@@ -34,6 +34,8 @@ class Rates:
     # What a promoting warpgroup waits for each batch, when no other one fills the gap.
     drain: float = 62.5
     lone_promote: float = 1.5
+    # Widening 64 rows of a panel in registers, for each instruction that a word takes.
+    unpack: float = 16.0
     each_stage: float = 27.1
     # Loading one panel.
     tma_kib: float = 6.04
@@ -99,11 +101,10 @@ def microseconds(plan: HopperPlan, m: int, n: int, k: int, rates: Rates = Rates(
         exchange += rates.stream_straddle * bool(resident % left)
 
     result_bytes = sum(each.element_bytes for each in plan.problem.results)
-    memory = (
-        (operand_bytes + m * n / plan.problem.weights * result_bytes) / _KIB**2 * rates.memory_mib
-    )
-    reads = m * columns / config.cluster_n + n * rows / config.cluster_m
-    memory += operand_bytes * (reads / (m + n) - 1) / _KIB**2 * rates.reread_mib
+    written = m * n / plan.problem.weights * result_bytes
+    memory = (operand_bytes + written) / _KIB**2 * rates.memory_mib
+    reads = plan.staged.stored_bytes(m * columns / config.cluster_n, n * rows / config.cluster_m, k)
+    memory += (reads - operand_bytes) / _KIB**2 * rates.reread_mib
     start = rates.launch + rates.first_kib * plan.stage_bytes / _KIB
     start += rates.tensor_maps * (config.loader == "tma") + rates.cluster * (config.cluster > 1)
     end = exchange + epilogue + sums / plan.problem.weights * rates.last_store_byte * result_bytes
@@ -138,10 +139,13 @@ def _multiplying(plan: HopperPlan, heat: float, rates: Rates) -> float:
     """`heat` goes from 0 for a kernel too short to be throttled, to 1."""
     config, scales = plan.config, plan.scale_runs
     sums = config.tile_m * config.tile_n / _KIB
+    share = plan.lhs_panel_bytes / ROW_BYTES
     # Each instruction reads its own 64 rows, and all of the columns again.
-    through_shared = config.tile_m // 64 * (64 + config.tile_n) * ROW_BYTES / _KIB
+    through_shared = config.tile_m // 64 * (64 * share + config.tile_n) * ROW_BYTES / _KIB
     from_l2 = (
-        (config.tile_m / config.cluster_n + config.tile_n / config.cluster_m) * ROW_BYTES / _KIB
+        (config.tile_m * share / config.cluster_n + config.tile_n / config.cluster_m)
+        * ROW_BYTES
+        / _KIB
     )
     moving = rates.shared_kib * through_shared + rates.l2_kib * from_l2
     time = rates.multiply * sums + heat * moving + (1 - heat) * rates.cool_multiply * sums
@@ -155,13 +159,18 @@ def _multiplying(plan: HopperPlan, heat: float, rates: Rates) -> float:
         if config.groups_m == 1:
             batches = 1 if plan.overlaps_intervals else plan.intervals * plan.slabs
             time += rates.drain * batches / plan.panels + rates.lone_promote * intervals * sums
+    if config.unpack:
+        words = plan.staged.operands["m"].instructions / 4
+        widening = rates.unpack * words * config.tile_m / 64
+        # One warpgroup widens while another multiplies.
+        time = max(_slowest(time, widening), (time + 2 * widening) / plan.consumers)
     return time
 
 
 def _loading(plan: HopperPlan, rows: int, columns: int, rates: Rates) -> float:
     """For a tile of which `rows` and `columns` lie within the operands. TMA is slow with zeros."""
     config = plan.config
-    real = (rows + columns) * ROW_BYTES / _KIB
+    real = (rows * plan.lhs_panel_bytes + columns * ROW_BYTES) / _KIB
     outside = plan.panel_bytes / _KIB - real
     if config.loader != "tma":
         return rates.copy_kib * (real + outside / 2)

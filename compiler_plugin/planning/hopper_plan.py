@@ -22,6 +22,8 @@ BARRIER_BYTES = 8
 TICKETS = 2
 #: Floats in the 32 bytes that memory delivers at the least.
 _SECTOR_SCALES = 8
+#: Of K, between two promotions.
+_LONGEST_INTERVAL = 128
 #: Registers: what a consumer keeps besides its sums, and a converting producer besides its blocks.
 _BESIDE_CONVERTERS, _CONVERTER_BOOKKEEPING = 40, 28
 
@@ -53,7 +55,7 @@ class HopperPlan:
 
     @cached_property
     def staged(self) -> Staged:
-        return stage(self.problem, self.target, self.config.ragged)
+        return stage(self.problem, self.target, self.config.ragged, self.config.unpack)
 
     @cached_property
     def instruction(self) -> Instruction:
@@ -98,7 +100,7 @@ class HopperPlan:
             return self.registers_at_launch - round_up(taken // self.config.producers, 8)
         if self.config.loader == "copy":
             return 56
-        return 40 if self.problem.scales and self.consumers < 3 else 24
+        return 40 if self.scale_runs and self.consumers < 3 else 24
 
     @property
     def consumer_registers(self) -> int:
@@ -163,7 +165,25 @@ class HopperPlan:
     @property
     def overlaps_intervals(self) -> bool:
         """Whether a stage's intervals are in flight together, each in registers of its own."""
-        return self.slabs == 1 and (self.intervals + 1) * self.config.tile_n // 2 <= 192
+        each = self.config.tile_n // 2 + self._unpacked_registers(self.scale_interval)
+        return self.slabs == 1 and self.intervals * each + self.config.tile_n // 2 <= 192
+
+    def _unpacked_registers(self, depth: int) -> int:
+        """For so much of K of one slab."""
+        return 4 * depth // self.instruction.k if self.config.unpack else 0
+
+    @property
+    def unpacking_registers(self) -> int:
+        """For widened rows that are in flight, and for two stages' scales and zero points."""
+        if not self.config.unpack:
+            return 0
+        tile_k, staging = self.config.tile_k, self.staged.operands["m"]
+        depth = tile_k * self.slabs
+        if self.promotes and not self.overlaps_intervals:
+            depth = self.scale_interval
+        blocks = [block_along(each.indexing, "k") for each in (staging.scale, staging.zero) if each]
+        codes = sum(2 * self.slabs * tile_k // math.gcd(tile_k, each or 0) for each in blocks)
+        return self._unpacked_registers(depth) + 2 * codes
 
     @property
     def accumulator_registers(self) -> int:
@@ -180,8 +200,18 @@ class HopperPlan:
         return self.config.tile_k // self.panel_k
 
     @property
+    def lhs_panel_bytes(self) -> int:
+        """Of each row."""
+        return self.panel_k * self.problem.lhs.bits // 8 if self.config.unpack else ROW_BYTES
+
+    @property
     def panel_bytes(self) -> int:
-        return (self.config.tile_m + self.config.tile_n) * ROW_BYTES
+        return self.config.tile_m * self.lhs_panel_bytes + self.config.tile_n * ROW_BYTES
+
+    @property
+    def packed_k(self) -> int:
+        """The depth of an operand's tiles where it is copied to be unpacked."""
+        return min(self.config.tile_k, ROW_BYTES * 8 // self.problem.lhs.bits)
 
     @property
     def stage_bytes(self) -> int:
@@ -189,7 +219,8 @@ class HopperPlan:
 
     @cached_property
     def scale_interval(self) -> int:
-        return self.staged.problem.scale_interval(self.panel_k)
+        longest = min(self.config.tile_k, _LONGEST_INTERVAL) if self.config.unpack else self.panel_k
+        return self.staged.problem.scale_interval(longest)
 
     @property
     def intervals(self) -> int:
@@ -203,7 +234,7 @@ class HopperPlan:
     @property
     def scale_warps(self) -> int:
         """How many copy block scales beside TMA. One is too slow for a small tile's short steps."""
-        if not self.problem.scales:
+        if not self.scale_runs:
             return 0
         is_large = self.config.tile_m * self.config.tile_n >= 128 * 128
         return 1 if is_large and not self.converts_scales else 2
@@ -239,7 +270,7 @@ class HopperPlan:
     @property
     def scale_slots(self) -> int:
         """Enough for every stage, and for the part of a batch that runs ahead of its stage."""
-        batch = max(map(self.scale_batch, self.problem.scales), default=0)
+        batch = max(map(self.scale_batch, self.staged.problem.scales), default=0)
         return (self.config.stages - 1) * self.intervals + batch
 
     def vector_length(self, spec: TensorSpec) -> int:

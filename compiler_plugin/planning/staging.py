@@ -85,10 +85,21 @@ class Staged:
     operands: Mapping[str, Staging]
     #: As the main loop sees it: of the tiles' types, and with only the scales that are left.
     problem: Problem
+    #: Whether the left one is copied as it is stored, for the multiplying warps to widen.
+    unpacks: bool = False
 
     @cached_property
     def converted(self) -> dict[str, Staging]:
-        return {axis: each for axis, each in self.operands.items() if not each.is_copied}
+        loaded = {"n": self.operands["n"]} if self.unpacks else self.operands
+        return {axis: each for axis, each in loaded.items() if not each.is_copied}
+
+    @property
+    def can_unpack(self) -> bool:
+        """Whether the left one's chunks lack only widening, and the right one lacks nothing."""
+        lhs, rhs = self.operands.values()
+        is_chunks = not lhs.is_transposed and lhs.alignment == CHUNK_BYTES
+        grows = lhs.stored.bits < ELEMENT_BITS[lhs.element] and lhs.element not in INTEGERS
+        return is_chunks and grows and rhs.is_copied
 
     @property
     def scale_axes(self) -> list[str]:
@@ -108,7 +119,7 @@ class Staged:
 
 
 @lru_cache(maxsize=256)
-def stage(problem: Problem, target: Gpu, ragged: bool = False) -> Staged:
+def stage(problem: Problem, target: Gpu, ragged: bool = False, unpacks: bool = False) -> Staged:
     """A dynamic K is taken to fill whole chunks, unless it is `ragged`."""
     sides = {
         "m": (problem.lhs, problem.lhs_scale, problem.lhs_zero),
@@ -133,7 +144,7 @@ def stage(problem: Problem, target: Gpu, ragged: bool = False) -> Staged:
         tiles.append(replace(data, element=element))
         scales.append(None if staging.scale else scale)
     left = replace(problem, lhs_zero=None, rhs_zero=None, lhs_scale=scales[0], rhs_scale=scales[1])
-    return Staged(operands, replace(left, lhs=tiles[0], rhs=tiles[1]))
+    return Staged(operands, replace(left, lhs=tiles[0], rhs=tiles[1]), unpacks)
 
 
 def chunk_multiple(problem: Problem) -> int:

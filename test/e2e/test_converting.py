@@ -190,6 +190,45 @@ def test_hopper_teams_take_stages_in_turn_across_tiles(layer, config, backend):
     check(build(backend, layer, config=config, processors=3, repack=False), layer)
 
 
+UNPACK = "swap=true,unpack=true,groups_m=2,tile_m=128"
+
+
+@pytest.mark.parametrize(
+    ("layer", "config"),
+    cases(
+        decode=(
+            "sm_90a",
+            grouped("bf16", "ui4[n,k]", 128, "ui4", (5, 200, 1312)),
+            f"{UNPACK},tile_n=8,tile_k=512,stages=2,split_k=2",
+        ),
+        multicast_and_transposed_stores=(
+            "sm_90a",
+            layer((100, 264, 336), "f16[m,k]", "si8[n,k]", zeros=(None, "si8[n]"), result="f16"),
+            f"{UNPACK},tile_n=48,tile_k=64,stages=3,loader=tma,writer=tma,cluster_n=2",
+        ),
+        mxfp4_in_two_slabs=(
+            "sm_90a",
+            layer((40, 132, 416), "bf16[m,k]", f"{E2M1}[n,k]", (None, f"{E8M0}[n,k/32]")),
+            "swap=true,unpack=true,tile_m=128,tile_n=40,tile_k=64,stages=3,loader=tma,writer=tma",
+        ),
+        fp8_by_nibbles=(
+            "sm_90a",
+            layer((136, 24, 544), "si4[m,k]", f"{E4M3}[n,k]", ("f32[m,k/64]", "f32[n,k/128]")),
+            "unpack=true,groups_m=2,tile_m=128,tile_n=24,tile_k=256,stages=2,loader=tma",
+        ),
+        wide_groups_in_stream_k=(
+            "",
+            grouped("f16", "ui8[n,k]", 256, "f16", (170, 130, 1040)),
+            f"{UNPACK},tile_n=160,tile_k=128,stages=3,loader=tma,scheduler=streamk",
+        ),
+    ),
+)
+def test_hopper_unpacks_a_narrow_operand_in_registers(layer, config, backend):
+    if backend.target != "sm_90a":
+        pytest.skip("these are Hopper's kernels")
+    check(build(backend, layer, config=config, processors=4), layer)
+
+
 @pytest.mark.parametrize(
     "layer",
     cases(

@@ -9,11 +9,11 @@ from compiler_plugin.dialects.tiles import SharedTile
 from compiler_plugin.formats import CHUNK_BYTES, ELEMENT_BITS
 from compiler_plugin.ir.control import all_of, branch, when
 from compiler_plugin.ir.values import Int, Val, as_val, maximum, minimum, vector_of
-from compiler_plugin.kernels import permuting, widening
-from compiler_plugin.kernels.arguments import GlobalTensor, Source
+from compiler_plugin.kernels import permuting
+from compiler_plugin.kernels.arguments import Source
 from compiler_plugin.kernels.converting.dealing import Deal
+from compiler_plugin.kernels.converting.dequantiser import Dequantiser
 from compiler_plugin.kernels.converting.reading import Reader, Words, reader_for
-from compiler_plugin.kernels.widening import Widening
 from compiler_plugin.planning.problem import TensorSpec
 from compiler_plugin.planning.staging import WORD_BYTES, Blocks
 from compiler_plugin.targets import Gpu
@@ -58,11 +58,7 @@ class Converter:
         self.target, self.deal = target, Deal(blocks, tile, panel_bytes)
         (self.axis,) = set(staging.stored.axes) - {"k"}
         self.own, self.turn = self.deal.corner(thread % blocks.threads), self.deal.turn(thread)
-        formats, zero_width = (
-            (staging.stored.element, staging.element),
-            (staging.zero or staging.stored).bits,
-        )
-        self.widening = Widening(*formats, target, staging.factor, zero_width)
+        self.dequantiser = Dequantiser(source, staging, target)
         # A thread that has no block in the last pass reads one that lies below the tile.
         inside = {*inside} - ({self.axis} if blocks.count % blocks.threads else set())
         start, own = ({self.axis: row, "k": k} for row, k in (corner, self.own))
@@ -118,16 +114,10 @@ class Converter:
         }
 
     def _read_block(self, corner: Offset) -> HeldBlock:
-        def code(tensor: GlobalTensor | Val | None, part: TensorSpec, at: Offset) -> Val:
-            assert tensor is not None
-            type = f"i{max(part.bits, 8)}"
-            if isinstance(tensor, Val):
-                return tensor.bitcast(type).to("i32")
-            return tensor.at(self._position(at)).load(type).to("i32")
-
+        read = self.dequantiser.read
         scales, zeros = (
-            tuple(code(tensor, part, at) for at in self._places(part, corner) if part)
-            for tensor, part in zip((self.source.scale, self.source.zero), self._parts, strict=True)
+            tuple(read(part, self._position(at)) for at in self._places(part, corner) if part)
+            for part in self._parts
         )
         return HeldBlock(tuple(map(self.reader.load, self._runs(corner))), scales, zeros)
 
@@ -161,13 +151,8 @@ class Converter:
 
         @cache
         def number(part: TensorSpec, codes: Words, index: int) -> Val:
-            code = codes[index]
-            if part.packing > 1 and part.indexing:
-                last, at = part.indexing[-1], self._places(part, corner)[index]
-                code >>= as_val(self._position(at)[last.axis]) // last.block % 2 * 4
-            if part is staging.zero and not staging.centres_exactly:
-                return widening.as_f32(code, part.element)
-            return self.widening.pairs.splat(code, part.element)
+            at = self._places(part, corner)[index]
+            return self.dequantiser.number(part, self._position(at), codes[index])
 
         def applying(part: TensorSpec | None, codes: Words, row: int, k: int) -> Val | None:
             if part is None:
@@ -180,18 +165,12 @@ class Converter:
                 k = first // per_chunk * length
                 scale = applying(staging.scale, block.scales, row, k)
                 zero = applying(staging.zero, block.zeros, row, k)
-                chunk = self._convert(words[first : first + per_chunk], spacing, scale, zero)
+                chunk = [
+                    each
+                    for word in words[first : first + per_chunk]
+                    for each in self.dequantiser.words(word, spacing, scale, zero)
+                ]
                 yield (corner[0] + row, corner[1] + k), self._within_k(chunk, corner[1] + k)
-
-    def _convert(
-        self, words: Sequence[Val], spacing: int, scale: Val | None, zero: Val | None
-    ) -> list[Val]:
-        pairs, is_exact = self.widening.pairs, self.staging.centres_exactly
-        exact = zero if is_exact else None
-        chunk = [each for word in words for each in self.widening.words(word, spacing, exact)]
-        if zero is not None and not is_exact:
-            chunk = [pairs.subtract_rounding(each, zero) for each in chunk]
-        return chunk if scale is None else [pairs.multiply(each, scale) for each in chunk]
 
     def _within_k(self, chunk: list[Val], k: int) -> list[Val]:
         """With zeros for what lies past K."""

@@ -66,17 +66,21 @@ class Loader(ABC):
 
     def _tiles(self, slot: Val, step: Val) -> Iterator[tuple[GlobalTensor, SharedTile, Val]]:
         """Each copied tile of a stage, with its operand and the K at which it starts."""
-        for number, panel in enumerate(self.group.stage(slot)):
-            k = step * self.group.config.tile_k + number * self.group.plan.panel_k
-            for axis in self._copied:
-                filling = self.group.arguments.filling(axis, panel[axis])
+        group, first = self.group, step * self.group.config.tile_k
+        for number, tile in enumerate(group.packed(slot)):
+            yield group.arguments.data["m"], tile, first + number * tile.columns
+        for number, panel in enumerate(group.stage(slot)):
+            k = first + number * group.plan.panel_k
+            for axis in filter(panel.__contains__, self._copied):
+                filling = group.arguments.filling(axis, panel[axis])
                 yield from ((source.data, tile, k) for source, tile in filling)
 
     def _boxes(self, sharers: Callable[[str], int] = lambda axis: 1) -> list[Box]:
         plan = self.group.plan
         rows = {"m": plan.tiling.tile_m, "n": plan.tiling.tile_n}
+        depths = {"m": plan.packed_k if plan.config.unpack else plan.panel_k, "n": plan.panel_k}
         return [
-            Box(source.data, rows[axis] // sharers(axis), plan.panel_k)
+            Box(source.data, rows[axis] // sharers(axis), depths[axis])
             for axis in self._copied
             for source in self.group.arguments.sources(axis)
         ]
@@ -168,12 +172,13 @@ class TmaLoader(Loader):
             with when(nvidia.elect_one()):
                 full.arrive_expecting(group.plan.stage_bytes)
                 tiles = self._tiles(ring.slot(position), step + work.first_step)
-                for (operand, tile, k), map in zip(tiles, cycle(maps)):
+                by_axis = {"m": cycle(maps[:1]), "n": cycle(maps[1:])}
+                for operand, tile, k in tiles:
                     axis, _ = operand.spec.axes
                     sharers = self._sharers(axis)
                     part = group.rank * (tile.rows // sharers) if sharers > 1 else 0
-                    destination, row = tile.start + part * ROW_BYTES, work.corner[axis] + part
-                    map.load(destination, row, k, full, sharers)
+                    destination, row = tile.start + part * tile.row_bytes, work.corner[axis] + part
+                    next(by_axis[axis]).load(destination, row, k, full, sharers)
 
         def load_scales(work: Work, step: Val, position: Val) -> None:
             self._fetch_scales(work, step, group.thread - WARP, group.plan.scale_warps * WARP)

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 
-from iree.compiler.dialects import llvm, nvvm
+from iree.compiler.dialects import nvvm
 
-from compiler_plugin.dialects.tiles import SharedTile
+from compiler_plugin.dialects.tiles import RegisterTile, SharedTile
 from compiler_plugin.ir.control import loop, when
 from compiler_plugin.ir.values import Val, constant, vector_of
 from compiler_plugin.kernels import nvidia
@@ -14,11 +15,40 @@ from compiler_plugin.kernels.fragments import Fragment, matmul
 from compiler_plugin.kernels.hopper.ring import Ring
 from compiler_plugin.kernels.hopper.scales import ScaleRing
 from compiler_plugin.kernels.hopper.schedulers import Work
+from compiler_plugin.kernels.hopper.unpacking import Unpacker
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
 from compiler_plugin.kernels.promotion import promote
 from compiler_plugin.targets.layouts import LaneLayout
 
-Operands = tuple[SharedTile, SharedTile]
+
+@dataclass(frozen=True)
+class _Stage:
+    """One that is full, as a warpgroup sees it."""
+
+    group: Workgroup
+    position: Val
+    panels: list[dict[str, SharedTile]]
+    #: Gives a slab's rows over some of K, where those come through registers.
+    unpacked: Callable[[int, int, int], RegisterTile]
+
+    def multiply(self, slab: int, first: int, depth: int, onto: Fragment | LaneLayout) -> Fragment:
+        """A group of wgmmas for each panel that this part of K lies in."""
+        group, height = self.group, self.group.plan.instruction.m
+        length = min(depth, group.plan.panel_k)
+        for k in range(first, first + depth, length):
+            panel, within = self.panels[k // group.plan.panel_k], k % group.plan.panel_k
+            a: SharedTile | RegisterTile
+            if group.config.unpack:
+                a = self.unpacked(slab, k, length)
+            else:
+                a = panel["m"].slice_rows(group.group_row, group.plan.group_rows)
+                a = a.slice_rows(slab * height, height).slice_k(within, length)
+            onto = sums = matmul(a, panel["n"].slice_k(within, length), onto)
+        return sums
+
+
+#: A warpgroup's sums, by slab; and whether the next stage has been seen to be full.
+_Progress = tuple[tuple[Fragment, ...], Val]
 
 
 @dataclass(frozen=True)
@@ -28,29 +58,29 @@ class MainLoop:
 
     def run(self, work: Work, issued: Callable[[], None]) -> Fragment:
         """This warpgroup's sums. `issued` is called once it has no more for the tensor cores."""
-        if self.group.plan.promotes:
-            sums = self._promoting(work)
-            issued()
-            return sums
-        return self._chained(work, issued)
+        plan = self.group.plan
+        if not (plan.promotes or plan.config.unpack):
+            return self._chained(work, issued)
+        sums = self._stepwise(work, self._promote_stage if plan.promotes else self._add_stage)
+        issued()
+        return sums
 
-    def _acquire(self, position: Val, seen_full: Val | None = None) -> list[Operands]:
-        """Wait for a stage, and give this warpgroup's operands in each of its panels."""
-        group = self.group
+    def _acquire(self, position: Val, seen_full: Val | None = None) -> list[dict[str, SharedTile]]:
+        """Wait for a stage, and give its panels."""
         with when(None if seen_full is None else seen_full ^ 1):
             self.ring.wait_until_full(position)
-        if group.plan.consumers_fence:
+        if self.group.plan.consumers_fence:
             nvidia.fence_shared_for_async()
-        panels = group.stage(self.ring.slot(position))
-        return [(p["m"].slice_rows(group.group_row, group.plan.group_rows), p["n"]) for p in panels]
+        return self.group.stage(self.ring.slot(position))
 
     def _chained(self, work: Work, issued: Callable[[], None]) -> Fragment:
         """Sums stay in the tensor cores, and each stage is issued before the last has finished."""
-        plan, lane = self.group.plan, self.group.lane
+        group, plan = self.group, self.group.plan
 
         def multiply(position: Val, onto: Fragment | LaneLayout) -> Fragment:
-            for a, b in self._acquire(position):
-                onto = sums = matmul(a, b, onto)
+            for panel in self._acquire(position):
+                rows = panel["m"].slice_rows(group.group_row, plan.group_rows)
+                onto = sums = matmul(rows, panel["n"], onto)
             return sums
 
         first = multiply(work.position, plan.instruction.accumulator)
@@ -58,72 +88,69 @@ class MainLoop:
             position = work.position + step.index
             step.carry = multiply(position, step.carry)
             nvvm.wgmma_wait_group_sync_aligned(plan.panels)
-            self.ring.release(position - 1, lane)
+            self.ring.release(position - 1, group.lane)
         issued()
         sums = _finished(step.carry)
-        self.ring.release(work.position + work.steps - 1, lane)
+        self.ring.release(work.position + work.steps - 1, group.lane)
         return sums
 
-    def _promoting(self, work: Work) -> Fragment:
-        """Sums move to f32 after each interval of K, while another warpgroup multiplies."""
-        plan = self.group.plan
+    def _stepwise(self, work: Work, add: Callable[[_Stage, list[Fragment]], _Progress]) -> Fragment:
+        """Each stage is finished before the next, and meanwhile another warpgroup multiplies."""
+        plan, unpacker = self.group.plan, Unpacker(self.group, work)
         slab = Fragment.zeros(plan.instruction.accumulator, plan.instruction.m, plan.config.tile_n)
-        with loop(0, work.steps, carry=((slab,) * plan.slabs, constant(0, "i1"))) as step:
-            position, (totals, seen_full) = work.position + step.index, step.carry
-            intervals = [
-                (a.slice_k(k, plan.scale_interval), b.slice_k(k, plan.scale_interval))
-                for a, b in self._acquire(position, seen_full)
-                for k in range(0, plan.panel_k, plan.scale_interval)
-            ]
-            step.carry = self._promote_stage(position, intervals, list(totals))
-        return Fragment.stack(step.carry[0])
+        start: _Progress = (slab,) * plan.slabs, constant(0, "i1")
+        with loop(0, work.steps, carry=(start, unpacker.read(0))) as step:
+            position, ((totals, seen_full), codes) = work.position + step.index, step.carry
+            unpacked = partial(unpacker.tile, step.index, codes)
+            stage = _Stage(self.group, position, self._acquire(position, seen_full), unpacked)
+            ahead = unpacker.read(step.index + 1)
+            step.carry = add(stage, list(totals)), ahead
+        return Fragment.stack(step.carry[0][0])
 
-    def _promote_stage(
-        self, position: Val, intervals: list[Operands], totals: list[Fragment]
-    ) -> tuple[tuple[Fragment, ...], Val]:
-        """The new totals, and whether the next stage has been seen to be full.
+    def _add_stage(self, stage: _Stage, totals: list[Fragment]) -> _Progress:
+        """Sums stay in the tensor cores, but the next stage needs the unpacked rows' registers."""
+        depth = self.group.config.tile_k
+        running = [stage.multiply(slab, 0, depth, total) for slab, total in enumerate(totals)]
+        next_is_full = self.ring.is_full(stage.position + 1)
+        finished = tuple(map(_finished, running))
+        self.ring.release(stage.position, self.group.lane)
+        return finished, next_is_full
+
+    def _promote_stage(self, stage: _Stage, totals: list[Fragment]) -> _Progress:
+        """Sums move to f32 after each interval of K.
 
         A narrow tile's wgmmas are too short to hide their own latency, so a stage's run as one
         batch. A wide tile has registers for only one partial sum, which its slabs use in turn.
         """
-        plan, scale_ring = self.group.plan, ScaleRing(self.group)
+        plan, scale_ring, position = self.group.plan, ScaleRing(self.group), stage.position
         layout, height = plan.instruction.accumulator, plan.instruction.m
-        turns = list(product(range(len(intervals)), range(len(totals))))
-
-        def multiply(a: SharedTile, b: SharedTile, slab: int) -> Fragment:
-            return matmul(a.slice_rows(slab * height, height), b, layout)
+        depth, groups = plan.scale_interval, max(1, plan.scale_interval // plan.panel_k)
+        turns = list(product(range(plan.intervals), range(len(totals))))
 
         for batch in [turns] if plan.overlaps_intervals else [[turn] for turn in turns]:
             if batch[0] != turns[0]:
                 # This passes at once, but its branch stops ptxas from starting the next wgmma
                 # in the middle of the last promotion.
                 self.ring.wait_until_full(position)
-            running = [multiply(*intervals[interval], slab) for interval, slab in batch]
+            running = [stage.multiply(slab, i * depth, depth, layout) for i, slab in batch]
             # wgmma starves other reads of shared memory, so issue it before waiting for them.
             nvidia.sync_warp()
             scales = [scale_ring.read(position, i, totals[s], s * height) for i, s in batch]
             if batch[-1] == turns[-1]:
                 next_is_full = self.ring.is_full(position + 1)
             for number, (interval, slab) in enumerate(batch):
-                partial = _finished(running[number], behind=len(batch) - 1 - number)
+                sums = _finished(running[number], behind=(len(batch) - 1 - number) * groups)
                 if (interval, slab) == turns[-1]:
                     self.ring.release(position, self.group.lane)
-                totals[slab] = _pinned(promote(totals[slab], partial, scales[number]))
+                totals[slab] = _pinned(promote(totals[slab], sums, scales[number]))
         return tuple(totals), next_is_full
 
 
 def _finished(sums: Fragment, behind: int = 0) -> Fragment:
-    """Wait for the matmul that makes `sums`, but not for those issued `behind` it."""
+    """Wait for the matmul that makes `sums`, but not for the groups issued `behind` it."""
     nvvm.wgmma_wait_group_sync_aligned(behind)
     return _pinned(sums)
 
 
 def _pinned(sums: Fragment) -> Fragment:
-    """`sums`, through empty statements across which LLVM moves neither their making nor use."""
-
-    def pin(value: Val) -> Val:
-        tied = "=f,0" if value.is_float else "=r,0"
-        statement = llvm.InlineAsmOp(value.type, [value.raw], "", tied, has_side_effects=True)
-        return Val(statement.result)
-
-    return sums.with_atoms([vector_of(list(map(pin, atom.elements()))) for atom in sums.atoms])
+    return sums.with_atoms([vector_of(list(map(nvidia.pinned, a.elements()))) for a in sums.atoms])

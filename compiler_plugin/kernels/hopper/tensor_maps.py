@@ -45,7 +45,7 @@ class TensorMap:
         nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp(
             destination.raw,
             self.at.generic().raw,
-            [as_val(column).raw, as_val(row).raw],
+            [as_val(column // self.box.tensor.spec.packing).raw, as_val(row).raw],
             done.at.raw,
             [],
             multicastMask=as_val((1 << copies) - 1, "i16").raw if copies > 1 else None,
@@ -97,17 +97,20 @@ def _describe(draft: Pointer, box: Box) -> None:
             nvvm.TensormapField[field.upper()], draft.raw, new_value_attr=choice
         )
 
-    tensor, size = box.tensor, box.tensor.spec.element_bytes
+    # TMA takes two nibbles as one element.
+    tensor, packing = box.tensor, box.tensor.spec.packing
+    size, columns = tensor.spec.bits * packing // 8, box.columns // packing
+    extents = tensor.extent(1) // packing, tensor.extent(0)
     put("global_address", tensor.start.integer("i64"))
     put("rank", as_val(1))  # one less than the rank
     put("global_stride", as_val(tensor.row_bytes, "i64"), 0)
-    for dimension, span in enumerate((box.columns, box.rows)):
-        put("global_dim", as_val(tensor.extent(1 - dimension)), dimension)
+    for dimension, span in enumerate((columns, box.rows)):
+        put("global_dim", as_val(extents[dimension]), dimension)
         put("box_dim", as_val(span), dimension)
         put("element_stride", as_val(1), dimension)
     choose("elemtype", f"u{8 * size}")
     choose("interleave_layout", "no_interleave")
-    choose("swizzle_mode", _SWIZZLES[box.columns * size])
+    choose("swizzle_mode", _SWIZZLES[columns * size])
     choose("fill_mode", "zero")
 
 

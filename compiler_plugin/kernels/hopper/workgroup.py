@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import product
 
 from compiler_plugin.dialects.tiles import SharedTile
 from compiler_plugin.ir.memory import Pointer, allocate_shared
@@ -78,19 +79,32 @@ class Workgroup:
     def region(self, name: str) -> Pointer:
         return self.shared + self.plan.shared_offset(name)
 
+    def _stage_start(self, slot: Val) -> Pointer:
+        return self.region("stages") + slot * self.plan.stage_bytes
+
     def stage(self, slot: Val) -> list[dict[str, SharedTile]]:
-        """For each panel of a stage, the two operands' tiles by axis."""
+        """For each panel of a stage, the tiles that wgmma reads there, by their operand's axis."""
         plan, config, tiles = self.plan, self.config, self.plan.staged.problem
-        start = self.region("stages") + slot * plan.stage_bytes
+        sides = {"m": (tiles.lhs, config.tile_m), "n": (tiles.rhs, config.tile_n)}
+        if config.unpack:
+            del sides["m"]
+        start, offset = self._stage_start(slot), 0
+        panels: list[dict[str, SharedTile]] = [{} for _ in range(plan.panels)]
+        for panel, (axis, (spec, rows)) in product(panels, sides.items()):
+            panel[axis] = SharedTile.whole(start + offset, spec.element, rows, plan.panel_k)
+            offset += rows * ROW_BYTES
+        return panels
 
-        def panel(lhs: Pointer) -> dict[str, SharedTile]:
-            rhs = lhs + config.tile_m * ROW_BYTES
-            return {
-                "m": SharedTile.whole(lhs, tiles.lhs.element, config.tile_m, plan.panel_k),
-                "n": SharedTile.whole(rhs, tiles.rhs.element, config.tile_n, plan.panel_k),
-            }
-
-        return [panel(start + number * plan.panel_bytes) for number in range(plan.panels)]
+    def packed(self, slot: Val) -> list[SharedTile]:
+        """A stage's left operand as it is stored, if it is unpacked. It follows the panels."""
+        plan, config, lhs = self.plan, self.config, self.plan.problem.lhs
+        start = self._stage_start(slot) + plan.panels * config.tile_n * ROW_BYTES
+        return [
+            SharedTile.whole(
+                start + config.tile_m * k * lhs.bits // 8, lhs.element, config.tile_m, plan.packed_k
+            )
+            for k in range(0, config.tile_k * config.unpack, plan.packed_k)
+        ]
 
     def sync_consumer(self) -> None:
         nvidia.sync_threads(self.warp // 4, WARPGROUP)

@@ -25,7 +25,8 @@ from compiler_plugin.targets.layouts import MMA_SYNC_16X8
 def result_boxes(group: Workgroup) -> list[Box]:
     if group.config.writer != "tma":
         return []
-    return [Box(result, WARP_ROWS, group.plan.store_columns) for result in group.arguments.matrices]
+    piece = {"m": WARP_ROWS, "n": group.plan.store_columns}
+    return [Box(each, *(piece[a] for a in each.spec.axes)) for each in group.arguments.matrices]
 
 
 @dataclass(frozen=True)
@@ -63,13 +64,15 @@ class TmaWriter:
             if piece == 0 or piece >= plan.store_buffers:
                 self._wait_for_buffers(busy=plan.store_buffers - 1 if piece else 0)
             tiles = self._buffer(piece % plan.store_buffers)
-            for tile, result in zip(tiles, zip(*vectors, strict=True), strict=True):
-                self._stage(tile, result)
+            for tile, map, atoms in zip(tiles, self.maps, zip(*vectors, strict=True), strict=True):
+                is_transposed = map.box.tensor.spec.axes[0] == "n"
+                (self._stage_columns if is_transposed else self._stage_rows)(tile, atoms)
             nvidia.fence_shared_for_async()
             nvidia.sync_warp()
             with when(nvidia.elect_one()):
+                corner = {"m": warp_row + row, "n": work.column + column}
                 for tile, map in zip(tiles, self.maps, strict=True):
-                    map.store(tile.start, warp_row + row, work.column + column)
+                    map.store(tile.start, *(corner[axis] for axis in map.box.tensor.spec.axes))
                 nvvm.cp_async_bulk_commit_group()
         epilogue.store_blocks()
 
@@ -86,14 +89,16 @@ class TmaWriter:
         group, plan = self.group, self.group.plan
         own = (group.warp - 4) * plan.store_buffers + number
         start = group.region("stores") + own * plan.store_buffer_bytes
-        elements = [storage_type(result.element) for result in plan.problem.results]
-        spacing = plan.store_buffer_bytes // len(elements)
+        boxes = [map.box for map in self.maps]
+        spacing = plan.store_buffer_bytes // len(boxes)
         return [
-            SharedTile.whole(start + i * spacing, element, WARP_ROWS, plan.store_columns)
-            for i, element in enumerate(elements)
+            SharedTile.whole(
+                start + i * spacing, storage_type(box.tensor.spec.element), box.rows, box.columns
+            )
+            for i, box in enumerate(boxes)
         ]
 
-    def _stage(self, piece: SharedTile, atoms: Sequence[Val]) -> None:
+    def _stage_rows(self, piece: SharedTile, atoms: Sequence[Val]) -> None:
         lane, size = self.group.lane, piece.row_bytes // piece.columns
         pairs = [(atom.slice(0, 2), atom.slice(2, 2)) for atom in atoms]
         if size == 2 and len(atoms) % 2 == 0:
@@ -105,3 +110,17 @@ class TmaWriter:
             for number, halves in enumerate(pairs):
                 for half, pair in enumerate(halves):
                     piece.at(row + 8 * half, (column + 8 * number) * size).store(pair)
+
+    def _stage_columns(self, piece: SharedTile, atoms: Sequence[Val]) -> None:
+        """For a column-major result, whose piece has a row for each of the kernel's columns."""
+        lane, size = self.group.lane, piece.row_bytes // piece.columns
+        if size == 2 and len(atoms) % 2 == 0:
+            for number in range(0, len(atoms), 2):
+                start = piece.at((lane // 16 + number) * 8 + lane % 8, lane // 8 % 2 * 16)
+                pairs = [atom.slice(first, 2) for atom in atoms[number:][:2] for first in (0, 2)]
+                nvidia.store_matrices(start, pairs, transposed=True)
+        else:
+            row, column = first_element(MMA_SYNC_16X8, lane)
+            for number, atom in enumerate(atoms):
+                for at, value in zip(MMA_SYNC_16X8.registers, atom.elements(), strict=True):
+                    piece.at(column + 8 * number + at[1], (row + at[0]) * size).store(value)

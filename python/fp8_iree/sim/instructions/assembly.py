@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Callable
+from functools import reduce
+from operator import or_
 from typing import Any
 
 from fp8_iree.sim.decoder import Decoder, Op, Symbol, decodes
 from fp8_iree.sim.errors import Fault
 from fp8_iree.sim.instructions import mbarriers, tma, wgmma
+from fp8_iree.sim.types import Array
 
 
 def _pin(decoder: Decoder, op: Op, _: object) -> Symbol | None:
@@ -16,8 +19,20 @@ def _pin(decoder: Decoder, op: Op, _: object) -> Symbol | None:
     return decoder.compute(lambda value: value, *op.operands) if tied else None
 
 
+def _truth_table(decoder: Decoder, op: Op, found: re.Match[str]) -> Symbol:
+    """`lop3`: each bit of the result is bit `4a + 2b + c` of the table."""
+    entries = [entry for entry in range(8) if int(found["table"], 16) >> entry & 1]
+
+    def look_up(a: Array, b: Array, c: Array) -> Array:
+        terms = ((~a, a)[e >> 2] & (~b, b)[e >> 1 & 1] & (~c, c)[e & 1] for e in entries)
+        return reduce(or_, terms)
+
+    return decoder.compute(look_up, *op.operands)
+
+
 _PIECES: dict[str, Callable[[Decoder, Op, re.Match[str]], Any]] = {
     "": _pin,
+    r"lop3\.b32 \$0, \$1, \$2, \$3, (?P<table>0x\w+);": _truth_table,
     wgmma.TEXT: wgmma.multiply,
     re.escape(
         "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned "

@@ -111,12 +111,14 @@ def _load_matrices(decoder: Decoder, op: Op) -> Symbol | Aggregate:
 @decodes("nvvm.stmatrix")
 def _store_matrices(decoder: Decoder, op: Op) -> None:
     name, (pointers, *registers) = op.name, op.operands
-    count = len(registers)
-    op.require(not _is_transposed(op), "transposing")
+    count, is_transposed = len(registers), _is_transposed(op)
 
     def store(machine: Machine, pointers: Array, words: Array) -> None:
         lanes, addresses = _matrix_rows(machine, name, pointers, count)
         rows = machine.lanes.pick(words).reshape(-1, WARP, count).swapaxes(1, 2).reshape(-1, 4)
+        if is_transposed:
+            matrices = reinterpret(rows, np.uint16).reshape(-1, 8, 8)
+            rows = reinterpret(matrices.swapaxes(1, 2), np.uint32).reshape(-1, 4)
         machine.shared.write(lanes.wave, addresses, rows)
 
     decoder.act(store, pointers, tuple(elements(each, 1)[0] for each in registers))

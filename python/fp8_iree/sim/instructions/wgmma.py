@@ -1,4 +1,4 @@
-"""Hopper's `wgmma`, with both operands K-major in shared memory.
+"""Hopper's `wgmma`, with K-major operands in shared memory, or A in registers as `mma.sync` has it.
 
 Each of a warpgroup's four warps multiplies its own 16 rows of A by all of B. The product is there
 at once, but its registers may not be used, nor its operands overwritten, before a wait.
@@ -12,7 +12,7 @@ import numpy as np
 
 from fp8_iree.sim.clocks import Queue
 from fp8_iree.sim.code import MACHINE, Code, Step
-from fp8_iree.sim.decoder import Aggregate, Decoder, Op, as_struct, decodes, elements
+from fp8_iree.sim.decoder import Aggregate, Decoder, Op, Symbol, as_struct, decodes, elements
 from fp8_iree.sim.errors import Fault
 from fp8_iree.sim.instructions import matrices, nvidia
 from fp8_iree.sim.instructions.mma import FORMATS, fragment_layout
@@ -27,7 +27,7 @@ NAME = "wgmma.mma_async"
 TEXT = (
     r"\{ \.reg \.pred p; setp\.ne\.b32 p, \$\d+, 0; wgmma\.mma_async\.sync\.aligned"
     r"\.m64n(?P<n>\d+)k(?P<k>\d+)\.[fs]32\.(?P<a>\w+)\.(?P<b>\w+) "
-    r"\{[$\d, ]+\}, \$\d+, \$\d+, p(, \$\d+)*; \}"
+    r"\{[$\d, ]+\}, (\$\d+|(?P<held>\{[$\d, ]+\})), \$\d+, p(, \$\d+|, 1, 1(, 0)?)*; \}"
 )
 
 _WARP_ROWS, _ROW_BYTES = 16, 32
@@ -70,7 +70,13 @@ def multiply(decoder: Decoder, op: Op, found: re.Match[str]) -> Aggregate:
     op.require(found["a"] in FORMATS and found["b"] in FORMATS, "this type")
     types = FORMATS[found["a"]], FORMATS[found["b"]]
     sums = tuple(elements(each, 1)[0] for each in op.operands[:count])
-    a, b, accumulates, *modifiers = op.operands[count:]
+    words = 4 if found["held"] else 1
+    b, accumulates, *modifiers = op.operands[count + words :]
+    a: Symbol = op.operands[count]
+    if found["held"]:
+        held = tuple(elements(each, 1)[0] for each in op.operands[count : count + words])
+        run = 4 // np.dtype(types[0]).itemsize
+        a = matrices.operand(decoder, fragment_layout(_WARP_ROWS, 8 * run, run), types[0], held)
     is_plain = [decoder.known(each) for each in modifiers] == [1, 1, 0, 0][: len(modifiers)]
     op.require(is_plain and decoder.known(accumulates) is not None, "this form")
     if not decoder.known(accumulates):
@@ -81,11 +87,12 @@ def multiply(decoder: Decoder, op: Op, found: re.Match[str]) -> Aggregate:
         lanes.require_whole_waves()
         clocks.issue(Queue.WGMMA, lanes.waves)
         machine.unit(_last_issues)[result][lanes.waves] = clocks.now[Queue.WGMMA, lanes.waves]
-        warps = lanes.waves[:, None] % machine.batch.workgroup_waves % 4
-        left = _read(machine, a, warps * _WARP_ROWS + np.arange(_WARP_ROWS))
-        right = _read(machine, b, np.arange(n))
-        left, right = map(matrices.numbers, (left, right), types)
-        return matrices.multiply_add(machine, layout, left, right, sums)
+        if not found["held"]:
+            warps = lanes.waves[:, None] % machine.batch.workgroup_waves % 4
+            rows = _read(machine, a, warps * _WARP_ROWS + np.arange(_WARP_ROWS))
+            a = matrices.numbers(rows, types[0])
+        right = matrices.numbers(_read(machine, b, np.arange(n)), types[1])
+        return matrices.multiply_add(machine, layout, a, right, sums)
 
     result = decoder.act(issue, a, b, sums)
     decoder.segment.steps[-1].op = NAME

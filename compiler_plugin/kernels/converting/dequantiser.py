@@ -1,0 +1,63 @@
+"""Makes a tile's values out of an operand's codes, with the zero point and scale on the way."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from compiler_plugin.ir.values import Val, as_val
+from compiler_plugin.kernels import widening
+from compiler_plugin.kernels.arguments import Sizes, Source
+from compiler_plugin.kernels.widening import Widening
+from compiler_plugin.planning.problem import TensorSpec
+from compiler_plugin.planning.staging import Staging
+from compiler_plugin.targets import Gpu
+
+
+@dataclass(frozen=True)
+class Dequantiser:
+    """A part is the staging's scale or its zero point. A position lies inside the operand."""
+
+    source: Source
+    staging: Staging
+    target: Gpu
+
+    @cached_property
+    def widening(self) -> Widening:
+        staging = self.staging
+        zero_width = (staging.zero or staging.stored).bits
+        formats = staging.stored.element, staging.element
+        return Widening(*formats, self.target, staging.factor, zero_width)
+
+    def read(self, part: TensorSpec, position: Sizes) -> Val:
+        """Start reading a part's code. Nothing here waits for it."""
+        tensor = self.source.zero if part is self.staging.zero else self.source.scale
+        assert tensor is not None
+        type = f"i{max(part.bits, 8)}"
+        if isinstance(tensor, Val):
+            return tensor.bitcast(type).to("i32")
+        return tensor.at(position).load(type).to("i32")
+
+    def number(self, part: TensorSpec, position: Sizes, code: Val) -> Val:
+        """What `read` gave, in the form that the methods below take."""
+        if part.packing > 1 and part.indexing:
+            last = part.indexing[-1]
+            code >>= as_val(position[last.axis]) // last.block % 2 * 4
+        if part is self.staging.zero and not self.staging.centres_exactly:
+            return widening.as_f32(code, part.element)
+        return self.widening.pairs.splat(code, part.element)
+
+    def words(self, word: Val, spacing: int, scale: Val | None, zero: Val | None) -> list[Val]:
+        """As `Widening.words`."""
+        widened = self.widening.words(word, spacing, self._exact(zero))
+        return [self._finished(each, scale, zero) for each in widened]
+
+    def pair(self, codes: Val, scale: Val | None, zero: Val | None) -> Val:
+        """As `Widening.pair`."""
+        return self._finished(self.widening.pair(codes, self._exact(zero)), scale, zero)
+
+    def _exact(self, zero: Val | None) -> Val | None:
+        return zero if self.staging.centres_exactly else None
+
+    def _finished(self, word: Val, scale: Val | None, zero: Val | None) -> Val:
+        if zero is not None and not self.staging.centres_exactly:
+            word = self.widening.pairs.subtract_rounding(word, zero)
+        return word if scale is None else self.widening.pairs.multiply(word, scale)

@@ -1,0 +1,131 @@
+"""A narrow operand that is copied as it is stored, and widened in the consumers' own registers.
+
+wgmma takes its left operand from registers, where the four lanes of a quad share each row. They all
+read the same chunk of codes, and each picks out its own, so weights need no special order.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from compiler_plugin.dialects.tiles import RegisterTile
+from compiler_plugin.formats import CHUNK_BYTES, ELEMENT_BITS
+from compiler_plugin.ir.values import Int, Val, minimum, vector_of, vector_type
+from compiler_plugin.kernels.converting.dequantiser import Dequantiser
+from compiler_plugin.kernels.fragments import first_element
+from compiler_plugin.kernels.hopper.schedulers import Work
+from compiler_plugin.kernels.hopper.workgroup import Workgroup
+from compiler_plugin.kernels.permuting import permute, selector
+from compiler_plugin.planning.problem import TensorSpec, block_along
+
+#: A thread's scales and zero points for a stage, as they are stored.
+Codes = tuple[Val, ...]
+#: A scale or zero point, with its row from the thread's first and its K in the stage.
+Place = tuple[TensorSpec, int, int]
+
+_QUAD = 4
+#: A thread's second row lies so far below its first.
+_HALF = 8
+
+
+@dataclass(frozen=True)
+class Unpacker:
+    group: Workgroup
+    work: Work
+
+    @cached_property
+    def _dequantiser(self) -> Dequantiser:
+        plan = self.group.plan
+        return Dequantiser(self.group.arguments.source("m"), plan.staged.operands["m"], plan.target)
+
+    @property
+    def _row(self) -> Int:
+        """The thread's first, in the tile."""
+        layout = self.group.plan.instruction.accumulator
+        return self.group.group_row + first_element(layout, self.group.group_thread)[0]
+
+    def _place(self, part: TensorSpec, row: int, k: int) -> Place:
+        span = math.gcd(self.group.config.tile_k, block_along(part.indexing, "k") or 0)
+        return part, row * ("m" in part.axes), k - k % span
+
+    @cached_property
+    def _places(self) -> list[Place]:
+        plan, staging = self.group.plan, self._dequantiser.staging
+        if not plan.config.unpack:
+            return []
+        places = (
+            self._place(part, slab + half, k)
+            for part in filter(None, (staging.scale, staging.zero))
+            for slab in range(0, plan.group_rows, plan.instruction.m)
+            for half in (0, _HALF)
+            for k in range(0, plan.config.tile_k, plan.instruction.k)
+        )
+        return list(dict.fromkeys(places))
+
+    def _position(self, step: Int, row: int, k: int) -> dict[str, Int]:
+        sizes, first_k = self.group.arguments.sizes, (self.work.first_step + step)
+        position = {
+            "m": self.work.row + self._row + row,
+            "k": first_k * self.group.config.tile_k + k,
+        }
+        return {axis: minimum(at, sizes[axis] - 1) for axis, at in position.items()}
+
+    def read(self, step: Int) -> Codes:
+        """Start reading a step's scales and zero points, which is done a step ahead."""
+        read = self._dequantiser.read
+        return tuple(read(part, self._position(step, row, k)) for part, row, k in self._places)
+
+    def tile(self, step: Val, codes: Codes, slab: int, k: int, depth: int) -> RegisterTile:
+        """One instruction's height of rows, and `depth` of a stage's K. `codes` are the step's."""
+        plan, staging = self.group.plan, self._dequantiser.staging
+        rows = [slab * plan.instruction.m + half for half in (0, _HALF)]
+        upper, lower = (list(self._registers(step, codes, row, k, depth)) for row in rows)
+        # An instruction takes two registers of each row.
+        atoms = [
+            vector_of([upper[i], lower[i], upper[i + 1], lower[i + 1]])
+            for i in range(0, len(upper), 2)
+        ]
+        return RegisterTile(staging.element, plan.instruction.m, depth, tuple(atoms))
+
+    def _registers(
+        self, step: Val, codes: Codes, row: int, first: int, depth: int
+    ) -> Iterator[Val]:
+        group, staging = self.group, self._dequantiser.staging
+        tiles = group.packed((self.work.position + step) % group.config.stages)
+        run = _QUAD * 32 // ELEMENT_BITS[staging.element]
+        run_words = run * staging.stored.bits // 32
+
+        def number(part: TensorSpec | None, k: int) -> Val | None:
+            if part is None:
+                return None
+            place = self._place(part, row, k)
+            code = codes[self._places.index(place)]
+            return self._dequantiser.number(part, self._position(step, *place[1:]), code)
+
+        words: list[Val] = []
+        for k in range(first, first + depth, run):
+            if not words:
+                tile, byte = (
+                    tiles[k // tiles[0].columns],
+                    k % tiles[0].columns * staging.stored.bits // 8,
+                )
+                length = min(CHUNK_BYTES, depth * staging.stored.bits // 8)
+                at = tile.at(self._row, byte) + row * tile.row_bytes
+                words = at.load(vector_type(length // 4, "i32")).elements()
+            ours, words = words[:run_words], words[run_words:]
+            yield self._widened(ours, number(staging.scale, k), number(staging.zero, k))
+
+    def _widened(self, words: list[Val], scale: Val | None, zero: Val | None) -> Val:
+        """This lane's quarter of the codes in one or two words."""
+        target, quarter = self.group.plan.target, self.group.lane % _QUAD
+        if len(words) == 1:
+            byte = permute(target, words[0], 0, quarter + selector(target, 0, 4, 4, 4))
+            # A product puts the second nibble at bit 16, and leaves the logic units to the rest.
+            return self._dequantiser.pair(byte * 0x1001, scale, zero)
+        shift = quarter * selector(target, 2, 2, 2, 2)
+        if ELEMENT_BITS[self._dequantiser.staging.element] == 16:
+            pair = permute(target, words[0], words[1], shift + selector(target, 0, 0, 1, 1))
+            return self._dequantiser.pair(pair, scale, zero)
+        nibbles = permute(target, words[0], words[1], shift + selector(target, 0, 1, 0, 1))
+        return self._dequantiser.words(nibbles, 4, scale, zero)[0]
