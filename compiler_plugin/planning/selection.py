@@ -129,7 +129,7 @@ def merging_pays(apart: Sequence[Problem], merged: Problem, options: Options) ->
     """Whether one kernel is predicted to beat two matmuls, or one matmul and then a quantiser."""
     assert isinstance(options.target, Gpu)
     planners = [planner_for(each, options.target) for each in (merged, *apart)]
-    choices = [_choices(planner, options) for planner in planners]
+    choices = [available(planner, options) for planner in planners]
     if options.config or not all(choices):
         return bool(choices[0])
 
@@ -149,7 +149,7 @@ def merging_pays(apart: Sequence[Problem], merged: Problem, options: Options) ->
     return math.prod(map(gain, TYPICAL_ROWS if merged.m is None else [merged.m])) >= 1
 
 
-def _choices(planner: Planner, options: Options) -> list[KernelConfig]:
+def available(planner: Planner, options: Options) -> list[KernelConfig]:
     """The kernels that `select` would choose among. It must have one for any dynamic size."""
     legal = legal_configs(planner, options.batch_invariant)
     if all(run_time_requirements(planner, each) for each in legal):
