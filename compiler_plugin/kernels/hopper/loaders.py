@@ -68,7 +68,7 @@ class Loader(ABC):
         """Each copied tile of a stage, with its operand and the K at which it starts."""
         group, first = self.group, step * self.group.config.tile_k
         for number, tile in enumerate(group.packed(slot)):
-            yield group.arguments.data["m"], tile, first + number * tile.columns
+            yield group.arguments.sources("m")[0].data, tile, first + number * tile.columns
         for number, panel in enumerate(group.stage(slot)):
             k = first + number * group.plan.panel_k
             for axis in filter(panel.__contains__, self._copied):

@@ -37,7 +37,8 @@ class Unpacker:
     @cached_property
     def _dequantiser(self) -> Dequantiser:
         plan = self.group.plan
-        return Dequantiser(self.group.arguments.source("m"), plan.staged.operands["m"], plan.target)
+        (source,) = self.group.arguments.sources("m")
+        return Dequantiser(source, plan.staged.operands["m"], plan.target)
 
     @property
     def _row(self) -> Int:
