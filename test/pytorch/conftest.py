@@ -4,7 +4,6 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from simulated_cuda import SimulatedCuda
 
 from fp8_iree.torch import calls
 from fp8_iree.torch.ahead import Compiling
@@ -46,6 +45,8 @@ def simulate(monkeypatch, tmp_path):
     """Sends calls on CPU tensors down the CUDA path, for a target."""
 
     def start(target):
+        from simulated_cuda import SimulatedCuda  # a machine with a GPU may have no compiler
+
         monkeypatch.setenv("FP8_IREE_CACHE", str(tmp_path))
         return SimulatedCuda(target, monkeypatch)
 

@@ -10,7 +10,7 @@ import torch
 from operands import assert_equal, product, row_scaled
 
 import fp8_iree
-from compiler_plugin import launch_plan
+from compiler_plugin.abi import LAUNCH_PLAN_VERSION
 from compiler_plugin.layers import SCALE_FORMS, Linear
 from fp8_iree.bench.cases import layer_source
 from fp8_iree.launching.plan import Plan
@@ -65,7 +65,7 @@ def test_a_kernel_that_keeps_state_is_refused():
 
 def test_a_later_format_is_refused():
     with pytest.raises(fp8_iree.LoadError, match="format version 2"):
-        Plan(json.dumps({"version": launch_plan.LAUNCH_PLAN_VERSION + 1}).encode())
+        Plan(json.dumps({"version": LAUNCH_PLAN_VERSION + 1}).encode())
 
 
 @pytest.fixture
