@@ -25,7 +25,9 @@ def test_every_m_shares_one_compile(device):
 
 
 def test_it_agrees_with_pytorch(device):
-    arguments, bias = row_scaled("cpu", 16, 48), torch.randn(48).to(BF16)
+    """With tensor scales, since on some CPUs its op takes no others."""
+    arguments = *row_scaled("cpu", 16, 48)[:2], torch.tensor(0.25), torch.tensor(8.0)
+    bias = torch.randn(48).to(BF16)
     ignored = torch.tensor(0.5)
     theirs = torch._scaled_mm(*arguments, bias.float(), ignored, torch.float32)
     out = torch.empty(0, dtype=BF16, device=device)

@@ -1,6 +1,7 @@
 """A gated MLP block three times over: ours, on `torch._scaled_mm`, and in float64."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,8 +12,8 @@ from fp8_iree.torch import GatedMLP, Linear
 
 _MODEL, _HIDDEN = 4096, 14336
 _FP8 = torch.float8_e4m3fn
-#: A rounding of the hidden values moves some of their FP8 codes by one step.
-_MOST_ERROR = 3e-2
+#: The reference leaves out the FP8 rounding of the hidden values, which is about 2.7%.
+_MOST_ERROR = 5e-2
 
 
 def ours(recipe: str, accumulate: str, device: str) -> GatedMLP:
@@ -25,33 +26,49 @@ def ours(recipe: str, accumulate: str, device: str) -> GatedMLP:
     return GatedMLP(layer(_MODEL, _HIDDEN), layer(_MODEL, _HIDDEN), layer(_HIDDEN, _MODEL))
 
 
-def _quantised(x: Tensor, layer: Linear) -> tuple[Tensor, Tensor]:
-    blocks = x.float().unflatten(1, (-1, layer.input_extents[1] or layer.in_features))
-    largest = torch.finfo(_FP8).max
+def _quantised(x: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """Codes by row, block and column; and scales by column, as `torch._scaled_mm` wants them."""
+    blocks, largest = x.float().unflatten(1, (-1, width)), torch.finfo(_FP8).max
     scale = (blocks.abs().amax(dim=2, keepdim=True) / largest).clamp(min=1e-30)
-    return (blocks / scale).clamp(-largest, largest).to(_FP8).flatten(1), scale[..., 0]
+    return (blocks / scale).clamp(-largest, largest).to(_FP8), scale[..., 0].T.contiguous().T
 
 
-def on_scaled_mm(block: GatedMLP) -> Callable[[Tensor], Tensor]:
-    """The same weights and recipe, with all but the three matmuls left for Inductor to fuse."""
+def _width(layer: Linear) -> int:
+    return layer.input_extents[1] or layer.in_features
+
+
+def on_scaled_mm(block: GatedMLP) -> dict[str, Callable[[Tensor], Tensor]]:
+    """The same weights and recipe, compiled as one function, and as the parts between matmuls.
+
+    Inductor fuses some quantisations better when it does not see the matmul that follows.
+    """
     gate, up, down = block.children()
 
-    def quantised(x: Tensor, layer: Linear) -> tuple[Tensor, Tensor]:
-        codes, scale = _quantised(x, layer)
-        return codes, scale.T.contiguous().T if layer.input_extents[1] else scale
+    def first(x: Tensor) -> tuple[Tensor, Tensor]:
+        return _quantised(x, _width(gate))
+
+    def second(gated: Tensor, plain: Tensor) -> tuple[Tensor, Tensor]:
+        return _quantised(silu(gated) * plain, _width(down))
 
     def multiply(codes: Tensor, scale: Tensor, layer: Linear) -> Tensor:
-        options = {"out_dtype": torch.bfloat16, "use_fast_accum": layer.accumulate == "fast"}
-        return torch._scaled_mm(codes, layer.weight.T, scale, layer.weight_scale.T, **options)
+        scale = scale if layer.input_extents[1] else scale.reshape(-1)[:, None]
+        operands = codes.flatten(1), layer.weight.T, scale, layer.weight_scale.T
+        is_fast = layer.accumulate == "fast"
+        return torch._scaled_mm(*operands, out_dtype=torch.bfloat16, use_fast_accum=is_fast)
 
-    def forward(x: Tensor) -> Tensor:
-        operand = quantised(x, gate)
-        hidden = silu(multiply(*operand, gate)) * multiply(*operand, up)
-        return multiply(*quantised(hidden, down), down)
+    def joined(first: Any, second: Any) -> Callable[[Tensor], Tensor]:
+        def forward(x: Tensor) -> Tensor:
+            operand = first(x)
+            return multiply(*second(multiply(*operand, gate), multiply(*operand, up)), down)
+
+        return forward
 
     torch.compiler.reset()
-    compiled: Callable[[Tensor], Tensor] = torch.compile(forward, fullgraph=True, dynamic=False)
-    return compiled
+    compiled = torch.compile(fullgraph=True, dynamic=False)
+    return {
+        "torch_whole": compiled(joined(first, second)),
+        "torch_parts": joined(compiled(first), compiled(second)),
+    }
 
 
 def check(block: GatedMLP, x: Tensor, results: Mapping[str, Tensor]) -> None:
@@ -60,12 +77,11 @@ def check(block: GatedMLP, x: Tensor, results: Mapping[str, Tensor]) -> None:
             scale = scale.repeat_interleave(codes.shape[axis] // scale.shape[axis], axis)
         return codes.double() * scale
 
-    def multiply(x: Tensor, layer: Linear) -> Tensor:
-        return dequantised(*_quantised(x, layer)) @ dequantised(layer.weight, layer.weight_scale).T
-
-    gate, up, down = block.children()
-    exact = multiply(silu(multiply(x, gate)) * multiply(x, up), down)
+    gate, up, down = (dequantised(each.weight, each.weight_scale).T for each in block.children())
+    codes, scale = _quantised(x, _width(next(block.children())))
+    x = dequantised(codes.flatten(1), scale)
+    exact = (silu(x @ gate) * (x @ up)) @ down
     for who, result in results.items():
         error = float(((result - exact).norm(dim=1) / exact.norm(dim=1)).max())
         if not error < _MOST_ERROR:
-            raise Error(f"{who}'s MLP block is wrong: a row's relative error is {error:.1e}")
+            raise Error(f"the MLP block '{who}' is wrong: a row's relative error is {error:.1e}")

@@ -92,7 +92,7 @@ class Mlp(Section):
         torch, (case,) = torch_on_gpu(), cases
         block = mlp.ours(case.recipe, case.accumulate, "cuda")
         x = torch.randn(case.tokens, block.in_features, device="cuda").bfloat16()
-        contenders: dict[str, Any] = {"fp8_iree": block, "torch.compile": mlp.on_scaled_mm(block)}
+        contenders: dict[str, Any] = {"ours": block, **mlp.on_scaled_mm(block)}
         graphs, results = zip(*(_captured(each, x) for each in contenders.values()), strict=True)
 
         def time_one(graph: Any, replays: int = 4) -> float:
@@ -105,10 +105,10 @@ class Mlp(Section):
             end.synchronize()
             return float(start.elapsed_time(end)) / replays * 1e3
 
-        ours, theirs = _in_turns(graphs, time_one)
+        ours, *theirs = times = _in_turns(graphs, time_one)
         mlp.check(block, x, dict(zip(contenders, results, strict=True)))
         label = {"tokens": case.tokens, "form": f"{case.recipe}-{case.accumulate}"}
-        return label | {"ours": ours, peers.TORCH: theirs, "speedup": theirs / ours}
+        return label | dict(zip(contenders, times, strict=True)) | {"speedup": min(theirs) / ours}
 
 
 def _captured(function: Callable[[Any], Any], x: Any) -> tuple[Any, Any]:
