@@ -12,8 +12,8 @@ from operands import assert_equal, product, row_scaled
 import fp8_iree
 from compiler_plugin.abi import LAUNCH_PLAN_VERSION
 from compiler_plugin.layers import SCALE_FORMS, Linear
-from fp8_iree.bench.cases import layer_source
 from fp8_iree.launching.plan import Plan
+from fp8_iree.layers import layer_source
 from fp8_iree.request import Request
 from fp8_iree.torch import scaled_mm
 
@@ -23,7 +23,7 @@ WITHOUT_THE_COMPILER = """
 import sys
 sys.modules["iree.compiler"] = None
 from compiler_plugin.layers import SCALE_FORMS, Linear
-from fp8_iree.bench.cases import layer_source
+from fp8_iree.layers import layer_source
 from fp8_iree.launching.plan import Plan
 from fp8_iree.request import Request
 source = layer_source(Linear(None, 40, 100, SCALE_FORMS["row"]))

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from itertools import product
 
-from compiler_plugin.layers import SCALE_FORMS, Layer, Linear
-from fp8_iree import api, cache
-from fp8_iree.errors import from_compiler
+from compiler_plugin.layers import SCALE_FORMS, Linear
+from fp8_iree import api
+from fp8_iree.layers import layer_source as layer_source
 from fp8_iree.program import Program
 
 Shape = tuple[int, int, int]
@@ -85,15 +85,3 @@ class Case:
     def compile(self, target: str | None) -> Program:
         options = {"accumulate": self.accumulate, "config": self.config}
         return api.compile(layer_source(self.layer), target, **options)
-
-
-def layer_source(layer: Layer) -> bytes:
-    """The layer as MLIR bytecode. It is cached, so that a machine with no compiler can ask."""
-
-    def build() -> bytes:
-        with from_compiler():
-            from compiler_plugin.layers.build import bytecode
-
-            return bytecode(layer)
-
-    return cache.fetch(layer, b"", build)

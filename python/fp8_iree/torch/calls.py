@@ -18,10 +18,10 @@ from compiler_plugin.formats import CHUNK_BYTES
 from compiler_plugin.layers import Layer, Linear, Quantise
 from compiler_plugin.targets import Gpu
 from fp8_iree import api, arrays
-from fp8_iree.bench.cases import layer_source
 from fp8_iree.errors import ArgumentError, SlowPathWarning
 from fp8_iree.launching.cuda import Launcher
 from fp8_iree.launching.plan import Plan
+from fp8_iree.layers import layer_source
 from fp8_iree.program import Program
 from fp8_iree.request import Request
 from fp8_iree.torch.dtypes import as_bits, dtype_of
