@@ -22,12 +22,18 @@ class SimulatedCuda:
     CUfunction_attribute = SimpleNamespace(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES=8)
 
     def __init__(self, target, monkeypatch):
-        #: The name of each kernel that has run.
-        self.launched = []
+        #: The name of each kernel that has run, and each layer whose kernels were asked for.
+        self.launched, self.layers = [], []
         self._target, self._monkeypatch = target, monkeypatch
         self._lowered, self._ends = {}, {}
         describe, data_ptr = launch_plan._kernel, torch.Tensor.data_ptr
         compiled = cache(calls._compiled.__wrapped__)
+
+        def for_target(layer, mode, *_):
+            self.layers.append(layer)
+            return compiled(layer, mode, target, None)
+
+        for_target.cache_info = compiled.cache_info
 
         def keep_lowered(export, dumped):
             kernel = describe(export, dumped)
@@ -43,8 +49,9 @@ class SimulatedCuda:
             (launch_plan, "_kernel", keep_lowered),
             (torch.Tensor, "data_ptr", note_extent),
             (torch._C, "_cuda_getCurrentRawStream", lambda _: STREAM),
-            (calls, "_compiled", lambda layer, mode, *_: compiled(layer, mode, target, None)),
+            (calls, "_compiled", for_target),
             (calls, "_bound", {}),
+            (calls, "_specialised", set()),
             (cuda, "driver", lambda: self),
             (cuda, "_context", lambda _: None),
             (cuda, "_function", cache(cuda._function.__wrapped__)),

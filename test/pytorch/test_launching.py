@@ -11,6 +11,7 @@ from operands import assert_equal, product, row_scaled
 
 import fp8_iree
 from compiler_plugin.abi import LAUNCH_PLAN_VERSION
+from compiler_plugin.errors import CompileError
 from compiler_plugin.layers import SCALE_FORMS, Linear
 from fp8_iree.launching.plan import Plan
 from fp8_iree.layers import layer_source
@@ -57,10 +58,12 @@ def test_a_plan_launches_what_the_module_would(simulate):
 
 
 def test_a_kernel_that_keeps_state_is_refused():
+    from compiler_plugin import launch_plan
+
     config = "tile_m=64,tile_n=64,tile_k=128,stages=4,loader=tma,scheduler=dynamic"
     request = Request.of(layer_source(Linear(128, 128, 128)), "sm_90a", None, {"config": config})
-    with pytest.raises(fp8_iree.CompileError, match=r"two streams would share \w+tiles_taken"):
-        Plan.compile(request)
+    with pytest.raises(CompileError, match=r"two streams would share \w+tiles_taken"):
+        launch_plan.build(request.source, request.name, request.options)
 
 
 def test_a_later_format_is_refused():

@@ -172,7 +172,11 @@ def test_compiling_ahead_for_another_machine(simulate):
     model = quantize_model(copy.deepcopy(linear), "block")
     compile_ahead(model, rows=[3], dtype=BF16, target="h100")
     assert not cuda.launched
-    assert_close(model(x), expected(linear, RECIPES["block"], x))
+    compiled, cuda.layers = set(cuda.layers), []
+    for rows in (3, 2):
+        assert_close(model(x[:rows]), expected(linear, RECIPES["block"], x[:rows]))
+    assert [each.m for each in cuda.layers] == [3, 3, None, None] and {*cuda.layers} == compiled
+    assert len(cuda.launched) == 4
 
 
 def checkpoint(linear, block, name="weight_scale"):

@@ -58,8 +58,9 @@ def on_scaled_mm(block: GatedMLP) -> dict[str, Callable[[Tensor], Tensor]]:
 
     def joined(first: Any, second: Any) -> Callable[[Tensor], Tensor]:
         def forward(x: Tensor) -> Tensor:
-            operand = first(x)
-            return multiply(*second(multiply(*operand, gate), multiply(*operand, up)), down)
+            codes, scale = first(x)
+            codes, scale = second(*(multiply(codes, scale, each) for each in (gate, up)))
+            return multiply(codes, scale, down)
 
         return forward
 
