@@ -17,7 +17,7 @@ from compiler_plugin.dialects.computation import Result as Result
 from compiler_plugin.errors import CompileError
 from compiler_plugin.formats import ELEMENT_BYTES, INTEGERS, packing, storage_type
 from compiler_plugin.ir import expressions, ops, tensors
-from compiler_plugin.ir.expressions import Accumulator, Apply, Expr, Load, Position
+from compiler_plugin.ir.expressions import Accumulator, Apply, Expr, Load, Position, is_op
 from compiler_plugin.ir.values import Int, ceil_div
 from compiler_plugin.planning import problem
 from compiler_plugin.planning.config import KernelConfig, Variant
@@ -220,6 +220,10 @@ def _cost(epilogue: Sequence[Expr]) -> int:
     def cost(node: Apply) -> int:
         if node.name == "arith.divf" and maxima.within(node.operands[1:]):
             return _BLOCK_DIVISION_COST
+        if node.name == "arith.divf" and any(
+            is_op(e, "math.exp") for e in node.operands[1].operands
+        ):
+            return 0  # `streamline` makes one slow op of a sigmoid
         is_slow = node.name.startswith(("math.", "arith.div"))
         return 0 if node.name in _FREE_OPS else 1 + _SLOW_OP_COST * is_slow
 

@@ -48,7 +48,7 @@ FORMS = ("tensor-fast", "tensor-precise", "row-fast", "row-precise", "block")
 
 # The H100 SXM's dense FP8 rate, and the memory bandwidth that a copy reaches on it.
 _FLOPS_A_MICROSECOND = 1979e6
-_BYTES_A_MICROSECOND = 3.0e6
+BYTES_A_MICROSECOND = 3.0e6
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Case:
         """The least possible time in microseconds, for arithmetic or for memory."""
         m, n, k = self.shape
         moved = m * k + n * k + 2 * m * n
-        return max(2 * m * n * k / _FLOPS_A_MICROSECOND, moved / _BYTES_A_MICROSECOND)
+        return max(2 * m * n * k / _FLOPS_A_MICROSECOND, moved / BYTES_A_MICROSECOND)
 
     def compile(self, target: str | None) -> Program:
         options = {"accumulate": self.accumulate, "config": self.config}

@@ -53,6 +53,10 @@ class Operands:
             exact = torch_on_gpu().nn.functional.gelu(exact + self.bias[0], approximate=form)
         return exact, a.norm(dim=1)[:, None] * b.norm(dim=1) / self.sizes["k"] ** 0.5
 
+    @property
+    def exact(self) -> Any:
+        return self._expected[0]
+
     def relative_error(self, result: Any) -> float:
         exact, _ = self._expected
         return float((result - exact).norm() / exact.norm())

@@ -17,6 +17,7 @@ from fp8_iree.bench import (
     format_sections,
     gpu_sections,
     host_sections,
+    quantising_sections,
     tables,
     timing,
     torch_sections,
@@ -39,6 +40,8 @@ _FIXED_SECTIONS: dict[str, Callable[[str | None], Section]] = {
     "layouts": format_sections.Layouts,
     "mx": format_sections.Mx,
     "int8": format_sections.Integers,
+    "quantise": quantising_sections.Quantising,
+    "quantise-fused": quantising_sections.QuantisingEpilogue,
     "torch-call": torch_sections.HostTime,
     "torch-mlp": torch_sections.Mlp,
 }
