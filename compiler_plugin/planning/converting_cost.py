@@ -7,8 +7,8 @@ from compiler_plugin.planning.hopper_plan import WARP, HopperPlan
 _ROUND_TRIP = 700.0
 #: For each instruction of a warp that is alone on its scheduler, and of a scheduler that is full.
 _LONE_INSTRUCTION, _INSTRUCTION = 1.3, 0.9
-#: For each KiB that passes through L1, which takes it from wgmma's reads of shared memory.
-_L1_KIB = 9.0
+#: For each piece of a cache line that a warp asks for. L1 takes this from wgmma's own reads.
+_REQUEST = 1.2
 _SCHEDULERS = 4
 
 
@@ -18,7 +18,5 @@ def panel_nanoseconds(plan: HopperPlan, multiplying: float) -> float:
     instructions = sum(each.instructions for each in blocks)
     turn = (_ROUND_TRIP + instructions * _LONE_INSTRUCTION) / plan.teams
     issuing = instructions * plan.team_threads / WARP / _SCHEDULERS * _INSTRUCTION
-    read = sum(b.copies * b.rows * b.depth * b.staging.stored.bits / 8 / 1024 for b in blocks)
-    return max(
-        turn / plan.panels, issuing / plan.panels, multiplying + read * _L1_KIB / plan.panels
-    )
+    requesting = sum(each.requests for each in blocks) * _REQUEST
+    return max(turn, issuing, multiplying * plan.panels + requesting) / plan.panels

@@ -15,6 +15,7 @@ from compiler_plugin.planning.problem import Problem, TensorSpec, block_along
 from compiler_plugin.targets import Gpu
 
 WORD_BYTES = 4
+_LINE_BYTES = 128
 #: How far bf16's subnormals reach below the smallest E8M0 scale.
 _BF16_FOOTROOM = 2.0**-6
 #: Up to these, a 16-bit float holds every integer.
@@ -265,10 +266,22 @@ class Blocks:
     def temporaries(self) -> int:
         """About how many more registers addresses and half-converted words take."""
         staging = self.staging
-        return 8 + 8 * staging.is_transposed + 8 * (staging.alignment < WORD_BYTES)
+        return 8 + 8 * staging.is_transposed + 16 * (staging.alignment < WORD_BYTES)
 
     @property
     def instructions(self) -> float:
         """About how many a thread spends on the tile."""
         chunks = self.copies * self.passes * math.prod(self.shape) / self.chunk_length
         return chunks * self.staging.instructions
+
+    @property
+    def requests(self) -> int:
+        """How many pieces of cache lines the tile's reads ask for."""
+        staging, bits = self.staging, self.staging.stored.bits
+        # Neighbouring threads cover a power of two of the rows, or else all of K.
+        together = self.rows & -self.rows if staging.is_transposed else self.depth
+        pieces = self.rows * self.depth * bits // min(together * bits, 8 * _LINE_BYTES)
+        loads = self.run_bytes // min(self.run_bytes, max(staging.alignment, WORD_BYTES))
+        return self.copies * (
+            pieces * loads + self.rows * (bool(staging.scale) + bool(staging.zero))
+        )

@@ -21,6 +21,7 @@ _NAMED = {
     11: "f8E4M3FNUZ",
     12: "f8E5M2",
     13: "f8E5M2FNUZ",
+    14: "f8E8M0FNU",
 }
 
 

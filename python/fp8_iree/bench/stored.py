@@ -58,6 +58,8 @@ class StoredOperands:
             values = torch.tensor(_values_of_codes(spec.element), device="cuda")[stored.int()]
             if spec.packing == 2:
                 stored = stored[:, ::2] | stored[:, 1::2] << 4
+            elif spec.element == E8M0:
+                stored = stored.view(torch.float8_e8m0fnu)
         for dimension, dim in enumerate(spec.indexing):
             values = values.repeat_interleave(dim.block, dimension)
         return stored, values if spec.axes[-1] == "k" else values.T

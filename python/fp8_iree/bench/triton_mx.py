@@ -53,17 +53,19 @@ def _matmul(  # type: ignore[no-untyped-def]
 
 def calls(operands: StoredOperands) -> Iterator[Callable[[], Any]]:
     """One for each tiling. The sizes must be whole tiles."""
-    layer = operands.layer
+    layer, torch = operands.layer, torch_on_gpu()
     assert layer.m and layer.n
-    out = torch_on_gpu().empty(layer.m, layer.n, dtype=operands.dtype, device="cuda")
+    out = torch.empty(layer.m, layer.n, dtype=operands.dtype, device="cuda")
+    tensors = [
+        each.view(torch.uint8) if name.endswith("scale") else each
+        for name, each in operands.stored.items()
+    ]
     constants = layer.n, layer.k, _FORMATS[layer.operands[0]], layer.arguments["a"].packing
 
     def call(tiling: Tiling) -> Any:
         *tile, warps, stages = tiling
         launch = _matmul[out.shape[0] // tile[0], out.shape[1] // tile[1]]
-        launch(
-            *operands.stored.values(), out, *constants, *tile, num_warps=warps, num_stages=stages
-        )
+        launch(*tensors, out, *constants, *tile, num_warps=warps, num_stages=stages)
         return out
 
     return (partial(call, each) for each in (SMALL if layer.m < 128 else LARGE))
