@@ -9,6 +9,7 @@ from compiler_plugin.dialects import quantiser, scaled_matmul
 from compiler_plugin.dialects.computation import Computation
 from compiler_plugin.dialects.quantiser import Quantiser
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
+from compiler_plugin.formats import E8M0
 from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Apply
 from compiler_plugin.planning import selection
@@ -118,6 +119,10 @@ def _routes(problem: Problem, target: Gpu) -> Iterator[str]:
     staged, names = stage(problem, target), {"m": "lhs", "n": "rhs"}
     for axis, staging in staged.converted.items():
         yield f"{names[axis]} is {staging} as the kernel loads it"
+    if staged.block_scale:
+        yield "the matrix instruction applies the block scales"
+    elif any(each.element == E8M0 for each in problem.scales) or problem.scale_interval(32) < 32:
+        yield f"{target.name} has no instruction that applies these block scales"
     if staged.converted or any(each.element != "f32" for each in staged.problem.scales):
         for axis in staged.scale_axes:
             yield f"{names[axis]}'s scales are applied to partial sums"

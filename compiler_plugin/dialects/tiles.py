@@ -5,7 +5,12 @@
     %d = linalg.matmul ins(%a, %b) outs(%c)
     %registers... = fp8.split %d
 
-`vectorize` turns the matmul into a `vector.contract`, and `lower-contract` removes all three.
+Where the instruction applies block scales, an operand is first multiplied by them:
+
+    %s = fp8.scale_tile %pointer {block, word_bytes} : tensor<64x128xf8E8M0FNU>
+    %scaled = arith.scaling_extf %a, %s
+
+`vectorize` turns the matmul into a `vector.contract`, and `lower-contract` removes all of these.
 """
 
 from __future__ import annotations
@@ -18,9 +23,10 @@ from iree.compiler import ir
 from compiler_plugin.formats import CHUNK_BYTES, ELEMENT_BITS, INTEGERS
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.memory import Pointer
-from compiler_plugin.ir.values import Int, Val
+from compiler_plugin.ir.values import Int, Val, apply
 
 SHARED_TILE, JOIN, SPLIT = "fp8.shared_tile", "fp8.join", "fp8.split"
+SCALE_TILE = "fp8.scale_tile"
 EXTENSIONS = {"si8": "arith.extsi", "ui8": "arith.extui"}
 
 #: Shared memory's 32 banks of 4 bytes, on every chip but those that have 64.
@@ -54,7 +60,11 @@ class SharedTile:
     def twist(self, row: Int) -> Int:
         """What the swizzle XORs into the offsets within a row."""
         chunks = min(self.row_bytes, self.bank_bytes) // CHUNK_BYTES
-        return row // max(1, self.bank_bytes // self.row_bytes) % chunks * CHUNK_BYTES
+        line = row // max(1, self.bank_bytes // self.row_bytes)
+        if (self.bank_bytes, self.row_bytes) == (256, 64):
+            # CDNA4 reads a chunk of lines 0 and 3 together with the next one of lines 1 and 2.
+            line *= 3
+        return line % chunks * CHUNK_BYTES
 
     def slice_rows(self, first: Int, count: int) -> SharedTile:
         """`first` is a multiple of the period, so that the swizzle is unchanged."""
@@ -117,6 +127,45 @@ class RegisterTile:
         rows, columns = op.result.type.shape
         element, atoms = ops.element_name(op.result), tuple(map(Val, op.operands))
         return RegisterTile(element, rows, columns, atoms)
+
+
+@dataclass(frozen=True)
+class ScaleTile:
+    """A tile's block scales in shared memory, four to a word.
+
+    Every row's first word comes first, so that lanes which read different rows share no bank.
+    """
+
+    start: Pointer
+    element: str
+    block: int
+    #: From one of a row's words to the next.
+    word_bytes: int
+
+    def slice_rows(self, first: Int) -> ScaleTile:
+        return replace(self, start=self.at(first, 0))
+
+    def place(self, k: int) -> tuple[int, int]:
+        """The word of a row, and the byte of that, that holds the scale at `k`."""
+        return divmod(k // self.block, 4)
+
+    def at(self, row: Int, word: Int) -> Pointer:
+        return self.start + (row * 4 + word * self.word_bytes)
+
+    def apply_to(self, tile: ir.Value) -> ir.Value:
+        type = ops.with_element(tile.type, ops.type_named(self.element))
+        layout = {"block": self.block, "word_bytes": self.word_bytes}
+        scales = apply(SCALE_TILE, self.start.address, type=type, **layout)
+        wide = ops.with_element(tile.type, ops.type_named("f32"))
+        return apply("arith.scaling_extf", Val(tile), scales, type=wide).raw
+
+    @staticmethod
+    def read(op: ir.Operation) -> ScaleTile:
+        attributes = ops.attributes_of(op)
+        if not {"block", "word_bytes"} <= attributes.keys() or len(op.operands) != 1:
+            raise ops.error_at(op, f"{SCALE_TILE} takes a pointer, 'block' and 'word_bytes'")
+        layout = attributes["block"].value, attributes["word_bytes"].value
+        return ScaleTile(Pointer(Val(op.operands[0])), ops.element_name(op.result), *layout)
 
 
 def join(atoms: Sequence[Val], shape: Sequence[int]) -> ir.Value:

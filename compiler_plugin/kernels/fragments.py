@@ -11,7 +11,7 @@ from iree.compiler.dialects import linalg
 
 from compiler_plugin.dialects import tiles
 from compiler_plugin.dialects.scaled_matmul import affine_map
-from compiler_plugin.dialects.tiles import RegisterTile, SharedTile
+from compiler_plugin.dialects.tiles import RegisterTile, ScaleTile, SharedTile
 from compiler_plugin.formats import INTEGERS
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.values import Int, Val, constant, vector_type
@@ -87,7 +87,12 @@ def first_element(layout: LaneLayout, lane: Val) -> tuple[Int, Int]:
     return position[0], position[1]
 
 
-def matmul(a: SharedTile | RegisterTile, b: SharedTile, onto: Fragment | LaneLayout) -> Fragment:
+def matmul(
+    a: SharedTile | RegisterTile,
+    b: SharedTile,
+    onto: Fragment | LaneLayout,
+    scales: Sequence[ScaleTile | None] = (None, None),
+) -> Fragment:
     """`onto + a @ b.T`, by all of a layout's lanes together. A bare layout stands for zeros."""
     shape, element = (a.rows, b.rows), "i32" if a.element in INTEGERS else "f32"
     if isinstance(onto, Fragment):
@@ -95,7 +100,9 @@ def matmul(a: SharedTile | RegisterTile, b: SharedTile, onto: Fragment | LaneLay
     else:
         layout, initial = onto, constant(0, tensors.tensor_type(shape, ops.type_named(element))).raw
     maps = [affine_map(tuple(map(Dim, axes))) for axes in ("mk", "nk", "mn")]
-    tile = linalg.matmul(a.build(), b.build(), outs=[initial], indexing_maps=maps)
+    pairs = zip((a.build(), b.build()), scales, strict=True)
+    operands = [scale.apply_to(each) if scale else each for each, scale in pairs]
+    tile = linalg.matmul(*operands, outs=[initial], indexing_maps=maps)
     return Fragment(
         layout, *shape, tiles.split(tile, _atom_type(layout, element), _atom_count(layout, *shape))
     )

@@ -72,6 +72,11 @@ def elect_one() -> Val:
     return Val(nvvm.ElectSyncOp().result)
 
 
+def any_lane(condition: Val) -> Val:
+    """Whether `condition` holds in any lane of the warp."""
+    return Val(nvvm.VoteSyncOp(as_val(_ALL_LANES).raw, condition.raw, nvvm.VoteSyncKind.any).result)
+
+
 def uniform(value: Val) -> Val:
     """Lane 0's `value`. This tells ptxas that it may live in a uniform register."""
     mask, lane, clamp = (as_val(each).raw for each in (_ALL_LANES, 0, 31))

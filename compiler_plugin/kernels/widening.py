@@ -107,6 +107,8 @@ class Widening:
         `zero` is a `Pairs.splat` to subtract from each.
         """
         spacing = spacing or ELEMENT_BITS[self.stored]
+        if ELEMENT_BITS[self.element] == 4:
+            return [word]
         if ELEMENT_BITS[self.element] == 8:
             return self._bytes(word, spacing)
         if spacing == 8 and zero is None and self._has_instruction:
@@ -198,8 +200,9 @@ class Widening:
 
     @property
     def _has_instruction(self) -> bool:
-        has_fp8 = self.target.driver == "cuda" and self.target.instructions_for(*[self.stored] * 2)
-        return bool(has_fp8) and (self.stored, self.element) == ("f8E4M3FN", "f16")
+        target, stored = self.target, self.stored
+        has_fp8 = target.driver == "cuda" and target.instructions_for(stored, stored)
+        return bool(has_fp8) and (stored, self.element) == ("f8E4M3FN", "f16")
 
     def _converted(self, codes: Val) -> Val:
         type = vector_type(2, self.element)
@@ -207,6 +210,8 @@ class Widening:
         return Val(op.result).reinterpret(ops.type_named("i32"))
 
     def _bytes(self, word: Val, spacing: int) -> list[Val]:
+        if self.stored != self.element and self.stored.startswith("f6"):
+            return [_as_small_fp8(word, MINIFLOATS[self.stored], MINIFLOATS[self.element])]
         if ELEMENT_BITS[self.stored] == 8:
             is_recoded = self.stored != self.element and self.stored == "f8E4M3FN"
             return [_halved_as_fnuz(word) if is_recoded else word]
@@ -251,6 +256,13 @@ def _byte_table(stored: str, element: Minifloat) -> bytes:
     else:
         values = [*range(8), *(range(-8, 0) if INTEGERS[stored].is_signed else range(8, 16))]
     return bytes(codes[abs(value)] | element.sign_bit * (value < 0) for value in values)
+
+
+def _as_small_fp8(word: Val, stored: Minifloat, element: Minifloat) -> Val:
+    """Six-bit codes keep their exponent and mantissa, and so shrink by the difference in bias."""
+    magnitudes = word & (stored.sign_bit - 1) * _EACH_BYTE
+    signs = (word & stored.sign_bit * _EACH_BYTE) << element.width - stored.width
+    return magnitudes << element.mantissa_bits - stored.mantissa_bits | signs
 
 
 def _halved_as_fnuz(word: Val) -> Val:

@@ -9,14 +9,14 @@ from iree.compiler import ir
 
 from compiler_plugin.dialects import tiles
 from compiler_plugin.dialects.scaled_matmul import affine_map
-from compiler_plugin.dialects.tiles import RegisterTile, SharedTile
+from compiler_plugin.dialects.tiles import RegisterTile, ScaleTile, SharedTile
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.values import Val, constant
 from compiler_plugin.planning.problem import Dim
-from compiler_plugin.targets.instructions import Instruction
+from compiler_plugin.targets.instructions import BlockScale, Instruction
 
 #: What may stand between a tile and its contraction.
-READS = ("arith.extf", *tiles.EXTENSIONS.values(), "vector.transfer_read")
+READS = ("arith.extf", "arith.scaling_extf", *tiles.EXTENSIONS.values(), "vector.transfer_read")
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,12 @@ class TileContraction:
     accumulators: tuple[Val, ...] | None
     #: The `fp8.split` whose results the lowering must supply.
     split: ir.Operation
+    #: What the instruction is to multiply `a` and `b` by.
+    scales: tuple[ScaleTile | None, ScaleTile | None] = (None, None)
+
+    @property
+    def block_scale(self) -> BlockScale | None:
+        return next((BlockScale(each.element, each.block) for each in self.scales if each), None)
 
     @property
     def atom_type(self) -> ir.Type:
@@ -83,7 +89,10 @@ class TileContraction:
             raise ops.error_at(op, f"a tile contraction's result must go to one {tiles.SPLIT}")
         is_held, b = lhs.name == tiles.JOIN, _signed(SharedTile.read(rhs), op.operands[1])
         a = RegisterTile.read(lhs) if is_held else _signed(SharedTile.read(lhs), op.operands[0])
-        return TileContraction(a, b, accumulators, users[0])
+        left, right = map(_scales, list(op.operands)[:2])
+        if left and right and (left.element, left.block) != (right.element, right.block):
+            raise ops.error_at(op, "a tile contraction's scales must have one type and one block")
+        return TileContraction(a, b, accumulators, users[0], (left, right))
 
 
 def _steps(value: ir.Value) -> Iterator[ir.Operation]:
@@ -96,6 +105,16 @@ def _steps(value: ir.Value) -> Iterator[ir.Operation]:
 def _origin(value: ir.Value) -> ir.Operation | None:
     """What `value` reads."""
     return ops.producer([value, *(op.operands[0] for op in _steps(value))][-1])
+
+
+def _scales(value: ir.Value) -> ScaleTile | None:
+    for op in _steps(value):
+        if op.name == "arith.scaling_extf":
+            source = _origin(op.operands[1])
+            if source is None or source.name != tiles.SCALE_TILE:
+                raise ops.error_at(op, f"a tile's scales must come from {tiles.SCALE_TILE}")
+            return ScaleTile.read(source)
+    return None
 
 
 def _signed(tile: SharedTile, value: ir.Value) -> SharedTile:

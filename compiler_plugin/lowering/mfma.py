@@ -24,7 +24,7 @@ _UNSIGNED_EXCESS = 0x80
 def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
     a, b = contraction.in_memory
     lane = thread_id() % instruction.accumulator.lanes
-    rows, columns = _load(a, lane, instruction), _load(b, lane, instruction)
+    rows, columns = load(a, lane, instruction), load(b, lane, instruction)
     atoms = contraction.initial_atoms()
 
     def multiply(row: Val, column: Val, sums: Val) -> Val:
@@ -58,7 +58,7 @@ def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
     return atoms
 
 
-def _load(tile: SharedTile, lane: Val, instruction: Instruction) -> list[list[Val]]:
+def load(tile: SharedTile, lane: Val, instruction: Instruction) -> list[list[Val]]:
     """For each `m` rows of the tile, this lane's operand for each instruction along K."""
     groups = instruction.accumulator.lanes // instruction.m
     length = tile.columns * ELEMENT_BITS[tile.element] // 8

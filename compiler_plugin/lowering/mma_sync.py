@@ -18,7 +18,15 @@ from compiler_plugin.kernels.kernel import thread_id
 from compiler_plugin.lowering.contraction import TileContraction
 from compiler_plugin.targets.instructions import Instruction
 
-_PTX_TYPES = {"f8E4M3FN": "e4m3", "f8E5M2": "e5m2", "si8": "s8", "ui8": "u8"}
+PTX_TYPES = {
+    "f8E4M3FN": nvvm.MMATypes.e4m3,
+    "f8E5M2": nvvm.MMATypes.e5m2,
+    "f6E3M2FN": nvvm.MMATypes.e3m2,
+    "f6E2M3FN": nvvm.MMATypes.e2m3,
+    "f4E2M1FN": nvvm.MMATypes.e2m1,
+    "si8": nvvm.MMATypes.s8,
+    "ui8": nvvm.MMATypes.u8,
+}
 
 #: One instruction's operand, in 32-bit registers.
 Registers = Sequence[Val]
@@ -29,8 +37,8 @@ def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
     lane = thread_id() % instruction.accumulator.lanes
     atoms = contraction.initial_atoms()
     for k in range(0, a.columns, instruction.k):
-        rows = _load_a(a.slice_k(k, instruction.k), lane)
-        columns = _load_b(b.slice_k(k, instruction.k), lane)
+        rows = load_a(a.slice_k(k, instruction.k), lane)
+        columns = load_b(b.slice_k(k, instruction.k), lane)
         for number, (row, column) in enumerate(product(rows, columns)):
             if a.element == b.element and a.element not in INTEGERS:
                 atoms[number] = _multiply(instruction, a.element, row, column, atoms[number])
@@ -40,7 +48,7 @@ def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
     return atoms
 
 
-def _load_a(tile: SharedTile, lane: Val) -> list[Registers]:
+def load_a(tile: SharedTile, lane: Val) -> list[Registers]:
     """The four 8x16-byte matrices of an A go down, and then across."""
     start = tile.at(lane % 16, lane // 16 * CHUNK_BYTES)
     return [
@@ -48,7 +56,7 @@ def _load_a(tile: SharedTile, lane: Val) -> list[Registers]:
     ]
 
 
-def _load_b(tile: SharedTile, lane: Val) -> list[Registers]:
+def load_b(tile: SharedTile, lane: Val) -> list[Registers]:
     """A B is two matrices side by side, so one load brings two of them."""
     start = tile.at(lane % 8 + lane // 16 * 8, lane // 8 % 2 * CHUNK_BYTES)
     registers = []
@@ -57,6 +65,11 @@ def _load_b(tile: SharedTile, lane: Val) -> list[Registers]:
             start + row * tile.row_bytes, min(tile.rows - row, 16) // 4
         )
     return [registers[first : first + 2] for first in range(0, len(registers), 2)]
+
+
+def shape_of(instruction: Instruction) -> ir.Attribute:
+    sizes = f"m = {instruction.m}, n = {instruction.n}, k = {instruction.k}"
+    return ir.Attribute.parse(f"#nvvm.shape<{sizes}>")
 
 
 def _multiply(instruction: Instruction, element: str, a: Registers, b: Registers, sums: Val) -> Val:
@@ -80,15 +93,14 @@ def _multiply_mixed(
 ) -> Val:
     """`nvgpu.mma.sync` wants operands of one type and saturates integers; the hardware need not."""
     element, count = sums.type.element_type, sums.type.shape[0]
-    shape = f"#nvvm.shape<m = {instruction.m}, n = {instruction.n}, k = {instruction.k}>"
     result = nvvm.MmaOp(
         llvm.StructType.get_literal([element] * count),
-        ir.Attribute.parse(shape),
+        shape_of(instruction),
         nvvm.MMALayout.row,
         nvvm.MMALayout.col,
         *([each.raw for each in operand] for operand in (a, b, sums.elements())),
         intOverflowBehavior=nvvm.MMAIntOverflow.wrapped if elements[0] in INTEGERS else None,
-        multiplicandAPtxType=nvvm.MMATypes[_PTX_TYPES[elements[0]]],
-        multiplicandBPtxType=nvvm.MMATypes[_PTX_TYPES[elements[1]]],
+        multiplicandAPtxType=PTX_TYPES[elements[0]],
+        multiplicandBPtxType=PTX_TYPES[elements[1]],
     ).result
     return vector_of([Val(llvm.extractvalue(element, result, [index])) for index in range(count)])

@@ -8,7 +8,7 @@ from iree.compiler import ir
 from compiler_plugin.dialects import tiles
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.values import Val
-from compiler_plugin.lowering import mfma, mma_sync, wgmma
+from compiler_plugin.lowering import block_scale, mfma, mma_sync, scaled_mfma, wgmma
 from compiler_plugin.lowering.contraction import READS, TileContraction
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.targets import Gpu, Target
@@ -16,6 +16,8 @@ from compiler_plugin.targets.instructions import Instruction
 
 _FAMILIES: dict[str, Callable[[TileContraction, Instruction], list[Val]]] = {
     "mfma": mfma.lower,
+    "scaled_mfma": scaled_mfma.lower,
+    "mma.block_scale": block_scale.lower,
     "mma.sync": mma_sync.lower,
     "wgmma": wgmma.lower,
 }
@@ -26,6 +28,7 @@ _SCAFFOLDING = (
     *READS,
     tiles.JOIN,
     tiles.SHARED_TILE,
+    tiles.SCALE_TILE,
 )
 
 
@@ -53,11 +56,12 @@ def _lower(op: ir.Operation, target: Gpu) -> None:
     contraction = TileContraction.read(op)
     a, b = contraction.a, contraction.b
     # An instruction that the chip lacks would abort LLVM, so this check is the user's only message.
-    instruction = next(
-        filter(contraction.fits, target.instructions_for(a.element, b.element)), None
-    )
+    known = target.instructions_for(a.element, b.element, contraction.block_scale)
+    instruction = next(filter(contraction.fits, known), None)
     if instruction is None:
         what = f"{a.rows}x{b.rows}x{a.columns} of {a.element} by {b.element}"
+        if scale := contraction.block_scale:
+            what += f", with an {scale.format} scale for every {scale.block}"
         raise ops.error_at(op, f"{target.name} has no matrix instruction for {what}")
     with ops.before(op):
         atoms = _FAMILIES[instruction.family](contraction, instruction)

@@ -69,10 +69,10 @@ class PipelinedPlanner(Planner):
 
     def _depths(self) -> list[int]:
         """The values of `tile_k` that give the best instruction and interval."""
-        k, element_bytes = self.problem.k, self._probe(1).element_bytes
-        probes = [self._probe(each // element_bytes) for each in _ROW_BYTES]
+        k, bits = self.problem.k, self._probe(1).element_bits
+        probes = [self._probe(8 * each // bits) for each in _ROW_BYTES]
         probes = [each for each in probes if each.suitable_instructions]
-        if k is not None and k * element_bytes < _LINE_BYTES:
+        if k is not None and k * bits < 8 * _LINE_BYTES:
             return [next(each.config.tile_k for each in probes if each.config.tile_k >= k)]
         deepest = probes[-1]
 
@@ -129,7 +129,7 @@ class PipelinedPlanner(Planner):
         if foreign := config.changes().keys() - _FIELDS:
             yield f"{target.name} kernels have no choice of {min(foreign)}"
         if plan.row_bytes not in _ROW_BYTES:
-            depths = (str(each // plan.element_bytes) for each in _ROW_BYTES)
+            depths = (str(8 * each // plan.element_bits) for each in _ROW_BYTES)
             yield f"tile_k must be one of {', '.join(depths)}"
         if max(config.tile_m, config.tile_n) > LARGEST_TILE:
             yield f"a tile has at most {LARGEST_TILE} rows and columns"

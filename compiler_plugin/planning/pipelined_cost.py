@@ -45,7 +45,7 @@ def _step(plan: PipelinedPlan, together: int, fetched: float) -> float:
     waves = together * config.groups
     per_simd = -(-waves // SIMDS)
 
-    rate = target.rates.products * plan.instruction.rate / plan.element_bytes / SIMDS
+    rate = target.rates.products * plan.instruction.rate * 8 / plan.element_bits / SIMDS
     matrix = per_simd * rows * columns * config.tile_k / rate
     shared = (
         waves * (rows + columns) * plan.row_bytes + together * plan.stage_bytes

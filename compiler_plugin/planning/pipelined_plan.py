@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from compiler_plugin.formats import CHUNK_BYTES
+from compiler_plugin.formats import CHUNK_BYTES, ELEMENT_BITS
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.problem import Problem, block_along
+from compiler_plugin.planning.scale_words import ScaleWords
 from compiler_plugin.planning.staging import Blocks, Staged, stage
 from compiler_plugin.targets import Gpu
 from compiler_plugin.targets.instructions import Instruction
@@ -68,8 +69,26 @@ class PipelinedPlan:
         return {axis: each.element for axis, each in self.staged.operands.items()}
 
     @property
-    def element_bytes(self) -> int:
-        return self.staged.problem.lhs.element_bytes
+    def element_bits(self) -> int:
+        """Of the wider operand. Only an instruction with block scales takes two widths."""
+        return max(self.staged.problem.lhs.bits, self.staged.problem.rhs.bits)
+
+    @cached_property
+    def scale_words(self) -> dict[str, ScaleWords]:
+        """For each operand whose scales the instruction applies."""
+        scale, problem = self.staged.block_scale, self.problem
+        return {
+            axis: ScaleWords(
+                stored,
+                problem.k,
+                self.share(axis),
+                self.config.tile_k,
+                scale.block,
+                problem.parts(axis),
+            )
+            for axis, stored in (("m", problem.lhs_scale), ("n", problem.rhs_scale))
+            if scale and stored
+        }
 
     @cached_property
     def blocks(self) -> dict[str, Blocks]:
@@ -85,7 +104,9 @@ class PipelinedPlan:
 
     @cached_property
     def _instructions(self) -> tuple[Instruction, ...]:
-        return self.target.instructions_for(*self.elements.values())
+        return self.target.instructions_for(
+            self.elements["m"], self.elements["n"], self.staged.block_scale
+        )
 
     @cached_property
     def promotes(self) -> bool:
@@ -98,7 +119,7 @@ class PipelinedPlan:
         """How much of K one tile contraction takes."""
         if not self.promotes:
             return self.config.tile_k
-        longest = _LONGEST_INTERVAL // self.element_bytes
+        longest = _LONGEST_INTERVAL * 8 // self.element_bits
         return self.staged.problem.scale_interval(math.gcd(longest, self.config.tile_k))
 
     @cached_property
@@ -107,7 +128,7 @@ class PipelinedPlan:
 
         def reads_half_chunks(each: Instruction) -> bool:
             """Such reads of a longer row cannot avoid bank conflicts."""
-            per_lane = self.interval * self.element_bytes * each.m // self.target.wave_size
+            per_lane = self.interval * self.element_bits // 8 * each.m // self.target.wave_size
             return per_lane < CHUNK_BYTES and self.interval < self.config.tile_k
 
         dividing = [each for each in self._instructions if self.interval % each.k == 0]
@@ -151,11 +172,16 @@ class PipelinedPlan:
 
     @property
     def row_bytes(self) -> int:
-        return self.config.tile_k * self.element_bytes
+        return self.config.tile_k * self.element_bits // 8
 
-    @property
+    def tile_bytes(self, axis: str) -> int:
+        return self.extent(axis) * self.config.tile_k * ELEMENT_BITS[self.elements[axis]] // 8
+
+    @cached_property
     def stage_bytes(self) -> int:
-        return (self.config.tile_m + self.config.tile_n) * self.row_bytes
+        scales = sum(each.bytes for each in self.scale_words.values())
+        banks = self.target.bank_bytes
+        return sum(map(self.tile_bytes, "mn")) + -(-scales // banks) * banks
 
     @property
     def shared_bytes(self) -> int:
@@ -165,9 +191,9 @@ class PipelinedPlan:
     def chunks(self) -> int:
         """How many a thread writes for each stage."""
         a_pass = self.threads * CHUNK_BYTES
+        parts = self.problem.parts
         return sum(
-            self.problem.parts(axis) * -(-self.share(axis) * self.row_bytes // a_pass)
-            for axis in "mn"
+            parts(axis) * -(-self.tile_bytes(axis) // parts(axis) // a_pass) for axis in "mn"
         )
 
     @cached_property
@@ -177,7 +203,7 @@ class PipelinedPlan:
         lanes, instruction = self.target.wave_size, self.instruction
         sums = (rows + instruction.m * self.promotes) * columns // lanes
         # All of B's rows stay in registers while those of A pass by.
-        depth_bytes = instruction.k * self.element_bytes
+        depth_bytes = instruction.k * self.element_bits // 8
         if self.promotes:
             depth_bytes = min(self.row_bytes, _LONGEST_INTERVAL)
         operands = (columns + instruction.m) * max(depth_bytes, 32) // (4 * lanes)
@@ -189,6 +215,10 @@ class PipelinedPlan:
         loading += sum(self.blocks[axis].temporaries for axis in self.staged.converted)
         # A scale has an address, a value for each interval, and its product with the other side's.
         scales = self.scale_loads * (3 + self.config.tile_k // self.interval)
+        for axis, words in self.scale_words.items():
+            # Each piece on its way has a value, a place along K and an address, in two steps.
+            scales += words.parts * -(-words.count // self.threads) * 8 * words.pieces
+            scales += -(-self.wave_extent(axis) // 16) * words.count // words.rows
         return sums + operands + loading + scales + _BOOKKEEPING_REGISTERS
 
     @property

@@ -5,14 +5,16 @@ transposed, realigned, widened, centred and scaled as it needs.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import product
 
 from compiler_plugin.errors import CompileError
 from compiler_plugin.formats import CHUNK_BYTES, E8M0, ELEMENT_BITS, FLOAT8, INTEGERS, MINIFLOATS
 from compiler_plugin.planning.problem import Problem, TensorSpec, block_along
 from compiler_plugin.targets import Gpu
+from compiler_plugin.targets.instructions import BlockScale
 
 WORD_BYTES = 4
 _LINE_BYTES = 128
@@ -88,6 +90,8 @@ class Staged:
     problem: Problem
     #: Whether the left one is copied as it is stored, for the multiplying warps to widen.
     unpacks: bool = False
+    #: What the instruction itself applies, if it takes all of the problem's scales.
+    block_scale: BlockScale | None = None
 
     @cached_property
     def converted(self) -> dict[str, Staging]:
@@ -129,6 +133,8 @@ def stage(problem: Problem, target: Gpu, ragged: bool = False, unpacks: bool = F
     lengths = {"m": problem.m, "n": problem.n, "k": problem.k}
     if problem.k is None and not ragged:
         lengths["k"] = chunk_multiple(problem)
+    if native := _with_instruction_scales(problem, target, lengths):
+        return native
     operands, tiles, scales = {}, [], []
     for (axis, (data, scale, zero)), element in zip(
         sides.items(), _elements(problem, target), strict=True
@@ -146,6 +152,36 @@ def stage(problem: Problem, target: Gpu, ragged: bool = False, unpacks: bool = F
         scales.append(None if staging.scale else scale)
     left = replace(problem, lhs_zero=None, rhs_zero=None, lhs_scale=scales[0], rhs_scale=scales[1])
     return Staged(operands, replace(left, lhs=tiles[0], rhs=tiles[1]), unpacks)
+
+
+def _with_instruction_scales(
+    problem: Problem, target: Gpu, lengths: Mapping[str, int | None]
+) -> Staged | None:
+    """For MX and NVFP4, on a chip whose instructions apply their scales."""
+    if problem.zeros or not problem.scales:
+        return None
+
+    def choices(data: TensorSpec) -> Iterator[Staging]:
+        """As stored; or as E4M3, which holds every narrower float. Nibbles transpose only so."""
+        same = Staging(data, data.element, alignment=alignment_of(data, lengths[data.axes[-1]]))
+        if not (same.is_transposed and data.packing > 1):
+            yield same
+        if (format := MINIFLOATS.get(data.element)) and format.width < 8:
+            shrinks = FLOAT8["f8E4M3FN"].bias - format.bias if format.width == 6 else 0
+            yield replace(same, element="f8E4M3FN", factor=2.0**shrinks)
+
+    for scale in dict.fromkeys(filter(None, (each.block_scale for each in target.instructions))):
+        if all(
+            each.element == scale.format
+            and (block_along(each.indexing, "k") or 1) % scale.block == 0
+            for each in problem.scales
+        ):
+            for lhs, rhs in product(choices(problem.lhs), choices(problem.rhs)):
+                if target.instructions_for(lhs.element, rhs.element, scale):
+                    left, right = (replace(s.stored, element=s.element) for s in (lhs, rhs))
+                    rest = replace(problem, lhs=left, rhs=right, lhs_scale=None, rhs_scale=None)
+                    return Staged({"m": lhs, "n": rhs}, rest, block_scale=scale)
+    return None
 
 
 def chunk_multiple(problem: Problem) -> int:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from compiler_plugin.targets.instructions import Instruction
+from compiler_plugin.targets.instructions import BlockScale, Instruction
 
 
 @dataclass(frozen=True)
@@ -71,9 +71,15 @@ class Gpu:
         own, other = self.name.removeprefix("sm_"), architecture.removeprefix("sm_")
         return own.isdecimal() and other.isdecimal() and int(own) <= int(other)
 
-    def instructions_for(self, lhs: str, rhs: str) -> tuple[Instruction, ...]:
+    def instructions_for(
+        self, lhs: str, rhs: str, block_scale: BlockScale | None = None
+    ) -> tuple[Instruction, ...]:
         """The instructions that multiply these two element types, best first."""
-        return tuple(each for each in self.instructions if (lhs, rhs) in each.operand_types)
+        return tuple(
+            each
+            for each in self.instructions
+            if (lhs, rhs) in each.operand_types and each.block_scale == block_scale
+        )
 
 
 Target = Cpu | Gpu

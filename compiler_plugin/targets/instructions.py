@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from itertools import product
 
+from compiler_plugin.formats import E8M0
 from compiler_plugin.targets.layouts import (
     MFMA_16X16,
     MFMA_32X32,
@@ -10,6 +11,19 @@ from compiler_plugin.targets.layouts import (
     WGMMA_64X8,
     LaneLayout,
 )
+
+
+@dataclass(frozen=True)
+class BlockScale:
+    """What an instruction multiplies its operands by: a scale for each row and `block` of K."""
+
+    format: str
+    block: int
+
+    @property
+    def ones(self) -> int:
+        """A word of scales that change nothing."""
+        return 0x01010101 * (127 if self.format == E8M0 else 0x38)
 
 
 @dataclass(frozen=True)
@@ -30,6 +44,7 @@ class Instruction:
     rate: float = 1.0
     #: The assembler converts the operands to f16, and adds each product to the sum separately.
     is_emulated: bool = False
+    block_scale: BlockScale | None = None
 
     def name(self, n: int) -> str:
         """Its name when it is used on `n` columns."""
@@ -44,6 +59,11 @@ OCP = any_pair("f8E4M3FN", "f8E5M2")
 FNUZ = any_pair("f8E4M3FNUZ", "f8E5M2FNUZ")
 HALVES = any_pair("f16") | any_pair("bf16")
 BYTES = any_pair("si8", "ui8")
+FP4 = any_pair("f4E2M1FN")
+FP8_FP4 = any_pair("f8E4M3FN", "f8E5M2", "f4E2M1FN")
+FP8_FP6_FP4 = any_pair("f8E4M3FN", "f8E5M2", "f6E3M2FN", "f6E2M3FN", "f4E2M1FN")
+
+MX, NVFP4 = BlockScale(E8M0, 32), BlockScale("f8E4M3FN", 16)
 
 WGMMA = (
     Instruction("wgmma", 64, 256, 32, OCP, WGMMA_64X8, narrow_sum=True),
@@ -69,6 +89,9 @@ BLACKWELL_SERVER = (
 BLACKWELL_RTX = (
     Instruction("mma.sync", 16, 8, 32, OCP, MMA_SYNC_16X8),
     *AMPERE,
+    Instruction("mma.block_scale", 16, 8, 64, FP4, MMA_SYNC_16X8, block_scale=MX),
+    Instruction("mma.block_scale", 16, 8, 64, FP4, MMA_SYNC_16X8, block_scale=NVFP4),
+    Instruction("mma.block_scale", 16, 8, 32, FP8_FP6_FP4 - FP4, MMA_SYNC_16X8, block_scale=MX),
 )
 
 CDNA3 = (
@@ -90,4 +113,7 @@ CDNA4 = (
     Instruction("mfma", 32, 32, 16, HALVES, MFMA_32X32),
     Instruction("mfma", 16, 16, 64, BYTES, MFMA_16X16),
     Instruction("mfma", 32, 32, 32, BYTES, MFMA_32X32),
+    # These take six-bit operands too, in a layout on which its descriptions disagree.
+    Instruction("scaled_mfma", 16, 16, 128, FP8_FP4, MFMA_16X16, block_scale=MX),
+    Instruction("scaled_mfma", 32, 32, 64, FP8_FP4, MFMA_32X32, block_scale=MX),
 )

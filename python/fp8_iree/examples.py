@@ -22,7 +22,8 @@ def random(type: ValueType, shape: tuple[int, ...], rng: np.random.Generator) ->
     """Normal floats, and small integers. An i8 may be read as FP8, and is then finite."""
     dtype = type.dtype
     if dtype.kind not in "biu":
-        return np.asarray(rng.standard_normal(shape, np.float32)).astype(dtype)
+        values = np.asarray(rng.standard_normal(shape, np.float32))
+        return (np.abs(values) if type.element == "f8E8M0FNU" else values).astype(dtype)
     if dtype.kind != "b" and dtype.itemsize == 1:
         codes = rng.integers(0x28, 0x50, shape) | rng.integers(0, 2, shape) << 7
         return np.asarray(codes).astype(np.uint8).view(dtype)

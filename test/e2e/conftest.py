@@ -42,7 +42,7 @@ def _is_wanted(item, config):
         return backend.target in only.args
     chosen = item.get_closest_marker("simulated")
     if chosen and backend.device == "cpu":
-        return False
+        return "cpu" in chosen.args
     if backend.device != "sim" or config.getoption("--target") or config.getoption("--device"):
         return True
     if chosen:

@@ -114,6 +114,10 @@ class Function:
         body = "\n  ".join(lines)
         return f"{self.preamble}func.func @{self.name}({arguments}) -> ({types}) {{\n  {body}\n}}\n"
 
+    @property
+    def roles(self):
+        return [role for _, role in self._arguments]
+
     def inputs(self, sizes, integers, rng):
         """Small integers and powers of two, which any accumulator sums exactly; or random data."""
         arrays = []

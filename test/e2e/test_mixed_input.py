@@ -52,10 +52,10 @@ def shifted(f, words, length):
     return f.each(rows, lambda _: nibble())
 
 
-spellings = Suite(front_end=True)
+suite = Suite(front_end=True)
 
 
-@spellings.case(operands=("f16", "si4"), block_scales=["n,k/128"], sizes=({"M": 3},))
+@suite.case(operands=("f16", "si4"), block_scales=["n,k/128"], sizes=({"M": 3},))
 def bitcast_and_dequantised_through_reshapes(f):
     w = f.expand(f.nibbles("i4", N, K), [N], [2, 128])
     inputs = [w, f.scale(N, 2, element="f16")]
@@ -65,7 +65,7 @@ def bitcast_and_dequantised_through_reshapes(f):
     return f.matmul(f.tensor("f16", "M", K), f.collapse(w, [N], [2, 128]))
 
 
-@spellings.case(operands=("bf16", "ui4"), zero_points=["si8[]"], block_scales=["n,k/64"])
+@suite.case(operands=("bf16", "ui4"), zero_points=["si8[]"], block_scales=["n,k/64"])
 def eight_to_a_word_with_an_offset(f):
     def centred(w, element):
         return signed(w.cast("arith.extui", "i8").apply("arith.subi", 8), element)
@@ -74,7 +74,7 @@ def eight_to_a_word_with_an_offset(f):
     return f.matmul(f.tensor("bf16", M, K), w)
 
 
-@spellings.case(operands=("f16", "si4"), block_scales=["n,k/32"])
+@suite.case(operands=("f16", "si4"), block_scales=["n,k/32"])
 def nibbles_stacked(f):
     words = f.bits(N, K // 2)
     low = f.each(words, lambda x: x.apply("arith.shli", 4).apply("arith.shrsi", 4))
@@ -82,7 +82,7 @@ def nibbles_stacked(f):
     return f.matmul(f.tensor("f16", M, K), grouped(f, stacked(f, low, high), 32))
 
 
-@spellings.case(operands=("f16", "si8"), block_scales=["n,k/32"])
+@suite.case(operands=("f16", "si8"), block_scales=["n,k/32"])
 def the_high_nibble_first_is_unpacked(f):
     words = f.bits(N, K // 2)
     low = f.each(words, lambda x: x.apply("arith.andi", 15))
@@ -90,20 +90,20 @@ def the_high_nibble_first_is_unpacked(f):
     return f.matmul(f.tensor("f16", M, K), grouped(f, stacked(f, high, low), 32))
 
 
-@spellings.case(operands=("f16", "ui4"), zero_points=["ui4[n,k/64]"], block_scales=["n,k/64"])
+@suite.case(operands=("f16", "ui4"), zero_points=["ui4[n,k/64]"], block_scales=["n,k/64"])
 def shifts_and_masks_with_odd_sizes(f):
     w, zeros = shifted(f, f.bits(N, 81), 161), shifted(f, f.bits(N, 2), 3)
     return f.matmul(f.tensor("f16", M, 161), grouped(f, w, 64, unsigned, zeros=zeros))
 
 
-@spellings.case(operands=("f16", "si8"))
+@suite.case(operands=("f16", "si8"))
 def a_difference_that_wraps_is_no_zero_point(f):
     inputs = [f.bits(N, K), f.bits(N)]
     w = f.map("n k, n -> n k", inputs, lambda w, z: signed(w.apply("arith.subi", z), "f16"))
     return f.matmul(f.tensor("f16", M, K), w)
 
 
-@spellings.case(operands=("f16", "si8"), fused=["arith.mulf"])
+@suite.case(operands=("f16", "si8"), fused=["arith.mulf"])
 def computed_activations(f):
     x = f.map(
         "m k, k -> m k", [f.tensor("f16", M, K), f.scale(K, element="f16")], lambda x, w: x * w
@@ -112,13 +112,13 @@ def computed_activations(f):
     return f.sum("m k, n k, n -> m n", inputs, lambda x, w, s: product(x, signed(w), s))
 
 
-@spellings.case(operands=("f16", "si8"), fused=["arith.mulf"])
+@suite.case(operands=("f16", "si8"), fused=["arith.mulf"])
 def one_row_and_a_scale_for_each_channel(f):
     inputs = [f.scale(N, element="f16"), f.tensor("f16", K), f.bits(N, K)]
     return f.sum("n, k, n k -> n", inputs, lambda s, x, w: product(s, x, signed(w)))
 
 
-@spellings.case(operands=("si8", "si4"), block_scales=["n,k/128"], fused=["arith.mulf"])
+@suite.case(operands=("si8", "si4"), block_scales=["n,k/128"], fused=["arith.mulf"])
 def integer_partial_sums_then_scales(f):
     def multiply_add(a, b, total):
         wide = [each.cast("arith.extsi", "i32") for each in (a, b)]
@@ -130,7 +130,7 @@ def integer_partial_sums_then_scales(f):
     return f.sum("m n g, m, n g -> m n", inputs, lambda p, s, t: product(signed(p), s, t))
 
 
-@spellings.case(operands=("ui8", "si8"), zero_points=["ui8[]"])
+@suite.case(operands=("ui8", "si8"), zero_points=["ui8[]"])
 def integers_dequantised_first(f):
     inputs = [f.bits(M, K), f.bits(), f.scale()]
     a = f.map("m k, , -> m k", inputs, lambda a, z, s: (unsigned(a) - unsigned(z)) * s)
@@ -139,7 +139,7 @@ def integers_dequantised_first(f):
     )
 
 
-@spellings.case(operands=(E2M1, E4M3), block_scales=["m,k/32"])
+@suite.case(operands=(E2M1, E4M3), block_scales=["m,k/32"])
 def quantised_to_four_bits_here(f):
     scale = f.scale(M, K // 32, element=E8M0)
     nest = "m k, m k/32 -> m k"
@@ -148,17 +148,14 @@ def quantised_to_four_bits_here(f):
     return f.matmul(x, f.tensor(E4M3, N, K))
 
 
-kernels = Suite()
-
-
-@kernels.case(operands=("f16", "si8"), fused=["arith.mulf", "arith.addf"])
+@suite.case(operands=("f16", "si8"), fused=["arith.mulf", "arith.addf"])
 def channel_scales_and_a_bias(f):
     w = f.map("n k, n -> n k", [f.bits(40, 208), f.scale(40)], lambda w, s: signed(w) * s)
     sums = f.matmul(f.tensor("f16", 21, 208).to("f32"), w)
     return f.map("m n, n -> m n", [sums, f.tensor("f32", 40)], lambda x, bias: x + bias)
 
 
-@kernels.case(
+@suite.case(
     operands=("bf16", "ui4"),
     zero_points=["ui4[n,k/64]"],
     block_scales=["n,k/64"],
@@ -170,18 +167,18 @@ def groups_with_packed_zero_points(f):
     return f.matmul(f.tensor("bf16", "M", 224), w)
 
 
-@kernels.case(operands=("ui8", "f16"), zero_points=["f16[m,k/32]"], block_scales=["m,k/32"])
+@suite.case(operands=("ui8", "f16"), zero_points=["f16[m,k/32]"], block_scales=["m,k/32"])
 def narrow_on_the_left_with_float_zero_points(f):
     w = grouped(f, f.bits(40, 96), 32, unsigned, zeros=f.tensor("f16", 40, 3))
     return f.matmul(w, f.tensor("f16", M, 96))
 
 
-@kernels.case(operands=(E4M3, "si4"), block_scales=["n,k/256"])
+@suite.case(operands=(E4M3, "si4"), block_scales=["n,k/256"])
 def fp8_by_four_bits(f):
     return f.matmul(f.tensor(E4M3, M, 384), grouped(f, f.nibbles("i4", N, 384), 256, element="f32"))
 
 
-@kernels.case(operands=("ui8", "si8"), fused=["arith.addi"])
+@suite.case(operands=("ui8", "si8"), fused=["arith.addi"])
 def integers(f):
     """The sums pass 2^24, so that f32 would not do."""
 
@@ -193,12 +190,12 @@ def integers(f):
     return f.reduce("m k, n k -> m n", inputs, multiply_add, f.tensor("i32", M, N))
 
 
-@kernels.case(operands=("si8", "si8"), zero_points=["si32[]", "si32[]"])
+@suite.case(operands=("si8", "si8"), zero_points=["si32[]", "si32[]"])
 def quantized_matmul(f):
     inputs = [f.bits(M, 80), f.bits(80, N), f.argument("i32", role=-7), f.argument("i32", role=100)]
     return f.named("linalg.quantized_matmul", inputs, f.fill(0, "i32", (M, N)))
 
 
-@cases_of(spellings, kernels)
+@cases_of(suite)
 def test_mixed_input(case, backend):
     case.run(backend)

@@ -1,6 +1,7 @@
 """MX and NVFP4: natively on sm_120a and gfx950, and by other routes elsewhere."""
 
 import numpy as np
+import pytest
 from harness import Suite, cases_of
 from programs import E2M1, E2M3, E3M2, E4M3, E5M2, E8M0
 
@@ -13,6 +14,8 @@ def scaled(f, element, rows, k, block=32, scale=E8M0):
 def mx(lhs, rhs, m, n, k):
     return lambda f: f.matmul(scaled(f, lhs, m, k), scaled(f, rhs, n, k))
 
+
+pytestmark = pytest.mark.simulated("cpu", "sm_90a", "sm_120a", "gfx950")
 
 MX = ("m,k/32", "n,k/32")
 forms = Suite()
@@ -46,6 +49,34 @@ def bf16_by_mxfp4(f):
 
 @cases_of(forms)
 def test_forms(case, backend):
+    case.run(backend)
+
+
+@cases_of(forms)
+def test_a_nan_scale_spoils_only_its_own_row(case, backend):
+    """Around each row's scales lie NaNs, which a read past either end of it would take in."""
+    compiled, function = backend.compile(forms.text), case.function
+    inputs = function.inputs(case.sizes[-1], True, np.random.default_rng(0))
+    scales = [each for each, role in zip(inputs, function.roles, strict=True) if role == "scale"]
+    for each in filter(np.ndim, scales):
+        each[1::2] = np.nan
+    (result,), _ = compiled.check(function.name, inputs, exact=True)
+    assert np.isfinite(result[::2, ::2]).all() and np.isnan(result[:, 1::2]).all()
+
+
+pairs = Suite()
+
+
+@pairs.case(raised=2, pairs=1, block_scales=MX * 2, merges=True)
+def gated(f):
+    x = scaled(f, E4M3, 20, 160)
+    gate, up = (f.matmul(x, scaled(f, E2M1, 40, 160)) for _ in range(2))
+    return f.map("m n, m n -> m n", [gate, up], lambda g, u: g.apply("arith.maximumf", 0.0) * u)
+
+
+@pytest.mark.simulated("sm_120a")
+@cases_of(pairs)
+def test_a_gated_pair_is_one_kernel(case, backend):
     case.run(backend)
 
 

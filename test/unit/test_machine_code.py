@@ -9,7 +9,11 @@ import pytest
 from assembly import assemble, check_ptx
 
 from compiler_plugin import driver
+from compiler_plugin.formats import E8M0
+from compiler_plugin.layers import Linear
+from compiler_plugin.layers.build import bytecode
 from compiler_plugin.options import Options
+from compiler_plugin.planning.problem import Dim
 from compiler_plugin.targets import TARGETS, Gpu, find_target
 
 ROOT = Path(__file__).parents[2]
@@ -17,7 +21,7 @@ SAMPLES = sorted((ROOT / "samples" / "mlir").glob("*.mlir"))
 GPUS = [each for each in TARGETS if isinstance(each, Gpu)]
 
 #: The suffix of each operand type in PTX, and in AMD's mnemonics.
-PTX_TYPES = {"f8E4M3FN": "e4m3", "f8E5M2": "e5m2"}
+PTX_TYPES = {"f8E4M3FN": "e4m3", "f8E5M2": "e5m2", "f6E3M2FN": "e3m2", "f4E2M1FN": "e2m1"}
 AMD_TYPES = {"f8E4M3FN": "fp8", "f8E4M3FNUZ": "fp8", "f8E5M2": "bf8", "f8E5M2FNUZ": "bf8"}
 
 
@@ -30,18 +34,36 @@ def mnemonics(source, target):
             family, m, n, k = re.fullmatch(
                 r"(.*)\.m(\d+)n(\d+)k(\d+)", kernel["instruction"]
             ).groups()
-            if family == "mfma":
+            if family == "scaled_mfma":
+                yield rf"v_mfma_scale_f32_{m}x{n}x{k}_f8f6f4"
+            elif family == "mfma":
                 pair = "_".join(
                     dict.fromkeys(types) if "16" in types[0] else map(AMD_TYPES.get, types[::-1])
                 )
                 yield rf"v_mfma_f32_{m}x{n}x{k}_{'f8f6f4' if int(k) >= 64 else pair}"
             else:
                 pair = ".".join(PTX_TYPES.get(each, each) for each in types)
-                yield rf"{family}\S*\.m{m}n{n}k{k}\S*\.f32\.{pair}"
+                name, _, suffix = family.partition(".block")
+                yield rf"{name}\S*\.m{m}n{n}k{k}\S*{suffix}\S*\.f32\.{pair}"
 
 
-@pytest.mark.parametrize("target", GPUS, ids=lambda target: target.name)
-@pytest.mark.parametrize("path", SAMPLES, ids=lambda path: path.stem)
+#: The samples that are assembled only for some targets, since each takes seconds.
+ONLY_FOR = {
+    **dict.fromkeys(("mxfp8", "mxfp6_by_mxfp4"), ("sm_120a", "gfx950")),
+    **dict.fromkeys(("mxfp4", "nvfp4"), ("sm_120a",)),
+    "int4_weights": ("sm_90a",),
+}
+
+
+@pytest.mark.parametrize(
+    ("path", "target"),
+    [
+        pytest.param(path, target, id=f"{path.stem}-{target.name}")
+        for path in SAMPLES
+        for target in GPUS
+        if target.name in ONLY_FOR.get(path.stem, [target.name])
+    ],
+)
 def test_sample_reaches_its_instruction_without_spills(path, target, tmp_path):
     source = path.read_bytes()
     text = assemble(source, target, tmp_path)
@@ -78,6 +100,16 @@ def test_the_largest_tiles_do_not_spill(name, tmp_path):
     source, target = matmul(4000, 4000, 4000, "f8E4M3FN", "f8E4M3FN"), find_target(name)
     (pattern,) = mnemonics(source, target)
     assert re.search(pattern, assemble(source, target, tmp_path))
+
+
+@pytest.mark.parametrize("name", ["gfx950", "sm_120a"])
+def test_the_largest_tiles_of_mxfp4_do_not_spill(name, tmp_path):
+    """A row of 125 scales is read a byte at a time, which takes the most registers."""
+    scales = tuple((Dim(axis), Dim("k", 32)) for axis in "mn")
+    layer = Linear(4096, 4096, 4000, scales, operands=("f4E2M1FN",) * 2, scale_types=(E8M0,) * 2)
+    source, target = bytecode(layer), find_target(name)
+    (pattern,) = mnemonics(source, target)
+    assert "scale" in pattern and re.search(pattern, assemble(source, target, tmp_path))
 
 
 @pytest.mark.parametrize("accumulate", ["precise", "fast"])

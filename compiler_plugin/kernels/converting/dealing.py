@@ -91,8 +91,9 @@ class Deal:
 
     def _offset(self, row: Int, k: Int) -> Int:
         """Within a panel."""
-        tile = self.tile
-        return row * tile.row_bytes + (k * (ELEMENT_BITS[tile.element] // 8) ^ tile.twist(row))
+        tile, bits = self.tile, ELEMENT_BITS[self.tile.element]
+        byte = k * (bits // 8) if bits >= 8 else k // 2
+        return row * tile.row_bytes + (byte ^ tile.twist(row))
 
     def offset(self, own: tuple[Int, Int], turn: Int, row: int, k: int) -> Int:
         """Of the chunk that is `row` and `k` from a thread's `own` corner, in the tile.

@@ -14,6 +14,7 @@ from compiler_plugin.kernels.arguments import Arguments, Sizes
 from compiler_plugin.kernels.epilogue import Epilogue
 from compiler_plugin.kernels.fragments import Fragment, first_element, matmul
 from compiler_plugin.kernels.kernel import Kernel, thread_id, workgroup_id
+from compiler_plugin.kernels.pipelined.instruction_scales import ScaleLoader
 from compiler_plugin.kernels.pipelined.loaders import LOADERS
 from compiler_plugin.kernels.pipelined.scales import from_row, read_scales
 from compiler_plugin.kernels.pipelined.workgroup import Workgroup
@@ -56,20 +57,21 @@ class PipelinedKernel(Kernel):
 
 def _sum_over_k(group: Workgroup) -> Fragment:
     plan = group.plan
-    loader = LOADERS[plan.target.copies](group)
+    loader, scale_loader = LOADERS[plan.target.copies](group), ScaleLoader(group)
     rows, columns = map(plan.wave_extent, "mn")
     zeros = Fragment.zeros(plan.instruction.accumulator, rows, columns, plan.problem.sum_type)
-    with loop(0, group.steps, carry=(zeros, loader.start())) as step:
+    with loop(0, group.steps, carry=(zeros, loader.start(), scale_loader.start())) as step:
         # Unrolled, a short K's steps overlap until their registers spill.
         keep_rolled()
-        total, held = step.carry
+        total, held, held_scales = step.carry
         # Scales go first: AMD's loads return in order, and the loader's are not needed yet.
         scales = _scales_for(group, total, step.index)
         loader.acquire(step.index)
         total = _multiply(group, step.index, total, scales)
-        step.carry = total, loader.release(step.index, held)
+        held = loader.release(step.index, held)
+        step.carry = total, held, scale_loader.release(step.index, held_scales)
     loader.finish()
-    total, _ = step.carry
+    total, _, _ = step.carry
     return total.times(plan.staged.factor)
 
 
@@ -89,7 +91,9 @@ def _multiply(
         for axis, tile in group.stage(step).items()
     )
     if not plan.promotes:
-        return matmul(a, b, total)
+        stage = group.scale_stage(step)
+        own = {axis: tile.slice_rows(group.wave_offset(axis)) for axis, tile in stage.items()}
+        return matmul(a, b, total, (own.get("m"), own.get("n")))
 
     # Partial sums are made a row of atoms at a time, so that they take few registers.
     height = plan.instruction.m

@@ -150,8 +150,8 @@ class DirectLoader(_AsyncLoader):
     def _copy(self, step: Int) -> None:
         group, plan = self.group, self.group.plan
         own = group.wave * (plan.target.wave_size * CHUNK_BYTES)
-        shift = self._first_k(step) * plan.element_bytes
         for operand, tile, first in self._copied(step):
+            shift = self._first_k(step) // plan.config.tile_k * tile.row_bytes
             rows = RowBuffer.of(operand, first, tile.rows, plan.has_whole_steps)
             places = copying.places(tile, group.thread, plan.threads, in_order=True)
             for number, place in enumerate(places):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from compiler_plugin.dialects.tiles import SharedTile
+from compiler_plugin.dialects.tiles import ScaleTile, SharedTile
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val, ceil_div
 from compiler_plugin.kernels.arguments import Arguments
@@ -40,10 +40,20 @@ class Workgroup:
         """Each operand's tile for a step of K, by the axis that its rows lie along."""
         plan, config = self.plan, self.plan.config
         start = self.shared + step % config.stages * plan.stage_bytes
-        starts = {"m": start, "n": start + config.tile_m * plan.row_bytes}
+        starts = {"m": start, "n": start + plan.tile_bytes("m")}
         return {
             axis: SharedTile.whole(
                 starts[axis], element, plan.extent(axis), config.tile_k, plan.target.bank_bytes
             )
             for axis, element in plan.elements.items()
         }
+
+    def scale_stage(self, step: Int) -> dict[str, ScaleTile]:
+        """The scales that the instruction applies. They follow the step's tiles."""
+        plan, tiles = self.plan, {}
+        offset = step % plan.config.stages * plan.stage_bytes + sum(map(plan.tile_bytes, "mn"))
+        for axis, words in plan.scale_words.items():
+            start = self.shared + offset
+            tiles[axis] = ScaleTile(start, words.stored.element, words.block, 4 * plan.extent(axis))
+            offset += words.bytes
+        return tiles

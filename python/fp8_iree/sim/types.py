@@ -49,6 +49,8 @@ class Type:
 def parse(text: str) -> Type:
     if text in _SCALARS:
         return Type(np.dtype(_SCALARS[text]))
+    if found := re.fullmatch(r"vector<(\d*[02468])xi4>", text):  # only ever cast to and from
+        return Type(np.dtype(np.uint8), int(found[1]) // 2)
     if found := re.fullmatch(r"vector<(\d+)x(\w+)>", text):
         return Type(parse(found[2]).dtype, int(found[1]))
     if found := re.fullmatch(r"(?:!llvm\.)?ptr(?:<(\d+)>)?", text):

@@ -9,8 +9,10 @@ import pytest
 from planting import at, small_kernel
 
 from fp8_iree import sim
+from fp8_iree.sim.errors import SimulationError
 
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
+E3M2, E2M1, E8M0 = ml_dtypes.float6_e3m2fn, ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e8m0fnu
 
 
 def run_lanes(target, operands, result, dtype, text):
@@ -50,6 +52,75 @@ def test_the_scaled_mfma_scales_blocks_of_k_and_not_a_lanes_own_data():
     result = run_lanes("gfx950", operands, "vector<4xf32>", np.float32, text)
     a, b = np.array([a, b]) * 2.0 ** exponents.repeat(32, axis=2)
     np.testing.assert_array_equal(result, (a @ b.T + 1)[4 * group + np.arange(4), row])
+
+
+def block_scale(kind, types, count, selectors, a, b, scales):
+    """`a` and `b` are each lane's bytes. Every scale byte that is not selected is a NaN."""
+    is_nvfp4, k = count == 4, 32 * min(count, 2)
+    words = np.full((2, 32, 4), 0x7F if is_nvfp4 else 0xFF, np.uint8)
+    codes = [each.astype(E4M3 if is_nvfp4 else E8M0).view(np.uint8) for each in scales]
+    (byte_a, thread_a), (byte_b, thread_b) = selectors
+    for row in range(16):
+        words[0, 4 * (row % 8) + 2 * thread_a + row // 8, byte_a:][:count] = codes[0][row]
+    for column in range(8):
+        words[1, 4 * column + thread_b, byte_b:][:count] = codes[1][column]
+    operands = {
+        **{f"a{i}": ("i32", a[:, 4 * i : 4 * i + 4]) for i in range(4)},
+        **{f"b{i}": ("i32", b[:, 4 * i : 4 * i + 4]) for i in range(2)},
+        "sa": ("i32", words[0]),
+        "sb": ("i32", words[1]),
+        "one": ("f32", np.ones(32, np.float32)),
+    }
+    sums = "!llvm.struct<(f32, f32, f32, f32)>"
+    text = "".join(f"%s{i} = llvm.mlir.constant({i} : i16) : i16\n" for i in range(4))
+    text += f"""%d = nvvm.mma.block_scale A[%a0, %a1, %a2, %a3] B[%b0, %b1]
+        C[%one, %one, %one, %one]
+        scaleA[%sa, %s{byte_a}, %s{thread_a}] scaleB[%sb, %s{byte_b}, %s{thread_b}]
+        shape = <m = 16, n = 8, k = {k}>,
+        multiplicand_a_ptx_type = {types[0]}, multiplicand_b_ptx_type = {types[1]},
+        scale_vec_size = x{count}, block_scale_format = {"ue4m3" if is_nvfp4 else "ue8m0"},
+        kind = {kind} : (i32, i32, f32) -> {sums}
+        %r0 = llvm.mlir.poison : vector<4xf32>\n"""
+    for i, name in enumerate(("%r1", "%r2", "%r3", "%r")):
+        text += f"%d{i} = llvm.extractvalue %d[{i}] : {sums}\n"
+        text += f"{name} = llvm.insertelement %d{i}, %r{i}[%s{i} : i16] : vector<4xf32>\n"
+    return run_lanes("sm_120a", operands, "vector<4xf32>", np.float32, text)
+
+
+@pytest.mark.parametrize(
+    ("kind", "types", "count", "selectors"),
+    [
+        ("mxf8f6f4", ("e4m3", "e5m2"), 1, ((0, 0), (0, 0))),
+        ("mxf8f6f4", ("e3m2", "e2m1"), 1, ((3, 1), (1, 2))),
+        ("mxf4", ("e2m1", "e2m1"), 2, ((2, 0), (0, 3))),
+        ("mxf4nvf4", ("e2m1", "e2m1"), 4, ((0, 1), (0, 1))),
+    ],
+)
+def test_block_scale_reads_only_the_scales_that_its_selectors_name(kind, types, count, selectors):
+    rng, k = np.random.default_rng(0), 32 * min(count, 2)
+    matrices = [rng.integers(-3, 4, (rows, k)) for rows in (16, 8)]
+    scales = [2.0 ** rng.integers(-3, 4, (rows, count)) for rows in (16, 8)]
+    quad, t, run = np.arange(32)[:, None] // 4, np.arange(32)[:, None] % 4, k // 8
+
+    def in_lanes(matrix, name):
+        e, halves = np.arange(matrix.size // 32), len(matrix) // 8
+        held = matrix[
+            quad + 8 * (e // run % halves), run * t + e % run + k // 2 * (e // run // halves)
+        ]
+        dtype = {"e4m3": E4M3, "e5m2": E5M2, "e3m2": E3M2, "e2m1": E2M1}[name]
+        codes = held.astype(np.float32).astype(dtype).view(np.uint8)
+        return codes[:, ::2] | codes[:, 1::2] << 4 if k == 64 else codes << 2 * (name == "e2m1")
+
+    result = block_scale(kind, types, count, selectors, *map(in_lanes, matrices, types), scales)
+    a, b = (x * s.repeat(k // count, axis=1) for x, s in zip(matrices, scales, strict=True))
+    e = np.arange(4)
+    np.testing.assert_array_equal(result, (a @ b.T + 1)[quad + 8 * (e // 2), 2 * t + e % 2])
+
+
+def test_block_scale_refuses_a_selector_that_the_manual_does():
+    zeros, scales = np.zeros((32, 16), np.uint8), np.ones((2, 16, 2))
+    with pytest.raises(SimulationError, match=r"the selector \(1, 0\) for A"):
+        block_scale("mxf4", ("e2m1", "e2m1"), 2, ((1, 0), (0, 0)), zeros, zeros, scales)
 
 
 @pytest.mark.parametrize(("target", "value"), [("gfx942", 0.5), ("gfx950", 1.0)])

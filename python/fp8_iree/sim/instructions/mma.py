@@ -1,15 +1,20 @@
 """NVIDIA's `mma.sync`, of shape 16x8xK. Lanes work in quads, and quad q has row q of each half."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from fp8_iree.sim.code import MACHINE
 from fp8_iree.sim.decoder import Aggregate, Decoder, Op, Symbol, as_struct, decodes, elements
+from fp8_iree.sim.errors import Fault
 from fp8_iree.sim.instructions import matrices
 from fp8_iree.sim.instructions.matrices import Layout
 from fp8_iree.sim.instructions.nvidia import WARP
+from fp8_iree.sim.machine import Machine
+from fp8_iree.sim.types import Array, reinterpret
 
 FORMATS: dict[str, Any] = {
     "e4m3": ml_dtypes.float8_e4m3fn,
@@ -56,3 +61,75 @@ def _mma(decoder: Decoder, op: Op) -> Aggregate:
     )
     layout = fragment_layout(16, 8, 2)
     return as_struct(matrices.product(decoder, layout, left, right, joined(sums, -1)), 4)
+
+
+#: For `kind::mxf8f6f4`, where each code has a byte: its type, and its lowest bit and its width.
+_IN_A_BYTE = {
+    "e4m3": (ml_dtypes.float8_e4m3fn, 0, 8),
+    "e5m2": (ml_dtypes.float8_e5m2, 0, 8),
+    "e3m2": (ml_dtypes.float6_e3m2fn, 0, 6),
+    "e2m3": (ml_dtypes.float6_e2m3fn, 0, 6),
+    "e2m1": (ml_dtypes.float4_e2m1fn, 2, 4),
+}
+#: Each kind, vector size and scale type that go together: K, and how many scales a row has.
+_BLOCK_SCALED = {
+    ("mxf8f6f4", "x1", "ue8m0"): (32, 1),
+    ("mxf4", "x2", "ue8m0"): (64, 2),
+    ("mxf4nvf4", "x2", "ue8m0"): (64, 2),
+    ("mxf4nvf4", "x4", "ue4m3"): (64, 4),
+}
+
+
+@decodes("nvvm.mma.block_scale")
+def _mma_block_scale(decoder: Decoder, op: Op) -> Aggregate:
+    a, b, sums, *scaling = op.groups()
+    form = op.word("kind"), op.word("scaleVecSize"), op.word("blockScaleFormat")
+    op.require(form in _BLOCK_SCALED, " with ".join(form))
+    k, count = _BLOCK_SCALED[form]
+    op.require(op.word("shape") == f"m = 16, n = 8, k = {k}" and len(sums) == 4, "this form")
+
+    def scaled(side: str, rows: int, registers: list[Symbol], scale: list[list[Symbol]]) -> int:
+        name, layout = op.word(f"multiplicand{side}PtxType"), fragment_layout(rows, k, k // 8)
+        op.require(name in (_IN_A_BYTE if k == 32 else ["e2m1"]), f"{form[0]} on {name}")
+        data = tuple(part for each in registers for part in elements(each, 1))
+        (words,), (byte,), (thread,) = scale
+        selectors = decoder.known(byte), decoder.known(thread)
+        is_valid = selectors[0] in range(0, 4, count) and selectors[1] in range(32 // rows)
+        op.require(is_valid, f"the selector {selectors} for {side} with {count} scales a row")
+        read = _scaled_reader(layout, name, form[2], count, *selectors)
+        return decoder.compute_once(read, MACHINE, data, words)
+
+    left, right = scaled("A", 16, a, scaling[:3]), scaled("B", 8, b, scaling[3:])
+    initial = tuple(part for each in sums for part in elements(each, 1))
+    return as_struct(matrices.product(decoder, fragment_layout(16, 8, 2), left, right, initial), 4)
+
+
+@cache
+def _scaled_reader(
+    layout: Layout, name: str, scale_type: str, count: int, byte: int, thread: int
+) -> Callable[[Machine, Array, Array], Array]:
+    """Row r's scales are in quad r % 8: for A in a pair of its lanes, and for B in one."""
+    rows, k = layout.shape
+    row = np.arange(rows)
+    holders = 4 * (row % 8) + thread * (rows // 8) + row // 8
+
+    def read(machine: Machine, registers: Array, words: Array) -> Array:
+        machine.lanes.require_whole_waves()
+        data = reinterpret(machine.lanes.pick(registers), np.uint8)
+        dtype, lowest, width = _IN_A_BYTE[name]
+        if k == 64:
+            values = matrices.numbers(data, dtype)
+        else:
+            codes = data >> lowest & (1 << width) - 1
+            if (codes << lowest != data).any():
+                raise Fault(f"the padding around an {name} code is not zero")
+            values = codes.view(dtype).astype(np.float64)
+        by_lane = reinterpret(machine.lanes.pick(words), np.uint8).reshape(-1, WARP, 4)
+        scales = by_lane[:, holders, byte : byte + count]
+        if scale_type == "ue4m3" and (scales > 0x7F).any():
+            raise Fault("a ue4m3 scale has its top bit set")
+        scale_dtype = ml_dtypes.float8_e8m0fnu if scale_type == "ue8m0" else ml_dtypes.float8_e4m3fn
+        factors = matrices.numbers(scales, scale_dtype).repeat(k // count, axis=2)
+        return np.asarray(layout.to_matrices(values) * factors)
+
+    return read

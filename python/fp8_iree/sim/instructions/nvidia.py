@@ -133,6 +133,20 @@ def _elect(decoder: Decoder, op: Op) -> Symbol:
     return decoder.act(elect)
 
 
+@decodes("nvvm.vote.sync")
+def _vote(decoder: Decoder, op: Op) -> Symbol:
+    mask, condition = op.operands
+    op.require(decoder.known(mask) == -1 and op.word("kind") == "any", "this vote")
+
+    def vote(machine: Machine, condition: Array) -> Array:
+        machine.lanes.require_whole_waves()
+        if len(condition) == 1:
+            return condition
+        return np.asarray(condition.reshape(-1, WARP).any(axis=1).repeat(WARP)[:, None])
+
+    return decoder.act(vote, condition)
+
+
 @decodes("nvvm.shfl.sync")
 def _shuffle(decoder: Decoder, op: Op) -> Symbol:
     mask, value, operand, clamp = op.operands

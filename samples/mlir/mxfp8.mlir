@@ -1,0 +1,22 @@
+// a @ b.T in MXFP8: E4M3 by E5M2, with a power of two for every 32 elements of K.
+func.func @main(%a: tensor<64x256xf8E4M3FN>, %a_scale: tensor<64x8xf8E8M0FNU>,
+                %b: tensor<128x256xf8E5M2>, %b_scale: tensor<128x8xf8E8M0FNU>) -> tensor<64x128xf32> {
+  %zeros = arith.constant dense<0.0> : tensor<64x128xf32>
+  %result = linalg.generic {
+      indexing_maps = [affine_map<(m, n, k) -> (m, k)>, affine_map<(m, n, k) -> (m, k floordiv 32)>,
+                       affine_map<(m, n, k) -> (n, k)>, affine_map<(m, n, k) -> (n, k floordiv 32)>,
+                       affine_map<(m, n, k) -> (m, n)>],
+      iterator_types = ["parallel", "parallel", "reduction"]}
+      ins(%a, %a_scale, %b, %b_scale
+          : tensor<64x256xf8E4M3FN>, tensor<64x8xf8E8M0FNU>,
+            tensor<128x256xf8E5M2>, tensor<128x8xf8E8M0FNU>)
+      outs(%zeros : tensor<64x128xf32>) {
+  ^bb0(%x: f8E4M3FN, %s: f8E8M0FNU, %y: f8E5M2, %t: f8E8M0FNU, %sum: f32):
+    %left = arith.scaling_extf %x, %s : f8E4M3FN, f8E8M0FNU to f32
+    %right = arith.scaling_extf %y, %t : f8E5M2, f8E8M0FNU to f32
+    %product = arith.mulf %left, %right : f32
+    %next = arith.addf %sum, %product : f32
+    linalg.yield %next : f32
+  } -> tensor<64x128xf32>
+  return %result : tensor<64x128xf32>
+}

@@ -1,0 +1,71 @@
+"""Block scales that the matrix instruction applies, from operands and scales in any layout."""
+
+import numpy as np
+import pytest
+from programs import E2M1, E2M3, E3M2, E4M3, E5M2, E8M0
+from test_converting import build, cases, check, layer, mx
+
+from fp8_iree.dtypes import NUMPY_TYPES
+
+NATIVE = ("sm_120a", "gfx950")
+
+
+def pinned(m, n, k, groups_m=1, groups_n=1):
+    return f"tile_m={m},tile_n={n},tile_k={k},stages=2,groups_m={groups_m},groups_n={groups_n}"
+
+
+def check_natively(backend, one, config=None, sizes=None, **given):
+    is_native = backend.target in NATIVE[: 1 if E4M3 in one.scale_types else 2]
+    program = build(backend, one, repack=False, config=config if is_native else None)
+    (matmul,) = program.signature().matmuls
+    assert all(("scale" in each["instruction"]) == is_native for each in matmul["kernels"])
+    assert ("the matrix instruction applies the block scales" in matmul["remarks"]) == is_native
+    for each in sizes or [None]:
+        check(program, one, each, **given)
+    if is_native and backend.device == "sim":
+        assert not any(sum(launch.bank_conflicts.values()) for launch in program.launches)
+
+
+@pytest.mark.parametrize(
+    ("layer", "config"),
+    cases(
+        every_selector=("sm_120a", mx(E3M2, E2M1, (70, 72, 288)), pinned(64, 64, 128, 2, 1)),
+        two_words_a_stage=("sm_120a", mx(E2M1, E2M1, (40, 40, 512)), pinned(32, 32, 256)),
+        the_square_mfma=("gfx950", mx(E5M2, E2M1, (70, 40, 320)), pinned(64, 32, 64)),
+        the_square_mfma_of_fp4=("", mx(E2M1, E2M1, (70, 40, 320)), pinned(64, 64, 64, 2)),
+        odd_k=("", mx(E2M1, E2M1, (20, 24, 106)), None),
+        six_bits=("", mx(E2M3, E3M2, (20, 72, 100)), None),
+        transposed=(
+            "gfx950",
+            layer((40, 24, 160), f"{E4M3}[k,m]", f"{E2M1}[k,n]", (None, f"{E8M0}[k/32,n]")),
+            None,
+        ),
+        larger_blocks=(
+            "sm_120a",
+            layer(
+                (20, 136, 384),
+                f"{E4M3}[m,k]",
+                f"{E4M3}[n,k]",
+                (f"{E8M0}[m,k/128]", f"{E8M0}[n/128,k/128]"),
+            ),
+            None,
+        ),
+    ),
+)
+def test_instruction_scales(layer, config, backend):
+    check_natively(backend, layer, config)
+
+
+@pytest.mark.simulated()
+def test_every_size_dynamic(backend):
+    sizes = [{"m": 3, "n": 9, "k": 0}, {"m": 70, "n": 24, "k": 288}, {"m": 5, "n": 33, "k": 50}]
+    check_natively(backend, mx(E4M3, E2M1, (None, None, None)), sizes=sizes)
+
+
+@pytest.mark.simulated("sm_120a")
+def test_negative_nvfp4_scales(backend):
+    """The instruction's own have no sign."""
+    rng = np.random.default_rng(0)
+    scales = rng.choice([-2, -0.5, 1, 2], (2, 40, 13)).astype(NUMPY_TYPES[E4M3])
+    one = mx(E2M1, E2M1, (40, 40, 208), block=16, scale=E4M3)
+    check_natively(backend, one, pinned(64, 32, 128, 2, 2), a_scale=scales[0], b_scale=scales[1])
