@@ -146,7 +146,7 @@ class _Bound(ABC):
         """The inputs, with copies of those that a kernel cannot read in place."""
         views = [t.detach().as_strided(*v) for t, v in zip(tensors, self._views, strict=True)]
         for number, view in enumerate(views):
-            if not view.is_contiguous() or view.data_ptr() % _alignment(view):
+            if not view.is_contiguous() or view.data_ptr() % self._alignment(view):
                 copy = as_bits(view).clone(memory_format=torch.contiguous_format)
                 views[number] = copy.view(view.dtype)
                 if view.is_cuda:
@@ -155,9 +155,8 @@ class _Bound(ABC):
                     warnings.warn(f"{message}, so it is copied", SlowPathWarning, stacklevel=2)
         return views
 
-
-def _alignment(tensor: torch.Tensor) -> int:
-    return CHUNK_BYTES if tensor.dim() else int(tensor.itemsize)
+    def _alignment(self, view: torch.Tensor) -> int:
+        return CHUNK_BYTES
 
 
 class _Empty(_Bound):
@@ -198,7 +197,11 @@ class _OnStream(_Bound):
         self._count, self._index = len(call.results), self._device.index
         self._launch = Launcher(schedule, self._index)
         self._is_dense = all(each.is_contiguous() and each.numel() for each in call.inputs)
-        self._low_bits = [_alignment(each) - 1 for each in call.inputs]
+        self._low_bits = [self._alignment(each) - 1 for each in call.inputs]
+
+    def _alignment(self, view: torch.Tensor) -> int:
+        """A tensor's scale is often one element of a longer tensor."""
+        return CHUNK_BYTES if view.dim() else int(view.itemsize)
 
     def __call__(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         results = self._allocate()
