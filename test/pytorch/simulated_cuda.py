@@ -54,7 +54,7 @@ class SimulatedCuda:
             (calls, "_specialised", set()),
             (cuda, "driver", lambda: self),
             (cuda, "_context", lambda _: None),
-            (cuda, "_function", cache(cuda._function.__wrapped__)),
+            (cuda, "load", cache(cuda.load.__wrapped__)),
         ]:
             monkeypatch.setattr(owner, name, value, raising=owner is not torch._C)
 

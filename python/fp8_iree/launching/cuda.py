@@ -37,8 +37,8 @@ def _context(device: int) -> Any:
 
 
 @cache
-def _function(kernel: Kernel, device: int) -> Any:
-    """It is never unloaded, since a CUDA graph may refer to it."""
+def load(kernel: Kernel, device: int) -> Any:
+    """The driver assembles it now. It is never unloaded, since a CUDA graph may refer to it."""
     cuda, doing = driver(), f"loading {kernel.entry} on cuda:{device}"
     _checked(doing, cuda.cuCtxPushCurrent(_context(device)))
     try:
@@ -97,5 +97,5 @@ class Launcher:
         self._tables += words, table
         kernel, parameters = command.kernel, ctypes.addressof(table)
         shape = *command.grid, *kernel.threads, kernel.shared_bytes
-        launch = partial(cuda.cuLaunchKernel, _function(kernel, self._device), *shape)
+        launch = partial(cuda.cuLaunchKernel, load(kernel, self._device), *shape)
         return lambda stream: launch(stream, parameters, 0)

@@ -19,7 +19,7 @@ from compiler_plugin.layers import Layer, Linear, Quantise
 from compiler_plugin.targets import Gpu
 from fp8_iree import api, arrays
 from fp8_iree.errors import ArgumentError, SlowPathWarning
-from fp8_iree.launching.cuda import Launcher
+from fp8_iree.launching import cuda
 from fp8_iree.launching.plan import Plan
 from fp8_iree.layers import layer_source
 from fp8_iree.program import Program
@@ -89,10 +89,13 @@ def run(describe: Describe, tensors: Sequence[Any], *options: Any) -> list[torch
 def compile_for(
     call: Call, target: str | None, device: torch.device | None, specialise: bool
 ) -> None:
-    """Fill the cache. With `specialise`, calls with this M get kernels for that M alone."""
+    """Fill the cache, and load the kernels. With `specialise`, this M gets kernels of its own."""
     layer = call.layer if specialise else call.any_rows
     name = None if target or device is None else _device_name(device)
-    _compiled(layer, call.accumulate, target, name)
+    compiled = _compiled(layer, call.accumulate, target, name)
+    if isinstance(compiled, Plan) and not target and device and device.type == "cuda":
+        for kernel in compiled.kernels.values():
+            cuda.load(kernel, device.index)
     if specialise:
         _specialised.add((layer, call.accumulate))
         _bound.clear()
@@ -195,7 +198,7 @@ class _OnStream(_Bound):
         if schedule.scratch_bytes:
             self._results = [*call.results, ((schedule.scratch_bytes,), torch.uint8)]
         self._count, self._index = len(call.results), self._device.index
-        self._launch = Launcher(schedule, self._index)
+        self._launch = cuda.Launcher(schedule, self._index)
         self._is_dense = all(each.is_contiguous() and each.numel() for each in call.inputs)
         self._low_bits = [self._alignment(each) - 1 for each in call.inputs]
 
