@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, replace
 from functools import cache, partial
 
 from iree.compiler import ir
+from iree.compiler.dialects import linalg
 
 from compiler_plugin.dialects import evaluation, scaled_matmul, zero_points
 from compiler_plugin.dialects.repacking import K_MAJOR, Repacking
@@ -99,9 +100,28 @@ def _rewritten(data: Load, k: int) -> ir.Value:
     work = Repacking.of(data.source, data.index[-1] == Dim("k"), k)
     if not _is_constant(data.source):
         return work.build().result
+    if scaled_matmul.spec(data).packing > 1:
+        return _nibbles_transposed(data.source)
     (read,), shape = work.inputs, work.shape(K_MAJOR)
     (rows,) = evaluation.evaluate([(read, K_MAJOR)], K_MAJOR, shape)
     return rows if shape[1] == k else tensors.pad_with_zeros(rows, [shape[0], k])
+
+
+def _nibbles_transposed(source: ir.Value) -> ir.Value:
+    """Each byte of the result takes a nibble from each of two neighbouring rows."""
+    k, pairs = tensors.shape_of(source)
+    rows = tensors.reshape(source, [k // 2, 2, pairs])
+    pair, nibble, byte = map(ir.AffineDimExpr.get, range(3))
+    maps = (ir.AffineMap.get(3, 0, [byte, ir.AffineConstantExpr.get(i), pair]) for i in range(2))
+
+    def join(elements: list[Val]) -> list[Val]:
+        shift = Val(linalg.IndexOp(nibble.position).result).to("i8") * 4
+        return [elements[0] >> shift & 0xF | elements[1] >> shift << 4]
+
+    result = tensors.empty([pairs, 2, k // 2], source.type.element_type)
+    outputs = [(result, ir.AffineMap.get_identity(3))]
+    (joined,) = tensors.generic([(rows, each) for each in maps], outputs, join)
+    return tensors.reshape(joined, [pairs * 2, k // 2])
 
 
 def _is_constant(value: ir.Value) -> bool:

@@ -39,7 +39,7 @@ def _operands(problem: Problem) -> dict[str, TensorSpec]:
 def choose(problem: Problem, constants: Collection[str], options: Options) -> Repacked:
     """Operands along the axes `constants` cost nothing to rewrite."""
     assert isinstance(options.target, Gpu)
-    target, ways = options.target, list(_ways(problem))
+    target, ways = options.target, list(_ways(problem, constants))
     if len(ways) == 1:
         return ways[0]
 
@@ -66,16 +66,21 @@ def choose(problem: Problem, constants: Collection[str], options: Options) -> Re
     return min(ways, key=cost)
 
 
-def _ways(problem: Problem) -> Iterator[Repacked]:
-    """A pass writes whole chunks, so it pads a K that has none, and then must pad both operands."""
-    yield Repacked((), problem.k)
-    movable = {axis: data for axis, data in _operands(problem).items() if data.packing == 1}
-    if problem.k is None or not movable:
+def _ways(problem: Problem, constants: Collection[str]) -> Iterator[Repacked]:
+    """Constants always become K-major. Other operands can if their codes are whole bytes.
+
+    A pass writes whole chunks, so it pads a K that has none, and then must pad both operands.
+    """
+    operands, k = _operands(problem), problem.k
+    if k is None:
+        yield Repacked((), k)
         return
-    multiple = max(CHUNK_BYTES // data.element_bytes for data in movable.values())
-    if problem.k % multiple == 0:
-        transposed = [axis for axis, data in movable.items() if data.axes[-1] != "k"]
-        subsets = (each for count in (1, 2) for each in combinations(transposed, count))
-        yield from (Repacked(axes, problem.k) for axes in subsets)
-    elif len(movable) == 2 and not problem.zeros:
-        yield Repacked(("m", "n"), -(-problem.k // multiple) * multiple)
+    transposed = [axis for axis, data in operands.items() if data.axes[-1] != "k"]
+    free = [axis for axis in transposed if axis in constants and k % operands[axis].packing == 0]
+    whole = [axis for axis, data in operands.items() if data.packing == 1]
+    multiple = max((CHUNK_BYTES // operands[axis].element_bytes for axis in whole), default=1)
+    others = [axis for axis in transposed if axis in whole and axis not in free]
+    for count in range(1 if k % multiple else len(others) + 1):
+        yield from (Repacked((*free, *axes), k) for axes in combinations(others, count))
+    if k % multiple and len(whole) == 2 and not problem.zeros:
+        yield Repacked(("m", "n"), -(-k // multiple) * multiple)

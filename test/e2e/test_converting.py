@@ -12,8 +12,8 @@ import fp8_iree
 from compiler_plugin.formats import E8M0, ELEMENT_BYTES, INTEGERS, MINIFLOATS
 from compiler_plugin.layers import Linear
 from compiler_plugin.planning.problem import Dim, TensorSpec
-from fp8_iree.bench.cases import layer_source
 from fp8_iree.dtypes import NUMPY_TYPES
+from fp8_iree.layers import layer_source
 
 E2M1, E2M3, E3M2 = "f4E2M1FN", "f6E2M3FN", "f6E3M2FN"
 INTEGER_TYPES = {"si4": ml_dtypes.int4, "ui4": ml_dtypes.uint4, "si8": np.int8, "si32": np.int32}
@@ -321,3 +321,29 @@ def test_operands_are_repacked_for_a_kernel_that_cannot_convert(layer, dispatche
     assert len(program.signature().matmuls[0]["warnings"]) == 2
     check(program, layer, {"m": 133})
     assert backend.device != "sim" or len(program.launches) == dispatches
+
+
+@pytest.mark.simulated("sm_80")
+def test_constant_nibbles_become_k_major_at_compile_time(backend):
+    rng, maps = (
+        np.random.default_rng(0),
+        [f"affine_map<(m, n, k) -> ({e})>" for e in ("m, k", "k, n", "m, n")],
+    )
+    a, b = (
+        rng.integers(-99, 99, (5, 64), np.int8),
+        rng.integers(-8, 8, (64, 24)).astype(TYPES["si4"]),
+    )
+    codes = stored(b, spec("si4[k,n]")).tobytes().hex()
+    text = f"""func.func @main(%a: tensor<5x64xi8>) -> tensor<5x24xi32> {{
+      %b = arith.constant dense<"0x{codes}"> : tensor<64x12xi8>
+      %c = "fp8.scaled_matmul"(%a, %b) ({{ ^bb0(%s: i32): "fp8.yield"(%s) : (i32) -> () }}, {{}})
+        {{lhs = {{format = si8, map = {maps[0]}}}, rhs = {{format = si4, map = {maps[1]}}},
+          result_maps = [{maps[2]}]}} : (tensor<5x64xi8>, tensor<64x12xi8>) -> tensor<5x24xi32>
+      return %c : tensor<5x24xi32>
+    }}"""
+    program = fp8_iree.compile(text, backend.target, device=backend.device)
+    if backend.prepare:
+        pytest.skip("compiled only")
+    (matmul,) = program.signature().matmuls
+    assert (matmul["operands"][1], matmul["warnings"]) == ("si4[n,k]", [])
+    np.testing.assert_array_equal(program(a), a.astype(np.int32) @ b.astype(np.int32))

@@ -145,3 +145,22 @@ func.func @bf8_bf8_32x32x16(%a: !llvm.ptr<3>, %b: !llvm.ptr<3>, %c0: vector<16xf
   %r = "fp8.split"(%d) : (vector<32x32xf32>) -> (vector<16xf32>)
   return %r : vector<16xf32>
 }
+
+// MFMA takes only signed bytes, so a second one, by ones, makes up for A's flipped top bits.
+// CHECK-LABEL: @unsigned_by_signed(
+// CHECK-DAG: %[[ONES:.*]] = arith.constant dense<1> : vector<8xi8>
+// CHECK-DAG: %[[EXCESS:.*]] = arith.constant dense<128> : vector<4xi32>
+// CHECK: %[[SUMS:.*]] = amdgpu.mfma 16x16x32 %[[B:[^ ]*]] *
+// CHECK: %[[TOTALS:.*]] = amdgpu.mfma 16x16x32 %[[B]] * %[[ONES]]
+// CHECK: %[[LACKING:.*]] = arith.muli %[[TOTALS]], %[[EXCESS]]
+// CHECK: arith.addi %[[SUMS]], %[[LACKING]]
+func.func @unsigned_by_signed(%a: !llvm.ptr<3>, %b: !llvm.ptr<3>) -> (vector<4xi32>) {
+  %lhs = "fp8.shared_tile"(%a) {row_bytes = 32} : (!llvm.ptr<3>) -> vector<16x32xi8>
+  %rhs = "fp8.shared_tile"(%b) {row_bytes = 32} : (!llvm.ptr<3>) -> vector<16x32xi8>
+  %x = arith.extui %lhs : vector<16x32xi8> to vector<16x32xi32>
+  %y = arith.extsi %rhs : vector<16x32xi8> to vector<16x32xi32>
+  %c = arith.constant dense<0> : vector<16x16xi32>
+  %d = vector.contract #matmul %x, %y, %c : vector<16x32xi32>, vector<16x32xi32> into vector<16x16xi32>
+  %r = "fp8.split"(%d) : (vector<16x16xi32>) -> vector<4xi32>
+  return %r : vector<4xi32>
+}

@@ -86,3 +86,18 @@ func.func @two_atoms_from_zeros(%a: !llvm.ptr<3>, %b: !llvm.ptr<3>) -> (vector<4
   %r:2 = "fp8.split"(%d) : (vector<16x16xf32>) -> (vector<4xf32>, vector<4xf32>)
   return %r#0, %r#1 : vector<4xf32>, vector<4xf32>
 }
+
+// The extensions say which bytes are signed. Sums wrap, as the program's do.
+// CHECK-LABEL: @unsigned_by_signed(
+// CHECK: nvvm.mma.sync{{.*}}wrapped{{.*}}u8{{.*}}s8
+// CHECK-NOT: mma.sync
+func.func @unsigned_by_signed(%a: !llvm.ptr<3>, %b: !llvm.ptr<3>) -> (vector<4xi32>) {
+  %lhs = "fp8.shared_tile"(%a) {row_bytes = 32} : (!llvm.ptr<3>) -> vector<16x32xi8>
+  %rhs = "fp8.shared_tile"(%b) {row_bytes = 32} : (!llvm.ptr<3>) -> vector<8x32xi8>
+  %x = arith.extui %lhs : vector<16x32xi8> to vector<16x32xi32>
+  %y = arith.extsi %rhs : vector<8x32xi8> to vector<8x32xi32>
+  %c = arith.constant dense<0> : vector<16x8xi32>
+  %d = vector.contract #matmul %x, %y, %c : vector<16x32xi32>, vector<8x32xi32> into vector<16x8xi32>
+  %r = "fp8.split"(%d) : (vector<16x8xi32>) -> vector<4xi32>
+  return %r : vector<4xi32>
+}

@@ -47,3 +47,16 @@ func.func @two_slabs_of_bf16(%a: !llvm.ptr<3>, %b: !llvm.ptr<3>) -> !atom {
   %r:4 = "fp8.split"(%d) : (vector<128x16xf32>) -> (!atom, !atom, !atom, !atom)
   return %r#0 : !atom
 }
+
+// CHECK-LABEL: @signed_by_unsigned(
+// CHECK: nvvm.wgmma.mma_async {{.*}}<m = 64, n = 8, k = 32>, D[<s32>, <zero>], A[<s8>{{.*}}B[<u8>
+func.func @signed_by_unsigned(%a: !llvm.ptr<3>, %b: !llvm.ptr<3>) -> (vector<4xi32>) {
+  %lhs = "fp8.shared_tile"(%a) {row_bytes = 32} : (!llvm.ptr<3>) -> vector<64x32xi8>
+  %rhs = "fp8.shared_tile"(%b) {row_bytes = 32} : (!llvm.ptr<3>) -> vector<8x32xi8>
+  %x = arith.extsi %lhs : vector<64x32xi8> to vector<64x32xi32>
+  %y = arith.extui %rhs : vector<8x32xi8> to vector<8x32xi32>
+  %c = arith.constant dense<0> : vector<64x8xi32>
+  %d = vector.contract #matmul %x, %y, %c : vector<64x32xi32>, vector<8x32xi32> into vector<64x8xi32>
+  %r = "fp8.split"(%d) : (vector<64x8xi32>) -> vector<4xi32>
+  return %r : vector<4xi32>
+}

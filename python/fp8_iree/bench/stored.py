@@ -11,11 +11,11 @@ from compiler_plugin.formats import E8M0, FLOAT8, INTEGERS
 from compiler_plugin.layers import Linear
 from compiler_plugin.planning.problem import TensorSpec
 from fp8_iree import api
-from fp8_iree.bench.cases import layer_source
 from fp8_iree.bench.operands import BoundCall
 from fp8_iree.bench.timing import torch_on_gpu
 from fp8_iree.dtypes import NUMPY_TYPES
 from fp8_iree.errors import Error
+from fp8_iree.layers import layer_source
 from fp8_iree.program import Program
 
 #: The error allowed an element beyond its rounding, relative to the typical size of such a sum.

@@ -180,3 +180,21 @@ def test_semantics_take_nothing_from_the_compilers_tables():
     }
     interpreter = {each for each in imported if each[0] not in ("host.py", "program.py")}
     assert interpreter == {("kernel.py", "compiler_plugin.ir")}
+
+
+@pytest.mark.parametrize(
+    ("target", "intrinsic", "words"),
+    [
+        # The first operand has bytes 0 to 3. A pick's top bit asks for that byte's sign.
+        ("sm_89", "nvvm.prmt", {0x7410: 0x87041100, 0x0BF2: 0x0000FF22}),
+        # The second has them. 8 to 11 are the halves' signs, 12 is zeros and 13 ones.
+        ("gfx942", "amdgcn.perm", {0x07040100: 0x33000504, 0x0D0C0B09: 0xFF0000FF}),
+    ],
+)
+def test_byte_permutations(target, intrinsic, words):
+    count = 16 if target == "sm_89" else 32
+    picks = np.tile(np.array(list(words), np.uint32), count)
+    lanes = {"a": np.full_like(picks, 0x33221100), "b": np.full_like(picks, 0x87060504), "s": picks}
+    text = f'%r = llvm.call_intrinsic "llvm.{intrinsic}"(%a, %b, %s) : (i32, i32, i32) -> i32'
+    result = run_lanes(target, {n: ("i32", v) for n, v in lanes.items()}, "i32", np.uint32, text)
+    assert result[:, 0].tolist() == list(words.values()) * count
