@@ -58,7 +58,16 @@ PIPELINE: tuple[type[Pass], ...] = (
 )
 
 #: Stock `iree-compile`'s hook sees one dispatch, and so takes the stages that need no more.
-_FOR_WHOLE_PROGRAMS = (Import, Align, Describe, ExpandBlocks, StoreAsBytes, Export)
+_FOR_WHOLE_PROGRAMS = (
+    Import,
+    RaiseQuantisation,
+    Align,
+    Merge,
+    Describe,
+    ExpandBlocks,
+    StoreAsBytes,
+    Export,
+)
 PLANNING_A_DISPATCH, BUILDING_A_DISPATCH = (
     tuple(stage for stage in part if stage not in _FOR_WHOLE_PROGRAMS)
     for part in (PIPELINE[: PIPELINE.index(Describe)], PIPELINE[PIPELINE.index(Describe) :])

@@ -32,8 +32,9 @@ class Place:
         tensor = access.result if access.name == LOAD else access.operands[0]
         subspan = access.operands[0 if access.name == LOAD else 1].owner.operation
         *_, dimensions, offsets, sizes, strides = ops.operand_groups(access)
-        type = str(subspan.result.type)
-        whole = _mixed(ir.Type.parse(type[type.index(":") + 1 : -1]).shape, dimensions)
+        if is_packed(subspan):
+            raise Unfit(f"{tensor.type} reaches the dispatch as that, and not as bytes")
+        whole = _mixed(_tensor_type(subspan).shape, dimensions)
         offsets = _mixed(access.attributes["static_offsets"], offsets)
         sizes = _mixed(access.attributes["static_sizes"], sizes)
         strides = _mixed(access.attributes["static_strides"], strides)
@@ -72,6 +73,16 @@ class Place:
                     factors = [Val(recompute(n.raw)) if isinstance(n, Val) else n for n in term]
                     moved += as_val(tensors.product(factors), "index")
             ops.replace(address, [moved.raw])
+
+
+def is_packed(subspan: ir.Operation) -> bool:
+    """Whether IREE keeps several of its elements in a byte."""
+    return 1 < getattr(_tensor_type(subspan).element_type, "width", 64) < 8
+
+
+def _tensor_type(subspan: ir.Operation) -> ir.Type:
+    """The bindings only print the type that wraps it."""
+    return ir.Type.parse(str(subspan.result.type).partition(":")[2].removesuffix(">"))
 
 
 def _mixed(static: list[int], dynamic: list[ir.Value]) -> list[Int]:

@@ -5,20 +5,26 @@ import re
 from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
-from compiler_plugin.formats import FLOAT8
+from compiler_plugin.formats import NARROW_FLOATS
 from compiler_plugin.hook import bindings
 from compiler_plugin.ir import ops
-from compiler_plugin.passes import expand_blocks
+from compiler_plugin.passes import expand_blocks, expand_narrow
 from compiler_plugin.passes.lower_casts import LowerCasts
 from compiler_plugin.passes.store_as_bytes import StoreAsBytes
 from compiler_plugin.targets import Target
 
-_FP8_ELEMENT = re.compile(f"({'|'.join(FLOAT8)})(?=>)")
+_NARROW_ELEMENT = re.compile(f"({'|'.join(NARROW_FLOATS)})(?=>)")
 
 
-def has_fp8(op: ir.Operation) -> bool:
+def has_narrow_floats(op: ir.Operation) -> bool:
     values = (value for each in ops.walk(op) for value in (*each.operands, *each.results))
-    return any(ops.element_name(value) in FLOAT8 for value in values)
+    return any(ops.element_name(value) in NARROW_FLOATS for value in values)
+
+
+def reads_codes(module: ir.Operation) -> bool:
+    """Whether a dispatch loads floats or integers of 8 bits or fewer, other than booleans."""
+    elements = [op.result.type.element_type for op in ops.walk(module, bindings.LOAD)]
+    return any(1 < getattr(each, "width", 64) <= 8 for each in elements)
 
 
 def lower_casts(module: ir.Operation, target: Target) -> None:
@@ -28,13 +34,17 @@ def lower_casts(module: ir.Operation, target: Target) -> None:
             "linalg.generic",
             "linalg.fill",
         )
-        if is_named and len(op.regions) and has_fp8(op):
+        if is_named and len(op.regions) and has_narrow_floats(op):
             _generalise(op)
     for op in ops.walk(module, "linalg.generic"):
         expand_blocks.gather_in_body(op)
+    expand_narrow.expand_scaling_casts(module)
     LowerCasts(target).run(module)
-    for subspan in ops.walk(module, bindings.SUBSPAN):
-        subspan.result.set_type(ir.Type.parse(_FP8_ELEMENT.sub("i8", str(subspan.result.type))))
+    subspans = ops.walk(module, bindings.SUBSPAN)
+    if any(map(bindings.is_packed, subspans)):
+        return  # `store-as-bytes` would give each element a byte of its own
+    for subspan in subspans:
+        subspan.result.set_type(ir.Type.parse(_NARROW_ELEMENT.sub("i8", str(subspan.result.type))))
     StoreAsBytes().run(module)
 
 
@@ -59,14 +69,9 @@ def _generalise(op: ir.Operation) -> None:
 
 
 def widened_matrices(module: ir.Operation) -> list[str]:
-    """A warning if FP8 goes back to memory as wider floats: its reader will show no sign of FP8."""
+    """A warning if codes go back to memory as floats, whose reader will show no sign of them."""
     stored = [op.operands[0].type for op in ops.walk(module, bindings.STORE)]
-    is_wide = any(
-        each.rank > 1
-        and isinstance(each.element_type, ir.FloatType)
-        and each.element_type.width > 8
-        for each in stored
-    )
-    reads_fp8 = any(map(has_fp8, ops.walk(module, bindings.LOAD)))
-    warning = "FP8 is widened into memory, so a matmul that reads it uses no FP8 instructions"
-    return [warning] * (is_wide and reads_fp8)
+    elements = [each.element_type for each in stored if each.rank > 1]
+    is_wide = any(isinstance(each, ir.FloatType) and each.width > 8 for each in elements)
+    warning = "a matrix is dequantised into memory, so a matmul that reads it gets no kernel"
+    return [warning] * (is_wide and reads_codes(module))

@@ -36,7 +36,7 @@ def _shown(warning: str) -> str:
 
 def _needs_lowering(module: ir.Operation) -> bool:
     is_kernel = any("translation_info" in op.attributes for op in ops.walk(module, "func.func"))
-    return not is_kernel and fallback.has_fp8(module)
+    return not is_kernel and (fallback.reads_codes(module) or fallback.has_narrow_floats(module))
 
 
 def _lower(module: ir.Operation, options: Options) -> list[str]:
@@ -48,7 +48,7 @@ def _lower(module: ir.Operation, options: Options) -> list[str]:
             slow = _use_kernels(module, options)
         except (Unfit, CompileError) as reason:
             slow = [f"left to IREE, without FP8 matrix instructions: {reason}"]
-    if _needs_lowering(module):
+    if _needs_lowering(module) and fallback.has_narrow_floats(module):
         fallback.lower_casts(module, target)
     return slow
 
@@ -63,7 +63,7 @@ def _use_kernels(module: ir.Operation, options: Options) -> list[str]:
     slow = [warning for each in matmuls for warning in each["warnings"]]
     raised = ops.walk(program, scaled_matmul.NAME)
     if not isinstance(target, Gpu):
-        return ["FP8 operands are widened inside the matmul's loop"] * bool(raised)
+        return ["its operands are widened inside the matmul's loop"] * bool(raised)
     if raised and slow:
         raise Unfit(f"it needs a second dispatch, as {slow[0]}")
     if not raised:

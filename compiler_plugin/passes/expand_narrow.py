@@ -21,9 +21,7 @@ class ExpandNarrow(Pass):
     name = "expand-narrow"
 
     def run(self, module: ir.Operation) -> None:
-        for op in ops.walk(module, "arith.scaling_extf", "arith.scaling_truncf"):
-            with ops.before(op):
-                ops.replace(op, [_scaled(op).raw])
+        expand_scaling_casts(module)
         for op in ops.walk(module, *BITCASTS):
             given, wanted = (each.type.element_type for each in (op.operands[0], op.result))
             with ops.before(op):
@@ -35,6 +33,12 @@ class ExpandNarrow(Pass):
                     rows = [*shape[:-1], tensors.product(shape[-1:]) * (wanted.width // 4)]
                     words = packing.pack(tensors.reshape(op.operands[0], rows), str(wanted))
                     ops.replace(op, [_shaped(words, op)])
+
+
+def expand_scaling_casts(module: ir.Operation) -> None:
+    for op in ops.walk(module, "arith.scaling_extf", "arith.scaling_truncf"):
+        with ops.before(op):
+            ops.replace(op, [_scaled(op).raw])
 
 
 def _shaped(value: ir.Value, bitcast: ir.Operation) -> ir.Value:

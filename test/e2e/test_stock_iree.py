@@ -21,8 +21,6 @@ def on_matrix_units(launch):
 def test_sample(path, backend):
     module = stock.compile(path.read_text(), backend)
     (signature,) = module.signatures.values()
-    if backend.target != "cpu" and any("second dispatch" in each for each in module.warnings):
-        pytest.xfail("an operand has to be rewritten first")
     for size in (19, 200):
         module.check(signature.name, examples.arguments(signature, dynamic_size=size))
     if backend.target != "cpu":

@@ -59,7 +59,7 @@ func.func @unaligned(%a: !operand, %b: !operand, %head: tensor<3xf32>) -> tensor
   return %joined : tensor<259xf32>
 }
 
-// SLOW: FP8 is widened into memory, so a matmul that reads it uses no FP8 instructions
+// SLOW: a matrix is dequantised into memory, so a matmul that reads it gets no kernel
 func.func @widened(%a: tensor<16x16xf8E4M3FN>) -> !sums {
   %empty = tensor.empty() : !sums
   %wide = linalg.generic {indexing_maps = [#swapped, #each], iterator_types = ["parallel", "parallel"]}
