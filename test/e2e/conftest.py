@@ -1,5 +1,7 @@
 """Gives each test a `backend`: the CPU, and every GPU target on hardware and in the simulator."""
 
+import zlib
+
 import pytest
 
 from compiler_plugin.targets import TARGETS, Gpu, find_target
@@ -10,7 +12,7 @@ pytest.register_assert_rewrite("harness")
 from harness import Backend, Case  # noqa: E402
 
 #: Simulating every case on every target takes too long for CI. Unless a target or a device is
-#: asked for, these stand for the rest, and the first alone runs the cases about the front end.
+#: asked for, these stand for the rest, and they share out the suites about the front end.
 _SIMULATED = ("sm_90a", "sm_89", "gfx942", "gfx950")
 
 
@@ -47,8 +49,17 @@ def _is_wanted(item, config):
         return True
     if chosen:
         return backend.target in chosen.args
-    is_front_end = item.get_closest_marker("front_end")
-    return backend.target in (_SIMULATED[:1] if is_front_end else _SIMULATED)
+    if item.get_closest_marker("front_end"):
+        return backend.target == _SIMULATED[zlib.crc32(_program(item).encode()) % len(_SIMULATED)]
+    return backend.target in _SIMULATED
+
+
+def _program(item):
+    """A name for what the test compiles, which is the same on every backend."""
+    case = item.callspec.params.get("case")
+    if isinstance(case, Case):
+        return case.suite.cases[0].function.name
+    return item.name.replace(f"{_backend(item).target}-sim", "")
 
 
 def _backends(config):
