@@ -6,7 +6,10 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/fp8-iree run samples/mlir/linear_gelu.mlir --check
 
-test: lint lit pytest
+# mypy uses one core, and lit fills the other.
+test: .venv/installed
+	$(MAKE) --jobs=2 lint lit
+	$(MAKE) pytest
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -8,6 +8,9 @@ from iree.compiler.tools import binaries
 
 from compiler_plugin.errors import CompileError
 
+#: Reusable command buffers save a CPU nothing, and take up to half of a compile.
+FOR_THE_CPU = ("--iree-hal-indirect-command-buffers=false",)
+
 
 def iree_compile(module: bytes, *flags: str) -> bytes:
     """Run `iree-compile` in a process of its own, so that a crash in LLVM is only an error here."""

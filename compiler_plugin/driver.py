@@ -8,7 +8,7 @@ from pathlib import Path
 from iree.compiler import ir
 
 from compiler_plugin.abi import REFLECTION_KEY
-from compiler_plugin.backend import iree_compile
+from compiler_plugin.backend import FOR_THE_CPU, iree_compile
 from compiler_plugin.dialects import scaled_matmul
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
 from compiler_plugin.errors import CompileError
@@ -20,6 +20,7 @@ from compiler_plugin.passes.describe import Describe, entry_points
 from compiler_plugin.passes.merge import Merge
 from compiler_plugin.pipeline import PIPELINE
 from compiler_plugin.planning.problem import Problem
+from compiler_plugin.targets import Cpu
 
 
 @contextmanager
@@ -101,10 +102,9 @@ def compile(source: bytes, name: str, options: Options, dump_to: Path | None = N
     with parsed(source, name) as module:
         run_passes(module, PIPELINE, options)
         lowered = to_bytecode(module)
-    flags = [
-        f"--iree-hal-dump-executable-{kind}-to={dump_to}" for kind in ("binaries", "intermediates")
-    ]
-    return iree_compile(lowered, *(flags if dump_to else ()))
+    dumped = ("binaries", "intermediates") if dump_to else ()
+    flags = [f"--iree-hal-dump-executable-{kind}-to={dump_to}" for kind in dumped]
+    return iree_compile(lowered, *flags, *(FOR_THE_CPU if isinstance(options.target, Cpu) else ()))
 
 
 def to_bytecode(module: ir.Operation) -> bytes:

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
 from itertools import chain, product
 
 from compiler_plugin.planning import hopper_cost
@@ -21,8 +20,6 @@ _MAX_PANELS = 16
 _WIDTHS = (8, 16, 24, 32, 40, 48, 56, *range(64, 257, 16))
 _MAX_CLUSTER = 8
 _TMA_ALIGNMENT = 16
-
-_plan = lru_cache(maxsize=4096)(HopperPlan)
 
 
 def _is_narrow(config: KernelConfig) -> bool:
@@ -55,8 +52,12 @@ def _objections_to_converting(plan: HopperPlan) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class HopperPlanner(Planner):
+    _plans: dict[KernelConfig, HopperPlan] = field(default_factory=dict, compare=False)
+
     def plan(self, config: KernelConfig) -> HopperPlan:
-        return _plan(self.oriented(config), config, self.target)
+        if config not in self._plans:
+            self._plans[config] = HopperPlan(self.oriented(config), config, self.target)
+        return self._plans[config]
 
     def instruction(self, config: KernelConfig) -> Instruction:
         return self.plan(config).instruction

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 from compiler_plugin.planning.config import KernelConfig
@@ -39,7 +40,11 @@ class Planner(ABC):
 
     def oriented(self, config: KernelConfig) -> Problem:
         """The problem as the kernel sees it."""
-        return self.problem.transposed() if config.swap else self.problem
+        return self._transposed if config.swap else self.problem
+
+    @cached_property
+    def _transposed(self) -> Problem:
+        return self.problem.transposed()
 
     @abstractmethod
     def candidates(self) -> Iterator[KernelConfig]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from compiler_plugin.formats import ELEMENT_BITS, packing
 from compiler_plugin.planning.config import KernelConfig
@@ -58,7 +59,7 @@ class TensorSpec:
         """How many neighbours in a row share a byte."""
         return packing(self.element)
 
-    @property
+    @cached_property
     def element_bytes(self) -> int:
         assert self.packing == 1, f"{self} has no whole number of bytes an element"
         return self.bits // 8

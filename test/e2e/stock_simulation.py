@@ -11,7 +11,7 @@ from iree import runtime
 from iree.compiler import ir
 
 from compiler_plugin import driver
-from compiler_plugin.backend import iree_compile
+from compiler_plugin.backend import FOR_THE_CPU, iree_compile
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.values import Val, as_val
 from compiler_plugin.targets import Cpu, iree_attributes
@@ -41,7 +41,7 @@ class Simulation:
                 if str(op.attributes["type"]) == "!hal.device":
                     op.attributes["initial_value"] = cpu
             self.host = iree_compile(
-                driver.to_bytecode(module), "--compile-from=executable-targets"
+                driver.to_bytecode(module), "--compile-from=executable-targets", *FOR_THE_CPU
             )
 
     def _unroll(self, module, execute):
