@@ -46,9 +46,12 @@ def intermediates_in_one_binding(f):
     return f.matmul(x, v, out=f.matmul(x, w))
 
 
-@pytest.mark.front_end
 @pytest.mark.parametrize(
-    "build, matmuls", [(rows_of_larger_tensors, 1), (intermediates_in_one_binding, 2)]
+    "build, matmuls",
+    [
+        pytest.param(rows_of_larger_tensors, 1, marks=pytest.mark.simulated("gfx942")),
+        pytest.param(intermediates_in_one_binding, 2, marks=pytest.mark.targets("sm_90a")),
+    ],
 )
 def test_bindings(build, matmuls, backend):
     function = Function("main", build)
@@ -56,7 +59,7 @@ def test_bindings(build, matmuls, backend):
     for size in (5, 132):
         inputs = function.inputs({"N": size}, True, np.random.default_rng(size))
         module.check("main", inputs, exact=True)
-    assert backend.target == "cpu" or not module.warnings
+    assert not module.warnings
     if module.simulation:
         assert sum(map(on_matrix_units, module.simulation.launches)) == 2 * matmuls
 
