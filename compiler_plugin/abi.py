@@ -1,5 +1,8 @@
 """What the compiler and the runtime agree on about a stored module. See docs/formats.md."""
 
+import re
+import urllib.parse
+
 #: The key in a function's reflection table, and the version of the record stored under it.
 REFLECTION_KEY = "fp8_iree"
 FORMAT_VERSION = 1
@@ -9,3 +12,17 @@ INTO_SUFFIX = "$into"
 
 #: Of what `launch_plan` builds.
 LAUNCH_PLAN_VERSION = 1
+
+_PARAMETER = re.compile(r'#\w+\.parameter\.named<(?:"([^"]*)"::)?"([^"]*)"')
+#: MLIR escapes a byte as a URL does, but with a backslash.
+_ESCAPES = {"%": "%25", "\\\\": "%5C", "\\": "%"}
+
+
+def parameter_name(attribute: str) -> tuple[str, str] | None:
+    """The scope and the key, if this is the text of an attribute that names an IREE parameter."""
+
+    def unescaped(text: str) -> str:
+        return urllib.parse.unquote(re.sub(r"%|\\\\|\\", lambda m: _ESCAPES[m[0]], text))
+
+    found = _PARAMETER.match(attribute)
+    return found and (unescaped(found[1] or ""), unescaped(found[2]))

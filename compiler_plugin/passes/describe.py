@@ -1,12 +1,13 @@
 """`describe`: records each function's signature and what became of its matmuls."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from iree.compiler import ir
 
 from compiler_plugin import report
-from compiler_plugin.abi import FORMAT_VERSION, REFLECTION_KEY
+from compiler_plugin.abi import FORMAT_VERSION, REFLECTION_KEY, parameter_name
 from compiler_plugin.ir import ops
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.targets import Cpu, Target
@@ -24,6 +25,7 @@ class Describe(Pass):
     def run(self, module: ir.Operation) -> None:
         if not entry_points(module):
             raise ops.error_at(module, "the program has no public function")
+        parameters = list(_parameters(module))
         for function in entry_points(module):
             type = function.attributes["function_type"].value
             record = {
@@ -33,6 +35,7 @@ class Describe(Pass):
                 "location": ops.describe_location(function.location),
                 "arguments": list(map(_describe_type, type.inputs)),
                 "results": list(map(_describe_type, type.results)),
+                "parameters": parameters,
                 "matmuls": report.matmuls(function, self.target),
                 "quantisers": report.quantisers(function),
             }
@@ -48,6 +51,19 @@ def entry_points(module: ir.Operation) -> list[ir.Operation]:
         return visibility is None or visibility.value == "public"
 
     return [op for op in ops.children(ops.body(module)) if op.name in FUNCTIONS and is_public(op)]
+
+
+def _parameters(module: ir.Operation) -> Iterator[dict[str, object]]:
+    """All that the module reads when it is loaded, whichever function is then called."""
+    used = {op.attributes["global"].value for op in ops.walk(module, "util.global.load")}
+    variables = [
+        op for op in ops.walk(module, "util.global") if op.attributes["sym_name"].value in used
+    ]
+    values = [ops.attributes_of(op).get("initial_value") for op in variables]
+    values += [op.attributes["value"] for op in ops.walk(module, "flow.tensor.constant")]
+    for data in (each for each in values if each is not None):
+        if not isinstance(data, ir.DenseElementsAttr) and (name := parameter_name(str(data))):
+            yield {"scope": name[0], "key": name[1], **_describe_type(data.type)}
 
 
 def _describe_type(type: ir.Type) -> dict[str, object]:

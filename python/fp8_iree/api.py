@@ -7,6 +7,7 @@ from typing import Any
 from compiler_plugin.targets import TARGETS
 from fp8_iree import cache, devices, explanation
 from fp8_iree.errors import DeviceError, LoadError, from_compiler
+from fp8_iree.parameters import Sources
 from fp8_iree.program import Program
 from fp8_iree.request import Mlir, Request
 
@@ -17,16 +18,22 @@ def compile(
     *,
     device: str | None = None,
     function: str | None = None,
+    parameters: Sources | None = None,
     **options: Any,
 ) -> Program:
     """Compile MLIR text, or a `Path`'s file. The target defaults to the local GPU, else `cpu`."""
-    program = compile_request(Request.of(mlir, target, device, options), device, function)
+    program = compile_request(
+        Request.of(mlir, target, device, options), device, function, parameters
+    )
     program.warn_of_slow_paths()
     return program
 
 
 def compile_request(
-    request: Request, device: str | None = None, function: str | None = None
+    request: Request,
+    device: str | None = None,
+    function: str | None = None,
+    parameters: Sources | None = None,
 ) -> Program:
     def build() -> bytes:
         with from_compiler():
@@ -41,8 +48,8 @@ def compile_request(
         with from_compiler():
             from fp8_iree.sim.program import SimulatedProgram
 
-        return SimulatedProgram(request, function, fetch)
-    return Program(fetch(), device, function)
+        return SimulatedProgram(request, function, fetch, parameters)
+    return Program(fetch(), device, function, parameters)
 
 
 def compile_and_run(
@@ -51,14 +58,22 @@ def compile_and_run(
     target: str | None = None,
     device: str | None = None,
     function: str | None = None,
+    parameters: Sources | None = None,
     **options: Any,
 ) -> Any:
     """Compile, or take from the cache, and call once. Gives an array, or a tuple of them."""
-    return compile(mlir, target, device=device, function=function, **options)(*inputs)
+    program = compile(
+        mlir, target, device=device, function=function, parameters=parameters, **options
+    )
+    return program(*inputs)
 
 
 def load(
-    path: str | os.PathLike[str], *, device: str | None = None, function: str | None = None
+    path: str | os.PathLike[str],
+    *,
+    device: str | None = None,
+    function: str | None = None,
+    parameters: Sources | None = None,
 ) -> Program:
     """The program that `Program.save` wrote. This needs IREE's runtime, and not its compiler."""
     if devices.is_simulator(device):
@@ -67,7 +82,7 @@ def load(
             "compile its MLIR with device 'sim'"
         )
     try:
-        program = Program(Path(path).read_bytes(), device, function)
+        program = Program(Path(path).read_bytes(), device, function, parameters)
     except OSError as error:
         raise LoadError(f"cannot read {path}: {error.strerror}") from None
     except LoadError as error:

@@ -12,13 +12,20 @@ from compiler_plugin.targets import Gpu, find_target
 from fp8_iree import devices, files, hardware
 from fp8_iree.errors import ArgumentError, DeviceError, LoadError, SlowPathWarning, from_compiler
 from fp8_iree.invocation import Function, Loaded
+from fp8_iree.parameters import Sources, find, provider
 from fp8_iree.signature import Signature
 
 
 class Program:
     """What `compile` and `load` give. It reaches for its device at the first call."""
 
-    def __init__(self, vmfb: bytes, device: str | None = None, function: str | None = None) -> None:
+    def __init__(
+        self,
+        vmfb: bytes,
+        device: str | None = None,
+        function: str | None = None,
+        parameters: Sources | None = None,
+    ) -> None:
         self._vmfb = vmfb
         self._device = device
         self._default = function
@@ -29,6 +36,9 @@ class Program:
         self.functions = _signatures(self._module)
         if function is not None:
             self.signature(function)
+        self._needs = next(iter(self.functions.values())).parameters
+        #: The bytes of each parameter. Without any, the program can be saved but not called.
+        self._parameters = None if parameters is None else find(self._needs, parameters)
 
     @property
     def target(self) -> str:
@@ -83,8 +93,13 @@ class Program:
                 f"the program needs a CPU of level {level}; compile it with cpu='generic'"
             )
         return Loaded.on(
-            devices.get_device(f"{gpu.driver}:{gpu.index}" if gpu else "cpu"), self._module
+            devices.get_device(f"{gpu.driver}:{gpu.index}" if gpu else "cpu"),
+            self._module,
+            *self._imports(),
         )
+
+    def _imports(self) -> list[runtime.VmModule]:
+        return [provider(self._parameters or find(self._needs, ()))] if self._needs else []
 
     def __repr__(self) -> str:
         return f"<Program for {self.target}: {'; '.join(map(str, self.functions.values()))}>"

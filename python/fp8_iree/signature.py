@@ -49,6 +49,23 @@ class ValueType:
 
 
 @dataclass(frozen=True)
+class Parameter:
+    """A weight that is not in the module, which reads it by name when it is loaded."""
+
+    scope: str
+    key: str
+    type: ValueType
+
+    @property
+    def bits(self) -> int:
+        """What an element takes. IREE packs four-bit integers, and nothing else."""
+        return 4 if self.type.element.endswith("i4") else 8 * self.type.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"'{self.scope}::{self.key}'" if self.scope else f"'{self.key}'"
+
+
+@dataclass(frozen=True)
 class Signature:
     name: str
     location: str | None
@@ -60,6 +77,8 @@ class Signature:
     #: docs/formats.md lists the fields.
     matmuls: tuple[dict[str, Any], ...]
     quantisers: tuple[dict[str, Any], ...] = ()
+    #: Those of the whole module.
+    parameters: tuple[Parameter, ...] = ()
 
     @staticmethod
     def parse(name: str, text: str) -> Signature:
@@ -76,6 +95,7 @@ class Signature:
                 for each in entries
             )
 
+        named = record.get("parameters", [])
         return Signature(
             name,
             record["location"],
@@ -85,6 +105,10 @@ class Signature:
             types(record["results"]),
             tuple(record["matmuls"]),
             tuple(record.get("quantisers", ())),
+            tuple(
+                Parameter(each["scope"], each["key"], type)
+                for each, type in zip(named, types(named), strict=True)
+            ),
         )
 
     def warn_of_slow_paths(self) -> None:

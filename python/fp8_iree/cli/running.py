@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fp8_iree import api, examples, files
+from fp8_iree import api, examples, files, parameters
 from fp8_iree.cli import flags
 from fp8_iree.dtypes import MLIR_NAMES
 from fp8_iree.errors import ArgumentError, Error
@@ -36,6 +36,13 @@ def register(subparsers: Any) -> None:
         "--check", action="store_true", help="compare with a float64 evaluation of the MLIR"
     )
     parser.add_argument("--function", help="(default: the only public one, or else main)")
+    parser.add_argument(
+        "--parameters",
+        type=_archive,
+        action="append",
+        metavar="[SCOPE=]FILE",
+        help="a .irpa, .safetensors or .gguf file of the weights that the program names",
+    )
     parser.add_argument("--device", help="cpu, cuda[:N], hip[:N] or sim (default: the target's)")
     parser.add_argument(
         "-o",
@@ -56,6 +63,11 @@ def register(subparsers: Any) -> None:
         help="the size of each ? in an input that is not given a shape (default: 100)",
     )
     parser.set_defaults(handler=_run)
+
+
+def _archive(text: str) -> parameters.Source:
+    scope, is_scoped, path = text.partition("=")
+    return {scope: path} if is_scoped and not Path(text).exists() else text
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -86,7 +98,11 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _open(arguments: argparse.Namespace) -> tuple[Program, Reference | None]:
-    where = {"device": arguments.device, "function": arguments.function}
+    where = {
+        "device": arguments.device,
+        "function": arguments.function,
+        "parameters": arguments.parameters,
+    }
     options = flags.options(arguments)
     if arguments.file.endswith(".vmfb"):
         if arguments.check or arguments.target or options:
@@ -94,7 +110,10 @@ def _open(arguments: argparse.Namespace) -> tuple[Program, Reference | None]:
         return api.load(arguments.file, **where), None
     source = flags.source(arguments)
     program = api.compile(source, arguments.target, **where, **options)
-    return program, Reference(*read_source(source)) if arguments.check else None
+    if not arguments.check:
+        return program, None
+    weights = parameters.find(program.signature().parameters, arguments.parameters or ())
+    return program, Reference(*read_source(source), weights)
 
 
 def _inputs(arguments: argparse.Namespace, signature: Signature) -> list[Array]:

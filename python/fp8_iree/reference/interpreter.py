@@ -1,11 +1,12 @@
 """Runs a function op by op."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from compiler_plugin.abi import parameter_name
 from fp8_iree.dtypes import NUMPY_TYPES
 from fp8_iree.errors import ArgumentError
 from fp8_iree.reference import estimates, scalars, syntax, tensors
@@ -13,10 +14,17 @@ from fp8_iree.reference.estimates import Estimate
 from fp8_iree.reference.loops import Loops, affine
 from fp8_iree.reference.sums import Accumulation, sum_of_products
 from fp8_iree.reference.syntax import Block, Op
+from fp8_iree.signature import Parameter, ValueType
 
 
 class Reference:
-    def __init__(self, source: bytes, name: str = "<mlir>") -> None:
+    def __init__(
+        self, source: bytes, name: str = "<mlir>", parameters: Mapping[Parameter, Any] = {}
+    ) -> None:
+        """`parameters` has the bytes of each that the program names."""
+        self._parameters = {
+            (each.scope, each.key): (each.type, data) for each, data in parameters.items()
+        }
         tops = syntax.parse(source, name)
         self._symbols = {op.attributes.get("sym_name"): op for op in tops}
 
@@ -24,7 +32,7 @@ class Reference:
         self, function: str, inputs: Sequence[Any], accumulation: Accumulation
     ) -> list[Estimate]:
         """Each result of `function`, for arguments that the compiled program would accept."""
-        interpreter = _Interpreter(self._symbols, accumulation)
+        interpreter = _Interpreter(self._symbols, self._parameters, accumulation)
         elements = self._symbols[function].blocks[0].elements
         with np.errstate(all="ignore"):
             arguments = [_argument(*pair) for pair in zip(inputs, elements, strict=True)]
@@ -40,6 +48,7 @@ def _argument(given: Any, element: str) -> Estimate:
 @dataclass(frozen=True)
 class _Interpreter:
     symbols: dict[Any, Op]
+    parameters: Mapping[tuple[str, str], tuple[ValueType, Any]]
     accumulation: Accumulation
     values: dict[int, Estimate] = field(default_factory=dict)
 
@@ -74,11 +83,11 @@ class _Interpreter:
             case "linalg.softmax":
                 return [self._softmax(operands[0], attributes["dimension"], op.elements[0])]
             case "arith.constant" | "flow.tensor.constant" | "util.unfoldable_constant":
-                return [scalars.constant(attributes["value"], op.elements[0], op)]
+                return [self._constant(attributes["value"], op)]
             case "util.global.load" | "ml_program.global_load_const":
                 held = self.symbols[attributes["global"]].attributes
                 value = held.get("initial_value", held.get("value", "that an initializer sets"))
-                return [scalars.constant(value, op.elements[0], op)]
+                return [self._constant(value, op)]
             case "func.call" | "util.call":
                 return self.call(self.symbols[attributes["callee"]], operands)
             case "scf.if":
@@ -108,6 +117,15 @@ class _Interpreter:
         if op.name.startswith(("arith.", "math.")) and len(op.results) == 1:
             return [scalars.apply(op, operands)]
         raise op.unsupported()
+
+    def _constant(self, value: Any, op: Op) -> Estimate:
+        name = parameter_name(value) if isinstance(value, str) else None
+        if name is None or name not in self.parameters:
+            return scalars.constant(value, op.elements[0], op)
+        type, data = self.parameters[name]
+        if type.element.endswith("i4"):
+            raise op.unsupported("a parameter of four-bit integers")
+        return _argument(data.view(type.dtype).reshape(type.shape), op.elements[0])
 
     def _softmax(self, logits: Estimate, axis: int, element: str) -> Estimate:
         peak = logits.value.max(axis, keepdims=True, initial=-np.inf)

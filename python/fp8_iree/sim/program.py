@@ -17,6 +17,7 @@ from fp8_iree import cache, devices, files, hardware
 from fp8_iree.dtypes import HAL_TYPES, NUMPY_TYPES
 from fp8_iree.errors import Error, from_compiler
 from fp8_iree.invocation import Loaded
+from fp8_iree.parameters import Sources
 from fp8_iree.program import Program
 from fp8_iree.request import Request
 from fp8_iree.sim import host
@@ -36,7 +37,11 @@ class SimulatedProgram(Program):
     """`for_hardware` gives the module that `save` writes."""
 
     def __init__(
-        self, request: Request, function: str | None, for_hardware: Callable[[], bytes]
+        self,
+        request: Request,
+        function: str | None,
+        for_hardware: Callable[[], bytes],
+        parameters: Sources | None = None,
     ) -> None:
         find_chip(request.options.target.name)
 
@@ -48,7 +53,7 @@ class SimulatedProgram(Program):
 
         description = _HOST_VERSION, request.name, request.options, cpu
         split = host.SplitProgram.from_bytes(cache.fetch(description, request.source, build))
-        super().__init__(split.vmfb, "sim", function)
+        super().__init__(split.vmfb, "sim", function, parameters)
         self._for_hardware = for_hardware
         self._launcher = _Launcher(split, self.target)
         self._calling = threading.Lock()
@@ -72,7 +77,8 @@ class SimulatedProgram(Program):
         files.write_output(Path(path), self._for_hardware())
 
     def _load(self) -> Loaded:
-        return Loaded.on(devices.get_device("cpu"), self._module, self._launcher.module())
+        imports = *self._imports(), self._launcher.module()
+        return Loaded.on(devices.get_device("cpu"), self._module, *imports)
 
 
 class _Launcher:
