@@ -41,6 +41,19 @@ def retyped(resource: ir.Attribute, type: ir.Type) -> ir.Attribute:
     return ir.DenseResourceElementsAttr.get_from_buffer(blob, "retyped", type, alignment=1)
 
 
+def floats(constant: ir.Attribute) -> list[float]:
+    """A short table of f16, bf16 or f32; or nothing, if its values cannot be had."""
+    text, element = str(constant).rpartition(" : ")[0], str(ops.element_of(constant.type))
+    if text.startswith("dense<[") and "0x" not in text:
+        return list(map(float, re.findall(r"[^][, ]+", text[len("dense<") : -1])))
+    blob = text.startswith("dense_resource<") and _blob(constant)
+    if not blob:
+        return []
+    if element == "bf16":
+        return list((np.frombuffer(blob, np.uint16).astype(np.uint32) << 16).view(np.float32))
+    return list(np.frombuffer(blob, np.float16 if element == "f16" else np.float32))
+
+
 def is_all_zero_bits(constant: ir.Attribute) -> bool:
     if isinstance(constant, ir.DenseElementsAttr):
         return bool(constant.is_splat and re.match(r"dense<0(\.0+e\+00)?>", str(constant)))

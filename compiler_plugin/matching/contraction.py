@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
-from compiler_plugin.ir import expressions, ops, tensors
+from compiler_plugin.formats import MINIFLOATS
+from compiler_plugin.ir import constants, expressions, ops, tensors
 from compiler_plugin.ir.expressions import (
     Accumulator,
     Apply,
@@ -37,6 +38,7 @@ from compiler_plugin.matching.tracing import Generic, Opaque, Tracer
 
 #: What a generic that gives codes may do, and still only be reading them from another tensor.
 _UNPACKING_OPS = {*fields.OPS, "linalg.index", "linalg.yield", "tensor.extract"}
+_E2M1_VALUES = [sign * MINIFLOATS["f4E2M1FN"].magnitude(c) for sign in (1, -1) for c in range(8)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,8 +109,9 @@ class _OperandTracer(Tracer):
 
     def accepts(self, expr: Expr, read: Load) -> bool:
         is_activation = str(expr.type) in HALVES and not mentions_narrow(expr)
-        if not (is_activation or is_narrow(expr.type)) or not _followed(read) <= _followed(expr):
-            return True  # a broadcast scale, say
+        is_broadcast = not expressions.loads([expr]) or not _followed(read) <= _followed(expr)
+        if is_broadcast or not (is_activation or is_narrow(expr.type)):
+            return True
         return not self.depth.shallow and (isinstance(expr, Load) or not is_activation)
 
     def through(self, generic: Generic, result: int, index: Index) -> Expr:
@@ -125,6 +128,16 @@ class _OperandTracer(Tracer):
         if op.name == "tensor.concat":
             return self._interleaved(op, index)
         return super()._look_behind(op, value, index)
+
+    def _gather(self, source: ir.Value, positions: Sequence[Expr]) -> Expr:
+        """A look-up in a table of E2M1's values is a cast, for frameworks that have none."""
+        op, element = ops.producer(source, "arith.constant"), ops.element_name(source)
+        is_table = tensors.static_shape(source) == [len(_E2M1_VALUES)] and element in WIDE_FLOATS
+        if not (op and is_table and constants.floats(op.attributes["value"]) == _E2M1_VALUES):
+            return super()._gather(source, positions)
+        code = Apply(ops.type_named("i4"), "arith.index_castui", tuple(positions))
+        value = Apply(ops.type_named("f4E2M1FN"), "arith.bitcast", (code,))
+        return expressions.resize(value, element)
 
     def _interleaved(self, op: ir.Operation, index: Index) -> Expr | None:
         """Nibbles that were taken apart, and stacked along a dimension of their own."""

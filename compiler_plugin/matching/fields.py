@@ -176,6 +176,9 @@ def _evaluate(expr: Expr, word: Load, place: int, known: dict[Expr, Bits]) -> Bi
             bits = _constant((_table(expr) or [])[place], width)
         elif not isinstance(expr, Apply) or isinstance(expr.type, ir.FloatType):
             raise _NotAField
+        elif expr.name == "arith.select":
+            condition = _value(_evaluate(expr.operands[0], word, place, known))
+            bits = _evaluate(expr.operands[1 if condition else 2], word, place, known)
         else:
             bits = _apply(expr, [_evaluate(each, word, place, known) for each in expr.operands])
         known[expr] = bits
@@ -190,8 +193,9 @@ def _apply(op: Apply, operands: list[Bits]) -> Bits:
         return _resized(operands[0], width, name in _SIGN_EXTENSIONS)
     if name in _ON_CONSTANTS:
         return _constant(_ON_CONSTANTS[name](*map(_value, operands)), width)
-    if name == "arith.select":
-        return operands[1] if _value(operands[0]) else operands[2]
+    is_less = name == "arith.cmpi" and op.attributes["predicate"].value == arith.CmpIPredicate.slt
+    if is_less and _value(operands[1]) == 0:
+        return operands[0][-1:]
     if name == "arith.cmpi" and op.attributes["predicate"].value <= arith.CmpIPredicate.ne:
         return (int(_value(operands[0]) == _value(operands[1])) ^ op.attributes["predicate"].value,)
     if name in ("arith.andi", "arith.ori"):

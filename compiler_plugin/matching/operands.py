@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -83,7 +84,7 @@ class Reader:
         elif difference := _difference(expr, "arith.subf", "arith.addf"):
             code, zero = map(self._float, difference)
             if code and code.is_narrow and not code.zero:
-                if (constant := literal_value(difference[1])) is not None:
+                if (constant := _folded(difference[1])) is not None:
                     zero = _constant(constant)
                 elif not zero or zero.zero or zero.format in MINIFLOATS:
                     zero = self._computed(expressions.resize(difference[1], "f32"), "f32")
@@ -139,6 +140,16 @@ def _difference(expr: Expr, subtract: str, add: str) -> tuple[Expr, Expr] | None
         negated = -constant if isinstance(expr.type, ir.FloatType) else -int(constant)
         return expr.operands[0], expressions.literal(negated, expr.type)
     return None
+
+
+def _folded(expr: Expr) -> float | None:
+    """A constant's value, through the casts and products that leave a small integer as it is."""
+    if not is_op(expr, "arith.extf", "arith.truncf", "arith.mulf"):
+        return literal_value(expr)
+    parts = list(map(_folded, expr.operands))
+    value = math.prod((math.nan if each is None else each for each in parts), start=1.0)
+    is_exact = value.is_integer() and abs(value) <= 256 and str(expr.type) in WIDE_FLOATS
+    return value if is_exact else literal_value(expr)
 
 
 def _constant(value: float) -> Coded:

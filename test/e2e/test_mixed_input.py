@@ -1,5 +1,6 @@
 """Narrow weights against wider activations, zero points, and integer sums."""
 
+import pytest
 from harness import Suite, cases_of
 from programs import E2M1, E4M3, E8M0, product, type_text
 
@@ -52,7 +53,7 @@ def shifted(f, words, length):
     return f.each(rows, lambda _: nibble())
 
 
-suite = Suite(front_end=True)
+suite = Suite()
 
 
 @suite.case(operands=("f16", "si4"), block_scales=["n,k/128"], sizes=({"M": 3},))
@@ -80,6 +81,18 @@ def nibbles_stacked(f):
     low = f.each(words, lambda x: x.apply("arith.shli", 4).apply("arith.shrsi", 4))
     high = f.each(words, lambda x: x.apply("arith.shrsi", 4))
     return f.matmul(f.tensor("f16", M, K), grouped(f, stacked(f, low, high), 32))
+
+
+@suite.case(operands=("bf16", E2M1), block_scales=["n,k/32"])
+def a_table_of_four_bit_floats(f):
+    values = [sign * each for sign in (1, -1) for each in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
+    table = f.emit(f"arith.constant dense<{values}> : tensor<16xbf16>", "bf16", (16,))
+
+    def look_up(code, _):
+        return f.extract(table, code.cast("arith.index_castui", "index"))
+
+    w = grouped(f, shifted(f, f.bits(N, K // 2), K), 32, look_up, "bf16")
+    return f.matmul(f.tensor("bf16", M, K), w)
 
 
 @suite.case(operands=("f16", "si8"), block_scales=["n,k/32"])
@@ -196,6 +209,7 @@ def quantized_matmul(f):
     return f.named("linalg.quantized_matmul", inputs, f.fill(0, "i32", (M, N)))
 
 
+@pytest.mark.simulated("cpu")
 @cases_of(suite)
 def test_mixed_input(case, backend):
     case.run(backend)

@@ -74,6 +74,9 @@ class _Reader:
         text = str(attribute)
         if text.startswith(("dense<", "dense_resource<")):
             element = str(attribute.type.element_type).replace("index", "i64")
+            if element == "i4" and text.startswith("dense<"):  # which has a byte for each
+                data = self._bytes(text, NUMPY_TYPES["i8"])
+                return {"hex": data, "element": "i8", "shape": attribute.type.shape}
             if element in NUMPY_TYPES:
                 data = self._bytes(text, NUMPY_TYPES[element])
                 return {"hex": data, "element": element, "shape": attribute.type.shape}

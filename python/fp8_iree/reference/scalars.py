@@ -138,8 +138,8 @@ def constant(attribute: Any, element: str, op: Op) -> Estimate:
         raise op.unsupported(f"the constant {attribute[:40]}")
     if not isinstance(attribute, dict):
         return Estimate.of(attribute, element)
-    element, shape = attribute["element"], attribute["shape"]
-    data = np.frombuffer(bytes.fromhex(attribute["hex"]), NUMPY_TYPES[element])
+    shape = attribute["shape"]
+    data = np.frombuffer(bytes.fromhex(attribute["hex"]), NUMPY_TYPES[attribute["element"]])
     if data.size not in (1, math.prod(shape)):
         raise op.unsupported("a constant whose data is not in the file")
     return Estimate.of(
