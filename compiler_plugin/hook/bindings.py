@@ -32,7 +32,7 @@ class Place:
         tensor = access.result if access.name == LOAD else access.operands[0]
         subspan = access.operands[0 if access.name == LOAD else 1].owner.operation
         *_, dimensions, offsets, sizes, strides = ops.operand_groups(access)
-        if is_packed(subspan):
+        if is_packed(tensor.type):
             raise Unfit(f"{tensor.type} reaches the dispatch as that, and not as bytes")
         whole = _mixed(_tensor_type(subspan).shape, dimensions)
         offsets = _mixed(access.attributes["static_offsets"], offsets)
@@ -75,9 +75,9 @@ class Place:
             ops.replace(address, [moved.raw])
 
 
-def is_packed(subspan: ir.Operation) -> bool:
-    """Whether IREE keeps several of its elements in a byte."""
-    return 1 < getattr(_tensor_type(subspan).element_type, "width", 64) < 8
+def is_packed(type: ir.Type) -> bool:
+    """Whether this is a tensor whose elements IREE stores in less than a byte."""
+    return isinstance(type, ir.RankedTensorType) and 1 < getattr(type.element_type, "width", 8) < 8
 
 
 def _tensor_type(subspan: ir.Operation) -> ir.Type:

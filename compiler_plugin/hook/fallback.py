@@ -40,10 +40,9 @@ def lower_casts(module: ir.Operation, target: Target) -> None:
         expand_blocks.gather_in_body(op)
     expand_narrow.expand_scaling_casts(module)
     LowerCasts(target).run(module)
-    subspans = ops.walk(module, bindings.SUBSPAN)
-    if any(map(bindings.is_packed, subspans)):
+    if any(bindings.is_packed(each.type) for op in ops.walk(module) for each in op.results):
         return  # `store-as-bytes` would give each element a byte of its own
-    for subspan in subspans:
+    for subspan in ops.walk(module, bindings.SUBSPAN):
         subspan.result.set_type(ir.Type.parse(_NARROW_ELEMENT.sub("i8", str(subspan.result.type))))
     StoreAsBytes().run(module)
 

@@ -42,10 +42,13 @@ def _is_wanted(item, config):
         return False
     if only:
         return backend.target in only.args
+    is_asked_for = config.getoption("--target") or config.getoption("--device")
+    if (usual := item.get_closest_marker("by_default")) and backend.device in ("cpu", "sim"):
+        return is_asked_for or backend.target in usual.args
     chosen = item.get_closest_marker("simulated")
     if chosen and backend.device == "cpu":
         return "cpu" in chosen.args
-    if backend.device != "sim" or config.getoption("--target") or config.getoption("--device"):
+    if backend.device != "sim" or is_asked_for:
         return True
     if chosen:
         return backend.target in chosen.args

@@ -8,17 +8,23 @@ import subprocess
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import pytest
+from iree.runtime import HalElementType
 
 from fp8_iree import cache as disk_cache
 from fp8_iree import cli, devices
+from fp8_iree.dtypes import HAL_TYPES, NUMPY_TYPES
 from fp8_iree.errors import DeviceError
 from fp8_iree.invocation import Function, Loaded
 from fp8_iree.program import _open_module
 from fp8_iree.reference import Accumulation, Reference, compare
 from fp8_iree.request import Request
 from fp8_iree.signature import Signature
+
+#: A module of `fp8_iree.compile` takes these as i8.
+_STOCK_TYPES = {NUMPY_TYPES["f8E8M0FNU"]: HalElementType.FLOAT_8_E8M0_FNU}
 
 
 def compile(mlir, backend, *options):
@@ -74,7 +80,8 @@ class Module:
         """With `exact`, sums may have no error."""
         self._loaded = self._loaded or self._load()
         try:
-            results = Function(self._loaded, self.signatures[function])(inputs, None)
+            with mock.patch.dict(HAL_TYPES, _STOCK_TYPES):
+                results = Function(self._loaded, self.signatures[function])(inputs, None)
         except DeviceError as error:
             raise (self.simulation and self.simulation.failure) or error from None
         results = results if isinstance(results, tuple) else (results,)
