@@ -21,7 +21,9 @@ from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.hopper import HopperPlanner
 from compiler_plugin.planning.hopper_cost import Rates
 from compiler_plugin.targets import find_target
-from fp8_iree.bench.cases import Case, layer_source
+from fp8_iree.bench import weight_sections
+from fp8_iree.bench.cases import Case
+from fp8_iree.layers import layer_source
 
 TARGET = find_target("sm_90a")
 
@@ -30,7 +32,8 @@ TARGET = find_target("sm_90a")
 def planner(form):
     """For any sizes: the cost model is given them apart."""
     case = Case((128, 128, 1024), form)
-    (problem,) = driver.problems(layer_source(case.layer), form, Options(TARGET, case.accumulate))
+    layer = weight_sections.layer(case.shape, form) if form in weight_sections.FORMS else case.layer
+    (problem,) = driver.problems(layer_source(layer), form, Options(TARGET, case.accumulate))
     return HopperPlanner(problem, TARGET)
 
 
@@ -42,17 +45,14 @@ def predictor(row):
     return lambda rates: hopper_cost.microseconds(plan, *sizes, rates)
 
 
-def fit(errors, weights):
-    """Damped Gauss-Newton on the rates' logarithms, which keeps them positive."""
+def fit(loss):
+    """A search along each rate's logarithm in turn, from the present rates, in shrinking steps."""
     logs = np.log(astuple(Rates()))
-    for _ in range(25):
-        now = errors(logs)
-        slopes = np.stack(
-            [(errors(logs + step) - now) / 0.01 for step in np.eye(len(logs)) * 0.01], 1
-        )
-        robust = weights / np.maximum(np.abs(now), 0.02)
-        normal = slopes.T @ (slopes * robust[:, None]) + 0.5 * np.eye(len(logs))
-        logs -= np.clip(np.linalg.solve(normal, slopes.T @ (now * robust)), -0.4, 0.4)
+    least = loss(logs)
+    for size in (0.6, 0.3, 0.15, 0.07, 0.3, 0.15, 0.07, 0.03):
+        for step in np.concatenate([np.eye(len(logs)), -np.eye(len(logs))]) * size:
+            while (tried := loss(logs + step)) < least * 0.999:
+                logs, least = logs + step, tried
     return logs
 
 
@@ -64,13 +64,21 @@ def main(path):
     for number, row in enumerate(rows):
         problems[row["shape"], row["form"]].append(number)
 
-    def errors(logs):
+    def predictions(logs):
         rates = Rates(*np.exp(logs).tolist())
-        error = np.log(np.array([predict(rates) for predict in predictors]) / measured)
-        # An error that all of a problem's kernels share changes no choice, so it counts for less.
+        return np.array([predict(rates) for predict in predictors])
+
+    def loss(logs):
+        """Each timing's error, and what a choice that is a little unsure loses on each problem."""
+        predicted = predictions(logs)
+        error, regret = np.log(predicted / measured), 0
         for members in problems.values():
-            error[members] -= 0.8 * np.average(error[members], weights=weights[members])
-        return error
+            # An error that all of a problem's kernels share changes no choice, so it counts less.
+            error[members] -= 0.7 * np.average(error[members], weights=weights[members])
+            chance = (predicted[members].min() / predicted[members]) ** 100
+            lost = np.log(measured[members] / measured[members].min())
+            regret += np.average(lost, weights=chance) * weights[members].sum()
+        return weights @ np.abs(error) + 4 * regret
 
     # Only kernels that are nearly the best for their problem decide a choice.
     weights = np.empty(len(rows))
@@ -78,12 +86,11 @@ def main(path):
         weights[members] = (measured[members].min() / measured[members]) ** 3
         # Long kernels are timed less often, and more exactly.
         weights[members] *= measured[members].min() ** 0.5 / weights[members].sum()
-    logs = fit(errors, weights)
+    logs = fit(loss)
     for name, value in asdict(Rates(*np.exp(logs).tolist())).items():
         print(f"{name}: float = {float(f'{value:.3g}')}")
 
-    error = errors(logs)
-    predicted = measured * np.exp(error)
+    predicted = predictions(logs)
     losses = [measured[m][predicted[m].argmin()] / measured[m].min() - 1 for m in problems.values()]
     print(f"over {len(rows)} timings of {len(problems)} problems")
     print(f"its choice loses {np.mean(losses):.1%} on average and {max(losses):.1%} at worst")

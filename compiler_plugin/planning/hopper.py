@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain, product
 
 from compiler_plugin.planning import hopper_cost
@@ -18,6 +19,8 @@ _BOOKKEEPING_REGISTERS = 26
 #: More than this in flight only delays the first.
 _MAX_PANELS = 16
 _WIDTHS = (8, 16, 24, 32, 40, 48, 56, *range(64, 257, 16))
+#: Registers for sums. More than this fit, but were measured to run a tenth slower.
+_MOST_SUMS = 192
 _MAX_CLUSTER = 8
 _TMA_ALIGNMENT = 16
 
@@ -79,7 +82,7 @@ class HopperPlanner(Planner):
         return tuple(dict.fromkeys(needs))
 
     def candidates(self) -> Iterator[KernelConfig]:
-        for shape in chain(self._shapes(), self._unpacking_shapes()):
+        for shape in chain(self._shapes(), self._unpacking_shapes):
             stores = ["tma", "direct"] if _is_narrow(shape) or not self._has_rows() else ["tma"]
             for loading, writer in product(self._loaders(shape), stores):
                 for scheduled in _schedules(replace(loading, writer=writer)):
@@ -89,6 +92,8 @@ class HopperPlanner(Planner):
         for ragged in self.raggedness[: 1 if shape.unpack else None]:
             base = replace(shape, ragged=ragged)
             converted = len(self.plan(base).staged.converted)
+            if converted and self._unpacking_shapes and not (ragged or self.problem.maxima):
+                continue  # unpacking is faster
             for producers in (1, 2) if converted else (1,):
                 if converted < 2:
                     yield replace(base, loader="tma", producers=producers)
@@ -118,19 +123,23 @@ class HopperPlanner(Planner):
             ):
                 continue
             config = self._shape(tile_m, tile_n, swap)
-            yield config
+            if self.plan(config).accumulator_registers <= _MOST_SUMS:
+                yield config
             # A warpgroup that has the tensor cores to itself leaves them idle while it promotes.
             if tile_m == 128 and tile_n >= 96 and not self.plan(config).promotes:
                 yield replace(config, groups_m=1, schedule="pingpong")
 
-    def _unpacking_shapes(self) -> Iterator[KernelConfig]:
-        """A narrow operand gives the tile's rows. Two warpgroups or more hide its widening."""
-        for swap in (False, True):
-            problem = self.problem.transposed() if swap else self.problem
-            if stage(problem, self.target).can_unpack:
-                widths = [n for n in _WIDTHS if problem.n is None or n < problem.n + 16]
-                for tile_m, tile_n in product((64, 128, 192, 256), widths):
-                    yield replace(self._shape(tile_m, tile_n, swap), unpack=True)
+    @cached_property
+    def _unpacking_shapes(self) -> list[KernelConfig]:
+        """A narrow operand gives the tile's rows, which a gated pair's weights cannot."""
+        problems = {False: self.problem, True: self.problem.transposed()}
+        return [
+            replace(self._shape(tile_m, tile_n, swap), unpack=True)
+            for swap, problem in problems.items()
+            if problem.weights == 1 and stage(problem, self.target).can_unpack
+            for tile_m, tile_n in product((64, 128, 256), _WIDTHS)
+            if problem.n is None or tile_n < problem.n + 16
+        ]
 
     def _shape(self, tile_m: int, tile_n: int, swap: bool) -> KernelConfig:
         panel_k = ROW_BYTES // stage(self.problem, self.target).problem.lhs.element_bytes
@@ -143,9 +152,9 @@ class HopperPlanner(Planner):
         """`config` with as many stages as fit, and for short steps also with longer ones."""
         panel_bytes = self.plan(config).panel_bytes
         lengths = [1, 2, 4] if panel_bytes <= 256 * ROW_BYTES else [1]
-        if config.unpack:
-            lengths += [8] * (config.tile_n <= 32)
-        if _is_narrow(config) and (config.loader == "copy" or self.plan(config).promotes):
+        if config.unpack and config.tile_n <= 32:
+            lengths = [4, 8]
+        elif _is_narrow(config) and (config.loader == "copy" or self.plan(config).promotes):
             lengths = lengths[1:]  # a fence, or a wait for the sums, would follow every few wgmmas
         for panels in lengths:
             in_flight = _MAX_PANELS * (4 if config.unpack else 1)

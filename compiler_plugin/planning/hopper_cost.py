@@ -19,45 +19,46 @@ class Rates:
     """In nanoseconds. benchmarks/fit_hopper_cost.py fits them to timings."""
 
     # Before the first multiplication, and after the last.
-    launch: float = 1660.0
-    tensor_maps: float = 1160.0
-    cluster: float = 275.0
-    first_kib: float = 9.05
+    launch: float = 1740.0
+    tensor_maps: float = 705.0
+    cluster: float = 112.0
+    first_kib: float = 8.54
     # Multiplying one panel, for each thousand sums, or each KiB.
-    multiply: float = 13.3
-    shared_kib: float = 1.74
-    l2_kib: float = 2.49
-    cool_multiply: float = 1.52
-    promote: float = 0.137
-    scale: float = 1.48
-    column_scale: float = 2.66
+    multiply: float = 11.0
+    shared_kib: float = 2.51
+    l2_kib: float = 1.9
+    cool_multiply: float = 6.36
+    promote: float = 0.194
+    scale: float = 1.52
+    column_scale: float = 3.29
     # What a promoting warpgroup waits for each batch, when no other one fills the gap.
-    drain: float = 62.5
-    lone_promote: float = 1.5
+    drain: float = 61.1
+    lone_promote: float = 0.564
     # Widening 64 rows of a panel in registers, for each instruction that a word takes.
-    unpack: float = 16.0
-    each_stage: float = 27.1
+    unpack: float = 8.01
+    unpack_beside: float = 11.9
+    each_stage: float = 37.6
     # Loading one panel.
-    tma_kib: float = 6.04
-    tma_outside_kib: float = 17.2
-    copy_kib: float = 10.0
-    multicast_outside_kib: float = 10.4
-    multicast_trip: float = 1200.0
-    reread_mib: float = 26.6
-    memory_mib: float = 324.0
+    tma_kib: float = 8.44
+    tma_outside_kib: float = 15.0
+    copy_kib: float = 10.8
+    multicast_outside_kib: float = 10.3
+    multicast_trip: float = 1550.0
+    reread_mib: float = 32.6
+    memory_mib: float = 314.0
     # Finishing a tile, for each thousand results.
-    next_tile: float = 269.0
-    instruction: float = 5.63
-    unbuffered_byte: float = 3.44
-    direct_byte: float = 78.3
-    split_start: float = 50.0
-    split_exchange: float = 49.4
-    stream_exchange: float = 2.0
-    stream_start: float = 1480.0
-    stream_straddle: float = 1940.0
-    stream_helper: float = 21.9
-    tma_store: float = 1270.0
-    last_store_byte: float = 6.82
+    next_tile: float = 234.0
+    instruction: float = 7.82
+    unbuffered_byte: float = 8.25
+    direct_byte: float = 48.6
+    split_start: float = 170.0
+    split_exchange: float = 36.9
+    stream_exchange: float = 5.03
+    stream_start: float = 1200.0
+    stream_straddle: float = 2050.0
+    stream_helper: float = 27.9
+    tma_store: float = 1240.0
+    last_store_byte: float = 15.9
 
 
 def _ceil(value: int, divisor: int) -> int:
@@ -149,7 +150,8 @@ def _multiplying(plan: HopperPlan, heat: float, rates: Rates) -> float:
     )
     moving = rates.shared_kib * through_shared + rates.l2_kib * from_l2
     time = rates.multiply * sums + heat * moving + (1 - heat) * rates.cool_multiply * sums
-    time += rates.each_stage / plan.panels
+    waits = plan.promotes or config.unpack or config.loader == "copy"
+    time += rates.each_stage / plan.panels * waits
     if plan.promotes:
         intervals = plan.intervals / plan.panels
         each_sum = len(scales) == 2 and all(run.span == 1 for run in scales.values())
@@ -160,10 +162,10 @@ def _multiplying(plan: HopperPlan, heat: float, rates: Rates) -> float:
             batches = 1 if plan.overlaps_intervals else plan.intervals * plan.slabs
             time += rates.drain * batches / plan.panels + rates.lone_promote * intervals * sums
     if config.unpack:
-        words = plan.staged.operands["m"].instructions / 4
-        widening = rates.unpack * words * config.tile_m / 64
-        # One warpgroup widens while another multiplies.
-        time = max(_slowest(time, widening), (time + 2 * widening) / plan.consumers)
+        words = plan.staged.operands["m"].instructions / 4 * config.tile_m / 64
+        widening = rates.unpack * words
+        # One warpgroup widens while another multiplies, which slows that a little.
+        time = _slowest(time + rates.unpack_beside * words, (time + 2 * widening) / plan.consumers)
     return time
 
 

@@ -233,11 +233,8 @@ class HopperPlan:
 
     @property
     def scale_warps(self) -> int:
-        """How many copy block scales beside TMA. One is too slow for a small tile's short steps."""
-        if not self.scale_runs:
-            return 0
-        is_large = self.config.tile_m * self.config.tile_n >= 128 * 128
-        return 1 if is_large and not self.converts_scales else 2
+        """How many copy block scales beside TMA. One alone would fall behind on a batch."""
+        return 2 if self.scale_runs else 0
 
     @cached_property
     def scale_runs(self) -> dict[str, ScaleRun]:
@@ -271,7 +268,8 @@ class HopperPlan:
     def scale_slots(self) -> int:
         """Enough for every stage, and for the part of a batch that runs ahead of its stage."""
         batch = max(map(self.scale_batch, self.staged.problem.scales), default=0)
-        return (self.config.stages - 1) * self.intervals + batch
+        # A power of two, since a division would delay each promotion.
+        return 1 << ((self.config.stages - 1) * self.intervals + batch - 1).bit_length()
 
     def vector_length(self, spec: TensorSpec) -> int:
         """How many values of an epilogue input a warpgroup keeps in shared memory, if any."""

@@ -24,7 +24,7 @@ _TOLERANCE = 2e-3
 
 @dataclass(frozen=True)
 class LayerCase:
-    """Its sizes are static, and it has no zero points and no epilogue."""
+    """Its sizes are static, and it has no zero points and no activation."""
 
     layer: Linear
     repack: bool = True
@@ -39,7 +39,7 @@ class StoredOperands:
         torch = torch_on_gpu()
         torch.manual_seed(0)
         self.layer = layer
-        self.dtype = {"bf16": torch.bfloat16, "i32": torch.int32}[layer.result]
+        self.dtype = _torch_type(layer.result)
         drawn = {name: self._draw(spec) for name, spec in layer.arguments.items()}
         #: By argument: the tensors that are passed, and their values for each row and K.
         self.stored = {name: stored for name, (stored, _) in drawn.items()}
@@ -48,9 +48,8 @@ class StoredOperands:
     def _draw(self, spec: TensorSpec) -> tuple[Any, Any]:
         torch = torch_on_gpu()
         shape = [getattr(self.layer, dim.axis) // dim.block for dim in spec.indexing]
-        if spec.element in FLOAT8:
-            dtype = getattr(torch, NUMPY_TYPES[spec.element].name)
-            stored = torch.randn(shape, device="cuda").to(dtype)
+        if spec.element in (*FLOAT8, "f16", "bf16"):
+            stored = torch.randn(shape, device="cuda").to(_torch_type(spec.element))
             values = stored.float()
         else:
             low, high = (124, 130) if spec.element == E8M0 else (0, 1 << spec.bits)
@@ -62,17 +61,27 @@ class StoredOperands:
                 stored = stored.view(torch.float8_e8m0fnu)
         for dimension, dim in enumerate(spec.indexing):
             values = values.repeat_interleave(dim.block, dimension)
+        if "k" not in spec.axes:
+            return stored, values[:, None]
         return stored, values if spec.axes[-1] == "k" else values.T
+
+    def dequantised(self, name: str) -> Any:
+        """The operand "a" or "b" in float64, with a row for each of its own."""
+        return self._values[name].double() * self._values.get(f"{name}_scale", 1)
 
     @cached_property
     def _expected(self) -> tuple[Any, Any]:
         """The exact result, and the error that each element may have."""
-        a, b = (self._values[x].double() * self._values.get(f"{x}_scale", 1) for x in "ab")
-        exact = a @ b.T
+        a, b = map(self.dequantised, "ab")
+        exact = a @ b.T + self.stored.get("bias", 0)
         if self.layer.result == "i32":
             return exact, 0
         typical = a.norm(dim=1)[:, None] * b.norm(dim=1) / a.shape[1] ** 0.5
         return exact, exact.abs() * torch_on_gpu().finfo(self.dtype).eps / 2 + typical * _TOLERANCE
+
+    def relative_error(self, result: Any) -> float:
+        exact, _ = self._expected
+        return float((result - exact).norm() / exact.norm())
 
     def check(self, result: Any, who: str) -> None:
         exact, allowed = self._expected
@@ -84,6 +93,10 @@ class StoredOperands:
         call = BoundCall(program, list(self.stored.values()), out)
         self.check(call(), "fp8_iree")
         return call
+
+
+def _torch_type(element: str) -> Any:
+    return getattr(torch_on_gpu(), NUMPY_TYPES[element].name)
 
 
 def _values_of_codes(format: str) -> list[float]:

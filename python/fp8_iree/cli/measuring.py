@@ -21,6 +21,7 @@ from fp8_iree.bench import (
     tables,
     timing,
     torch_sections,
+    weight_sections,
 )
 from fp8_iree.bench.cases import Case, Shape
 from fp8_iree.bench.gpu_sections import Compilable, Section, Speed
@@ -40,6 +41,7 @@ _FIXED_SECTIONS: dict[str, Callable[[str | None], Section]] = {
     "layouts": format_sections.Layouts,
     "mx": format_sections.Mx,
     "int8": format_sections.Integers,
+    "weights": weight_sections.NarrowWeights,
     "quantise": quantising_sections.Quantising,
     "quantise-fused": quantising_sections.QuantisingEpilogue,
     "torch-call": torch_sections.HostTime,

@@ -1,0 +1,91 @@
+"""The benchmark's measurements of 16-bit activations against integer weights."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+from compiler_plugin.layers import Linear
+from compiler_plugin.planning.problem import Dim
+from fp8_iree.bench import peers, timing
+from fp8_iree.bench.cases import Shape
+from fp8_iree.bench.gpu_sections import Section
+from fp8_iree.bench.stored import LayerCase, StoredOperands
+from fp8_iree.bench.tables import Row
+from fp8_iree.errors import Error
+
+#: The activations' type, the weights' type, and how the weights' scales are indexed.
+FORMS = {
+    "bf16-s4": ("bf16", "si4", (Dim("n"), Dim("k", 128))),
+    "bf16-s8": ("bf16", "si8", (Dim("n"),)),
+    "f16-s8-bias": ("f16", "si8", (Dim("n"),)),
+}
+
+
+def layer(shape: Shape, form: str) -> Linear:
+    wide, narrow, scale = FORMS[form]
+    return Linear(
+        *shape,
+        scales=(None, scale),
+        operands=(wide, narrow),
+        result=wide,
+        scale_types=(wide, wide),
+        bias=wide if form.endswith("-bias") else None,
+    )
+
+
+@dataclass(frozen=True)
+class NarrowWeights(Section):
+    """Beside cuBLAS on weights that were widened beforehand, and Humming on repacked ones."""
+
+    def trials(self) -> Sequence[tuple[LayerCase, ...]]:
+        square = [((m, 8192, 8192), f) for f in ("bf16-s4", "bf16-s8") for m in (1, 16, 128, 4096)]
+        cases = (*square, ((3456, 4096, 8192), "f16-s8-bias"))
+        return [(LayerCase(layer(*each)),) for each in cases]
+
+    def measure(self, *cases: LayerCase) -> Row:
+        (case,) = cases
+        operands, made = StoredOperands(case.layer), case.layer
+        others = {peers.TORCH: _cublas(operands)}
+        if find_spec("humming") and not made.bias:
+            others["humming"] = _humming(operands)
+        for name, call in others.items():
+            if not (error := operands.relative_error(call())) < peers.MOST_ERROR:
+                raise Error(f"{name} has a relative error of {error:.1e} on {made}")
+        ours = operands.checked_call(case.compile(self.target))
+        calls: dict[str, peers.Call] = {"ours": ours, **others}
+        times = dict(zip(calls, timing.kernel_microseconds(list(calls.values())), strict=True))
+        operand_names = {name: str(made.arguments[name]) for name in "ab"}
+        return {"shape": f"{made.m}x{made.n}x{made.k}", **operand_names, **times}
+
+    def summary(self, rows: Sequence[Row]) -> Iterator[Row]:
+        if ratios := [row["humming"] / row["ours"] for row in rows if "humming" in row]:
+            mean = statistics.geometric_mean(ratios)
+            yield {"peer": "humming", "cases": len(ratios), "geomean": mean, "worst": min(ratios)}
+
+
+def _cublas(operands: StoredOperands) -> peers.Call:
+    linear, stored = timing.torch_on_gpu().nn.functional.linear, operands.stored
+    weights = operands.dequantised("b").to(operands.dtype)
+    return lambda: linear(stored["a"], weights, stored.get("bias"))
+
+
+def _humming(operands: StoredOperands) -> peers.Call:
+    from humming.layer import HummingLayer
+
+    made, stored = operands.layer, operands.stored
+    bits, scales = made.arguments["b"].bits, stored["b_scale"].reshape(made.n, -1)
+    group = 0 if scales.shape[1] == 1 else stored["a"].shape[1] // scales.shape[1]
+    peer = HummingLayer(
+        shape_n=made.n,
+        shape_k=made.k,
+        weight_config={"dtype": f"uint{bits}", "group_size": group},
+        torch_dtype=operands.dtype,
+    ).cuda()
+    # Its codes are unsigned, with half of their range taken off.
+    codes = stored["b"] ^ {4: 0x88, 8: 0x80}[bits]
+    peer.load_from_tensors(
+        {"weight": codes.view(timing.torch_on_gpu().int32), "weight_scale": scales}
+    )
+    peer.transform()
+    return lambda: peer(stored["a"])
