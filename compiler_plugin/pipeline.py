@@ -32,9 +32,9 @@ PIPELINE: tuple[type[Pass], ...] = (
     ExpandNarrow,
     Normalise,
     Raise,
+    SplitHalves,
     RaiseQuantisation,
     FuseEpilogue,
-    SplitHalves,
     CheckSizes,
     # How to compute it.
     Align,
@@ -60,6 +60,7 @@ PIPELINE: tuple[type[Pass], ...] = (
 #: Stock `iree-compile`'s hook sees one dispatch, and so takes the stages that need no more.
 _FOR_WHOLE_PROGRAMS = (
     Import,
+    SplitHalves,
     RaiseQuantisation,
     Align,
     Merge,

@@ -6,8 +6,8 @@ from iree.compiler import ir
 
 from compiler_plugin.dialects import quantiser, scaled_matmul
 from compiler_plugin.dialects.computation import Computation
-from compiler_plugin.ir import ops
-from compiler_plugin.ir.values import Val, as_val
+from compiler_plugin.ir import ops, tensors
+from compiler_plugin.ir.values import Int, Val, as_val
 
 _READERS: dict[str, Callable[[ir.Operation], Computation]] = {
     scaled_matmul.NAME: scaled_matmul.ScaledMatmul.read,
@@ -25,6 +25,15 @@ def walk(root: ir.Operation) -> Iterator[tuple[ir.Operation, Computation]]:
     return ((op, read(op)) for op in ops.walk(root, *NAMES))
 
 
+def traced(size: Int) -> Int:
+    """`size`, from an op's operands if it is `tensor.dim` of one of its results."""
+    asked = tensors.asked_dimension(size)
+    if asked and (op := ops.producer(asked[0], *NAMES)):
+        work = read(op)
+        return traced(work.shape(work.results[asked[0].result_number].indexing)[asked[1]])
+    return size
+
+
 def resolve_sizes(op: ir.Operation, work: Computation) -> None:
     """Answer `tensor.dim` of the op's results from its operands, which makes that no real use."""
     for value, result in zip(op.results, work.results, strict=True):
@@ -32,5 +41,8 @@ def resolve_sizes(op: ir.Operation, work: Computation) -> None:
             if user.name == "tensor.dim":
                 with ops.before(user):
                     sizes = [as_val(each, "index") for each in work.shape(result.indexing)]
-                    size = Val(user.operands[1]).equals(0).select(sizes[0], sizes[-1])
+                    if asked := tensors.asked_dimension(Val(user.result)):
+                        size = sizes[asked[1]]
+                    else:
+                        size = Val(user.operands[1]).equals(0).select(sizes[0], sizes[-1])
                 ops.replace(user, [size.raw])

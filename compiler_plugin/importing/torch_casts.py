@@ -1,6 +1,7 @@
 """PyTorch's casts to FP8, where IREE's importer gives them another meaning or none."""
 
 from iree.compiler import ir
+from iree.compiler.dialects.arith import CmpFPredicate
 
 from compiler_plugin.formats import E8M0, FLOAT8
 from compiler_plugin.importing import blocks, torch_values
@@ -8,6 +9,7 @@ from compiler_plugin.ir import ops
 from compiler_plugin.ir.values import Val
 
 _SATURATING = "f8E4M3FN"
+_ORDERED = {CmpFPredicate.ULT: CmpFPredicate.OLT, CmpFPredicate.UGT: CmpFPredicate.OGT}
 
 
 def between_formats(op: ir.Operation) -> None:
@@ -37,3 +39,15 @@ def saturate(module: ir.Operation) -> None:
         if ops.element_name(op.result) == _SATURATING:
             with ops.before(op):
                 op.operands[0] = blocks.saturate(Val(op.operands[0]), _SATURATING).raw
+
+
+def keep_special_values(module: ir.Operation) -> None:
+    """In PyTorch a clamp keeps a NaN and the reciprocal of zero is infinite, unlike IREE's."""
+    for op in ops.walk(module, "cf.assert"):
+        if op.attributes["msg"].value == "unimplemented: tensor with zero element":
+            op.erase()
+    for op in ops.walk(module, "arith.select"):
+        test = ops.producer(op.operands[0], "arith.cmpf")
+        if test and list(test.operands) == [op.operands[2], op.operands[1]]:
+            predicate = test.attributes["predicate"].value
+            test.attributes["predicate"] = ops.attribute(int(_ORDERED.get(predicate, predicate)))

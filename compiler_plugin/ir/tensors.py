@@ -57,17 +57,23 @@ def size_of(value: ir.Value, dimension: int) -> Int:
     return Val(tensor.dim(value, as_val(dimension, "index").raw))
 
 
+def asked_dimension(size: Int) -> tuple[ir.Value, int] | None:
+    """The tensor and its dimension, if `size` is `tensor.dim` of them, perhaps cast and back."""
+    if isinstance(size, int):
+        return None
+    value = size.raw
+    while cast := ops.producer(value, "arith.index_cast", "arith.index_castui"):
+        value = cast.operands[0]
+    dim = ops.producer(value, "tensor.dim")
+    which = dim and ops.producer(dim.operands[1], "arith.constant")
+    return (dim.operands[0], which.attributes["value"].value) if dim and which else None
+
+
 def is_same_size(first: Int, second: Int) -> bool:
     """Whether two sizes are sure to be equal."""
-
-    def origin(size: Int) -> object:
-        if isinstance(size, int):
-            return size
-        dim = ops.producer(size.raw, "tensor.dim")
-        which = dim and ops.producer(dim.operands[1], "arith.constant")
-        return (dim.operands[0], which.attributes["value"].value) if dim and which else (size.raw,)
-
-    return origin(first) == origin(second)
+    if isinstance(first, int) or isinstance(second, int):
+        return first == second
+    return (asked_dimension(first) or (first.raw,)) == (asked_dimension(second) or (second.raw,))
 
 
 def product(sizes: Sequence[Int]) -> Int:

@@ -13,6 +13,7 @@ from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
 from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Expr, Load
 from compiler_plugin.matching import neighbours, tracing
+from compiler_plugin.matching.neighbours import unshaped
 from compiler_plugin.planning.problem import Indexing
 
 
@@ -32,14 +33,14 @@ class Candidate:
         """One for each matmul that could move down to `op`."""
         second = kernel_ops.read(op)
         sources = (
-            ops.producer(_unshaped(each.source), scaled_matmul.NAME) for each in second.inputs
+            ops.producer(unshaped(each.source), scaled_matmul.NAME) for each in second.inputs
         )
         for first_op in dict.fromkeys(filter(None, sources)):
             first = ScaledMatmul.read(first_op)
             passed = {
-                read: _unshaped(read.source).result_number
+                read: unshaped(read.source).result_number
                 for read in second.inputs
-                if _unshaped(read.source) in list(first_op.results)
+                if unshaped(read.source) in list(first_op.results)
             }
             dependents = _dependents(first_op, until=op)
             if dependents is None or not _line_up(first, second, passed):
@@ -80,12 +81,6 @@ class Candidate:
         return new
 
 
-def _unshaped(value: ir.Value) -> ir.Value:
-    while view := ops.producer(value, *tracing.RESHAPES):
-        value = view.operands[0]
-    return value
-
-
 def _dependents(first: ir.Operation, until: ir.Operation) -> list[ir.Operation] | None:
     """`None` if `first` may not move that far."""
     found, values = list[ir.Operation](), set(first.results)
@@ -108,7 +103,7 @@ def _line_up(first: ScaledMatmul, second: Computation, passed: dict[Load, int]) 
         return tuple(dim for dim in indexing if sizes[dim.axis] != 1)
 
     # A reshape keeps the number of elements, which settles one dynamic size but not two.
-    is_settled = any(sizes.values()) or all(_unshaped(r.source) == r.source for r in passed)
+    is_settled = any(sizes.values()) or all(unshaped(r.source) == r.source for r in passed)
     return is_settled and all(
         first.results[n].is_matrix and varying(read.index) == varying(first.results[n].indexing)
         for read, n in passed.items()

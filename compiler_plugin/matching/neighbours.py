@@ -66,6 +66,38 @@ def follows_matmul(op: ir.Operation) -> bool:
     return False
 
 
+def unshaped(value: ir.Value) -> ir.Value:
+    """The tensor that `value` is a reshape of, or itself."""
+    while view := ops.producer(value, *tracing.RESHAPES):
+        value = view.operands[0]
+    return value
+
+
+def is_constant(value: ir.Value) -> bool:
+    """Whether IREE can compute it at compile time."""
+    seen, pending = {value}, [value]
+    while pending:
+        op = ops.producer(pending.pop())
+        if op is None or not _can_fold(op):
+            return False
+        regions = [block for each in ops.walk(op) for region in each.regions for block in region]
+        local = {each for block in regions for each in block.arguments}
+        local.update(each for inner in ops.walk(op) for each in inner.results)
+        pending += (new := values_read(op) - local - seen)
+        seen |= new
+    return True
+
+
+def _can_fold(op: ir.Operation) -> bool:
+    if op.name != "util.global.load":
+        is_pure = op.name.startswith(_PURE) or op.name in tracing.BITCASTS
+        return is_pure and not op.name.startswith("fp8.")
+    module = op
+    while module.name != "builtin.module":
+        module = module.parent
+    return "is_mutable" not in ir.SymbolTable(module)[op.attributes["global"].value].attributes
+
+
 def erase_unused(candidates: Iterable[ir.Operation]) -> None:
     """Erase these ops, and chains of them, where nothing uses their results."""
     left = list(candidates)

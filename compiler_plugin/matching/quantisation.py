@@ -124,6 +124,36 @@ class _SummandTracer(Tracer):
         return term
 
 
+@dataclass
+class _CastTracer(_SummandTracer):
+    axes: Axes = field(kw_only=True)
+
+    def accepts(self, expr: Expr, read: Load) -> bool:
+        return binding.can_bind(expr, self.axes)
+
+
+def scaled_cast(value: ir.Value) -> Result | None:
+    """A tensor that is cast to FP8 after some arithmetic, as with scales that are given."""
+    *rows, columns = tensors.static_shape(value) or [1]
+    if columns is None or columns % 2:
+        return None
+    loops = Loop(_size(rows)), Loop(columns)
+    tracer, parts = _CastTracer(axes=_axes(loops)), [each.digits for each in loops]
+    for index in _layouts(parts, [*rows, columns]):
+        expr = tracer.element(value, index)
+        read = [digits.flatten(each.index) for each in expressions.loads([expr])]
+        # Reading a transposed matrix well takes tiles, which IREE has.
+        is_transposed = all(parts) and digits.flatten(parts[::-1]) in read
+        is_in_order = digits.flatten(parts) in read and not is_transposed
+        if is_in_order and is_op(expr, "arith.truncf") and not isinstance(expr.operands[0], Load):
+            return Result(binding.bind([expr], tracer.axes)[0])
+    return None
+
+
+def _axes(loops: Sequence[Loop]) -> Axes:
+    return Axes({a: (loop,) if loop.digits else () for a, loop in zip("mn", loops, strict=True)})
+
+
 @dataclass(frozen=True)
 class Blocks:
     """A reduction as the maxima of blocks of a matrix."""
@@ -388,9 +418,7 @@ class Reduction:
         self, sizes: list[tuple[int | None, int | None]], order: list[Loop]
     ) -> Iterator[Blocks]:
         loops = [Loop(size) for size, _ in sizes]
-        axes = Axes(
-            {a: (loop,) if loop.digits else () for a, loop in zip("mn", loops, strict=True)}
-        )
+        axes = _axes(loops)
         parts = [
             (Digit(loop, 1, padded),) if padded != 1 else ()
             for loop, (_, padded) in zip(loops, sizes, strict=True)

@@ -26,10 +26,15 @@ class FuseEpilogue(Pass):
         # Last first: an op that joins two matmuls goes to the one that runs later.
         for op in reversed(ops.walk(module, scaled_matmul.NAME)):
             if any(map(ops.users, op.results)):
-                _Fusion(op, _sink_constant_scales(ScaledMatmul.read(op))).run()
+                fuse(op)
             else:
                 op.erase()
         ops.run_upstream(module, "canonicalize", "cse")
+
+
+def fuse(op: ir.Operation) -> None:
+    """Replace one matmul, and what can join it."""
+    _Fusion(op, _sink_constant_scales(ScaledMatmul.read(op))).run()
 
 
 def _sink_constant_scales(matmul: ScaledMatmul) -> ScaledMatmul:

@@ -93,6 +93,7 @@ def _import_torch(module: ir.Operation) -> None:
         _spell_out_sizes(op)
     if not is_onnx:
         torch_casts.saturate(module)
+        torch_casts.keep_special_values(module)
     for function in entry_points(module):
         _restore_unsigned(function, unsigned.get(function.attributes["sym_name"].value, []))
 

@@ -42,6 +42,8 @@ class LowerCasts(Pass):
             if top.name == "hal.executable":
                 conversions.keep_nans(top)
                 conversions.use_native_bf16(top)
+            elif self.target.driver == "cuda":
+                conversions.keep_nans_in_loops(top)
 
 
 def _is_narrow(value: ir.Value) -> bool:

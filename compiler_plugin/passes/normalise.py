@@ -44,6 +44,11 @@ class Normalise(Pass):
             "canonicalize",
             "cse",
         )
+        for op in ops.walk(module, "tensor.reshape"):
+            # The number of elements settles a lone dynamic size.
+            is_settled = tensors.static_shape(op.result).count(None) == 1
+            if is_settled and op.operands[0].type == op.result.type:
+                ops.replace(op, [op.operands[0]])
         _demote_f64(module)
         for op in ops.walk(module, "linalg.generic", scaled_matmul.NAME):
             with ops.before(op):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from iree.compiler import ir
 
 from compiler_plugin import report
-from compiler_plugin.dialects import maxima, quantiser, scaled_matmul
+from compiler_plugin.dialects import kernel_ops, maxima, quantiser, scaled_matmul
 from compiler_plugin.dialects.computation import Result
 from compiler_plugin.dialects.quantiser import Quantiser
 from compiler_plugin.formats import FLOAT8
@@ -27,7 +27,7 @@ _MOVES = (
 
 @dataclass(frozen=True)
 class RaiseQuantisation(Pass):
-    """Recognise dynamic quantisation, and the largest magnitude of a tensor, a row or a block."""
+    """Recognise quantisation, and the largest magnitude of a tensor, a row or a block."""
 
     name = "raise-quantisation"
     target: Target
@@ -35,18 +35,48 @@ class RaiseQuantisation(Pass):
     def run(self, module: ir.Operation) -> None:
         if not isinstance(self.target, Gpu):
             return
-        changed = False
         # Last first, so that a reduction in several steps is taken whole.
-        for op in reversed(ops.walk(module, "linalg.generic")):
-            used = [each for each in op.results if ops.users(each)]
-            if len(used) == 1 and (extreme := Extreme.of(used[0])):
-                with suppress(Opaque):
-                    changed |= _Raising(used[0], Reduction.read(extreme)).run()
-        if changed:
-            ops.run_upstream(module, "resolve-shaped-type-result-dims", "canonicalize", "cse")
-            for op in reversed(ops.walk(module, quantiser.NAME)):
-                _drop_unused_results(op)
-            ops.run_upstream(module, "canonicalize")
+        for step in (_raise_maximum, _raise_cast):
+            if sum(map(step, reversed(ops.walk(module, "linalg.generic")))):
+                _clean_up(module)
+
+
+def _raise_maximum(op: ir.Operation) -> bool:
+    used = [each for each in op.results if ops.users(each)]
+    if len(used) == 1 and (extreme := Extreme.of(used[0])):
+        with suppress(Opaque):
+            return _Raising(used[0], Reduction.read(extreme)).run()
+    return False
+
+
+def _raise_cast(op: ir.Operation) -> bool:
+    if len(op.results) != 1 or not _is_cast(op, op.result) or neighbours.follows_matmul(op):
+        return False
+    with ops.before(op):
+        result = quantisation.scaled_cast(op.result)
+        if (
+            not result
+            or _is_constant(result.value)
+            or not neighbours.fits_one_kernel([result.value])
+        ):
+            return False
+        codes = Quantiser((result,)).build().result
+        ops.replace(op, [tensors.reshape(codes, tensors.shape_of(op.result))])
+    return True
+
+
+def _is_constant(expr: Expr) -> bool:
+    """IREE quantises constant weights once, at compile time."""
+    return all(neighbours.is_constant(each.source) for each in expressions.loads([expr]))
+
+
+def _clean_up(module: ir.Operation) -> None:
+    for op, work in kernel_ops.walk(module):
+        kernel_ops.resolve_sizes(op, work)
+    ops.run_upstream(module, "resolve-shaped-type-result-dims", "canonicalize", "cse")
+    for op in reversed(ops.walk(module, quantiser.NAME)):
+        _drop_unused_results(op)
+    ops.run_upstream(module, "canonicalize")
 
 
 def _drop_unused_results(op: ir.Operation) -> None:
@@ -74,6 +104,8 @@ class _Raising:
 
     def run(self) -> bool:
         op = self.maximum.owner.operation
+        if _is_constant(self.reduction.summand):
+            return False
         self._scan(op)
         is_amax = quantisation.is_magnitude(self.reduction.summand)
         try:

@@ -14,7 +14,7 @@ from compiler_plugin.errors import CompileError
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.expressions import Load
 from compiler_plugin.ir.values import Val
-from compiler_plugin.matching.tracing import BITCASTS, RESHAPES
+from compiler_plugin.matching import neighbours
 from compiler_plugin.options import Options
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.planning import repacking
@@ -83,7 +83,9 @@ def _repacked(
     rewrite: Callable[[Load, int | None], ir.Value],
 ) -> ScaledMatmul:
     sides, notes = {"m": matmul.lhs, "n": matmul.rhs}, matmul.notes
-    constants = tuple(axis for axis, each in sides.items() if _is_constant(each.data.source))
+    constants = tuple(
+        axis for axis, each in sides.items() if neighbours.is_constant(each.data.source)
+    )
     way = choose(matmul.problem, constants)
     for axis in way.axes:
         data = sides[axis].data
@@ -98,7 +100,7 @@ def _repacked(
 
 def _rewritten(data: Load, k: int) -> ir.Value:
     work = Repacking.of(data.source, data.index[-1] == Dim("k"), k)
-    if not _is_constant(data.source):
+    if not neighbours.is_constant(data.source):
         return work.build().result
     if scaled_matmul.spec(data).packing > 1:
         return _nibbles_transposed(data.source)
@@ -122,19 +124,6 @@ def _nibbles_transposed(source: ir.Value) -> ir.Value:
     outputs = [(result, ir.AffineMap.get_identity(3))]
     (joined,) = tensors.generic([(rows, each) for each in maps], outputs, join)
     return tensors.reshape(joined, [pairs * 2, k // 2])
-
-
-def _is_constant(value: ir.Value) -> bool:
-    while view := ops.producer(value, *BITCASTS, *RESHAPES):
-        value = view.operands[0]
-    if read := ops.producer(value, "util.global.load"):
-        module = read
-        while module.name != "builtin.module":
-            module = module.parent
-        return (
-            "is_mutable" not in ir.SymbolTable(module)[read.attributes["global"].value].attributes
-        )
-    return bool(ops.producer(value, "arith.constant", "flow.tensor.constant"))
 
 
 def _check_row_length(matmul: ScaledMatmul, target: Gpu, op: ir.Operation) -> None:

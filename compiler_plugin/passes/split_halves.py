@@ -9,9 +9,10 @@ from compiler_plugin.dialects.scaled_matmul import Operand, ScaledMatmul
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Expr, Load, Position
 from compiler_plugin.ir.values import Int, Val
-from compiler_plugin.matching.tracing import RESHAPES
+from compiler_plugin.matching import neighbours
+from compiler_plugin.matching.tracing import RESHAPES, Generic
+from compiler_plugin.passes import fuse_epilogue
 from compiler_plugin.passes.base import Pass
-from compiler_plugin.passes.fuse_epilogue import FuseEpilogue
 from compiler_plugin.planning.problem import MN, block_along
 from compiler_plugin.targets import Gpu, Target
 
@@ -26,35 +27,56 @@ class SplitHalves(Pass):
     def run(self, module: ir.Operation) -> None:
         if not isinstance(self.target, Gpu):
             return
-        if sum(map(_split, ops.walk(module, scaled_matmul.NAME))):
-            ops.run_upstream(module, "canonicalize")
-            FuseEpilogue().run(module)
+        changed = False
+        for op in ops.walk(module, scaled_matmul.NAME):
+            if slices := _slices_after(op):
+                fuse_epilogue.fuse(op)
+                _split(slices)
+                changed = True
+        if changed:
+            ops.run_upstream(module, "canonicalize", "cse")
 
 
-def _split(op: ir.Operation) -> bool:
+def _slices_after(matmul: ir.Operation) -> list[ir.Operation] | None:
+    """Two like slices, left first, if nothing else uses what elementwise ops make of the result."""
+    seen, pending, ends = {matmul}, [matmul], list[ir.Operation]()
+    while pending:
+        for user in {user for each in pending.pop().results for user in ops.users(each)} - seen:
+            seen.add(user)
+            generic = Generic.of(user)
+            if generic.is_elementwise if generic else user.name in RESHAPES:
+                pending.append(user)
+            elif user.name != "tensor.dim":
+                ends.append(user)
+    if [each.name for each in ends] != ["tensor.extract_slice"] * 2:
+        return None
+    ends.sort(key=lambda each: list(each.attributes["static_offsets"]))
+    return ends if ends[0].result.type == ends[1].result.type else None
+
+
+def _split(slices: list[ir.Operation]) -> None:
+    (left, right), whole = slices, slices[0].operands[0]
+    op = ops.producer(neighbours.unshaped(whole), scaled_matmul.NAME)
+    if op is None or right.operands[0] != whole or not op.block == left.block == right.block:
+        return
     matmul = ScaledMatmul.read(op)
     n = matmul.static_size("n")
     if not n or n % 2 or [each.indexing for each in matmul.results] != [MN]:
-        return False
-    half, whole = n // 2, op.result
-    if not all(_can_halve(each, half) for each in matmul.operands):
-        return False
-    kernel_ops.resolve_sizes(op, matmul)
-    while len(users := ops.users(whole)) == 1 and users[0].name in RESHAPES:
-        whole = users[0].result
-    if [each.name for each in users] != ["tensor.extract_slice"] * 2:
-        return False
-    users.sort(key=lambda each: list(each.attributes["static_offsets"]))
-    with ops.before(users[0] if users[0].is_before_in_block(users[1]) else users[1]), op.location:
-        *rows, columns = matmul.shape(MN) if whole == op.result else tensors.shape_of(whole)
-        firsts = dict(zip(users, (0, half), strict=True))
+        return
+    firsts, half = {left: 0, right: n // 2}, n // 2
+    with ops.before(left if left.is_before_in_block(right) else right), op.location:
+        *rows, columns = map(kernel_ops.traced, tensors.shape_of(whole))
         if columns != n or not all(_takes(*each, [*rows, half]) for each in firsts.items()):
-            return False
+            return
+        if not all(_can_halve(each, half) for each in matmul.operands):
+            return
         halves = [_half(matmul, first, half).build().result for first in firsts.values()]
         shaped = [tensors.reshape(each, [*rows, half]) for each in halves]
-    for user, value in zip(users, shaped, strict=True):
+    for user, value in zip(slices, shaped, strict=True):
         ops.replace(user, [value])
-    return True
+    kernel_ops.resolve_sizes(op, matmul)
+    views = [each for each in neighbours.following(op) if each.name in RESHAPES]
+    neighbours.erase_unused([op, *views])
 
 
 def _can_halve(read: Load, half: int) -> bool:
@@ -72,7 +94,7 @@ def _takes(slice: ir.Operation, first: int, shape: list[Int]) -> bool:
     if offsets != [0] * (len(shape) - 1) + [first] or set(strides) != {1}:
         return False
     dynamic = iter(slice.opview.sizes)
-    taken = [size if size >= 0 else Val(next(dynamic)) for size in sizes]
+    taken = [size if size >= 0 else kernel_ops.traced(Val(next(dynamic))) for size in sizes]
     return slice.result.type.rank == len(shape) and all(map(tensors.is_same_size, taken, shape))
 
 

@@ -97,6 +97,8 @@ class Case:
     merges: bool = False
     #: On a GPU, how many kernels compute a pair of matmuls.
     pairs: int | None = None
+    #: Tensor cores do not, where the program makes large codes of the small integers.
+    sums_exactly: bool = True
 
     def run(self, backend):
         compiled = backend.compile(self.suite.text, **self.suite.options)
@@ -105,7 +107,9 @@ class Case:
         rng = np.random.default_rng(zlib.crc32(name.encode()))
         for sizes in self.sizes:
             for integers in (True, False):
-                compiled.check(name, self.function.inputs(sizes, integers, rng), exact=integers)
+                compiled.check(
+                    name, self.function.inputs(sizes, integers, rng), integers and self.sums_exactly
+                )
 
     def _check_record(self, signature, target):
         raised = [each for each in signature.matmuls if "left_to_iree" not in each]

@@ -53,7 +53,7 @@ def whole_tensor(f):
     return by_tensor(f, linear(f, f.tensor(E4M3, 260, 32), 256))
 
 
-@front_end.case(**MERGED, raised=2, block_scales=("m,k/128", "n/128,k/128"))
+@front_end.case(**MERGED, raised=2, sums_exactly=False, block_scales=("m,k/128", "n/128,k/128"))
 def into_the_next_layer(f):
     codes, scales = by_blocks(f, linear(f, f.tensor(E4M3, 20, 64), 256), 128)
     inputs = [codes, f.tensor(E4M3, 136, 256), scales, f.scale(2, 2)]

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from harness import Suite, cases_of
-from programs import E4M3, E4M3_FNUZ, E5M2
+from programs import E4M3, E4M3_FNUZ, E5M2, Function
 from quantisers import amax, by_blocks, by_rows, by_squares, by_tensor, code, pad, scale_of
 
 import fp8_iree
@@ -113,6 +113,11 @@ def integers_by_range(f):
     return f.map("m n, m, m -> m n", [x, high, low], integer)
 
 
+@spellings.case(**ALONE)
+def given_scales(f):
+    return f.map("m n, m n/32 -> m n", [f.tensor("bf16", 9, 72), f.scale(9, 3)], code(E5M2))
+
+
 @cases_of(kernels, spellings)
 def test_quantiser(case, backend):
     case.run(backend)
@@ -137,17 +142,46 @@ def assert_same_bits(actual, expected):
     np.testing.assert_array_equal(actual.view(bits)[~is_nan], expected.view(bits)[~is_nan])
 
 
+def compiled(layer, backend):
+    program = fp8_iree.compile(layer_source(layer), backend.target, device=backend.device)
+    if backend.prepare:
+        pytest.skip("compiled only")
+    return program
+
+
 def check_layer(backend, x, name, block, format="e4m3", rows=None):
     result = {"e4m3": E4M3, "e5m2": E5M2}[format]
     element = "bf16" if x.dtype == BF16 else "f32"
-    source = layer_source(Quantise(rows, x.shape[1], BLOCKS[name], element, result))
-    program = fp8_iree.compile(source, backend.target, device=backend.device)
-    if backend.prepare:
-        pytest.skip("compiled only")
+    program = compiled(Quantise(rows, x.shape[1], BLOCKS[name], element, result), backend)
     codes, scales = program(x)
     expected = fp8_iree.quantize(x, format, block)
     assert_same_bits(scales, expected.scale)
     assert_same_bits(codes, expected.data)
+
+
+def test_given_scales_divide_exactly(backend):
+    """Whatever the divisor, the shortened division gives the true one's codes."""
+    specials = [0.0, -0.0, np.inf, -np.inf, np.nan, 1.0, 3e38, -2e-38, 1e-25, 1e25]
+    scales = np.array([*specials, 3.0, -7.0, 0.1, -1 / 3], np.float32)
+    ties = np.arange(-130, 130) * 2.0 ** np.arange(-11, 6, 2)[:, None]
+    with np.errstate(all="ignore"):
+        x = np.hstack([np.outer(scales, ties), np.tile(specials, (len(scales), 1))]).astype("f")
+        x[np.abs(x) < 2.0**-126] *= 0  # which a CPU does
+        expected = np.clip(x / scales[:, None], -448, 448).astype(ml_dtypes.float8_e4m3fn)
+    layer = Quantise(*x.shape, BLOCKS["row"], "f32", given_scale=True)
+    assert_same_bits(compiled(layer, backend)(x, scales), expected)
+
+
+@pytest.mark.targets("sm_90a")
+def test_what_is_left_to_iree_warns_and_keeps_a_nan(backend):
+    def by_columns(f):
+        x = f.tensor("f32", 8, 6)
+        return f.map("m n, n -> n m", [x, amax(f, "m n -> n", x)], code())
+
+    program = backend.compile(str(Function("main", by_columns))).program
+    with pytest.warns(fp8_iree.SlowPathWarning, match="several passes: its blocks are not rows"):
+        program.warn_of_slow_paths()
+    assert np.isnan(program(np.zeros((8, 6), np.float32)).astype(np.float32)).all()
 
 
 def test_layer_has_numpys_bits(backend):

@@ -34,10 +34,13 @@ def test_sample(path, backend):
             pytest.skip("the simulator does not know all that IREE's own kernels use")
     elif backend.target != "cpu":
         assert not module.warnings
+    if module.simulation and signature.quantisers:
+        pytest.skip("its kernel is IREE's own reduction, whose ops the simulator lacks")
     for size in (19, 200):
         module.check(signature.name, examples.arguments(signature, dynamic_size=size))
     if module.simulation:
-        assert sum(map(on_matrix_units, module.simulation.launches)) == 2 * len(signature.matmuls)
+        matmuls = sum(1 + each["paired"] for each in signature.matmuls)
+        assert sum(map(on_matrix_units, module.simulation.launches)) == 2 * matmuls
 
 
 def rows_of_larger_tensors(f):

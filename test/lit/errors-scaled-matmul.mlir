@@ -331,3 +331,16 @@ func.func @f(%a: tensor<4x64xi8>, %b: tensor<2x64xi8>, %c: tensor<4xf32>) {
     : (tensor<4x64xi8>, tensor<2x64xi8>, tensor<4xf32>) -> tensor<4x2xi32>
   return
 }
+
+// -----
+
+// CHECK: error: {{.*}}.mlir:{{[0-9]+}}:{{[0-9]+}}: 'paired' is internal; write the two matmuls
+#mk = affine_map<(m, n, k) -> (m, k)>
+#nk = affine_map<(m, n, k) -> (n, k)>
+#mn = affine_map<(m, n, k) -> (m, n)>
+func.func @f(%a: tensor<4x64xi8>, %b: tensor<2x64xi8>) {
+  %r = "fp8.scaled_matmul"(%a, %b, %b) ({ ^bb0(%x: f32, %y: f32): "fp8.yield"(%y) : (f32) -> () }, {})
+    {lhs = {format = si8, map = #mk}, rhs = {format = si8, map = #nk}, paired, result_maps = [#mn]}
+    : (tensor<4x64xi8>, tensor<2x64xi8>, tensor<2x64xi8>) -> tensor<4x2xf32>
+  return
+}

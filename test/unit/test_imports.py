@@ -374,3 +374,20 @@ def test_a_missing_onnx_package_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(fp8_iree.CompileError, match="pip install onnx"):
         fp8_iree.compile(source, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "matmuls", "quantisers"), [("quantise_blocks", 0, 1), ("gated_mlp", 2, 2)]
+)
+def test_quantising_and_gating_leave_nothing_to_iree(name, matmuls, quantisers):
+    text = fp8_iree.lower(EXPORTS / f"torch_{name}.mlir", "sm_90a", stop_after="merge")
+    assert (text.count("fp8.scaled_matmul"), text.count("fp8.quantise")) == (matmuls, quantisers)
+    assert "linalg." not in text
+
+
+def test_a_torch_clamp_keeps_a_nan():
+    x = np.ones((2, 200), BF16)
+    x[1, 130] = np.nan
+    codes, scales = fp8_iree.compile(EXPORTS / "torch_quantise_blocks.mlir", "cpu")(x)
+    np.testing.assert_array_equal(scales, F32([[1, 1], [1, np.nan]]) / F32(448))
+    assert np.isnan(codes[1, 128:].astype(F32)).all() and (codes[:, :128] == 448).all()

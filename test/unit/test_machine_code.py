@@ -10,7 +10,7 @@ from assembly import assemble, check_ptx
 
 from compiler_plugin import driver
 from compiler_plugin.formats import E8M0
-from compiler_plugin.layers import Linear
+from compiler_plugin.layers import BLOCKS, SCALE_FORMS, Linear
 from compiler_plugin.layers.build import bytecode
 from compiler_plugin.options import Options
 from compiler_plugin.planning.problem import Dim
@@ -52,6 +52,7 @@ ONLY_FOR = {
     **dict.fromkeys(("mxfp8", "mxfp6_by_mxfp4"), ("sm_120a", "gfx950")),
     **dict.fromkeys(("mxfp4", "nvfp4"), ("sm_120a",)),
     "int4_weights": ("sm_90a",),
+    **dict.fromkeys(("gated", "quantise"), ("sm_90a", "gfx942")),
 }
 
 
@@ -128,3 +129,14 @@ def test_amd_main_loop_is_no_worse_than_stock_irees(name):
     ours, stock = figures["fp8_iree"], figures["stock IREE"]
     assert ours.mfma_share >= stock.mfma_share > 0
     assert 0 < ours.bytes_per_flop <= stock.bytes_per_flop
+
+
+def test_a_quantising_epilogue_has_one_cvt_a_pair_and_divides_only_for_scales(tmp_path):
+    quantised = {"result": "f8E4M3FN", "result_block": BLOCKS["1x128"]}
+    layer = Linear(4096, 14336, 4096, SCALE_FORMS["row"], "tanh", **quantised)
+    text = assemble(bytecode(layer), find_target("sm_90a"), tmp_path)
+    elements = 2 * text.count("cvt.rn.satfinite.e4m3x2")
+    assert text.count(".entry") == 1 and elements >= 64
+    # A thread has 32 elements of each of its blocks.
+    assert text.count("div.rn") + text.count("rcp.rn") <= 2 * elements // 32
+    assert "min.NaN" not in text and "max.NaN" in text

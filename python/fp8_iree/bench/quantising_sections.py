@@ -33,7 +33,9 @@ def _in_blocks(x: Any, block: str) -> Any:
 
 def _quantised(x: Any, block: str) -> tuple[Any, Any]:
     """In PyTorch, which would multiply by the reciprocal of a plain number."""
-    torch, blocks = torch_on_gpu(), _in_blocks(x.float(), block)
+    import torch
+
+    blocks = _in_blocks(x.float(), block)
     amax = blocks.abs().amax(dim=(1, 3), keepdim=True)
     scale = (amax / torch.full_like(amax, _LARGEST)).clamp(min=torch.finfo(torch.float32).tiny)
     codes = (blocks / scale).clamp(-_LARGEST, _LARGEST).to(torch.float8_e4m3fn)
