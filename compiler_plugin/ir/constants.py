@@ -10,7 +10,7 @@ import numpy as np
 from iree.compiler import ir
 
 from compiler_plugin.formats import E8M0, MINIFLOATS
-from compiler_plugin.ir import ops
+from compiler_plugin.ir import ops, resources
 
 
 def as_bytes(constant: ir.Attribute) -> ir.Attribute:
@@ -19,7 +19,7 @@ def as_bytes(constant: ir.Attribute) -> ir.Attribute:
     format = str(ops.element_of(constant.type))
     if isinstance(constant, ir.FloatAttr):
         return ir.IntegerAttr.get(type, int(np.frombuffer(_code(text, format), np.int8)[0]))
-    if text.startswith("dense_resource<") and (blob := _blob(constant)):
+    if text.startswith("dense_resource<") and (blob := resources.data_of(constant)):
         data = np.frombuffer(blob, np.int8)
         if data.size < (count := math.prod(type.shape)):  # two codes a byte
             data = np.stack([data & 15, data >> 4 & 15], axis=-1).ravel()[:count]
@@ -36,7 +36,7 @@ def as_bytes(constant: ir.Attribute) -> ir.Attribute:
 
 def retyped(resource: ir.Attribute, type: ir.Type) -> ir.Attribute:
     """The same bytes under another type. A resource whose data is elsewhere stays as it is."""
-    if (blob := _blob(resource)) is None:
+    if (blob := resources.data_of(resource)) is None:
         return resource
     return ir.DenseResourceElementsAttr.get_from_buffer(blob, "retyped", type, alignment=1)
 
@@ -46,7 +46,7 @@ def floats(constant: ir.Attribute) -> list[float]:
     text, element = str(constant).rpartition(" : ")[0], str(ops.element_of(constant.type))
     if text.startswith("dense<[") and "0x" not in text:
         return list(map(float, re.findall(r"[^][, ]+", text[len("dense<") : -1])))
-    blob = text.startswith("dense_resource<") and _blob(constant)
+    blob = text.startswith("dense_resource<") and resources.data_of(constant)
     if not blob:
         return []
     if element == "bf16":
@@ -57,7 +57,7 @@ def floats(constant: ir.Attribute) -> list[float]:
 def is_all_zero_bits(constant: ir.Attribute) -> bool:
     if isinstance(constant, ir.DenseElementsAttr):
         return bool(constant.is_splat and re.match(r"dense<0(\.0+e\+00)?>", str(constant)))
-    blob = _blob(constant)
+    blob = resources.data_of(constant)
     return blob is not None and not any(blob)
 
 
@@ -77,11 +77,3 @@ def _code(literal: str, element: str) -> bytes:
     return bytes(
         [min(range(format.sign_bit), key=distance) | format.sign_bit * literal.startswith("-")]
     )
-
-
-def _blob(resource: ir.Attribute) -> bytes | None:
-    """Only an op with no parent prints its resources. Their first four bytes are an alignment."""
-    holder = ir.Operation.create("fp8.holder", attributes={"data": resource}, ip=False)
-    found = re.search(r': "0x[0-9A-F]{8}([0-9A-F]+)"', holder.get_asm())
-    holder.erase()
-    return bytes.fromhex(found[1]) if found else None

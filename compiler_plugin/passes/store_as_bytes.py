@@ -59,15 +59,15 @@ def _changes_width(op: ir.Operation) -> bool:
 
 
 def _reinterpret_weights(module: ir.Operation) -> set[ir.Operation]:
-    """Large constants keep their type behind a bitcast, as they can be retyped only as text."""
+    """Large `dense` constants keep their type behind a bitcast: only their text shows the data."""
 
     def holds_weights(op: ir.Operation, name: str) -> bool:
         data = ops.attributes_of(op).get(name)
-        if not isinstance(data, ir.DenseElementsAttr | ir.DenseResourceElementsAttr):
+        if not isinstance(data, ir.DenseElementsAttr):
             return False
         is_large = math.prod(data.type.shape) > _LARGEST_RETYPED
         is_large &= getattr(data.type.element_type, "width", 0) == 8
-        return is_large and _as_bytes(data.type) != data.type and not getattr(data, "is_splat", 0)
+        return is_large and _as_bytes(data.type) != data.type and not data.is_splat
 
     variables = {
         op.attributes["sym_name"].value: op

@@ -8,11 +8,14 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from iree.compiler import ir
 from iree.compiler.tools import binaries
 from onnx import TensorProto, helper, numpy_helper
 
 import fp8_iree
-from compiler_plugin.ir import constants
+from compiler_plugin import driver
+from compiler_plugin.options import Options
+from compiler_plugin.targets import Cpu
 from fp8_iree.reference import Accumulation, Reference, compare
 from fp8_iree.request import read_source
 
@@ -352,16 +355,30 @@ def test_an_onnx_layer_with_a_dynamic_size_is_one_kernel():
     assert "arith.addf, arith.cmpf, arith.select" in explanation
 
 
-def test_weights_are_never_printed(monkeypatch):
-    printed = []
+@pytest.mark.parametrize("form", ["onnx", "dense", "dense_resource"])
+def test_weights_are_never_printed(form, monkeypatch):
+    source = onnx_layer(8)[0].SerializeToString()
+    if form != "onnx":
+        data, type = bytes(range(256)).hex() * 64, "tensor<128x128xf8E4M3FN>"
+        value = f'dense<"0x{data}">' if form == "dense" else "dense_resource<w>"
+        body = f"%w = arith.constant {value} : {type} return %w : {type}"
+        text = f"func.func @f() -> {type} {{ {body} }}"
+        text += f'{{-# dialect_resources: {{ builtin: {{ w: "0x40000000{data}" }} }} #-}}'
+        source = text.encode()
+    lengths = [0]
 
-    def spy(reader):
-        return lambda constant: printed.append(str(constant.type)) or reader(constant)
+    def spy(printer):
+        def printing(*arguments, **options):
+            lengths.append(len(text := printer(*arguments, **options)))
+            return text
 
-    for name in ("as_bytes", "_blob"):
-        monkeypatch.setattr(constants, name, spy(getattr(constants, name)))
-    fp8_iree.lower(onnx_layer(8)[0].SerializeToString(), "cpu")
-    assert set(printed) == {"tensor<f8E4M3FN>"}  # the zero point
+        return printing
+
+    for owner, name in ((ir.Attribute, "__str__"), (ir.Operation, "get_asm")):
+        monkeypatch.setattr(owner, name, spy(getattr(owner, name)))
+    program = fp8_iree.Program(driver.compile(source, "weights", Options(Cpu("generic"))))
+    assert 0 < max(lengths) < 4096
+    assert form == "onnx" or program().tobytes().hex() == data
 
 
 def test_a_damaged_onnx_model_is_refused():
