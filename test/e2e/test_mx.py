@@ -74,7 +74,7 @@ def gated(f):
     return f.map("m n, m n -> m n", [gate, up], lambda g, u: g.apply("arith.maximumf", 0.0) * u)
 
 
-@pytest.mark.simulated("sm_120a")
+@pytest.mark.targets("sm_120a", "gfx950")
 @cases_of(pairs)
 def test_a_gated_pair_is_one_kernel(case, backend):
     case.run(backend)

@@ -129,3 +129,30 @@ func.func @unknown(%x: !torch.vtensor<[4,256],f32>) -> !torch.vtensor<[4,256],f3
     : (!torch.vtensor<[4,256],f32>) -> !torch.vtensor<[4,256],f32>
   return %0 : !torch.vtensor<[4,256],f32>
 }
+
+// -----
+
+func.func @swizzled_size(%a: !torch.vtensor<[4,256],f8E4M3FN>, %b: !torch.vtensor<[256,8],f8E4M3FN>, %s: !torch.vtensor<[32],f8E8M0FNU>) -> !torch.vtensor<[4,8],f32> {
+  %none = torch.constant.none
+  %fast = torch.constant.bool false
+  // CHECK: errors-import.mlir:[[# @LINE + 1]]:8: swizzled scale_a must be [1024], not [32]
+  %0 = torch.operator "torch.aten._scaled_mm"(%a, %b, %s, %s, %none, %none, %none, %fast)
+    : (!torch.vtensor<[4,256],f8E4M3FN>, !torch.vtensor<[256,8],f8E4M3FN>, !torch.vtensor<[32],f8E8M0FNU>, !torch.vtensor<[32],f8E8M0FNU>, !torch.none, !torch.none, !torch.none, !torch.bool) -> !torch.vtensor<[4,8],f32>
+  return %0 : !torch.vtensor<[4,8],f32>
+}
+
+// -----
+
+func.func @cast_to_nibbles(%x: !torch.vtensor<[4],f32>) -> !torch.vtensor<[4],si4> attributes {torch.onnx_meta.opset_version = 21 : si64} {
+  // CHECK: errors-import.mlir:[[# @LINE + 1]]:8: a cast to si4 is not supported
+  %0 = torch.operator "onnx.Cast"(%x) {torch.onnx.to = 22 : si64} : (!torch.vtensor<[4],f32>) -> !torch.vtensor<[4],si4>
+  return %0 : !torch.vtensor<[4],si4>
+}
+
+// -----
+
+func.func @no_scales(%a: tensor<4x32xf8E4M3FN>, %b: tensor<8x32xf8E4M3FN>) -> tensor<4x8xf32> {
+  // CHECK: errors-import.mlir:[[# @LINE + 1]]:8: __op$block_scaled_dot takes two operands and their scales
+  %0 = stablehlo.custom_call @__op$block_scaled_dot(%a, %b) : (tensor<4x32xf8E4M3FN>, tensor<8x32xf8E4M3FN>) -> tensor<4x8xf32>
+  return %0 : tensor<4x8xf32>
+}

@@ -105,3 +105,66 @@ func.func @f(%a: !llvm.ptr<3>, %b: !llvm.ptr<3>) -> !atom {
   %r:1 = "other.split"(%d) : (vector<64x8xf32>) -> (!atom)
   return %r#0 : !atom
 }
+
+// -----
+
+// CHECK: error: {{.*}}.mlir:{{[0-9]+}}:{{[0-9]+}}: a tile's scales must come from fp8.scale_tile
+#matmul = {
+  indexing_maps = [affine_map<(m, n, k) -> (m, k)>, affine_map<(m, n, k) -> (n, k)>,
+                   affine_map<(m, n, k) -> (m, n)>],
+  iterator_types = ["parallel", "parallel", "reduction"]
+}
+!scales = vector<16x32xf8E8M0FNU>
+func.func @f(%a: !llvm.ptr<3>, %b: !llvm.ptr<3>) -> vector<4xf32> {
+  %codes = "fp8.shared_tile"(%a) {row_bytes = 32} : (!llvm.ptr<3>) -> vector<16x32xf8E5M2>
+  %s = "fp8.scale_tile"(%b) {block = 32, word_bytes = 64} : (!llvm.ptr<3>) -> !scales
+  %t = arith.constant dense<2.0> : !scales
+  %lhs = arith.scaling_extf %codes, %s : vector<16x32xf8E5M2>, !scales to vector<16x32xf32>
+  %rhs = arith.scaling_extf %codes, %t : vector<16x32xf8E5M2>, !scales to vector<16x32xf32>
+  %c = arith.constant dense<0.0> : vector<16x16xf32>
+  %d = vector.contract #matmul %lhs, %rhs, %c : vector<16x32xf32>, vector<16x32xf32> into vector<16x16xf32>
+  %r = "fp8.split"(%d) : (vector<16x16xf32>) -> vector<4xf32>
+  return %r : vector<4xf32>
+}
+
+// -----
+
+// CHECK: error: {{.*}}.mlir:{{[0-9]+}}:{{[0-9]+}}: fp8.scale_tile takes a pointer, 'block' and 'word_bytes'
+#matmul = {
+  indexing_maps = [affine_map<(m, n, k) -> (m, k)>, affine_map<(m, n, k) -> (n, k)>,
+                   affine_map<(m, n, k) -> (m, n)>],
+  iterator_types = ["parallel", "parallel", "reduction"]
+}
+!scales = vector<16x32xf8E8M0FNU>
+func.func @f(%a: !llvm.ptr<3>, %b: !llvm.ptr<3>) -> vector<4xf32> {
+  %codes = "fp8.shared_tile"(%a) {row_bytes = 32} : (!llvm.ptr<3>) -> vector<16x32xf8E5M2>
+  %s = "fp8.scale_tile"(%b) {block = 32, word_bytes = 64} : (!llvm.ptr<3>) -> !scales
+  %t = "fp8.scale_tile"(%b) {block = 32} : (!llvm.ptr<3>) -> !scales
+  %lhs = arith.scaling_extf %codes, %s : vector<16x32xf8E5M2>, !scales to vector<16x32xf32>
+  %rhs = arith.scaling_extf %codes, %t : vector<16x32xf8E5M2>, !scales to vector<16x32xf32>
+  %c = arith.constant dense<0.0> : vector<16x16xf32>
+  %d = vector.contract #matmul %lhs, %rhs, %c : vector<16x32xf32>, vector<16x32xf32> into vector<16x16xf32>
+  %r = "fp8.split"(%d) : (vector<16x16xf32>) -> vector<4xf32>
+  return %r : vector<4xf32>
+}
+
+// -----
+
+// CHECK: error: {{.*}}.mlir:{{[0-9]+}}:{{[0-9]+}}: a tile contraction's scales must have one type and one block
+#matmul = {
+  indexing_maps = [affine_map<(m, n, k) -> (m, k)>, affine_map<(m, n, k) -> (n, k)>,
+                   affine_map<(m, n, k) -> (m, n)>],
+  iterator_types = ["parallel", "parallel", "reduction"]
+}
+!scales = vector<16x32xf8E8M0FNU>
+func.func @f(%a: !llvm.ptr<3>, %b: !llvm.ptr<3>) -> vector<4xf32> {
+  %codes = "fp8.shared_tile"(%a) {row_bytes = 32} : (!llvm.ptr<3>) -> vector<16x32xf8E5M2>
+  %s = "fp8.scale_tile"(%b) {block = 32, word_bytes = 64} : (!llvm.ptr<3>) -> !scales
+  %t = "fp8.scale_tile"(%b) {block = 16, word_bytes = 64} : (!llvm.ptr<3>) -> !scales
+  %lhs = arith.scaling_extf %codes, %s : vector<16x32xf8E5M2>, !scales to vector<16x32xf32>
+  %rhs = arith.scaling_extf %codes, %t : vector<16x32xf8E5M2>, !scales to vector<16x32xf32>
+  %c = arith.constant dense<0.0> : vector<16x16xf32>
+  %d = vector.contract #matmul %lhs, %rhs, %c : vector<16x32xf32>, vector<16x32xf32> into vector<16x16xf32>
+  %r = "fp8.split"(%d) : (vector<16x16xf32>) -> vector<4xf32>
+  return %r : vector<4xf32>
+}

@@ -1,4 +1,4 @@
-// RUN: not fp8-opt %s --split-input-file --normalise --raise --check-sizes --describe --tile --lower-casts 2>&1 | filecheck %s
+// RUN: not fp8-opt %s --split-input-file --expand-narrow --normalise --raise --check-sizes --describe --tile --lower-casts 2>&1 | filecheck %s
 // RUN: not fp8-opt %s --target sm_1 2>&1 | filecheck %s --check-prefix TARGET
 // RUN: not fp8-opt %s --config tile_m=64 2>&1 | filecheck %s --check-prefix CONFIG
 
@@ -66,4 +66,12 @@ func.func @not_selected(%a: !a, %b: !a, %c: !c) -> !c {
   // CHECK: errors.mlir:[[# @LINE + 1]]:8: no kernel has been selected for this matmul
   %d = linalg.matmul ins(%a, %b : !a, !a) outs(%c : !c) -> !c
   return %d : !c
+}
+
+// -----
+
+func.func @scaling_towards_zero(%x: f32, %scale: f8E8M0FNU) -> f4E2M1FN {
+  // CHECK: errors.mlir:[[# @LINE + 1]]:8: arith.scaling_truncf can only round to nearest
+  %y = arith.scaling_truncf %x, %scale toward_zero : f32, f8E8M0FNU to f4E2M1FN
+  return %y : f4E2M1FN
 }
