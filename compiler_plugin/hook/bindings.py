@@ -75,6 +75,28 @@ class Place:
             ops.replace(address, [moved.raw])
 
 
+def load_nibbles_as_bytes(function: ir.Operation) -> None:
+    """IREE packs a four-bit tensor as the kernels read one, but the passes must see its bytes."""
+    for load in ops.walk(function, LOAD):
+        subspan, type = load.operands[0].owner.operation, load.result.type
+        whole = _tensor_type(subspan)
+        is_whole = type == whole and len(ops.users(subspan.result)) == 1
+        in_pairs = is_whole and type.rank and type.shape[-1] > 0 and type.shape[-1] % 2 == 0
+        if in_pairs and is_packed(type) and type.element_type.width == 4:
+            shape = [*type.shape[:-1], type.shape[-1] // 2]
+            stored = ir.RankedTensorType.get(shape, ops.type_named("i8"))
+            wrapped = str(subspan.result.type).replace(str(type), str(stored))
+            subspan.result.set_type(ir.Type.parse(wrapped))
+            load.attributes["static_sizes"] = ir.DenseI64ArrayAttr.get(shape)
+            load.result.set_type(stored)
+            with ir.InsertionPoint.after(load), load.location:
+                sizes = _mixed(type.shape, ops.operand_groups(load)[3])
+                users = [(use.owner, use.operand_number) for use in load.result.uses]
+                nibbles = tensors.bitcast(load.result, sizes, str(type.element_type))
+            for user, number in users:
+                user.operands[number] = nibbles
+
+
 def is_packed(type: ir.Type) -> bool:
     """Whether this is a tensor whose elements IREE stores in less than a byte."""
     return isinstance(type, ir.RankedTensorType) and 1 < getattr(type.element_type, "width", 8) < 8

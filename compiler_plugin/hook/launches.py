@@ -45,6 +45,9 @@ def read(function: ir.Operation) -> list[Launch]:
             raise Unfit("its kernel's results are not its own, one for one")
         workload, arguments, *_ = ops.operand_groups(call)
         tensors = [each for each in arguments if isinstance(each.type, ir.ShapedType)]
+        for each in (*tensors, *call.results):
+            if bindings.is_packed(each.type):
+                raise Unfit(f"IREE packs a {each.type}, and a kernel takes a byte for each element")
         inputs = [Place.of(_load(each)) for each in tensors]
         results = [Place.of(stores[numbers.index(number)]) for number in range(len(numbers))]
         launches.append(

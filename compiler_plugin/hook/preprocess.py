@@ -8,7 +8,7 @@ from compiler_plugin import driver, report
 from compiler_plugin.dialects import scaled_matmul
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
 from compiler_plugin.errors import CompileError
-from compiler_plugin.hook import exports, fallback, launches
+from compiler_plugin.hook import bindings, exports, fallback, launches
 from compiler_plugin.hook.scalars import Unfit
 from compiler_plugin.ir import ops
 from compiler_plugin.options import Options
@@ -58,6 +58,7 @@ def _use_kernels(module: ir.Operation, options: Options) -> list[str]:
     if len(functions) > 1:
         raise Unfit("its executable has several functions")
     program = module.clone(ip=False).operation
+    bindings.load_nibbles_as_bytes(program)
     driver.run_passes(program, PLANNING_A_DISPATCH, options)
     matmuls = report.matmuls(program, target)
     slow = [warning for each in matmuls for warning in each["warnings"]]

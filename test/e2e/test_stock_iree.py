@@ -60,10 +60,25 @@ def intermediates_in_one_binding(f):
     return f.matmul(x, w)
 
 
+def four_bit_weights(f):
+    """IREE hands these over as i4, not as the bytes that hold them."""
+    codes, scales = (
+        f.expand(f.nibbles("i4", 24, 256), [24], [2, 128]),
+        f.scale(24, 2, element="f16"),
+    )
+
+    def dequantised(code, scale):
+        return code.cast("arith.extsi", "i32").cast("arith.sitofp", "f16") * scale
+
+    w = f.map("n g j, n g -> n g j", [codes, scales], dequantised)
+    return f.matmul(f.tensor("f16", 9, 256), f.collapse(w, [24], [2, 128]))
+
+
 @pytest.mark.parametrize(
     "build",
     [
         pytest.param(rows_of_larger_tensors, marks=pytest.mark.simulated("gfx942")),
+        pytest.param(four_bit_weights, marks=pytest.mark.simulated("sm_89")),
         pytest.param(intermediates_in_one_binding, marks=pytest.mark.targets("sm_90a")),
     ],
 )
