@@ -6,9 +6,11 @@ from compiler_plugin.planning.hopper_plan import WARP, HopperPlan
 #: For a read to come back, and the stage to be handed over.
 _ROUND_TRIP = 700.0
 #: For each instruction of a warp that is alone on its scheduler, and of a scheduler that is full.
-_LONE_INSTRUCTION, _INSTRUCTION = 1.3, 0.9
-#: For each piece of a cache line that a warp asks for. L1 takes this from wgmma's own reads.
-_REQUEST = 1.2
+_LONE_INSTRUCTION, _INSTRUCTION = 1.3, 1.05
+#: For each piece of a cache line that a warp asks for: what wgmma loses, and what producers do.
+_REQUEST_BESIDE, _REQUEST = 1.2, 0.9
+#: The share of the other times that does not hide behind the longest.
+_EXPOSED = 0.02
 _SCHEDULERS = 4
 
 
@@ -17,6 +19,9 @@ def panel_nanoseconds(plan: HopperPlan, multiplying: float) -> float:
     blocks = plan.blocks(plan.team_threads).values()
     instructions = sum(each.instructions for each in blocks)
     turn = (_ROUND_TRIP + instructions * _LONE_INSTRUCTION) / plan.teams
-    issuing = instructions * plan.team_threads / WARP / _SCHEDULERS * _INSTRUCTION
-    requesting = sum(each.requests for each in blocks) * _REQUEST
-    return max(turn, issuing, multiplying * plan.panels + requesting) / plan.panels
+    each_one = _LONE_INSTRUCTION if plan.config.producers == 1 else _INSTRUCTION
+    issuing = instructions * plan.team_threads / WARP / _SCHEDULERS * each_one
+    requests = sum(each.requests for each in blocks)
+    consuming = multiplying * plan.panels + requests * _REQUEST_BESIDE
+    times = turn, issuing + requests * _REQUEST, consuming
+    return (max(times) + _EXPOSED * (sum(times) - max(times))) / plan.panels

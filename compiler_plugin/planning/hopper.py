@@ -219,6 +219,9 @@ class HopperPlanner(Planner):
         held = sum(-(-plan.vector_length(each) // WARPGROUP) for each in problem.inputs)
         held += sum(not each.indexing for each in problem.inputs)
         held += plan.unpacking_registers
+        if plan.scale_interval < plan.panel_k and "n" in plan.scale_runs:
+            # Short intervals leave no time to read the columns' scales one by one.
+            held += plan.scale_runs["n"].count // 4
         needed = (
             plan.accumulator_registers + held + _BOOKKEEPING_REGISTERS + 6 * bool(plan.scale_runs)
         )

@@ -26,6 +26,8 @@ _SECTOR_SCALES = 8
 _LONGEST_INTERVAL = 128
 #: Registers: what a consumer keeps besides its sums, and a converting producer besides its blocks.
 _BESIDE_CONVERTERS, _CONVERTER_BOOKKEEPING = 40, 28
+#: In instructions. Teams whose turns were twice this long ran far slower, for no more work.
+_LONGEST_TURN = 1500
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -98,7 +100,7 @@ class HopperPlan:
             lacking = max(0, wanted - self.registers_at_launch)
             taken = lacking * self.consumers if self.consumers > 1 else 0
             return self.registers_at_launch - round_up(taken // self.config.producers, 8)
-        if self.config.loader == "copy":
+        if self.config.loader == "copy" or self.converts_scales:
             return 56
         return 40 if self.scale_runs and self.consumers < 3 else 24
 
@@ -126,7 +128,8 @@ class HopperPlan:
         def fits(teams: int) -> bool:
             blocks = self.blocks(self.config.producers * WARPGROUP // teams).values()
             held = sum(each.registers + each.temporaries for each in blocks)
-            return held + _CONVERTER_BOOKKEEPING <= self.producer_registers
+            is_short = teams == 1 or sum(each.instructions for each in blocks) <= _LONGEST_TURN
+            return is_short and held + _CONVERTER_BOOKKEEPING <= self.producer_registers
 
         most = min(self.config.stages, self.config.producers * WARPGROUP // WARP)
         return next((each for each in (8, 4, 2, 1) if each <= most and fits(each)), 0)

@@ -35,6 +35,8 @@ class Staging:
     zero: TensorSpec | None = None
     #: A power of two, up to a chunk, that is known to divide the bytes of a stored row.
     alignment: int = CHUNK_BYTES
+    #: How many elements a stored row has, if that is known.
+    length: int | None = None
 
     @property
     def is_transposed(self) -> bool:
@@ -139,8 +141,9 @@ def stage(problem: Problem, target: Gpu, ragged: bool = False, unpacks: bool = F
     for (axis, (data, scale, zero)), element in zip(
         sides.items(), _elements(problem, target), strict=True
     ):
-        alignment = alignment_of(data, lengths[data.axes[-1]])
-        staging = Staging(data, element, zero=zero, alignment=alignment)
+        length = lengths[data.axes[-1]]
+        alignment = alignment_of(data, length)
+        staging = Staging(data, element, zero=zero, alignment=alignment, length=length)
         if scale and not zero and (headroom := _headroom(data.element, scale.element, element)):
             staging = replace(staging, scale=scale, factor=headroom)
         elif data.element in FLOAT8 and element in FLOAT8:
@@ -311,13 +314,15 @@ class Blocks:
         return chunks * self.staging.instructions
 
     @property
-    def requests(self) -> int:
+    def requests(self) -> float:
         """How many pieces of cache lines the tile's reads ask for."""
         staging, bits = self.staging, self.staging.stored.bits
         # Neighbouring threads cover a power of two of the rows, or else all of K.
         together = self.rows & -self.rows if staging.is_transposed else self.depth
         pieces = self.rows * self.depth * bits // min(together * bits, 8 * _LINE_BYTES)
+        if staging.is_transposed and staging.length and staging.length <= together:
+            pieces = -(-staging.length * self.depth * bits // (8 * _LINE_BYTES))  # rows adjoin
         loads = self.run_bytes // min(self.run_bytes, max(staging.alignment, WORD_BYTES))
-        return self.copies * (
-            pieces * loads + self.rows * (bool(staging.scale) + bool(staging.zero))
-        )
+        # Those for scales and zero points mostly find them in L1, and count for less.
+        parts = self.rows * (bool(staging.scale) + bool(staging.zero)) / 4
+        return self.copies * (pieces * loads + parts)

@@ -113,6 +113,15 @@ def test_the_largest_tiles_of_mxfp4_do_not_spill(name, tmp_path):
     assert "scale" in pattern and re.search(pattern, assemble(source, target, tmp_path))
 
 
+@pytest.mark.parametrize("format", ["f8E4M3FN", "f4E2M1FN"])
+def test_hoppers_producers_convert_mx_without_spills(format, tmp_path):
+    scales = tuple((Dim(axis), Dim("k", 32)) for axis in "mn")
+    layer = Linear(4096, 4096, 4096, scales, operands=(format,) * 2, scale_types=(E8M0,) * 2)
+    text = assemble(bytecode(layer), find_target("sm_90a"), tmp_path)
+    assert text.count(".entry") == 1
+    assert (".f32.e4m3.e4m3" if format == "f8E4M3FN" else ".f32.bf16.bf16") in text
+
+
 @pytest.mark.parametrize("accumulate", ["precise", "fast"])
 def test_large_hopper_tiles_keep_their_wgmmas_in_flight(accumulate, tmp_path):
     source, target = matmul(4096, 4096, 4096, "f8E4M3FN", "f8E4M3FN"), find_target("sm_90a")

@@ -80,9 +80,8 @@ class Converter:
             left = blocks.count - number * blocks.threads
             with when(all_of(is_working, self.thread < left if left < blocks.threads else None)):
                 for at, chunk in self._chunks(corner, block):
-                    (tile.start + self.deal.offset(self.own, self.turn, *at)).store(
-                        vector_of(chunk)
-                    )
+                    place = tile.start + self.deal.offset(self.own, self.turn, *at)
+                    place.store(vector_of(chunk))
 
     @property
     def _parts(self) -> tuple[TensorSpec | None, TensorSpec | None]:

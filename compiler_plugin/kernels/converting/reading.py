@@ -70,15 +70,13 @@ class AlignedReader(Reader):
 
     def load(self, offset: Mapping[str, int]) -> Words:
         axis, size = self.operand.spec.axes[1], self.blocks.run_bytes
-        width, line = (
-            min(size, self.blocks.staging.alignment),
-            self.operand.start + self._line(offset),
-        )
+        width = min(size, self.blocks.staging.alignment)
+        line, last = self.operand.start + self._line(offset), as_val(self.operand.row_bytes) - width
 
         def place(byte: int) -> Pointer:
             if axis in self.inside:
-                return line + self._byte({axis: 0}) + (self._bytes(offset[axis]) + byte)
-            return line + minimum(self._byte(offset) + byte, as_val(self.operand.row_bytes) - width)
+                return line + widened(self._byte({axis: 0})) + (self._bytes(offset[axis]) + byte)
+            return line + widened(minimum(self._byte(offset) + byte, last))
 
         type = vector_type(width // WORD_BYTES, "i32")
         return tuple(w for byte in range(0, size, width) for w in place(byte).load(type).elements())
@@ -97,7 +95,7 @@ class RaggedReader(Reader):
         line = self.operand.start + (as_val(self._line(offset), "i64") & -WORD_BYTES)
         last = self._lead(offset) + (as_val(self.operand.row_bytes) - 1) & -WORD_BYTES
         first, bytes = self._byte(offset), range(0, self.blocks.run_bytes + 1, WORD_BYTES)
-        return tuple((line + minimum(first + byte, last)).load("i32") for byte in bytes)
+        return tuple((line + widened(minimum(first + byte, last))).load("i32") for byte in bytes)
 
     def words(self, offset: Mapping[str, int], loaded: Words) -> Words:
         target = self.target
