@@ -1,14 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint lit pytest
+.PHONY: demo test lint lit wheel pytest
 
 demo: .venv/installed
 	$(BIN)/fp8-iree run samples/mlir/linear_gelu.mlir --check
 
-# mypy uses one core, and lit fills the other.
+# These three leave cores idle, and pytest does not.
 test: .venv/installed
-	$(MAKE) --jobs=2 lint lit
+	$(MAKE) --jobs=2 lit wheel lint
 	$(MAKE) pytest
 
 lint: .venv/installed
@@ -18,6 +18,9 @@ lint: .venv/installed
 
 lit: .venv/installed
 	$(BIN)/lit --succinct --verbose test/lit
+
+wheel: .venv/installed
+	test/install.sh
 
 pytest: .venv/installed
 	$(BIN)/pytest --numprocesses auto --dist loadgroup --quiet

@@ -6,7 +6,7 @@ from iree.compiler import ir
 from iree.compiler.tools import binaries
 
 from compiler_plugin.errors import CompileError
-from compiler_plugin.importing import onnx_files
+from compiler_plugin.importing import limits, onnx_files
 
 _BYTECODE_MAGIC = b"ML\xefR"
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
@@ -26,6 +26,7 @@ def parse(source: bytes) -> ir.Module:
             if "'torch.aten._scaled_mm" not in str(error):
                 raise
         source = _unverified_text(source)
+    limits.check_text(source)
     return ir.Module.parse(source.removeprefix(_BYTE_ORDER_MARK).replace(_VERIFIED, _UNVERIFIED))
 
 

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from iree.compiler import ir
 
 from compiler_plugin import report
-from compiler_plugin.abi import FORMAT_VERSION, REFLECTION_KEY, parameter_name
+from compiler_plugin.abi import FORMAT_VERSION, INTO_SUFFIX, REFLECTION_KEY, parameter_name
 from compiler_plugin.ir import ops
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.targets import Cpu, Target
 
 FUNCTIONS = ("func.func", "util.func")
+_RESERVED_NAMES = ("__init", "__deinit", "__notify")
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Describe(Pass):
             raise ops.error_at(module, "the program has no public function")
         parameters = list(_parameters(module))
         for function in entry_points(module):
+            _check_name(function)
             type = function.attributes["function_type"].value
             record = {
                 "version": FORMAT_VERSION,
@@ -51,6 +53,12 @@ def entry_points(module: ir.Operation) -> list[ir.Operation]:
         return visibility is None or visibility.value == "public"
 
     return [op for op in ops.children(ops.body(module)) if op.name in FUNCTIONS and is_public(op)]
+
+
+def _check_name(function: ir.Operation) -> None:
+    name = function.attributes["sym_name"].value
+    if name in _RESERVED_NAMES or name.endswith(INTO_SUFFIX):
+        raise ops.error_at(function, f"a compiled module needs the name '{name}' for itself")
 
 
 def _parameters(module: ir.Operation) -> Iterator[dict[str, object]]:

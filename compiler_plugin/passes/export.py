@@ -10,6 +10,8 @@ from compiler_plugin.passes.base import Pass
 from compiler_plugin.passes.describe import entry_points
 from compiler_plugin.targets import Target, iree_attributes
 
+_NEVER_INLINE = "#util.inline.never"
+
 
 @dataclass(frozen=True)
 class Export(Pass):
@@ -25,6 +27,31 @@ class Export(Pass):
             if results and all(isinstance(each, ir.RankedTensorType) for each in results):
                 with ops.before(function):
                     _add_storage_arguments(function.clone().operation)
+        for function in entry_points(module):
+            if function.attributes["sym_name"].value[:1].isdigit():
+                with ops.before(function):
+                    _outline_body(function)
+
+
+def _outline_body(function: ir.Operation) -> None:
+    """IREE names its kernels after their function, and no name in PTX starts with a digit."""
+    name, type = (function.attributes[key].value for key in ("sym_name", "function_type"))
+    dialect, callee = function.name.removesuffix(".func"), f"_{name}$body"
+    marks = {"noinline": ir.UnitAttr.get(), "inlining_policy": ir.Attribute.parse(_NEVER_INLINE)}
+    body = ops.create(
+        function.name,
+        regions=1,
+        sym_name=callee,
+        function_type=type,
+        sym_visibility="private",
+        **marks,
+    )
+    for block in list(function.regions[0]):
+        block.append_to(body.regions[0])
+    with ops.inside(function.regions[0], *type.inputs) as arguments:
+        symbol = ir.FlatSymbolRefAttr.get(callee)
+        call = ops.create(f"{dialect}.call", arguments, type.results, callee=symbol)
+        ops.create(f"{dialect}.return", list(call.results))
 
 
 def _add_storage_arguments(function: ir.Operation) -> None:

@@ -1,6 +1,9 @@
 """The functions that users call. docs/api.md describes the options."""
 
+import io
 import os
+import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -82,13 +85,25 @@ def load(
             "compile its MLIR with device 'sim'"
         )
     try:
-        program = Program(Path(path).read_bytes(), device, function, parameters)
+        program = Program(_undamaged(Path(path).read_bytes()), device, function, parameters)
     except OSError as error:
         raise LoadError(f"cannot read {path}: {error.strerror}") from None
     except LoadError as error:
         raise LoadError(f"{path}: {error}") from None
     program.warn_of_slow_paths()
     return program
+
+
+def _undamaged(vmfb: bytes) -> bytes:
+    """A module is a ZIP file, whose checksums IREE does not read. Damaged code would crash it."""
+    if vmfb.startswith(b"PK"):
+        try:
+            damaged = zipfile.ZipFile(io.BytesIO(vmfb)).testzip()
+        except (zipfile.BadZipFile, EOFError, RuntimeError, ValueError, zlib.error) as error:
+            raise LoadError(f"not a whole IREE module: {error}") from None
+        if damaged is not None:
+            raise LoadError(f"not a whole IREE module: the checksum of {damaged} is wrong")
+    return vmfb
 
 
 def lower(

@@ -6,7 +6,7 @@ import warnings
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from compiler_plugin.importing import onnx_files
 from compiler_plugin.options import Options
@@ -16,6 +16,8 @@ from fp8_iree import devices, hardware, tuning_store
 from fp8_iree.errors import CompileError, DeviceError, from_compiler
 
 Mlir = str | bytes | os.PathLike[str]
+
+MOST_SOURCE_BYTES = 8 << 30
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,19 @@ class Request:
             return Request(*read_source(mlir), _options(_target(target, device), **options))
 
 
+def read_program(file: BinaryIO) -> bytes:
+    """A file's size is known beforehand, and a pipe's only as it is read."""
+    size, pieces = os.fstat(file.fileno()).st_size, []
+    while size <= MOST_SOURCE_BYTES and (piece := file.read(max(size, 1 << 24))):
+        pieces.append(piece)
+        size = max(size, sum(map(len, pieces)))
+    if size > MOST_SOURCE_BYTES:
+        raise CompileError(
+            f"a program may have at most {MOST_SOURCE_BYTES >> 30} GiB; make its weights parameters"
+        )
+    return b"".join(pieces)
+
+
 def read_source(mlir: Mlir) -> tuple[bytes, str]:
     """The program, and what locations call it."""
     if isinstance(mlir, bytes):
@@ -52,7 +67,8 @@ def read_source(mlir: Mlir) -> tuple[bytes, str]:
         )
     path = Path(mlir)
     try:
-        source = path.read_bytes()
+        with path.open("rb") as file:
+            source = read_program(file)
     except OSError as error:
         raise CompileError(f"cannot read {path}: {error.strerror}") from None
     if onnx_files.is_onnx(source):

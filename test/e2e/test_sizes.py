@@ -60,7 +60,15 @@ fast = Suite({"accumulate": "fast"})
 fast.case("fast_accumulation")(layer(40, 48, 512))
 
 large = Suite(hardware_only=True)
-add_cases(large, layer, (127, 3072, 9216), (8352, 1536, 512), (16, 50257, 768), (1, 4096, 4096))
+add_cases(
+    large,
+    layer,
+    (127, 3072, 9216),
+    (8352, 1536, 512),
+    (8352, 1536, 4096),
+    (16, 50257, 768),
+    (1, 4096, 4096),
+)
 add_cases(large, plain, (2048, 2048, 2048), (128, 128, 16384))
 
 large_fast = Suite({"accumulate": "fast"}, hardware_only=True)

@@ -1,6 +1,7 @@
 """The benchmark's measurements that need no GPU."""
 
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import ml_dtypes
 import numpy as np
 
 from compiler_plugin.layers import Linear
-from fp8_iree import api, arrays
+from fp8_iree import api, arrays, examples
 from fp8_iree.bench.cases import Case, layer_source
 from fp8_iree.bench.tables import Row
 from fp8_iree.errors import Error
@@ -35,6 +36,20 @@ func.func @main(%a: !matrix, %b: !matrix) -> !matrix {
 }
 """
 
+_LAYER = """
+!codes = tensor<1024x1024xf8E4M3FN>
+!sums = tensor<1024x1024xf32>
+func.func private @layer(%x: !codes, %w: !codes) -> !codes {
+  %zeros = arith.constant dense<0.0> : !sums
+  %sums = linalg.matmul indexing_maps = [affine_map<(m, n, k) -> (m, k)>,
+      affine_map<(m, n, k) -> (n, k)>, affine_map<(m, n, k) -> (m, n)>]
+      ins(%x, %w : !codes, !codes) outs(%zeros : !sums) -> !sums
+  %active = math.tanh %sums : !sums
+  %y = arith.truncf %active : !sums to !codes
+  return %y : !codes
+}
+"""
+
 
 def compile_times(target: str | None) -> Iterator[Row]:
     """Milliseconds for `compile` in a new process, with an empty cache and then with a full one."""
@@ -45,15 +60,39 @@ def compile_times(target: str | None) -> Iterator[Row]:
         "row scales, bias, GELU": replace(square, gelu="tanh"),
         "row scales, dynamic M": replace(square, dynamic_m=True),
     }.items():
-        with tempfile.TemporaryDirectory() as directory:
-            source = Path(directory) / "layer.mlirbc"
-            source.write_bytes(layer_source(case.layer))
-            command = [sys.executable, "-c", _TIME_A_COMPILE, str(source), target or "sm_90a"]
-            environment = os.environ | {"FP8_IREE_CACHE": directory}
-            cold, hit = (
-                1e3 * float(subprocess.check_output(command, env=environment)) for _ in "12"
-            )
-        yield {"program": label, "cold_ms": cold, "hit_ms": hit}
+        yield {"program": label} | _time_a_compile(layer_source(case.layer), target)
+    for layers in (10, 100):
+        yield {"program": f"{layers} equal layers"} | _time_a_compile(_chain(layers), target)
+
+
+def _time_a_compile(program: bytes, target: str | None) -> Row:
+    with tempfile.TemporaryDirectory() as directory:
+        source = Path(directory) / "program.mlir"
+        source.write_bytes(program)
+        command = [sys.executable, "-c", _TIME_A_COMPILE, str(source), target or "sm_90a"]
+        environment = os.environ | {"FP8_IREE_CACHE": directory}
+        cold, hit = (1e3 * float(subprocess.check_output(command, env=environment)) for _ in "12")
+    return {"cold_ms": cold, "hit_ms": hit}
+
+
+def _chain(layers: int) -> bytes:
+    """Each layer has weights of its own."""
+    weights = "".join(f", %w{i}: !codes" for i in range(layers))
+    call = "%x{1} = call @layer(%x{0}, %w{0}) : (!codes, !codes) -> !codes\n"
+    body = "".join(call.format(i, i + 1) for i in range(layers)) + f"return %x{layers} : !codes"
+    main = f"func.func @main(%x0: !codes{weights}) -> !codes {{ {body} }}"
+    return (_LAYER + main).encode()
+
+
+def memory_growth(target: str | None) -> Iterator[Row]:
+    """The process's memory after so many calls, each of which uploads and allocates."""
+    program = api.compile(layer_source(Linear(64, 64, 128)), target)
+    inputs = list(examples.arguments(program.signature(), 0))
+    for done in range(1, 10_001):
+        program(*inputs)
+        if done in (1000, 10_000):
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+            yield {"target": program.target, "calls": done, "peak_mib": peak}
 
 
 def cpu_times(target: str | None) -> Iterator[Row]:

@@ -1,20 +1,16 @@
-"""Rows of results, as text for a terminal or as CSV or JSON for a file; and a progress bar."""
+"""Rows of results, as text for a terminal or as CSV or JSON for a file."""
 
 import csv
 import io
 import json
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from fp8_iree import files
 from fp8_iree.errors import Error
 
-T = TypeVar("T")
 Row = dict[str, Any]
-
-_BAR_WIDTH = 30
 
 
 def _columns(rows: Sequence[Row]) -> list[str]:
@@ -52,16 +48,3 @@ def write(path: Path, rows: Sequence[Row]) -> None:
         writer.writeheader()
         writer.writerows(rounded)
     files.write_output(path, text.getvalue().encode())
-
-
-def progress(items: Sequence[T], label: str) -> Iterator[T]:
-    """`items`, with a bar on standard error if that is a terminal."""
-    shown = sys.stderr.isatty()
-    for done, item in enumerate(items):
-        if shown:
-            bar = "#" * (_BAR_WIDTH * done // len(items))
-            sys.stderr.write(f"\r{label} [{bar:<{_BAR_WIDTH}}] {done}/{len(items)}")
-            sys.stderr.flush()
-        yield item
-    if shown:
-        sys.stderr.write("\r\x1b[K")

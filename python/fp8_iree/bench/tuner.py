@@ -11,8 +11,8 @@ import numpy as np
 from compiler_plugin.planning import selection
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.targets import Gpu
-from fp8_iree import api, arrays, cache, examples, tuning_store
-from fp8_iree.bench import tables, timing
+from fp8_iree import api, arrays, cache, examples, progress, tuning_store
+from fp8_iree.bench import timing
 from fp8_iree.bench.tables import Row
 from fp8_iree.errors import CompileError, Error, from_compiler
 from fp8_iree.program import Program
@@ -72,7 +72,7 @@ class Tuner:
         inputs = list(_random_inputs(first.signature()))
         expected = [each.to_host() for each in _as_tuple(first(*inputs))]
         out = tuple(arrays.empty(each.shape, each.dtype) for each in expected)
-        for row in tables.progress(rows, "timing"):
+        for row in progress.bar(rows, "timing"):
             program = self.program(row)
             for want, got in zip(expected, _as_tuple(program(*inputs)), strict=True):
                 if not _agrees(want, got.to_host()):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from compiler_plugin.targets import TARGETS, Gpu
-from fp8_iree import api, devices, explanation, files, hardware
+from fp8_iree import api, devices, explanation, files, hardware, progress
 from fp8_iree.cli import flags
 from fp8_iree.errors import Error
 from fp8_iree.request import Request
@@ -43,19 +43,18 @@ def _refuse_to_overwrite_the_source(arguments: argparse.Namespace) -> None:
 
 def _compile(arguments: argparse.Namespace) -> int:
     _refuse_to_overwrite_the_source(arguments)
-    program = api.compile(flags.source(arguments), arguments.target, **flags.options(arguments))
+    source = flags.source(arguments)
+    with progress.clock("compiling"):
+        program = api.compile(source, arguments.target, **flags.options(arguments))
     program.save("/dev/stdout" if str(arguments.output) == "-" else arguments.output)
     return 0
 
 
 def _lower(arguments: argparse.Namespace) -> int:
     _refuse_to_overwrite_the_source(arguments)
-    text = api.lower(
-        flags.source(arguments),
-        arguments.target,
-        stop_after=arguments.stop_after,
-        **flags.options(arguments),
-    )
+    source, options = flags.source(arguments), flags.options(arguments)
+    with progress.clock("lowering"):
+        text = api.lower(source, arguments.target, stop_after=arguments.stop_after, **options)
     if arguments.output and str(arguments.output) != "-":
         files.write_output(arguments.output, text.encode())
     else:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from fp8_iree.request import Mlir
+from fp8_iree.request import Mlir, read_program
 
 _OPTIONS = ("accumulate", "batch_invariant", "config", "processors", "cpu", "repack")
 
@@ -60,7 +60,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def source(arguments: argparse.Namespace) -> Mlir:
-    return sys.stdin.buffer.read() if arguments.file == "-" else Path(arguments.file)
+    return read_program(sys.stdin.buffer) if arguments.file == "-" else Path(arguments.file)
 
 
 def options(arguments: argparse.Namespace) -> dict[str, Any]:

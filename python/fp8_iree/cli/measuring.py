@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from compiler_plugin.layers import SCALE_FORMS
+from fp8_iree import progress
 from fp8_iree.bench import (
     cases,
     format_sections,
@@ -47,7 +48,11 @@ _FIXED_SECTIONS: dict[str, Callable[[str | None], Section]] = {
     "torch-call": torch_sections.HostTime,
     "torch-mlp": torch_sections.Mlp,
 }
-_HOST_SECTIONS = {"compile": host_sections.compile_times, "cpu": host_sections.cpu_times}
+_HOST_SECTIONS = {
+    "compile": host_sections.compile_times,
+    "cpu": host_sections.cpu_times,
+    "memory": host_sections.memory_growth,
+}
 _SECTIONS = ("speed", *_FIXED_SECTIONS, *_HOST_SECTIONS)
 _PREPARE = "only compile into the cache, to be timed on another machine (needs --target)"
 
@@ -55,7 +60,7 @@ _PREPARE = "only compile into the cache, to be timed on another machine (needs -
 def register(subparsers: Any) -> None:
     summary = "time our kernels beside the vendor's, and check every result"
     parser = subparsers.add_parser("bench", help=summary, description=summary)
-    sections = f"any of {', '.join(_SECTIONS)} (default: speed); the last two need no GPU"
+    sections = f"any of {', '.join(_SECTIONS)} (default: speed); the last three need no GPU"
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=sections)
     shapes = f"for speed: MxNxK, or {', '.join(cases.SHAPE_SETS)} (default: suite)"
     parser.add_argument("--shapes", nargs="+", type=_shapes, metavar="SHAPE", help=shapes)
@@ -99,7 +104,7 @@ def _compile_all(compile: Callable[[T], None], items: Sequence[T]) -> None:
     with ProcessPoolExecutor(min(os.cpu_count() or 1, 16), get_context("spawn")) as pool:
         jobs = [pool.submit(compile, each) for each in items]
         try:
-            for job in tables.progress(jobs, "compiling"):
+            for job in progress.bar(jobs, "compiling"):
                 job.result()
         finally:
             pool.shutdown(cancel_futures=True)
@@ -137,7 +142,7 @@ def _bench(arguments: argparse.Namespace) -> int:
     written: list[Row] = []
     for name in names:
         if section := on_gpu.get(name):
-            rows = [section.measure(*trial) for trial in tables.progress(section.trials(), name)]
+            rows = [section.measure(*trial) for trial in progress.bar(section.trials(), name)]
             shown = [rows, list(section.summary(rows))]
         else:
             shown = [rows := list(_HOST_SECTIONS[name](target))]

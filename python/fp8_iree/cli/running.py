@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fp8_iree import api, examples, files, parameters
+from fp8_iree import api, examples, files, parameters, progress
 from fp8_iree.cli import flags
 from fp8_iree.dtypes import MLIR_NAMES
 from fp8_iree.errors import ArgumentError, Error
@@ -109,7 +109,8 @@ def _open(arguments: argparse.Namespace) -> tuple[Program, Reference | None]:
             raise Error("--check and the compile options need the MLIR, not a .vmfb")
         return api.load(arguments.file, **where), None
     source = flags.source(arguments)
-    program = api.compile(source, arguments.target, **where, **options)
+    with progress.clock("compiling"):
+        program = api.compile(source, arguments.target, **where, **options)
     if not arguments.check:
         return program, None
     weights = parameters.find(program.signature().parameters, arguments.parameters or ())

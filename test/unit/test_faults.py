@@ -1,0 +1,86 @@
+"""Whatever goes wrong around a compile or a call gives a clear error, and harms nothing."""
+
+import os
+import pty
+import random
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fp8_iree
+from fp8_iree import DeviceError, LoadError, progress
+
+SAMPLE = Path(__file__).parents[2] / "samples" / "mlir" / "extend_fnuz.mlir"
+CODES = np.full(32, 0x48, np.uint8)
+
+#: Dies once the module is written, and before it has its name.
+KILLED = """
+import os, pathlib, signal, sys
+from fp8_iree.cli import main
+pathlib.Path.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+main(sys.argv[1:])
+"""
+
+
+def start_compile(folder, output, *program):
+    command = [sys.executable, *(program or ("-m", "fp8_iree")), "compile", SAMPLE, "--target=cpu"]
+    environment = os.environ | {"FP8_IREE_CACHE": str(folder / "cache")}
+    return subprocess.Popen([*command, "-o", folder / output], env=environment)
+
+
+def test_a_killed_compile_spoils_nothing_for_two_that_then_race(tmp_path):
+    (tmp_path / "a.vmfb").write_bytes(b"earlier")
+    assert start_compile(tmp_path, "a.vmfb", "-c", KILLED).wait() == -signal.SIGKILL
+    assert (tmp_path / "a.vmfb").read_bytes() == b"earlier"
+
+    racers = [start_compile(tmp_path, "a.vmfb") for _ in "ab"]
+    assert [each.wait() for each in racers] == [0, 0]
+    assert fp8_iree.load(tmp_path / "a.vmfb")(CODES)[0] == 2
+
+
+def test_damage_anywhere_in_a_module_is_refused_or_harmless(tmp_path):
+    path, generator, refused = tmp_path / "a.vmfb", random.Random(0), 0
+    fp8_iree.compile(SAMPLE, "cpu").save(path)
+    whole = path.read_bytes()
+    for at in range(0, len(whole), 97):
+        path.write_bytes(whole[:at] + generator.randbytes(8) + whole[at + 8 :])
+        try:
+            assert fp8_iree.load(path)(CODES)[0] == 2
+        except LoadError:
+            refused += 1
+    assert refused > len(whole) // 97 // 2
+
+
+def test_running_out_of_memory_leaves_the_program_usable():
+    source = """
+    func.func @main(%n: index) -> tensor<?x?xf32> {
+      %one = arith.constant 1.0 : f32
+      %ones = tensor.splat %one[%n, %n] : tensor<?x?xf32>
+      return %ones : tensor<?x?xf32>
+    }
+    """
+    program = fp8_iree.compile(source, "cpu")
+    with pytest.raises(DeviceError, match=r"main failed on cpu: .*alloc"):
+        program(1 << 25)
+    with pytest.raises(DeviceError, match=f"allocating {1 << 52} bytes"):
+        fp8_iree.empty((1 << 25, 1 << 25), np.float32, "cpu")
+    np.testing.assert_array_equal(program(2), np.ones((2, 2)))
+
+
+def test_progress_shows_on_a_terminal_alone(monkeypatch, capsys):
+    assert list(progress.bar("ab", "timing")) == ["a", "b"]
+    assert capsys.readouterr().err == ""
+
+    screen, terminal = pty.openpty()
+    with os.fdopen(terminal, "w") as stream, os.fdopen(screen, "rb", buffering=0) as reader:
+        monkeypatch.setattr(sys, "stderr", stream)
+        list(progress.bar("ab", "timing"))
+        shown = b""
+        with progress.clock("compiling"):
+            while b"compiling: 1 s" not in shown:
+                shown += reader.read(1024)
+    assert b"] 1/2" in shown

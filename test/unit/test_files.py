@@ -1,0 +1,108 @@
+"""Programs as people have them on disk, and files that are no programs."""
+
+import io
+import subprocess
+import sys
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+from assembly import assemble
+
+import fp8_iree
+from compiler_plugin import driver
+from compiler_plugin.importing.limits import MOST_NESTING
+from compiler_plugin.targets import find_target
+from fp8_iree import CompileError, request
+from fp8_iree.cli import main
+
+DOUBLE = """func.func @NAME(%x: tensor<2x3xf8E4M3FN>) -> tensor<2x3xf32> {
+  %wide = arith.extf %x : tensor<2x3xf8E4M3FN> to tensor<2x3xf32>
+  %y = arith.addf %wide, %wide : tensor<2x3xf32>
+  return %y : tensor<2x3xf32>
+}
+"""
+MAIN = DOUBLE.replace("NAME", "main")
+X = np.arange(6).reshape(2, 3).astype(ml_dtypes.float8_e4m3fn)
+DOUBLED = [[0, 2, 4], [6, 8, 10]]
+
+
+def bytecode(text):
+    with driver.parsed(text.encode(), "program") as module:
+        return driver.to_bytecode(module)
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        lambda text: ("\ufeff// größe 倍\n" + text).replace("\n", "\r\n").encode(),
+        lambda text: f"module @m {{ {text} {DOUBLE.replace('NAME', 'other')} }}".encode(),
+        lambda text: f"// größe {'(' * 2 * MOST_NESTING}\n{text}".encode("latin-1"),
+        bytecode,
+    ],
+    ids=["windows", "two_functions_in_a_module", "latin_1_comment_of_brackets", "bytecode"],
+)
+def test_a_path_with_spaces_and_a_fortran_array(encode, tmp_path):
+    program, given, made = (tmp_path / f"my {name}" for name in ("model.mlir", "x.npy", "y.npy"))
+    program.write_bytes(encode(MAIN))
+    np.save(given, np.asfortranarray(X))
+    assert main(["run", str(program), str(given), "--target", "cpu", "-o", str(made)]) == 0
+    np.testing.assert_array_equal(np.load(made), DOUBLED)
+
+
+def test_standard_input():
+    command = [sys.executable, "-m", "fp8_iree", "run", "-", "3", "--target", "cpu"]
+    assert b"[[6. 6. 6.]" in subprocess.check_output(command, input=MAIN.encode())
+
+
+def test_names_that_ptx_does_not_allow(tmp_path):
+    names = ["1st", "my.layer-é"]
+    source = "".join(DOUBLE.replace("NAME", f'"{name}"') for name in names)
+    program = fp8_iree.compile(source, "cpu")
+    for name in names:
+        np.testing.assert_array_equal(program(X, function=name), DOUBLED)
+    assert ".entry" in assemble(source.encode(), find_target("sm_90a"), tmp_path)
+
+
+def npy():
+    np.save(file := io.BytesIO(), X)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (b"", "no public function"),
+        (MAIN[:90].encode(), "<mlir>:2:"),
+        (MAIN.encode("utf-16"), "UTF-16 text; save it as UTF-8"),
+        (npy(), "but a numpy array"),
+        (b"PK\x03\x04", "but an archive, such as a compiled .vmfb"),
+        (Path(sys.executable).read_bytes()[:4096], "but binary data"),
+        (b"module {" * 20_000 + b"}" * 20_000, f"nest more than {MOST_NESTING} deep"),
+        (DOUBLE.replace("NAME", "__init").encode(), "needs the name '__init'"),
+        (DOUBLE.replace("NAME", "f$into").encode(), r"needs the name 'f\$into'"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_is_no_program_is_named(source, message):
+    with pytest.raises(CompileError, match=message):
+        fp8_iree.compile(source, "cpu")
+
+
+def test_truncated_bytecode():
+    with pytest.raises(CompileError):
+        fp8_iree.compile(bytecode(MAIN)[:-20], "cpu")
+
+
+def test_a_file_over_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "huge.mlir").open("wb") as file:
+        file.truncate(request.MOST_SOURCE_BYTES + 1)
+    with pytest.raises(CompileError, match="at most 8 GiB"):
+        fp8_iree.compile(tmp_path / "huge.mlir", "cpu")
+
+
+def test_an_endless_stream_is_refused(monkeypatch):
+    monkeypatch.setattr(request, "MOST_SOURCE_BYTES", 1 << 20)
+    with pytest.raises(CompileError, match="may have at most"):
+        fp8_iree.compile(Path("/dev/zero"), "cpu")
