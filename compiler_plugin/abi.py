@@ -17,6 +17,9 @@ _PARAMETER = re.compile(r'#\w+\.parameter\.named<(?:"([^"]*)"::)?"([^"]*)"')
 #: MLIR escapes a byte as a URL does, but with a backslash.
 _ESCAPES = {"%": "%25", "\\\\": "%5C", "\\": "%"}
 
+#: Begins the name of each kernel that leaves the rows outside its groups unwritten.
+GROUPED_KERNEL = "fp8_grouped"
+
 
 def parameter_name(attribute: str) -> tuple[str, str] | None:
     """The scope and the key, if this is the text of an attribute that names an IREE parameter."""

@@ -101,6 +101,7 @@ def _describe(matmul: ScaledMatmul, target: Target) -> dict[str, Any]:
             remarks.append("a second, small kernel combines the waves' maxima")
     return {
         "shape": problem.shape_text,
+        **(_describe_batch(problem) if "g" in matmul.axes else {}),
         "key": problem.key,
         "operands": [str(problem.lhs), str(problem.rhs)],
         "paired": bool(matmul.twin),
@@ -112,6 +113,10 @@ def _describe(matmul: ScaledMatmul, target: Target) -> dict[str, Any]:
         "remarks": remarks,
         "warnings": list(matmul.notes),
     }
+
+
+def _describe_batch(problem: Problem) -> dict[str, Any]:
+    return {"batch": problem.g, "groups": problem.grouping and problem.grouping.kind}
 
 
 def _routes(problem: Problem, target: Gpu) -> Iterator[str]:

@@ -27,21 +27,24 @@ class Result:
 
     @property
     def spec(self) -> TensorSpec:
-        return TensorSpec(str(self.value.type), self.indexing)
+        return TensorSpec.of(str(self.value.type), self.indexing)
 
     @property
     def is_matrix(self) -> bool:
         """Whether it has a value for each element."""
-        return set(self.indexing) == set(MN)
+        return set(self.spec.indexing) == set(MN)
 
 
 class Computation(ABC):
     """Subclasses are frozen dataclasses. Passes read an op into one, change it, and build it."""
 
     noun: ClassVar[str]
-    axes: ClassVar[Sequence[str]]
 
     results: tuple[Result, ...]
+
+    @property
+    @abstractmethod
+    def axes(self) -> Sequence[str]: ...
 
     @property
     @abstractmethod
@@ -108,7 +111,7 @@ def build_epilogue(op: ir.Operation, leaves: Sequence[Expr], values: Sequence[Ex
         ops.create("fp8.yield", [each.raw for each in expressions.build(values, leaf)])
 
 
-def read_epilogue(op: ir.Operation, leaves: Sequence[Expr]) -> list[Expr]:
+def read_epilogue(op: ir.Operation, leaves: Sequence[Expr], axes: str = "mn") -> list[Expr]:
     block = ops.body(op)
     expected = [each.type for each in leaves]
     names = ", ".join(map(str, expected))
@@ -128,7 +131,7 @@ def read_epilogue(op: ir.Operation, leaves: Sequence[Expr]) -> list[Expr]:
     for each in inner[:-1]:
         if each.name == "fp8.index":
             axis = getattr(ops.attributes_of(each).get("axis"), "value", None)
-            well_formed = axis in ("m", "n") and list(map(str, each.results.types)) == ["index"]
+            well_formed = axis in list(axes) and list(map(str, each.results.types)) == ["index"]
             require(well_formed, 'fp8.index takes axis = "m" or "n", and gives an index')
             known[each.result] = Position(each.result.type, axis)
         else:

@@ -9,13 +9,19 @@ from compiler_plugin.dialects.scaled_matmul import ScaledMatmul, affine_map
 from compiler_plugin.ir import expressions, tensors
 from compiler_plugin.ir.expressions import Accumulator, Expr, Load, Position
 from compiler_plugin.ir.values import Int, Val
-from compiler_plugin.planning.problem import MN, Dim, Indexing
+from compiler_plugin.planning.problem import Dim, Indexing
 
 
 def evaluate(
-    outputs: Sequence[tuple[Expr, Indexing]], domain: Indexing, shape: Sequence[Int]
+    outputs: Sequence[tuple[Expr, Indexing]],
+    domain: Indexing,
+    shape: Sequence[Int],
+    owners: ir.Value | None = None,
 ) -> list[ir.Value]:
-    """A tensor for each expression, computed over `domain`, whose sizes are `shape`."""
+    """A tensor for each expression, computed over `domain`, whose sizes are `shape`.
+
+    `owners` has the group of each row, where G is not in the domain.
+    """
     axes = [dim.axis for dim in domain]
     roots = [expr for expr, _ in outputs]
     # IREE tiles floordiv indexing maps wrongly, so coarser blocks are gathered instead.
@@ -26,6 +32,8 @@ def evaluate(
         return affine_map(tuple(Dim(dim.axis) for dim in indexing), axes)
 
     def position(dim: Dim) -> Val:
+        if dim.axis == "g" and owners is not None:
+            return Val(tensor.extract(owners, [position(Dim("m")).raw])).to("index") // dim.block
         loop = axes.index(dim.axis)
         return Val(linalg.IndexOp(loop).result) // (dim.block // domain[loop].block)
 
@@ -52,10 +60,11 @@ def evaluate(
     return tensors.generic(inputs, [destination(*each) for each in outputs], compute)
 
 
-def epilogue(matmul: ScaledMatmul, sums: Expr) -> list[ir.Value]:
+def epilogue(matmul: ScaledMatmul, sums: Expr, owners: ir.Value | None = None) -> list[ir.Value]:
     """The matmul's results, given its sums over K."""
     values = expressions.rewrite(
         matmul.epilogue, lambda node: sums if isinstance(node, Accumulator) else node
     )
     layouts = [result.indexing for result in matmul.results]
-    return evaluate(list(zip(values, layouts, strict=True)), MN, matmul.shape(MN))
+    domain = tuple(map(Dim, matmul.result_axes))
+    return evaluate(list(zip(values, layouts, strict=True)), domain, matmul.shape(domain), owners)

@@ -41,8 +41,8 @@ def resolve_sizes(op: ir.Operation, work: Computation) -> None:
             if user.name == "tensor.dim":
                 with ops.before(user):
                     sizes = [as_val(each, "index") for each in work.shape(result.indexing)]
-                    if asked := tensors.asked_dimension(Val(user.result)):
-                        size = sizes[asked[1]]
-                    else:
-                        size = Val(user.operands[1]).equals(0).select(sizes[0], sizes[-1])
+                    asked = tensors.asked_dimension(Val(user.result))
+                    size = sizes[asked[1] if asked else -1]
+                    for number, each in enumerate(() if asked else sizes[:-1]):
+                        size = Val(user.operands[1]).equals(number).select(each, size)
                 ops.replace(user, [size.raw])

@@ -21,7 +21,16 @@ from compiler_plugin.ir.expressions import Accumulator, Apply, Expr, Load, Posit
 from compiler_plugin.ir.values import Int, ceil_div
 from compiler_plugin.planning import problem
 from compiler_plugin.planning.config import KernelConfig, Variant
-from compiler_plugin.planning.problem import AXES, Dim, Indexing, Problem, TensorSpec
+from compiler_plugin.planning.problem import (
+    AXES,
+    BATCHED_AXES,
+    Dim,
+    G,
+    Grouping,
+    Indexing,
+    Problem,
+    TensorSpec,
+)
 
 NAME = "fp8.scaled_matmul"
 #: On a `linalg.generic`: the matmul that is raised from it accumulates in the fast mode.
@@ -32,6 +41,7 @@ PAIRED = "paired"
 _AXES_OF = {"lhs": "mk", "rhs": "nk"}
 #: An operand's optional tensors, in their written order, and the formats that each may have.
 _PARTS = {"scale": formats.SCALE_FORMATS, "zero": formats.ZERO_FORMATS}
+_GROUPINGS = ("offsets", "counts")
 _FREE_OPS = ("arith.constant", "arith.bitcast", "math.absf")
 _SLOW_OP_COST = 12
 #: As `saturate` leaves it, less the clamp that goes away.
@@ -44,7 +54,7 @@ def load(source: ir.Value, indexing: Indexing, element: ir.Type | None = None) -
 
 
 def spec(read: Load) -> TensorSpec:
-    return TensorSpec(str(read.type), read.index)
+    return TensorSpec.of(str(read.type), read.index)
 
 
 @dataclass(frozen=True)
@@ -68,6 +78,13 @@ class Operand:
         return is_uniform and all(str(each.type) in INTEGERS for each in parts)
 
 
+@dataclass(frozen=True)
+class Groups:
+    grouping: Grouping
+    #: An i32 for each group.
+    bounds: Load
+
+
 def fits_i32(lhs: Operand, rhs: Operand, k: int | None) -> bool:
     """Whether a sum that is asked for as a float can be taken in i32, and never overflow."""
     if k is None or not all(each.is_integer and not each.scale for each in (lhs, rhs)):
@@ -82,7 +99,6 @@ def fits_i32(lhs: Operand, rhs: Operand, k: int | None) -> bool:
 @dataclass(frozen=True)
 class ScaledMatmul(Computation):
     noun = "matmul"
-    axes = AXES
 
     lhs: Operand
     rhs: Operand
@@ -96,12 +112,33 @@ class ScaledMatmul(Computation):
     sum_type: str = "f32"
     #: From `merge`: a second right operand, with the formats and the layout of the first.
     twin: Operand | None = None
+    groups: Groups | None = None
+
+    @property
+    def axes(self) -> Sequence[str]:
+        return BATCHED_AXES if any(spec(each).stack for each in self._sized) else AXES
+
+    @property
+    def result_axes(self) -> str:
+        """Those that a result is indexed by."""
+        shares_rows = self.groups and self.groups.grouping.kind == "offsets"
+        return "gmn" if "g" in self.axes and not shares_rows else "mn"
+
+    @property
+    def _bounds(self) -> list[Load]:
+        return [self.groups.bounds] if self.groups else []
+
+    @property
+    def _sized(self) -> list[Load]:
+        """The tensors that give the axes their sizes."""
+        return [self.lhs.data, self.rhs.data, *self._bounds]
 
     @property
     def operands(self) -> list[Load]:
         optional = (self.lhs.scale, self.rhs.scale, self.lhs.zero, self.rhs.zero)
         twin = self.twin.parts if self.twin else []
-        return [self.lhs.data, self.rhs.data, *filter(None, optional), *twin, *self.inputs]
+        sides = [self.lhs.data, self.rhs.data, *filter(None, optional)]
+        return [*sides, *self._bounds, *twin, *self.inputs]
 
     @property
     def weights(self) -> int:
@@ -114,7 +151,7 @@ class ScaledMatmul(Computation):
         """
         spans = [
             (data.source, dimension, dim.block)
-            for data in (self.lhs.data, self.rhs.data)
+            for data in self._sized
             for dimension, dim in enumerate(spec(data).stored_indexing)
             if dim.axis == axis
         ]
@@ -148,7 +185,9 @@ class ScaledMatmul(Computation):
         )
         values = expressions.rewrite(self.epilogue, flip_leaf)
         indexings = [problem.transpose(result.indexing) for result in self.results]
-        return replace(self, lhs=lhs, rhs=rhs, results=tuple(map(Result, values, indexings)))
+        results = tuple(map(Result, values, indexings))
+        groups = self.groups and replace(self.groups, grouping=self.groups.grouping.transposed())
+        return replace(self, lhs=lhs, rhs=rhs, results=results, groups=groups)
 
     @property
     def problem(self) -> Problem:
@@ -169,14 +208,16 @@ class ScaledMatmul(Computation):
             sum_type=self.sum_type,
             weights=self.weights,
             maxima=tuple(dict.fromkeys(map(maxima.block_of, maxima.within(self.epilogue)))),
+            g=self.static_size("g") if "g" in self.axes else 1,
+            grouping=self.groups.grouping if self.groups else None,
         )
 
     def build(self) -> ir.Operation:
         def describe(operand: Operand) -> dict[str, object]:
-            side = {"format": operand.data.type, "map": affine_map(operand.data.index)}
+            side = {"format": operand.data.type, "map": affine_map(operand.data.index, self.axes)}
             for part, read in (("scale", operand.scale), ("zero", operand.zero)):
                 if read:
-                    side[part] = affine_map(read.index)
+                    side[part] = affine_map(read.index, self.axes)
                     if read.type != ops.element_of(read.source.type):
                         side[f"{part}_format"] = read.type
             return side
@@ -186,6 +227,7 @@ class ScaledMatmul(Computation):
             "kernels": list(map(_describe_variant, self.kernels)),
             "notes": self.notes,
             PAIRED: bool(self.twin),
+            "groups": self.groups and self.groups.grouping.kind,
         }
         op = ops.create(
             NAME,
@@ -195,8 +237,8 @@ class ScaledMatmul(Computation):
             regions=2,
             lhs=describe(self.lhs),
             rhs=describe(self.rhs),
-            input_maps=[affine_map(each.index) for each in inputs],
-            result_maps=[affine_map(each.indexing) for each in self.results],
+            input_maps=[affine_map(each.index, self.axes) for each in inputs],
+            result_maps=[affine_map(each.indexing, self.axes) for each in self.results],
             accumulate=self.accumulate,
             **{name: value for name, value in optional.items() if value},
         )
@@ -261,10 +303,13 @@ def read_indexing(
         plain = isinstance(expr, ir.AffineDimExpr) and block > 0
         require(plain, f"{what} may only use an axis, or an axis floordiv a block size")
         dims.append(Dim(loops[expr.position], block))
-    used = [dim.axis for dim in dims]
+    stack, rest = problem.unstacked(tuple(dims))
+    used = [dim.axis for dim in rest]
+    require("g" not in used, f"{what} may only use g for its first dimension")
+    require(not whole or stack in ((), G), f"{what} may not divide g")
     names = " and ".join(axes)
     require(len(set(used) & set(axes)) == len(used), f"{what} may only use {names}, once each")
-    require(not whole or set(dims) == set(map(Dim, axes)), f"{what} must use all of {names}")
+    require(not whole or set(rest) == set(map(Dim, axes)), f"{what} must use all of {names}")
     return tuple(dims)
 
 
@@ -283,30 +328,34 @@ def _read(op: ir.Operation) -> ScaledMatmul:
     values = list(op.operands)
     parts = [(name, part) for part in _PARTS for name in sides if part in attributes[name]]
     twins = (1 + sum(name == "rhs" for name, _ in parts)) * (PAIRED in attributes)
-    count = 2 + len(parts) + twins + len(arrays["input_maps"])
+    count = 2 + len(parts) + ("groups" in attributes) + twins + len(arrays["input_maps"])
     require(len(values) == count, f"its attributes describe {count} operands, not {len(values)}")
 
-    rest = iter(values)
-    data = {name: _read_data(name, attributes[name], next(rest)) for name in sides}
-    read = {each: _read_part(*each, attributes[each[0]], next(rest)) for each in parts}
+    rest, loops = iter(values), _loops(attributes["lhs"])
+    data = {name: _read_data(name, attributes[name], next(rest), loops) for name in sides}
+    read = {each: _read_part(*each, attributes[each[0]], next(rest), loops) for each in parts}
     lhs, rhs = (Operand(data[name], *(read.get((name, p)) for p in _PARTS)) for name in sides)
+    groups = _read_groups(attributes["groups"], next(rest)) if "groups" in attributes else None
     twin = None
     if twins:
         like = {part: replace(part, source=next(rest)) for part in rhs.parts}
         twin = Operand(like[rhs.data], rhs.scale and like[rhs.scale], rhs.zero and like[rhs.zero])
     inputs = [
-        load(next(rest), read_indexing(m, "an input map", "mn")) for m in arrays["input_maps"]
+        load(next(rest), read_indexing(m, "an input map", "mn", loops=loops))
+        for m in arrays["input_maps"]
     ]
     sum_type = _read_sum_type(op, lhs, rhs)
-    epilogue = computation.read_epilogue(op, [*_sums(sum_type, twin), *inputs])
+    epilogue = computation.read_epilogue(op, [*_sums(sum_type, twin), *inputs], "".join(loops[:-1]))
     whole = not maxima.within(epilogue)
-    indexings = [read_indexing(m, "a result map", "mn", whole) for m in arrays["result_maps"]]
+    indexings = [
+        read_indexing(m, "a result map", "mn", whole, loops) for m in arrays["result_maps"]
+    ]
     agree = 0 < len(op.results) == len(indexings) == len(epilogue)
     require(agree, "it needs as many result maps and yielded values as results, and one at least")
 
     accumulate = getattr(attributes.get("accumulate"), "value", "precise")
     require(accumulate in ("precise", "fast"), '\'accumulate\' must be "precise" or "fast"')
-    return ScaledMatmul(
+    matmul = ScaledMatmul(
         lhs,
         rhs,
         tuple(map(Result, epilogue, indexings)),
@@ -315,7 +364,37 @@ def _read(op: ir.Operation) -> ScaledMatmul:
         tuple(each.value for each in arrays["notes"] if isinstance(each, ir.StringAttr)),
         sum_type,
         twin,
+        groups,
     )
+    require(matmul.axes == loops, "its maps are from (g, m, n, k) just when G has a size")
+    if "g" in loops:
+        _verify_batch(matmul)
+    return matmul
+
+
+def _loops(lhs: ir.DictAttr) -> Sequence[str]:
+    is_map = isinstance(lhs["map"], ir.AffineMapAttr)
+    return BATCHED_AXES if is_map and lhs["map"].value.n_dims == len(BATCHED_AXES) else AXES
+
+
+def _read_groups(kind: ir.Attribute, source: ir.Value) -> Groups:
+    name = getattr(kind, "value", "")
+    require(name in _GROUPINGS, '\'groups\' must be "offsets" or "counts"')
+    require(ops.element_name(source) == "i32", f"its {name} must be i32, not {source.type}")
+    return Groups(Grouping(name), load(source, G))
+
+
+def _verify_batch(matmul: ScaledMatmul) -> None:
+    specs = list(map(spec, matmul.operands))
+    is_paired = any(each.stack and each.packing > 1 and not each.indexing for each in specs)
+    require(not is_paired, "4-bit codes may not be packed along g")
+    require(not maxima.within(matmul.epilogue), "with g, its epilogue may take no maxima")
+    results = [each.spec for each in matmul.results]
+    if "g" in matmul.result_axes:
+        require(all(each.stack for each in results), "a result map must use g")
+    else:
+        uses_both = any(each.stack and "m" in each.axes for each in (*specs, *results))
+        require(not uses_both, "with offsets, m settles the group, so no map may use both")
 
 
 def _describe_variant(variant: Variant) -> dict[str, object]:
@@ -329,14 +408,16 @@ def _read_variant(entry: ir.Attribute) -> Variant:
     return Variant(KernelConfig.parse(entry["config"].value), rows)
 
 
-def _read_data(name: str, side: ir.DictAttr, source: ir.Value) -> Load:
+def _read_data(name: str, side: ir.DictAttr, source: ir.Value, loops: Sequence[str]) -> Load:
     allowed = formats.OPERAND_FORMATS
     require(str(side["format"]) in allowed, f"{name}.format must be one of {', '.join(allowed)}")
-    indexing = read_indexing(side["map"], f"{name}.map", _AXES_OF[name], whole=True)
+    indexing = read_indexing(side["map"], f"{name}.map", _AXES_OF[name], whole=True, loops=loops)
     return _read_as(str(side["format"]), name, source, indexing)
 
 
-def _read_part(name: str, part: str, side: ir.DictAttr, source: ir.Value) -> Load:
+def _read_part(
+    name: str, part: str, side: ir.DictAttr, source: ir.Value, loops: Sequence[str]
+) -> Load:
     """An operand's scale or zero point."""
     what, key, allowed = f"{name}'s {part}", f"{part}_format", _PARTS[part]
     format = str(side[key]) if key in side else ops.element_name(source)
@@ -345,7 +426,7 @@ def _read_part(name: str, part: str, side: ir.DictAttr, source: ir.Value) -> Loa
         f"{what} must hold one of {', '.join(allowed)}, not {format}; "
         f"{name}.{key} names the format of an integer tensor",
     )
-    indexing = read_indexing(side[part], f"{name}.{part}", _AXES_OF[name])
+    indexing = read_indexing(side[part], f"{name}.{part}", _AXES_OF[name], loops=loops)
     block, multiple = problem.block_along(indexing, "k") or 0, problem.SCALE_BLOCK_MULTIPLE
     require(block % multiple == 0, f"{what} block along K must be a multiple of {multiple}")
     return _read_as(format, what, source, indexing)

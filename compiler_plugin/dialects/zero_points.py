@@ -12,7 +12,7 @@ from compiler_plugin.dialects.scaled_matmul import Operand, Result, ScaledMatmul
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Expr, binary
 from compiler_plugin.ir.values import as_val
-from compiler_plugin.planning.problem import Dim
+from compiler_plugin.planning.problem import MN, Dim
 
 
 def moved_to_epilogue(matmul: ScaledMatmul) -> ScaledMatmul:
@@ -43,6 +43,8 @@ def _row_sums(matmul: ScaledMatmul, axis: str) -> Expr:
     empty = tensors.empty([1, matmul.size("k")], ops.type_named("i8"))
     ones = linalg.fill(as_val(1, "i8").raw, outs=[empty])
     rhs = Operand(scaled_matmul.load(ones, (Dim("n"), Dim("k")), ops.type_named("si8")))
-    results = (Result(scaled_matmul.accumulator("i32")),)
+    stack = scaled_matmul.spec(matmul.lhs.data).stack
+    results = (Result(scaled_matmul.accumulator("i32"), stack + MN),)
     sums = ScaledMatmul(matmul.lhs, rhs, results, sum_type="i32").build().result
-    return scaled_matmul.load(tensors.reshape(sums, [matmul.size("m")]), (Dim(axis),))
+    vector = tensors.reshape(sums, matmul.shape((*stack, Dim("m"))))
+    return scaled_matmul.load(vector, (*stack, Dim(axis)))

@@ -37,7 +37,7 @@ _PAIRS = (
 
 
 def convert(op: ir.Operation) -> None:
-    a, b, scale_a, scale_b, bias, scale_result, _, fast = _arguments(op, 8)
+    a, b, scale_a, scale_b, bias, scale_result, _, fast = torch_values.arguments(op, 8)
     a, b = _matrices(a, b, op)
     scale_a, scale_b = (torch_values.tensor(each, op) for each in (scale_a, scale_b))
     extents = _extents(a, b)
@@ -66,7 +66,7 @@ def convert(op: ir.Operation) -> None:
 
 
 def convert_v2(op: ir.Operation) -> None:
-    a, b, *sides, bias, _, contraction, fast = _arguments(op, 12)
+    a, b, *sides, bias, _, contraction, fast = torch_values.arguments(op, 12)
     a, b = _matrices(a, b, op)
     extents = _extents(a, b)
     contracted = [torch_values.constant(d, op) % 2 for d in torch_values.items(contraction, op)]
@@ -76,13 +76,6 @@ def convert_v2(op: ir.Operation) -> None:
     right = _scales_v2("scale_b", sides[3:], _N, extents, op)
     scales = [left[0], right[0], *left[1:], *right[1:]]
     _finish(op, _multiply(a, b, scales, fast, op), bias, None)
-
-
-def _arguments(op: ir.Operation, count: int) -> list[ir.Value]:
-    if len(op.operands) != count or len(op.results) != 1:
-        name = torch_values.operator_name(op)
-        raise ops.error_at(op, f"{name} takes {count} arguments and gives one result")
-    return list(op.operands)
 
 
 def _matrices(a: ir.Value, b: ir.Value, op: ir.Operation) -> tuple[ir.Value, ir.Value]:

@@ -14,6 +14,13 @@ def operator_name(op: ir.Operation) -> str:
     return name.removeprefix("torch.").removeprefix("model.")
 
 
+def arguments(op: ir.Operation, count: int) -> list[ir.Value]:
+    if len(op.operands) != count or len(op.results) != 1:
+        name = operator_name(op)
+        raise ops.error_at(op, f"{name} takes {count} arguments and gives one result")
+    return list(op.operands)
+
+
 def is_none(value: ir.Value) -> bool:
     return str(value.type) == "!torch.none"
 

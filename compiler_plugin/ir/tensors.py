@@ -113,29 +113,39 @@ def zeros(shape: Sequence[Int], element: ir.Type) -> ir.Value:
 
 def pad_with_zeros(value: ir.Value, shape: Sequence[Int]) -> ir.Value:
     """`value` in the leading corner of a tensor of zeros."""
+    return placed(value, zeros(shape, value.type.element_type))
+
+
+def placed(value: ir.Value, into: ir.Value, first_row: Int = 0) -> ir.Value:
+    """`into`, with `value` in the place that `corner` would take."""
     old = shape_of(value)
     return tensor.insert_slice(
         value,
-        zeros(shape, value.type.element_type),
-        offsets=[],
+        into,
+        offsets=dynamic_sizes([first_row]),
         sizes=dynamic_sizes(old),
         strides=[],
-        static_offsets=[0] * len(old),
+        static_offsets=_offsets(first_row, len(old)),
         static_sizes=value.type.shape,
         static_strides=[1] * len(old),
     )
 
 
-def corner(value: ir.Value, shape: Sequence[Int], first_row: int = 0) -> ir.Value:
+def _offsets(first_row: Int, rank: int) -> list[int]:
+    dynamic = ir.ShapedType.get_dynamic_stride_or_offset()
+    return [first_row if isinstance(first_row, int) else dynamic] + [0] * (rank - 1)
+
+
+def corner(value: ir.Value, shape: Sequence[Int], first_row: Int = 0) -> ir.Value:
     """The leading corner of `value`, or of its rows from `first_row` on."""
     type = tensor_type(shape, value.type.element_type)
     return tensor.extract_slice(
         type,
         value,
-        offsets=[],
+        offsets=dynamic_sizes([first_row]),
         sizes=dynamic_sizes(shape),
         strides=[],
-        static_offsets=[first_row] + [0] * (len(shape) - 1),
+        static_offsets=_offsets(first_row, len(shape)),
         static_sizes=type.shape,
         static_strides=[1] * len(shape),
     )

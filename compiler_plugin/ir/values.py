@@ -213,6 +213,11 @@ def minimum(a: Int, b: Int) -> Int:
     return minimum(b, a) if isinstance(b, Val) else min(a, b)
 
 
+def clamped(signed: Val, low: Int, high: Int) -> Val:
+    """A value that may be negative, within a range that is not."""
+    return minimum(apply("arith.maxsi", signed, signed.like(low)), high)
+
+
 def maximum(a: Int, b: Int) -> Int:
     if isinstance(a, Val):
         return apply("arith.maxui", a, a.like(b))

@@ -1,7 +1,8 @@
 """What a kernel is given: sizes, and pointers to tensors in global memory."""
 
+import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from compiler_plugin.dialects.computation import Computation
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
@@ -11,8 +12,19 @@ from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val, ceil_div, widened
 from compiler_plugin.planning.problem import TensorSpec
 
-#: A value for each of "m", "n" and "k", or for some of them. In a kernel these are 32 bits wide.
+#: A value for each of the axes, or for some of them. In a kernel these are 32 bits wide.
 Sizes = Mapping[str, Int]
+
+
+@dataclass(frozen=True)
+class Group:
+    """The matrix of a batch, or the group of rows, that a tile belongs to."""
+
+    number: Int = 0
+    #: Along this axis, if any, it has only the rows from `first` up to `end`. Others may be read.
+    axis: str | None = None
+    first: Int = 0
+    end: Int = 0
 
 
 @dataclass(frozen=True)
@@ -20,10 +32,23 @@ class GlobalTensor:
     start: Pointer
     spec: TensorSpec
     sizes: Sizes
+    #: Whose part of a stack the positions are in.
+    group: Int = 0
 
     def extent(self, dimension: int) -> Int:
         dim = self.spec.indexing[dimension]
         return ceil_div(self.sizes[dim.axis], dim.block)
+
+    @property
+    def stacked_rows(self) -> Int:
+        """How many rows a matrix has, together with the others of its stack."""
+        counts = [ceil_div(self.sizes["g"], dim.block) for dim in self.spec.stack]
+        return math.prod(counts, start=self.extent(0))
+
+    @property
+    def first_row(self) -> Int:
+        """Where the group's matrix starts among those."""
+        return self.group // self.spec.stack[0].block * self.extent(0) if self.spec.stack else 0
 
     @property
     def row_bytes(self) -> Int:
@@ -43,6 +68,7 @@ class GlobalTensor:
         Axes that the tensor lacks are ignored.
         """
         offset: Int = 0
+        position = {"g": self.group, **position}
         for dimension, dim in enumerate(self.spec.stored_indexing):
             index = widened(position[dim.axis] // dim.block)
             if dimension:
@@ -77,6 +103,22 @@ class Arguments:
     #: Everything in `op.operands`. Scalars are passed by value.
     operands: Mapping[Load, GlobalTensor | Val]
     results: tuple[GlobalTensor, ...]
+    group: Group = Group()
+
+    def within(self, group: Group) -> "Arguments":
+        """As one group sees them: each stack is only its own part."""
+        operands = {
+            read: replace(each, group=group.number) if isinstance(each, GlobalTensor) else each
+            for read, each in self.operands.items()
+        }
+        results = tuple(replace(each, group=group.number) for each in self.results)
+        return replace(self, operands=operands, results=results, group=group)
+
+    def has_result_at(self, axis: str, position: Val) -> Val:
+        """Whether a row or a column is the group's to store."""
+        if axis == self.group.axis:
+            return position - self.group.first < self.group.end - self.group.first
+        return position < self.sizes[axis]
 
     @property
     def matmul(self) -> ScaledMatmul:

@@ -9,7 +9,16 @@ from compiler_plugin.formats import storage_type
 from compiler_plugin.ir import expressions
 from compiler_plugin.ir.control import all_of, when
 from compiler_plugin.ir.expressions import Accumulator, Apply, Expr, Load, Position
-from compiler_plugin.ir.values import Int, Val, apply, maximum, minimum, vector_of, vector_type
+from compiler_plugin.ir.values import (
+    Int,
+    Val,
+    apply,
+    as_val,
+    maximum,
+    minimum,
+    vector_of,
+    vector_type,
+)
 from compiler_plugin.kernels.arguments import Arguments, GlobalTensor
 from compiler_plugin.kernels.fragments import Fragment
 from compiler_plugin.kernels.teams import Team
@@ -84,6 +93,8 @@ class Epilogue:
             return _from_storage(
                 vector_of([self._read(node, at) for at in offsets]), str(node.type)
             )
+        if isinstance(node, Position) and node.where == "g":
+            return vector_of([as_val(self.arguments.group.number)] * len(offsets)).to("index")
         if isinstance(node, Position):
             return vector_of([self._position(at)[node.where] for at in offsets]).to("index")
         if isinstance(node, Accumulator):
@@ -101,8 +112,10 @@ class Epilogue:
         tests = []
         for axis in axes:
             size, tile = self.arguments.sizes[axis], self.tile["mn".index(axis)]
-            if not (isinstance(size, int) and size % tile == 0):
-                tests.append(self._position(offset)[axis] < size)
+            if axis == self.arguments.group.axis or not (
+                isinstance(size, int) and size % tile == 0
+            ):
+                tests.append(self.arguments.has_result_at(axis, self._position(offset)[axis]))
         return all_of(*tests)
 
     def _maximum(self, node: Apply, offset: Offset) -> Val:
@@ -159,6 +172,8 @@ class Epilogue:
     def _run(self, tensor: GlobalTensor) -> tuple[int, int]:
         """The axis along which a tensor is contiguous, and how many registers one access covers."""
         axis = int(tensor.spec.axes[-1:] == ("n",))
+        if "mn"[axis] == self.arguments.group.axis:
+            return axis, 1  # a group starts and ends anywhere
         return axis, tensor.run_along("mn"[axis], self.sums.layout.run(axis))
 
     def store(self) -> None:

@@ -122,7 +122,7 @@ def _receive(interface: _Interface) -> Arguments:
         return bits.to(f"i{read.source.type.width}").bitcast(str(read.source.type))
 
     operands: dict[Load, GlobalTensor | Val] = {
-        **{read: tensor(TensorSpec(str(read.type), read.index)) for read in interface.tensors},
+        **{read: tensor(TensorSpec.of(str(read.type), read.index)) for read in interface.tensors},
         **{read: scalar(read) for read in interface.scalars},
     }
     return Arguments(op, sizes, operands, tuple(tensor(r.spec) for r in op.results))

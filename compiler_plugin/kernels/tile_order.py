@@ -3,14 +3,24 @@
 from dataclasses import dataclass
 
 from compiler_plugin.ir.values import Int, Val, ceil_div, maximum, minimum
-from compiler_plugin.kernels.arguments import Sizes
+from compiler_plugin.kernels.arguments import Group, Sizes
 from compiler_plugin.planning.config import KernelConfig
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a tile starts."""
+
+    group: Group
+    row: Val
+    column: Val
 
 
 @dataclass(frozen=True)
 class TileOrder:
     """Goes down each column of a band of rows, then along the band, then to the next band.
 
+    The matrices of a batch follow each other.
     In a cluster that multicasts, a tile here is the cluster's: its workgroups' tiles together.
     """
 
@@ -27,6 +37,10 @@ class TileOrder:
 
     @property
     def count(self) -> Int:
+        return self._per_matrix * self.sizes.get("g", 1)
+
+    @property
+    def _per_matrix(self) -> Int:
         return ceil_div(self.sizes["m"], self.height) * ceil_div(self.sizes["n"], self.width)
 
     @property
@@ -34,8 +48,13 @@ class TileOrder:
         """The stages of K that each workgroup multiplies. With K = 0, that is one of zeros."""
         return maximum(ceil_div(self.sizes["k"], self.config.tile_k * self.config.split_k), 1)
 
-    def corner(self, tile: Val) -> tuple[Val, Val]:
-        """The row and column at which a tile starts."""
+    def place(self, tile: Val) -> Place:
+        if "g" not in self.sizes:
+            return Place(Group(), *self._corner(tile))
+        each = maximum(self._per_matrix, 1)
+        return Place(Group(tile // each), *self._corner(tile % each))
+
+    def _corner(self, tile: Val) -> tuple[Val, Val]:
         rows = maximum(ceil_div(self.sizes["m"], self.height), 1)
         columns = maximum(ceil_div(self.sizes["n"], self.width), 1)
         band = max(1, self.config.band // self.config.cluster_m)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from compiler_plugin.planning.problem import MN, Dim, Indexing, TensorSpec
+from compiler_plugin.planning.problem import MN, Dim, G, Indexing, TensorSpec
 
 _M, _N, _K, _K128 = Dim("m"), Dim("n"), Dim("k"), Dim("k", 128)
 
@@ -70,6 +70,40 @@ class Quantise(Layer):
     def results(self) -> dict[str, TensorSpec]:
         scale = {} if self.given_scale else {"scale": TensorSpec("f32", self.block)}
         return {"result": TensorSpec(self.result, MN)} | scale
+
+
+@dataclass(frozen=True)
+class Grouped(Layer):
+    """`main(a, b, a_scale, b_scale, bounds, bias)`: a batch of matmuls, or groups of rows.
+
+    It takes only those that it has. A tensor that all groups share has no `stack`.
+    """
+
+    #: `None` for a dynamic size.
+    g: int | None
+    m: int | None
+    n: int | None
+    k: int | None
+    operands: tuple[TensorSpec, TensorSpec]
+    scales: tuple[TensorSpec, TensorSpec]
+    #: What `bounds` holds: "offsets" or "counts". A batch has none.
+    groups: str | None = None
+    #: Add a bias of this type for each column of each group.
+    bias: str | None = None
+    result: str = "bf16"
+
+    @property
+    def arguments(self) -> dict[str, TensorSpec]:
+        specs = {
+            **dict(zip(("a", "b", "a_scale", "b_scale"), self.operands + self.scales, strict=True)),
+            "bounds": TensorSpec("i32", (), G) if self.groups else None,
+            "bias": TensorSpec(self.bias, (_N,), G) if self.bias else None,
+        }
+        return {name: spec for name, spec in specs.items() if spec}
+
+    @property
+    def results(self) -> dict[str, TensorSpec]:
+        return {"result": TensorSpec(self.result, MN, () if self.groups == "offsets" else G)}
 
 
 @dataclass(frozen=True)

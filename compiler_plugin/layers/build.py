@@ -6,15 +6,22 @@ from collections.abc import Callable
 from iree.compiler import ir
 
 from compiler_plugin.dialects import scaled_matmul
-from compiler_plugin.dialects.scaled_matmul import Operand, Result, ScaledMatmul, affine_map
+from compiler_plugin.dialects.scaled_matmul import Groups, Operand, Result, ScaledMatmul, affine_map
 from compiler_plugin.driver import to_bytecode
 from compiler_plugin.formats import ELEMENT_BYTES, FLOAT8, storage_type
 from compiler_plugin.importing.blocks import saturate
-from compiler_plugin.ir import ops, tensors
+from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Load
 from compiler_plugin.ir.values import Int, Val, apply
-from compiler_plugin.layers import UP_NAMES, Layer, Linear, Quantise, quantising
-from compiler_plugin.planning.problem import MN, Indexing, TensorSpec, block_along, transpose
+from compiler_plugin.layers import UP_NAMES, Grouped, Layer, Linear, Quantise, quantising
+from compiler_plugin.planning.problem import (
+    MN,
+    Grouping,
+    Indexing,
+    TensorSpec,
+    block_along,
+    transpose,
+)
 
 
 def bytecode(layer: Layer) -> bytes:
@@ -29,7 +36,9 @@ def bytecode(layer: Layer) -> bytes:
             function = ops.create("func.func", regions=1, sym_name="main", function_type=signature)
         with ops.inside(function.regions[0], *types) as values:
             reads = {
-                name: scaled_matmul.load(value, spec.indexing, ops.type_named(spec.element))
+                name: scaled_matmul.load(
+                    value, spec.stack + spec.indexing, ops.type_named(spec.element)
+                )
                 for value, (name, spec) in zip(values, layer.arguments.items(), strict=True)
             }
             ops.create("func.return", _compute(layer, reads))
@@ -49,6 +58,8 @@ def _compute(layer: Layer, reads: dict[str, Load]) -> list[ir.Value]:
         return [quantising.codes(x, scales, layer.result, layer.block)]
     if isinstance(layer, Quantise):
         return quantising.quantise(reads["x"].source, layer.result, layer.block)
+    if isinstance(layer, Grouped):
+        return [_grouped_product(layer, reads)]
     assert isinstance(layer, Linear)
     wide = [_product(layer, reads)]
     if layer.gate:
@@ -124,6 +135,18 @@ def _product(layer: Linear, reads: dict[str, Load]) -> Load:
     sums = scaled_matmul.load(op.result, MN)
     inputs = [sums, *outer, *filter(None, [reads.get("bias")])]
     return _each(finish, inputs, matmul.shape(MN), "i32" if stays_exact else "f32")
+
+
+def _grouped_product(layer: Grouped, reads: dict[str, Load]) -> ir.Value:
+    value = scaled_matmul.accumulator()
+    if layer.bias:
+        value = expressions.binary("arith.addf", value, expressions.resize(reads["bias"], "f32"))
+    result = Result(expressions.resize(value, layer.result), layer.results["result"].stack + MN)
+    lhs, rhs = (Operand(reads[x], reads[f"{x}_scale"]) for x in "ab")
+    groups = Groups(Grouping(layer.groups), reads["bounds"]) if layer.groups else None
+    op = ScaledMatmul(lhs, rhs, (result,), groups=groups).build()
+    del op.attributes["accumulate"]  # the compile's option decides
+    return op.result
 
 
 def _silu(x: Val) -> Val:

@@ -10,7 +10,7 @@ from compiler_plugin.ir.expressions import Expr, Load, Position
 from compiler_plugin.ir.values import Int
 from compiler_plugin.matching.digits import Axes, Digits
 from compiler_plugin.matching.tracing import Opaque
-from compiler_plugin.planning.problem import Dim, Indexing
+from compiler_plugin.planning.problem import Dim, G, Indexing, unstacked
 
 
 def can_bind(expr: Expr, axes: Axes, types: Container[str] = ELEMENT_BYTES) -> bool:
@@ -39,7 +39,10 @@ def bind(exprs: Sequence[Expr], axes: Axes, types: Container[str] = ELEMENT_BYTE
 
 def with_axes(indexing: Indexing, axes: str) -> Indexing:
     """`indexing` with the axes of size 1, which have no digits, put back in the order of `axes`."""
-    return indexing if len(indexing) == len(axes) else tuple(map(Dim, axes))
+    (stack, matrix), own = unstacked(indexing), axes.removeprefix("g")
+    return (G if "g" in axes else stack) + (
+        matrix if len(matrix) == len(own) else tuple(map(Dim, own))
+    )
 
 
 def _collapse(read: Load, axes: Axes, indexing: Indexing) -> ir.Value:

@@ -275,8 +275,8 @@ def depths(generic: Generic) -> list[Depth]:
     return [Depth(), Depth(shallow=True), *halves]
 
 
-def match(generic: Generic, depth: Depth) -> Contraction:
-    """Read a reduction as a contraction, or raise `Opaque` with the reason that it is not one."""
+def match(generic: Generic, depth: Depth) -> list[Contraction]:
+    """The ways to read a reduction as a contraction. With none, `Opaque` gives the reason."""
     positions = [e.position for e in generic.maps[-1].results if isinstance(e, ir.AffineDimExpr)]
     counters = {position: generic.loop(position).digits for position in positions}
     result_index = generic.index(-1, counters)
@@ -295,14 +295,23 @@ def match(generic: Generic, depth: Depth) -> Contraction:
         raise Opaque("a partial sum is not simply scaled")
 
     left, right = loops_read(lhs.expr), loops_read(rhs.expr)
-    if any(loop in left and loop in right for loop in parallel):
-        raise Opaque("it has batch dimensions")
+    shared = [loop for loop in parallel if loop in left and loop in right]
+    if shared and shared == parallel:
+        raise Opaque("it is a batch of dot products")
     reduced = [loop for loop in tracer.reduced if loop.digits]
     if not {*parallel} <= {*left, *right} or not {*reduced} <= {*left} & {*right}:
         raise Opaque("an operand is broadcast along one of its loops")
-    loops = {
-        "m": tuple(loop for loop in parallel if loop in left),
-        "n": tuple(loop for loop in parallel if loop in right),
-        "k": tuple(loop for loop in left if loop in reduced),
-    }
-    return Contraction(Axes(loops), lhs, rhs, tuple(factors), initial, result_index)
+
+    def with_batch(count: int) -> Contraction:
+        loops = {
+            "g": tuple(parallel[:count]),
+            "m": tuple(loop for loop in parallel[count:] if loop in left),
+            "n": tuple(loop for loop in parallel[count:] if loop in right),
+            "k": tuple(loop for loop in left if loop in reduced),
+        }
+        return Contraction(Axes(loops), lhs, rhs, tuple(factors), initial, result_index)
+
+    if parallel[: len(shared)] != shared:
+        raise Opaque("the batch dimensions of its result do not come first")
+    # A loop that only one operand follows is best folded into its rows, if the layouts allow.
+    return [with_batch(len(shared)), *map(with_batch, range(len(shared) + 1, len(parallel) - 1))]

@@ -132,7 +132,7 @@ def remainder(digits: Digits, block: int) -> Digits | None:
 
 @dataclass(frozen=True)
 class Axes:
-    """The loops that make up each of M, N and K, most significant first."""
+    """The loops that make up each of M, N and K, and any G, most significant first."""
 
     loops: Mapping[str, tuple[Loop, ...]]
 
@@ -149,7 +149,7 @@ class Axes:
         rest = flatten(index)
         while rest:
             axis = self.axis_of(rest[0].loop)
-            if axis is None or any(dim.axis == axis for dim in dims):
+            if axis is None or any(axis in (dim.axis, "g") for dim in dims):
                 return None
             loops = self.loops[axis]
             run = tuple(digit for digit in rest if digit.loop in loops)

@@ -95,7 +95,10 @@ def _dependents(first: ir.Operation, until: ir.Operation) -> list[ir.Operation] 
 
 def _line_up(first: ScaledMatmul, second: Computation, passed: dict[Load, int]) -> bool:
     """Whether each element is read at the row and the column at which it is made."""
-    sizes = {axis: first.static_size(axis) for axis in "mn"}
+    groups = second.groups if isinstance(second, ScaledMatmul) else None
+    if ("g" in first.axes) != ("g" in second.axes) or first.groups != groups:
+        return False
+    sizes = {axis: first.static_size(axis) for axis in first.result_axes}
     if any(second.static_size(axis) != size for axis, size in sizes.items()):
         return False
 
@@ -103,7 +106,9 @@ def _line_up(first: ScaledMatmul, second: Computation, passed: dict[Load, int]) 
         return tuple(dim for dim in indexing if sizes[dim.axis] != 1)
 
     # A reshape keeps the number of elements, which settles one dynamic size but not two.
-    is_settled = any(sizes.values()) or all(unshaped(r.source) == r.source for r in passed)
+    is_settled = sum(not size for size in sizes.values()) < 2 or all(
+        unshaped(r.source) == r.source for r in passed
+    )
     return is_settled and all(
         first.results[n].is_matrix and varying(read.index) == varying(first.results[n].indexing)
         for read, n in passed.items()

@@ -32,11 +32,13 @@ class CheckSizes(Pass):
 
 def _check_kernel(op: ir.Operation, work: Computation) -> None:
     for axis in work.axes:
-        size, message = work.size(axis), f"{axis.upper()} must be less than 2^31"
-        if isinstance(size, Val):
-            _assert(size < _SIZE_LIMIT, op, message)
-        elif size >= _SIZE_LIMIT:
-            raise ops.error_at(op, message)
+        _require(work.size(axis) < _SIZE_LIMIT, op, f"{axis.upper()} must be less than 2^31")
+    for spec in (*map(scaled_matmul.spec, work.operands), *(each.spec for each in work.results)):
+        if spec.stack and len(spec.indexing) == 2:
+            rows = tensors.product(work.shape(spec.stored_indexing[:2]))
+            _require(rows < _SIZE_LIMIT, op, "a batch must have fewer than 2^31 rows in all")
+    if "g" in work.axes and not work.results[0].spec.stack:
+        _require(work.size("g") > 0, op, "there must be one offset at least")
     for read in work.operands:
         actual = tensors.shape_of(read.source)
         expected = work.shape(scaled_matmul.spec(read).stored_indexing)
@@ -58,6 +60,13 @@ def _check_generic(generic: Generic) -> None:
 def _assert_equal(have: Int, want: Int, op: ir.Operation, message: str) -> None:
     if have is not want and (isinstance(have, Val) or isinstance(want, Val)):
         _assert(as_val(have, "index").equals(as_val(want, "index")), op, message)
+
+
+def _require(condition: Val | bool, op: ir.Operation, message: str) -> None:
+    if isinstance(condition, Val):
+        _assert(condition, op, message)
+    elif not condition:
+        raise ops.error_at(op, message)
 
 
 def _assert(condition: Val, op: ir.Operation, message: str) -> None:

@@ -69,7 +69,7 @@ class _InputTracer(Tracer):
         if len(ops.children(ops.body(generic.op))) > 1:
             if neighbours.follows_matmul(generic.op):
                 raise Opaque("it belongs in another matmul's epilogue")
-            is_full = len(self.axes.indexing(index) or ()) == 2
+            is_full = len(self.axes.indexing(index) or ()) >= 2
             if is_full and len(set(ops.users(generic.op.results[result]))) > 1:
                 raise Opaque("it is in memory anyway")
         return super().through(generic, result, index)
@@ -91,7 +91,7 @@ class _Fusion:
     dependents: list[ir.Operation] = field(default_factory=list)
 
     def run(self) -> None:
-        loops = {axis: Loop(self.matmul.static_size(axis)) for axis in "mn"}
+        loops = {axis: Loop(self.matmul.static_size(axis)) for axis in self.matmul.result_axes}
         self.axes = Axes({axis: (loop,) if loop.digits else () for axis, loop in loops.items()})
         for value, result in zip(self.op.results, self.matmul.results, strict=True):
             self.indices[value] = tuple(loops[dim.axis].digits for dim in result.indexing)
@@ -184,7 +184,7 @@ class _Fusion:
         last = self.fused[-1]
         if stored := [value for value in self.values if self._escapes(value)]:
             layouts = [self.axes.indexing(self.indices[value]) or () for value in stored]
-            indexings = [binding.with_axes(layout, "mn") for layout in layouts]
+            indexings = [binding.with_axes(layout, self.matmul.result_axes) for layout in layouts]
             results = tuple(map(Result, map(self._value, stored), indexings))
             late = [op for op in self.dependents if op.is_before_in_block(last)]
             with ops.before(last), self.op.location:

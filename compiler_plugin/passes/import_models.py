@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from iree.compiler import ir
 
 from compiler_plugin.importing import (
+    grouped_mm,
     onnx_nibbles,
     onnx_quantisation,
     scaled_mm,
@@ -22,6 +23,7 @@ from compiler_plugin.passes.describe import FUNCTIONS, entry_points
 _CONVERTERS: dict[str, Callable[[ir.Operation], None]] = {
     "aten._scaled_mm": scaled_mm.convert,
     "aten._scaled_mm_v2": scaled_mm.convert_v2,
+    "aten._scaled_grouped_mm": grouped_mm.convert,
     "aten.to.dtype": torch_casts.between_formats,
     "aten._to_copy": torch_casts.between_formats,
     "prims.convert_element_type": torch_casts.between_formats,

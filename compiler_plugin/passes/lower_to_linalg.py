@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 
 from iree.compiler import ir
-from iree.compiler.dialects import linalg
+from iree.compiler.dialects import linalg, tensor
 
 from compiler_plugin.dialects import decoding, evaluation, scaled_matmul
 from compiler_plugin.dialects.scaled_matmul import Operand, ScaledMatmul
 from compiler_plugin.ir import ops, tensors
+from compiler_plugin.ir.control import loop
+from compiler_plugin.ir.values import Int, Val, as_val, clamped, minimum
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.planning.problem import MN, Dim
 from compiler_plugin.targets import Cpu, Target
@@ -28,14 +30,55 @@ class LowerToLinalg(Pass):
 
 
 def _expand(matmul: ScaledMatmul) -> list[ir.Value]:
-    def widened(operand: Operand, axes: str) -> ir.Value:
-        value = decoding.dequantised(operand, matmul.sum_type)
-        layout = tuple(map(Dim, axes))
-        (matrix,) = evaluation.evaluate([(value, layout)], layout, matmul.shape(layout))
-        # Or IREE would fuse the conversion into the matmul, and repeat it for every tile.
-        return tensors.barrier(matrix)
+    """With counts, all rows are computed, as in a batch."""
+    if matmul.groups and "g" not in matmul.result_axes:
+        return _expand_by_offsets(matmul, matmul.groups.bounds.source)
+    batch, layout = matmul.result_axes[:-2], tuple(map(Dim, matmul.result_axes))
+    operands = (
+        _widened(matmul, matmul.lhs, batch + "mk"),
+        _widened(matmul, matmul.rhs, batch + "kn"),
+    )
+    zeros = tensors.zeros(matmul.shape(layout), ops.type_named(matmul.sum_type))
+    sums = (linalg.batch_matmul if batch else linalg.matmul)(*operands, outs=[zeros])
+    return evaluation.epilogue(matmul, scaled_matmul.load(tensors.barrier(sums), layout))
 
-    operands = widened(matmul.lhs, "mk"), widened(matmul.rhs, "kn")
-    zeros = tensors.zeros(matmul.shape(MN), ops.type_named(matmul.sum_type))
-    sums = linalg.matmul(*operands, outs=[zeros])
-    return evaluation.epilogue(matmul, scaled_matmul.load(tensors.barrier(sums), MN))
+
+def _widened(
+    matmul: ScaledMatmul, operand: Operand, axes: str, owners: ir.Value | None = None
+) -> ir.Value:
+    value, layout = decoding.dequantised(operand, matmul.sum_type), tuple(map(Dim, axes))
+    (matrix,) = evaluation.evaluate([(value, layout)], layout, matmul.shape(layout), owners)
+    # Or IREE would fuse the conversion into the matmul, and repeat it for every tile.
+    return tensors.barrier(matrix)
+
+
+def _expand_by_offsets(matmul: ScaledMatmul, offsets: ir.Value) -> list[ir.Value]:
+    """A matmul for each group's rows, in a loop."""
+    g, m, n, k = map(matmul.size, "gmnk")
+    owners, element = _owners(offsets, m), ops.type_named(matmul.sum_type)
+    lhs, rhs = _widened(matmul, matmul.lhs, "mk", owners), _widened(matmul, matmul.rhs, "gkn")
+    with loop(0, g, carry=(Val(tensors.zeros([m, n], element)), as_val(0))) as group:
+        (sums, first), number = group.carry, group.index.to("index")
+        end = clamped(Val(tensor.extract(offsets, [number.raw])), first, as_val(m))
+        start, count = first.to("index"), (end - first).to("index")
+        weights = tensors.reshape(tensors.corner(rhs, [1, k, n], number), [k, n])
+        rows = tensors.corner(lhs, [count, k], start)
+        product = linalg.matmul(rows, weights, outs=[tensors.zeros([count, n], element)])
+        group.carry = Val(tensors.placed(product, sums.raw, start)), end
+    sums_read = scaled_matmul.load(tensors.barrier(group.carry[0].raw), MN)
+    return evaluation.epilogue(matmul, sums_read, owners)
+
+
+def _owners(offsets: ir.Value, rows: Int) -> ir.Value:
+    """For each row, the first group that ends after it, or else the last."""
+    last = as_val(tensors.size_of(offsets, 0) - 1)
+    start = linalg.fill(last.raw, outs=[tensors.empty([rows], last.type)])
+
+    def step(elements: list[Val]) -> list[Val]:
+        end, found = elements
+        row, group = (Val(linalg.IndexOp(each).result).to("i32") for each in range(2))
+        return [minimum(found, (row < clamped(end, 0, as_val(rows))).select(group, found))]
+
+    by_row, by_group = (scaled_matmul.affine_map((Dim(axis),), "mg") for axis in "mg")
+    (owners,) = tensors.generic([(offsets, by_group)], [(start, by_row)], step, reductions=1)
+    return tensors.barrier(owners)

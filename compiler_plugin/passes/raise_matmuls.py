@@ -27,6 +27,7 @@ from compiler_plugin.planning.problem import (
     Dim,
     Indexing,
     block_along,
+    unstacked,
 )
 
 _NOT_QUANTISED = "its operands are not quantised"
@@ -58,7 +59,7 @@ class Raise(Pass):
         op, failures = generic.op, []
         for depth in contraction.depths(generic):
             try:
-                matmul = _scaled_matmul(contraction.match(generic, depth), op)
+                matmul = _first_that_fits(contraction.match(generic, depth), op)
             except Opaque as reason:
                 failures.append(str(reason))
             else:
@@ -76,6 +77,16 @@ class Raise(Pass):
 def _looks_like_matmul(generic: Generic) -> bool:
     multiplies = ops.walk(generic.op, "arith.mulf", "arith.muli", "math.fma")
     return generic.input_count >= 2 and bool(multiplies)
+
+
+def _first_that_fits(readings: Sequence[Contraction], op: ir.Operation) -> ScaledMatmul:
+    failures = []
+    for each in readings:
+        try:
+            return _scaled_matmul(each, op)
+        except Opaque as reason:
+            failures.append(reason)
+    raise failures[0]
 
 
 def _scaled_matmul(found: Contraction, op: ir.Operation) -> ScaledMatmul:
@@ -104,7 +115,7 @@ def _scaled_matmul(found: Contraction, op: ir.Operation) -> ScaledMatmul:
     is_exact = element == "i32" or scaled_matmul.fits_i32(lhs, rhs, plain.static_size("k"))
     sum_type = "i32" if is_exact else "f32"
     value = _finished(scaled_matmul.accumulator(sum_type), scales["after"], initial)
-    results = (Result(value, binding.with_axes(stored, "mn")),)
+    results = (Result(value, binding.with_axes(stored, plain.result_axes)),)
     return ScaledMatmul(lhs, rhs, results, notes=tuple(notes), sum_type=sum_type)
 
 
@@ -144,7 +155,7 @@ def _domain(exprs: Sequence[Expr]) -> Indexing:
         dims = node.index if isinstance(node, Load) else ()
         for dim in (Dim(node.where),) if isinstance(node, Position) else dims:
             blocks[dim.axis] = math.gcd(blocks.get(dim.axis, 0), dim.block)
-    return tuple(Dim(axis, block) for axis, block in blocks.items())
+    return tuple(Dim(axis, blocks[axis]) for axis in sorted(blocks, key=lambda each: each != "g"))
 
 
 def _check_block(what: str, domain: Indexing) -> None:
@@ -160,7 +171,7 @@ def _place(scale: Expr) -> str:
     if block_along(domain, "k") is None:
         return "after"
     _check_block("a scale", domain)
-    if len(domain) == 3:
+    if all(block_along(domain, axis) for axis in "mn"):
         raise Opaque("a scale varies along all of M, N and K")
     return "n" if block_along(domain, "n") else "m"
 
@@ -199,8 +210,8 @@ def _data(coded: Coded, axes: Axes, axis: str, notes: list[str]) -> Load:
         notes.append(f"an operand is {reason}")
     sizes = dict(zip(domain, tensors.shape_of(read.source), strict=True))
     indexing = binding.with_axes(domain, axis + "k")
-    if len(domain) == 1 and packing(str(read.type)) > 1:  # its codes stay along the row
-        indexing = (*(dim for dim in indexing if dim not in domain), *domain)
+    if len(row := unstacked(domain)[1]) == 1 and packing(str(read.type)) > 1:
+        indexing = (*(dim for dim in indexing if dim not in row), *row)  # its codes stay along it
     matrix = tensors.reshape(read.source, [sizes.get(dim, 1) for dim in indexing])
     return scaled_matmul.load(matrix, indexing, read.type)
 
@@ -226,6 +237,8 @@ def _size(expr: Expr, dim: Dim) -> Int:
 
 def _stored(expr: Expr, format: str, domain: Indexing, shape: Callable[[], list[Int]]) -> Load:
     """A tensor that holds `expr` as the op stores `format`; the program's own, if it has one."""
+    if packing(format) > 1 and domain and domain[-1].axis == "g":
+        raise Opaque("4-bit codes are packed along the batch")
     if isinstance(expr, Load):
         source = expr.source
     else:

@@ -20,7 +20,7 @@ from compiler_plugin.passes.base import Pass
 from compiler_plugin.planning import repacking
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.pipelined_plan import LONGEST_BUFFER_ROW
-from compiler_plugin.planning.problem import Dim, Problem
+from compiler_plugin.planning.problem import Dim, Problem, unstacked
 from compiler_plugin.planning.repacking import Repacked
 from compiler_plugin.planning.staging import stage
 from compiler_plugin.targets import Gpu, Target
@@ -59,7 +59,7 @@ class Repack(Pass):
                 raise ops.error_at(op, str(error)) from None
             with ops.before(op):
                 matmul = replace(stored, lhs=_as_row(stored.lhs), rhs=_as_row(stored.rhs))
-                if self.repack:
+                if self.repack and "g" not in matmul.axes:
                     matmul = _repacked(matmul, choose, partial(rewrite, op.block))
                 if self.target.driver == "hip":
                     _check_row_length(matmul, self.target, op)
@@ -70,11 +70,12 @@ class Repack(Pass):
 def _as_row(operand: Operand) -> Operand:
     """A vector is K-major whichever way it stands."""
     data, source = operand.data, operand.data.source
-    is_vector = 1 in tensors.static_shape(source) and scaled_matmul.spec(data).packing == 1
+    is_vector = 1 in tensors.static_shape(source)[-2:] and scaled_matmul.spec(data).packing == 1
     if data.index[-1] == Dim("k") or not is_vector:
         return operand
-    source = tensors.reshape(source, tensors.shape_of(source)[::-1])
-    return replace(operand, data=replace(data, source=source, index=data.index[::-1]))
+    (*batch, k, rows), (stack, matrix) = tensors.shape_of(source), unstacked(data.index)
+    source = tensors.reshape(source, [*batch, rows, k])
+    return replace(operand, data=replace(data, source=source, index=stack + matrix[::-1]))
 
 
 def _repacked(

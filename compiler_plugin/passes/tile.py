@@ -7,6 +7,7 @@ from itertools import count
 
 from iree.compiler import ir
 
+from compiler_plugin.abi import GROUPED_KERNEL
 from compiler_plugin.dialects import quantiser, repacking, scaled_matmul
 from compiler_plugin.dialects.computation import Computation
 from compiler_plugin.dialects.quantiser import Quantiser
@@ -100,7 +101,8 @@ class _Library:
         # These schedulers keep state in the kernel's own memory, and IREE may overlap dispatches.
         owner = None if config.scheduler == "static" else object()
         kernel = _KERNELS[self.target.kernel](oriented.problem, config, self.target)
-        stem = f"fp8_matmul_{config.tile_m}x{config.tile_n}x{config.tile_k}"
+        kind = GROUPED_KERNEL if matmul.groups else "fp8_matmul"
+        stem = f"{kind}_{config.tile_m}x{config.tile_n}x{config.tile_k}"
 
         def launch(work: ScaledMatmul) -> list[ir.Value]:
             return self._launch(stem, work, kernel, owner)

@@ -16,6 +16,8 @@ from compiler_plugin.targets.instructions import Instruction
 
 #: Registers that a consumer needs besides its accumulators and what it holds for the epilogue.
 _BOOKKEEPING_REGISTERS = 26
+#: For the group that a tile is in.
+_CURSOR_REGISTERS = 4
 #: More than this in flight only delays the first.
 _MAX_PANELS = 16
 _WIDTHS = (8, 16, 24, 32, 40, 48, 56, *range(64, 257, 16))
@@ -68,9 +70,10 @@ class HopperPlanner(Planner):
     def wave_block(self, config: KernelConfig) -> Indexing:
         return Dim("m", WARP_ROWS), Dim("n", self.plan(config).tiling.tile_n)
 
-    def microseconds(self, config: KernelConfig, m: int, n: int, k: int) -> float:
+    def microseconds(self, config: KernelConfig, m: int, n: int, k: int, g: int = 1) -> float:
         n *= self.problem.weights
-        return hopper_cost.microseconds(self.plan(config), *((n, m) if config.swap else (m, n)), k)
+        m, n = (n, m) if config.swap else (m, n)
+        return hopper_cost.microseconds(self.plan(config), m, n, k, g=g)
 
     def requirements(self, config: KernelConfig) -> tuple[Requirement, ...]:
         needs = list(super().requirements(config))
@@ -105,6 +108,8 @@ class HopperPlanner(Planner):
         lengths = [
             (getattr(self.problem, r.axes[-1]), r.element_bytes) for r in self.problem.results
         ]
+        if any(self.problem.is_grouped(each.axes[-1]) for each in self.problem.results):
+            return False
         return all(n is not None and n * size % _TMA_ALIGNMENT == 0 for n, size in lengths)
 
     def _shapes(self) -> Iterator[KernelConfig]:
@@ -202,6 +207,8 @@ class HopperPlanner(Planner):
             yield "the dynamic scheduler needs a warp that only the TMA loader leaves free"
         if config.scheduler == "streamk" and plan.takes_turns:
             yield "stream-K needs cooperative warpgroups"
+        if problem.grouping and (config.scheduler != "static" or config.split_k > 1):
+            yield "groups of rows are scheduled statically, each tile with all of K"
         if plan.staged.converted:
             yield from _objections_to_converting(plan)
         elif config.producers > 1:
@@ -212,13 +219,15 @@ class HopperPlanner(Planner):
             yield "beyond 24 columns, integers are multiplied 16 at a time"
 
         if config.writer == "tma":
+            if any(problem.is_grouped(each.axes[-1]) for each in problem.results):
+                yield "TMA cannot keep to a group's part of a column-major result"
             by_rows = [each for each in problem.results if each.indexing == MN]
             if any(plan.tiling.tile_n * each.element_bytes % _TMA_ALIGNMENT for each in by_rows):
                 yield f"TMA stores only rows of whole {_TMA_ALIGNMENT}-byte units"
 
         held = sum(-(-plan.vector_length(each) // WARPGROUP) for each in problem.inputs)
         held += sum(not each.indexing for each in problem.inputs)
-        held += plan.unpacking_registers
+        held += plan.unpacking_registers + _CURSOR_REGISTERS * bool(problem.grouping)
         if plan.scale_interval < plan.panel_k and "n" in plan.scale_runs:
             # Short intervals leave no time to read the columns' scales one by one.
             held += plan.scale_runs["n"].count // 4

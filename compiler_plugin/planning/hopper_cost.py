@@ -70,11 +70,13 @@ def _slowest(*times: float) -> float:
     return float(sum(each**8 for each in times) ** (1 / 8))
 
 
-def microseconds(plan: HopperPlan, m: int, n: int, k: int, rates: Rates = Rates()) -> float:
+def microseconds(
+    plan: HopperPlan, m: int, n: int, k: int, rates: Rates = Rates(), g: int = 1
+) -> float:
     config, processors = plan.config, plan.target.processors
     rows = _ceil(m, config.tile_m * config.cluster_m) * config.cluster_m
     columns = _ceil(n, config.tile_n * config.cluster_n) * config.cluster_n
-    tiles = rows * columns * config.split_k
+    tiles = g * rows * columns * config.split_k
     # A cluster must fit in one GPC, and not all GPCs hold a whole number of the larger ones.
     resident = processors if config.cluster <= 2 else max(1, processors * 10 // 11)
     waves = _ceil(tiles, resident)
@@ -89,7 +91,7 @@ def microseconds(plan: HopperPlan, m: int, n: int, k: int, rates: Rates = Rates(
     busy = waves * panels * panel + (waves - 1) * between
 
     exchange = 0.0
-    operand_bytes = plan.staged.stored_bytes(m, n, k)
+    operand_bytes = g * plan.staged.stored_bytes(m, n, k)
     if config.scheduler == "streamk" and (left := tiles % resident):
         # Workgroups that stream are each at another K, so they share nothing that L2 had to drop.
         reread = resident * plan.panel_bytes / _KIB**2 * rates.memory_mib
@@ -102,10 +104,10 @@ def microseconds(plan: HopperPlan, m: int, n: int, k: int, rates: Rates = Rates(
         exchange += rates.stream_straddle * bool(resident % left)
 
     result_bytes = sum(each.element_bytes for each in plan.problem.results)
-    written = m * n / plan.problem.weights * result_bytes
+    written = g * m * n / plan.problem.weights * result_bytes
     memory = (operand_bytes + written) / _KIB**2 * rates.memory_mib
     reads = plan.staged.stored_bytes(m * columns / config.cluster_n, n * rows / config.cluster_m, k)
-    memory += (reads - operand_bytes) / _KIB**2 * rates.reread_mib
+    memory += (g * reads - operand_bytes) / _KIB**2 * rates.reread_mib
     start = rates.launch + rates.first_kib * plan.stage_bytes / _KIB
     start += rates.tensor_maps * (config.loader == "tma") + rates.cluster * (config.cluster > 1)
     end = exchange + epilogue + sums / plan.problem.weights * rates.last_store_byte * result_bytes
@@ -126,6 +128,9 @@ def microseconds(plan: HopperPlan, m: int, n: int, k: int, rates: Rates = Rates(
 def _panel(plan: HopperPlan, m: int, n: int, waves: int, multiplying: float, rates: Rates) -> float:
     """In the slowest workgroup, which is the one that meets the last row of tiles most often."""
     config = plan.config
+    if plan.problem.g != 1:
+        # Past an edge lie another group's rows, which load like any others.
+        return _slowest(multiplying, _loading(plan, config.tile_m, config.tile_n, rates))
     height, width = min(m, config.tile_m), min(n, config.tile_n)
     whole = _slowest(multiplying, _loading(plan, height, width, rates))
     if "m" in plan.overlapping_axes:

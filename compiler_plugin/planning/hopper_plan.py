@@ -102,7 +102,8 @@ class HopperPlan:
             return self.registers_at_launch - round_up(taken // self.config.producers, 8)
         if self.config.loader == "copy" or self.converts_scales:
             return 56
-        return 40 if self.scale_runs and self.consumers < 3 else 24
+        is_busy = self.scale_runs or self.problem.grouping
+        return 40 if is_busy and self.consumers < 3 else 24
 
     @property
     def consumer_registers(self) -> int:
@@ -157,6 +158,7 @@ class HopperPlan:
         tensors = (*problem.scales, *problem.zeros, *problem.results)
         blocked = {dim.axis for each in tensors for dim in each.indexing if dim.block > 1}
         blocked |= {a for a in "mn" for each in problem.maxima if block_along(each, a) != 1}
+        blocked |= set(filter(problem.is_grouped, "mn"))
         operands = {"m": problem.lhs, "n": problem.rhs}
         return "".join(a for a in "mn" if a not in blocked and operands[a].axes == (a, "k"))
 

@@ -48,9 +48,9 @@ class PipelinedPlanner(Planner):
     def wave_block(self, config: KernelConfig) -> Indexing:
         return tuple(Dim(axis, self.plan(config).wave_share(axis)) for axis in "mn")
 
-    def microseconds(self, config: KernelConfig, m: int, n: int, k: int) -> float:
+    def microseconds(self, config: KernelConfig, m: int, n: int, k: int, g: int = 1) -> float:
         sizes = (n, m) if config.swap else (m, n * self.problem.weights)
-        return pipelined_cost.microseconds(self.plan(config), *sizes, k)
+        return pipelined_cost.microseconds(self.plan(config), *sizes, k, g)
 
     def candidates(self) -> Iterator[KernelConfig]:
         for tile_k in self._depths():

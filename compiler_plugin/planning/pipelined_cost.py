@@ -17,9 +17,9 @@ _STORE = 2
 _OVERLAP = 0.85
 
 
-def microseconds(plan: PipelinedPlan, m: int, n: int, k: int) -> float:
+def microseconds(plan: PipelinedPlan, m: int, n: int, k: int, g: int = 1) -> float:
     config, target = plan.config, plan.target
-    tiles = -(-m // config.tile_m) * -(-n // config.tile_n)
+    tiles = g * -(-m // config.tile_m) * -(-n // config.tile_n)
     queued = -(-tiles // target.processors)
     together = min(queued, plan.resident)
     steps = -(-k // config.tile_k)
@@ -30,7 +30,7 @@ def microseconds(plan: PipelinedPlan, m: int, n: int, k: int) -> float:
     computing = queued / together * a_round / target.rates.megahertz
 
     stored = m * n / plan.problem.weights * sum(each.element_bytes for each in plan.problem.results)
-    streaming = (plan.staged.stored_bytes(m, n, k) + stored) / target.rates.memory_bytes
+    streaming = g * (plan.staged.stored_bytes(m, n, k) + stored) / target.rates.memory_bytes
     return _LAUNCH / target.rates.megahertz + _overlapped(computing, streaming)
 
 

@@ -46,8 +46,7 @@ class PipelinedPlan:
         return self.wave_extent(axis) // self.problem.parts(axis)
 
     def has_whole_tiles(self, axis: str) -> bool:
-        size = getattr(self.problem, axis)
-        return size is not None and size % self.share(axis) == 0
+        return self.problem.has_whole_tiles(axis, self.share(axis))
 
     @property
     def has_whole_steps(self) -> bool:

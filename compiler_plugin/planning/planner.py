@@ -55,8 +55,8 @@ class Planner(ABC):
         """Why the kernel cannot be built so, if it cannot."""
 
     @abstractmethod
-    def microseconds(self, config: KernelConfig, m: int, n: int, k: int) -> float:
-        """The predicted time at these sizes, which are the program's."""
+    def microseconds(self, config: KernelConfig, m: int, n: int, k: int, g: int = 1) -> float:
+        """The predicted time for `g` matmuls of these sizes, which are the program's."""
 
     @abstractmethod
     def instruction(self, config: KernelConfig) -> Instruction:

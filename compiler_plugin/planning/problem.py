@@ -10,7 +10,9 @@ from compiler_plugin.formats import ELEMENT_BITS, packing
 from compiler_plugin.planning.config import KernelConfig
 
 AXES = ("m", "n", "k")
-OTHER_AXIS = {"m": "n", "n": "m", "k": "k"}
+#: G numbers the matrices of a batch, or the groups of rows. It only ever indexes a first dimension.
+BATCHED_AXES = ("g", *AXES)
+OTHER_AXIS = {"g": "g", "m": "n", "n": "m", "k": "k"}
 
 #: Scale blocks along K are whole multiples of the shortest 16-bit matrix instruction.
 SCALE_BLOCK_MULTIPLE = 16
@@ -31,6 +33,13 @@ class Dim:
 Indexing = tuple[Dim, ...]
 
 MN: Indexing = (Dim("m"), Dim("n"))
+G: Indexing = (Dim("g"),)
+
+
+def unstacked(indexing: Indexing) -> tuple[Indexing, Indexing]:
+    """Any dimension along G, and the others."""
+    count = int(bool(indexing) and indexing[0].axis == "g")
+    return indexing[:count], indexing[count:]
 
 
 def transpose(indexing: Indexing) -> Indexing:
@@ -46,8 +55,16 @@ def block_along(indexing: Indexing, axis: str) -> int | None:
 class TensorSpec:
     #: The real format, such as "si4", whatever type the tensor stores it in.
     element: str
-    #: By element, even where two share a byte.
+    #: Of one group's part. By element, even where two share a byte.
     indexing: Indexing
+    #: The dimension along G that comes before those, unless all groups share the tensor.
+    stack: Indexing = ()
+
+    @staticmethod
+    def of(element: str, indexing: Indexing) -> TensorSpec:
+        """From the indexing of the whole tensor."""
+        stack, rest = unstacked(indexing)
+        return TensorSpec(element, rest, stack)
 
     @property
     def bits(self) -> int:
@@ -68,7 +85,7 @@ class TensorSpec:
     def stored_indexing(self) -> Indexing:
         """How the tensor that holds it is indexed."""
         last = [replace(dim, block=dim.block * self.packing) for dim in self.indexing[-1:]]
-        return (*self.indexing[:-1], *last)
+        return (*self.stack, *self.indexing[:-1], *last)
 
     @property
     def axes(self) -> tuple[str, ...]:
@@ -78,7 +95,21 @@ class TensorSpec:
         return replace(self, indexing=transpose(self.indexing))
 
     def __str__(self) -> str:
-        return f"{self.element}[{','.join(map(str, self.indexing))}]"
+        return f"{self.element}[{','.join(map(str, self.stack + self.indexing))}]"
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """How a tensor that is read at run time gives each group its rows."""
+
+    #: With "offsets", groups divide one matrix, and each has the row at which it ends.
+    #: With "counts", each has a matrix of its own, and the number of rows that are in use.
+    kind: str
+    #: The one that the rows lie along.
+    axis: str = "m"
+
+    def transposed(self) -> Grouping:
+        return replace(self, axis=OTHER_AXIS[self.axis])
 
 
 @dataclass(frozen=True)
@@ -107,6 +138,25 @@ class Problem:
     maxima: tuple[Indexing, ...] = ()
     #: 2 for a pair of like right operands, whose sums the epilogue takes together.
     weights: int = 1
+    #: How many matmuls of these sizes there are, or how many groups of rows.
+    g: int | None = 1
+    grouping: Grouping | None = None
+
+    def is_grouped(self, axis: str) -> bool:
+        return self.grouping is not None and self.grouping.axis == axis
+
+    def has_whole_tiles(self, axis: str, extent: int) -> bool:
+        """Whether no tile of this extent can pass the end of `axis`, or of a group."""
+        size = getattr(self, axis)
+        return size is not None and size % extent == 0 and not self.is_grouped(axis)
+
+    def starts_anywhere(self, axis: str) -> bool:
+        """Whether a tile may start at any row. If not, it starts at a multiple of its extent."""
+        blocked = [each for each in (*self.scales, *self.zeros) if axis in each.axes]
+        matrices = [each for each in (self.lhs, self.rhs, *self.results) if axis in each.axes]
+        return all(Dim(axis) in each.indexing for each in blocked) and all(
+            each.axes[0] == axis for each in matrices
+        )
 
     def parts(self, axis: str) -> int:
         """How many operands divide a tile's rows along `axis` among them."""
@@ -143,6 +193,7 @@ class Problem:
             inputs=tuple(each.transposed() for each in self.inputs),
             results=tuple(each.transposed() for each in self.results),
             maxima=tuple(map(transpose, self.maxima)),
+            grouping=self.grouping and self.grouping.transposed(),
         )
 
     @property
@@ -159,4 +210,7 @@ class Problem:
         inputs, results = (" ".join(sorted(map(str, each))) for each in (self.inputs, self.results))
         mode = "exact" if self.sum_type == "i32" else "precise" if self.precise else "fast"
         results += "".join(f" max[{','.join(map(str, each))}]" for each in self.maxima)
+        if self.g != 1 or self.grouping:
+            kind = self.grouping.kind if self.grouping else "batch"
+            mode = f"{kind} of {'?' if self.g is None else self.g} {mode}"
         return f"{self.shape_text} {mode} {operands} with ({inputs}) -> {results}"

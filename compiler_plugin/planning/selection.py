@@ -18,6 +18,10 @@ _PLANNERS: dict[str, type[Planner]] = {"hopper": HopperPlanner, "pipelined": Pip
 
 #: Stands for a dynamic N or K in the cost model.
 TYPICAL_SIZE = 4096
+#: Stands for a dynamic G.
+_TYPICAL_GROUPS = 8
+#: The sizes that groups are taken to have, as shares of their mean.
+_UNEVENNESS = (0.7, 1.0, 1.3)
 #: The values of a dynamic M at which kernels are compared. Each stands for those up to it.
 _SAMPLED_ROWS = (
     8,
@@ -79,7 +83,14 @@ def predicted_time(planner: Planner, config: KernelConfig, rows: int = TYPICAL_S
     """In microseconds. `rows` is used if M is dynamic."""
     problem = planner.problem
     sizes = zip((problem.m, problem.n, problem.k), (rows, TYPICAL_SIZE, TYPICAL_SIZE), strict=True)
-    return planner.microseconds(config, *(max(1, guess if n is None else n) for n, guess in sizes))
+    m, n, k = (max(1, guess if size is None else size) for size, guess in sizes)
+    g = problem.g or _TYPICAL_GROUPS
+    if not problem.grouping:
+        return planner.microseconds(config, m, n, k, g)
+    # Groups with counts are taken to be half full.
+    mean, g = (m / min(g, m), min(g, m)) if problem.grouping.kind == "offsets" else (m / 2, g)
+    times = [planner.microseconds(config, math.ceil(mean * each), n, k, g) for each in _UNEVENNESS]
+    return sum(times) / len(times)
 
 
 def rank(problem: Problem, options: Options) -> list[tuple[str, float]]:
@@ -165,8 +176,9 @@ def _cover_rows(planner: Planner, legal: Sequence[KernelConfig]) -> list[Variant
     """Choose a few kernels so that, at every M, one of them is nearly the best of all."""
     # A requirement on M itself would send most batch sizes to the general kernel.
     usable = [c for c in legal if all(r.axis != "m" for r in planner.requirements(c))]
-    times = {each: [predicted_time(planner, each, m) for m in _SAMPLED_ROWS] for each in usable}
-    best = list(map(min, *times.values(), [float("inf")] * len(_SAMPLED_ROWS)))
+    sampled = _sampled_rows(planner.problem)
+    times = {each: [predicted_time(planner, each, m) for m in sampled] for each in usable}
+    best = list(map(min, *times.values(), [float("inf")] * len(sampled)))
     losses = {each: [t / b for t, b in zip(times[each], best, strict=True)] for each in usable}
 
     chosen: list[KernelConfig] = []
@@ -177,13 +189,21 @@ def _cover_rows(planner: Planner, legal: Sequence[KernelConfig]) -> list[Variant
 
     ranges: dict[KernelConfig, list[tuple[int, int]]] = {}
     first = 0
-    samples = range(len(_SAMPLED_ROWS))
+    samples = range(len(sampled))
     for config, run in groupby(samples, lambda i: min(chosen, key=lambda each: losses[each][i])):
         *_, end = run
-        last = _LARGEST_SIZE if end == samples[-1] else _SAMPLED_ROWS[end]
+        last = _LARGEST_SIZE if end == samples[-1] else sampled[end]
         ranges.setdefault(config, []).append((first, last))
         first = last + 1
     return [Variant(config, tuple(rows)) for config, rows in ranges.items()]
+
+
+def _sampled_rows(problem: Problem) -> Sequence[int]:
+    """Groups differ in size, which blurs the steps in their time, so fewer samples serve."""
+    if not problem.grouping:
+        return _SAMPLED_ROWS
+    sharers = problem.g or _TYPICAL_GROUPS if problem.grouping.kind == "offsets" else 1
+    return [sharers << doublings for doublings in range(2, 13)]
 
 
 def _excess(current: Sequence[float], losses: Sequence[float]) -> tuple[float, float]:

@@ -11,7 +11,13 @@ Array = np.ndarray[Any, Any]
 
 def arguments(signature: Signature, dynamic_size: int, seed: int = 0) -> list[Array]:
     rng = np.random.default_rng(seed)
-    return [random(each, shape_of(each, dynamic_size), rng) for each in signature.arguments]
+    arrays = [random(each, shape_of(each, dynamic_size), rng) for each in signature.arguments]
+    if shapes := [each["shape"] for each in signature.matmuls if each.get("groups")]:
+        # Vectors of i32 are then likely to be the groups' bounds, which should spread over M.
+        rows = int(shapes[0].partition("x")[0].replace("?", str(dynamic_size)))
+        for bounds in (each for each in arrays if each.dtype == np.int32 and each.ndim == 1):
+            bounds[:] = np.sort([*rng.integers(0, rows + 1, len(bounds)), rows])[1:]
+    return arrays
 
 
 def shape_of(type: ValueType, dynamic_size: int) -> tuple[int, ...]:

@@ -55,6 +55,12 @@ def _facts(matmul: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "left to IREE", matmul["left_to_iree"]
         return
     yield "M x N x K", matmul["shape"]
+    if "batch" in matmul:
+        count = "?" if matmul["batch"] is None else matmul["batch"]
+        if matmul["groups"]:
+            yield "groups", f"{count}, whose {matmul['groups']} are read on the device"
+        else:
+            yield "batch", str(count)
     yield (
         "operands",
         " x ".join(matmul["operands"]) + ", with a pair of right operands" * matmul["paired"],

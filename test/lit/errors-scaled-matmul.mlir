@@ -344,3 +344,94 @@ func.func @f(%a: tensor<4x64xi8>, %b: tensor<2x64xi8>) {
     : (tensor<4x64xi8>, tensor<2x64xi8>, tensor<2x64xi8>) -> tensor<4x2xf32>
   return
 }
+
+// -----
+
+// CHECK: error: {{.*}}.mlir:{{[0-9]+}}:{{[0-9]+}}: fp8.scaled_matmul: 'groups' must be "offsets" or "counts"
+#a = affine_map<(g, m, n, k) -> (m, k)>
+#b = affine_map<(g, m, n, k) -> (g, n, k)>
+#c = affine_map<(g, m, n, k) -> (m, n)>
+func.func @f(%a: tensor<4x64xi8>, %b: tensor<3x2x64xi8>, %bounds: tensor<3xi32>) {
+  %r = "fp8.scaled_matmul"(%a, %b, %bounds) ({ ^bb0(%sum: f32): "fp8.yield"(%sum) : (f32) -> () }, {})
+    {lhs = {format = si8, map = #a}, rhs = {format = si8, map = #b}, groups = "sizes", result_maps = [#c]}
+    : (tensor<4x64xi8>, tensor<3x2x64xi8>, tensor<3xi32>) -> tensor<4x2xf32>
+  return
+}
+
+// -----
+
+// CHECK: error: {{.*}}.mlir:{{[0-9]+}}:{{[0-9]+}}: fp8.scaled_matmul: its offsets must be i32
+#a = affine_map<(g, m, n, k) -> (m, k)>
+#b = affine_map<(g, m, n, k) -> (g, n, k)>
+#c = affine_map<(g, m, n, k) -> (m, n)>
+func.func @f(%a: tensor<4x64xi8>, %b: tensor<3x2x64xi8>, %bounds: tensor<3xi64>) {
+  %r = "fp8.scaled_matmul"(%a, %b, %bounds) ({ ^bb0(%sum: f32): "fp8.yield"(%sum) : (f32) -> () }, {})
+    {lhs = {format = si8, map = #a}, rhs = {format = si8, map = #b}, groups = "offsets", result_maps = [#c]}
+    : (tensor<4x64xi8>, tensor<3x2x64xi8>, tensor<3xi64>) -> tensor<4x2xf32>
+  return
+}
+
+// -----
+
+// CHECK: error: {{.*}}.mlir:{{[0-9]+}}:{{[0-9]+}}: fp8.scaled_matmul: tensor<5xi32> does not fit G = 3
+#a = affine_map<(g, m, n, k) -> (m, k)>
+#b = affine_map<(g, m, n, k) -> (g, n, k)>
+#c = affine_map<(g, m, n, k) -> (m, n)>
+func.func @f(%a: tensor<4x64xi8>, %b: tensor<3x2x64xi8>, %bounds: tensor<5xi32>) {
+  %r = "fp8.scaled_matmul"(%a, %b, %bounds) ({ ^bb0(%sum: f32): "fp8.yield"(%sum) : (f32) -> () }, {})
+    {lhs = {format = si8, map = #a}, rhs = {format = si8, map = #b}, groups = "offsets", result_maps = [#c]}
+    : (tensor<4x64xi8>, tensor<3x2x64xi8>, tensor<5xi32>) -> tensor<4x2xf32>
+  return
+}
+
+// -----
+
+// CHECK: error: {{.*}}.mlir:{{[0-9]+}}:{{[0-9]+}}: fp8.scaled_matmul: rhs.map may only use g for its first dimension
+#a = affine_map<(g, m, n, k) -> (m, k)>
+#b = affine_map<(g, m, n, k) -> (n, g, k)>
+#c = affine_map<(g, m, n, k) -> (m, n)>
+func.func @f(%a: tensor<4x64xi8>, %b: tensor<2x3x64xi8>, %bounds: tensor<3xi32>) {
+  %r = "fp8.scaled_matmul"(%a, %b, %bounds) ({ ^bb0(%sum: f32): "fp8.yield"(%sum) : (f32) -> () }, {})
+    {lhs = {format = si8, map = #a}, rhs = {format = si8, map = #b}, groups = "offsets", result_maps = [#c]}
+    : (tensor<4x64xi8>, tensor<2x3x64xi8>, tensor<3xi32>) -> tensor<4x2xf32>
+  return
+}
+
+// -----
+
+// CHECK: error: {{.*}}.mlir:{{[0-9]+}}:{{[0-9]+}}: fp8.scaled_matmul: rhs.map may not divide g
+#a = affine_map<(g, m, n, k) -> (m, k)>
+#b = affine_map<(g, m, n, k) -> (g floordiv 2, n, k)>
+#c = affine_map<(g, m, n, k) -> (m, n)>
+func.func @f(%a: tensor<4x64xi8>, %b: tensor<3x2x64xi8>, %bounds: tensor<3xi32>) {
+  %r = "fp8.scaled_matmul"(%a, %b, %bounds) ({ ^bb0(%sum: f32): "fp8.yield"(%sum) : (f32) -> () }, {})
+    {lhs = {format = si8, map = #a}, rhs = {format = si8, map = #b}, groups = "offsets", result_maps = [#c]}
+    : (tensor<4x64xi8>, tensor<3x2x64xi8>, tensor<3xi32>) -> tensor<4x2xf32>
+  return
+}
+
+// -----
+
+// CHECK: error: {{.*}}.mlir:{{[0-9]+}}:{{[0-9]+}}: fp8.scaled_matmul: with offsets, m settles the group, so no map may use both
+#a = affine_map<(g, m, n, k) -> (g, m, k)>
+#b = affine_map<(g, m, n, k) -> (g, n, k)>
+#c = affine_map<(g, m, n, k) -> (m, n)>
+func.func @f(%a: tensor<3x4x64xi8>, %b: tensor<3x2x64xi8>, %bounds: tensor<3xi32>) {
+  %r = "fp8.scaled_matmul"(%a, %b, %bounds) ({ ^bb0(%sum: f32): "fp8.yield"(%sum) : (f32) -> () }, {})
+    {lhs = {format = si8, map = #a}, rhs = {format = si8, map = #b}, groups = "offsets", result_maps = [#c]}
+    : (tensor<3x4x64xi8>, tensor<3x2x64xi8>, tensor<3xi32>) -> tensor<4x2xf32>
+  return
+}
+
+// -----
+
+// CHECK: error: {{.*}}.mlir:{{[0-9]+}}:{{[0-9]+}}: fp8.scaled_matmul: a result map must use g
+#a = affine_map<(g, m, n, k) -> (m, k)>
+#b = affine_map<(g, m, n, k) -> (g, n, k)>
+#c = affine_map<(g, m, n, k) -> (m, n)>
+func.func @f(%a: tensor<4x64xi8>, %b: tensor<3x2x64xi8>, %bounds: tensor<3xi32>) {
+  %r = "fp8.scaled_matmul"(%a, %b, %bounds) ({ ^bb0(%sum: f32): "fp8.yield"(%sum) : (f32) -> () }, {})
+    {lhs = {format = si8, map = #a}, rhs = {format = si8, map = #b}, groups = "counts", result_maps = [#c]}
+    : (tensor<4x64xi8>, tensor<3x2x64xi8>, tensor<3xi32>) -> tensor<4x2xf32>
+  return
+}

@@ -55,7 +55,9 @@ func.func @block_scale_stays_with_its_operand(%a: tensor<4x200xf8E4M3FN>, %b: te
 }
 
 // CHECK-LABEL: @batch(
-// CHECK: fp8.left_to_iree = "it has batch dimensions", fp8.slow
+// CHECK: "fp8.scaled_matmul"(%arg0, %arg1, %arg2)
+// CHECK: lhs = {format = f8E4M3FN, map = affine_map<(d0, d1, d2, d3) -> (d0, d1, d3)>}
+// CHECK-SAME: rhs = {format = f8E5M2, map = affine_map<(d0, d1, d2, d3) -> (d0, d3, d2)>}
 func.func @batch(%a: tensor<3x4x8xf8E4M3FN>, %b: tensor<3x8x2xf8E5M2>, %c: tensor<3x4x2xf32>) -> tensor<3x4x2xf32> {
   %d = linalg.batch_matmul ins(%a, %b : tensor<3x4x8xf8E4M3FN>, tensor<3x8x2xf8E5M2>) outs(%c : tensor<3x4x2xf32>) -> tensor<3x4x2xf32>
   return %d : tensor<3x4x2xf32>

@@ -119,6 +119,19 @@ def test_an_export_computes_what_its_framework_does(name):
     assert_checks(path.read_bytes(), "main", inputs, [result])
 
 
+def test_an_export_of_groups_reads_its_weights_in_place():
+    path, rng = EXPORTS / "torch_scaled_grouped_mm.mlir", np.random.default_rng(1)
+    program = fp8_iree.compile(path, "cpu")
+    inputs = [draw(rng, each.shape, each.dtype.type) for each in program.signature().arguments[:4]]
+    a, b, s, t = wide(inputs)
+    groups = [(slice(0, 7), 0), (slice(7, 30), 2), (slice(30, 48), 3)]
+    expected = np.concatenate([scaled(a[rows], b[g], s[rows], t[g]) for rows, g in groups])
+    assert_close(program(*inputs, np.int32([7, 7, 30, 48])), expected)
+    explained = fp8_iree.explain(path, "sm_90a")
+    assert "f8E4M3FN[g,n,k]" in explained
+    assert "4, whose offsets are read on the device" in explained
+
+
 @pytest.mark.parametrize("name", sorted(FORMULAS.keys() - {"onnx_q_only"}))
 def test_an_export_is_one_fp8_kernel_that_gives_the_result(name):
     path = EXPORTS / f"{name}.mlir"

@@ -50,10 +50,10 @@ class Reader(ABC):
     def _line(self, offset: Mapping[str, int]) -> Int:
         """Where a run's line starts in the operand, in bytes."""
         axis, length = self.operand.spec.axes[0], self.operand.row_bytes
-        first = self.corner[axis] + self.own[axis]
+        first, above = self.corner[axis] + self.own[axis], self.operand.first_row
         if axis in self.inside:
-            return widened(first) * length + offset[axis] * length
-        return widened(minimum(first + offset[axis], self.operand.sizes[axis] - 1)) * length
+            return widened(first + above) * length + offset[axis] * length
+        return widened(minimum(first + offset[axis], self.operand.sizes[axis] - 1) + above) * length
 
     def _bytes(self, elements: Int) -> Int:
         bits = self.operand.spec.bits

@@ -34,7 +34,7 @@ class ConvertedScaleRing(ScaleRing):
             stores = (
                 store
                 for axis in plan.scale_runs
-                for run, tensor in self._runs(axis)
+                for run, tensor in self._runs(work, axis)
                 for store in self._read(axis, run, tensor, work, step, thread, threads)
             )
             while started := list(islice(stores, _IN_FLIGHT)):

@@ -27,10 +27,10 @@ class EarlyInputs:
     @staticmethod
     def fetch(group: Workgroup, work: Work) -> "EarlyInputs":
         corner = {"m": work.row + group.group_row, "n": work.column}
-        held = {}
-        for read in group.arguments.matmul.inputs:
-            tensor = group.arguments.operands[read]
-            if isinstance(tensor, GlobalTensor) and len(read.index) < 2:
+        arguments, held = group.arguments.within(work.group), {}
+        for read in arguments.matmul.inputs:
+            tensor = arguments.operands[read]
+            if isinstance(tensor, GlobalTensor) and len(tensor.spec.indexing) < 2:
                 starts = range(0, group.plan.vector_length(tensor.spec) or 1, WARPGROUP)
                 positions = [
                     {
@@ -48,7 +48,9 @@ class EarlyInputs:
         """After the main loop: a reader for each input."""
         group, plan = self.group, self.group.plan
         readers = {
-            read: _constant(value) for read, (value, *_) in self.held.items() if not read.index
+            read: _constant(value)
+            for read, (value, *_) in self.held.items()
+            if not group.arguments.tensor(read).spec.indexing
         }
         if not plan.vector_bytes:
             return readers

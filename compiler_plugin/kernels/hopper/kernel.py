@@ -20,6 +20,7 @@ from compiler_plugin.kernels.hopper.main_loop import MainLoop
 from compiler_plugin.kernels.hopper.ring import Ring, Turns
 from compiler_plugin.kernels.hopper.schedulers import (
     DynamicScheduler,
+    GroupedScheduler,
     StaticScheduler,
     StreamKScheduler,
     Work,
@@ -76,6 +77,8 @@ class _Parts:
             self.scheduler = DynamicScheduler(group, self.loader.warps + 4 * plan.consumers)
         elif config.scheduler == "streamk":
             self.scheduler = StreamKScheduler(group)
+        elif plan.problem.grouping:
+            self.scheduler = GroupedScheduler(group)
         else:
             self.scheduler = StaticScheduler(group)
         loads = self.loader.boxes()
@@ -146,7 +149,8 @@ class _Parts:
                 Team(group.plan.target, group.thread),
             )
             tile = order.height, order.width
-            epilogue = Epilogue(group.arguments, total, row, column, tile, team, inputs.share())
+            arguments = group.arguments.within(work.group)
+            epilogue = Epilogue(arguments, total, row, column, tile, team, inputs.share())
             if writer:
                 writer.store(epilogue, work)
             else:

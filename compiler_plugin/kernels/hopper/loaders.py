@@ -64,15 +64,18 @@ class Loader(ABC):
         """The axes of the operands that are stored as their tiles want them."""
         return [axis for axis in "mn" if axis not in self.group.plan.staged.converted]
 
-    def _tiles(self, slot: Val, step: Val) -> Iterator[tuple[GlobalTensor, SharedTile, Val]]:
+    def _tiles(
+        self, work: Work, slot: Val, step: Val
+    ) -> Iterator[tuple[GlobalTensor, SharedTile, Val]]:
         """Each copied tile of a stage, with its operand and the K at which it starts."""
-        group, first = self.group, step * self.group.config.tile_k
+        group, first = self.group, (step + work.first_step) * self.group.config.tile_k
+        arguments = group.arguments.within(work.group)
         for number, tile in enumerate(group.packed(slot)):
-            yield group.arguments.sources("m")[0].data, tile, first + number * tile.columns
+            yield arguments.sources("m")[0].data, tile, first + number * tile.columns
         for number, panel in enumerate(group.stage(slot)):
             k = first + number * group.plan.panel_k
             for axis in filter(panel.__contains__, self._copied):
-                filling = group.arguments.filling(axis, panel[axis])
+                filling = arguments.filling(axis, panel[axis])
                 yield from ((source.data, tile, k) for source, tile in filling)
 
     def _boxes(self, sharers: Callable[[str], int] = lambda axis: 1) -> list[Box]:
@@ -90,7 +93,7 @@ class Loader(ABC):
         ring(self.group).fetch(work, step, thread, threads)
 
     def _copy_stage(self, work: Work, step: Val, slot: Val, thread: Val, threads: int) -> None:
-        for operand, tile, k in self._tiles(slot, step + work.first_step):
+        for operand, tile, k in self._tiles(work, slot, step):
             row = work.corner[operand.spec.axes[0]]
             for chunk in copying.chunks(operand, tile, row, k, thread, threads):
                 with when(chunk.present):
@@ -171,14 +174,14 @@ class TmaLoader(Loader):
             full = ring.full(position)
             with when(nvidia.elect_one()):
                 full.arrive_expecting(group.plan.stage_bytes)
-                tiles = self._tiles(ring.slot(position), step + work.first_step)
+                tiles = self._tiles(work, ring.slot(position), step)
                 by_axis = {"m": cycle(maps[:1]), "n": cycle(maps[1:])}
                 for operand, tile, k in tiles:
                     axis, _ = operand.spec.axes
                     sharers = self._sharers(axis)
                     part = group.rank * (tile.rows // sharers) if sharers > 1 else 0
                     destination, row = tile.start + part * tile.row_bytes, work.corner[axis] + part
-                    next(by_axis[axis]).load(destination, row, k, full, sharers)
+                    next(by_axis[axis]).load(destination, row + operand.first_row, k, full, sharers)
 
         def load_scales(work: Work, step: Val, position: Val) -> None:
             self._fetch_scales(work, step, group.thread - WARP, group.plan.scale_warps * WARP)
@@ -269,10 +272,11 @@ class ConvertingLoader(Loader):
         ring.wait_until_free(position)
         if self._uses_tma:
             with when(warp.equals(0)), when(nvidia.elect_one()):
-                tiles = list(self._tiles(slot, step + work.first_step))
+                tiles = list(self._tiles(work, slot, step))
                 full.arrive_expecting(sum(tile.rows * ROW_BYTES for _, tile, _ in tiles))
                 for (operand, tile, k), map in zip(tiles, cycle(maps)):
-                    map.load(tile.start, work.corner[operand.spec.axes[0]], k, full)
+                    row = work.corner[operand.spec.axes[0]] + operand.first_row
+                    map.load(tile.start, row, k, full)
         else:
             self._copy_stage(work, step, slot, thread, threads)
         for each, registers in zip(self._converters(work, step, ring, warp), held, strict=True):
@@ -289,11 +293,11 @@ class ConvertingLoader(Loader):
     def _converters(self, work: Work, step: Val, ring: Ring, warp: Val) -> Iterator[Converter]:
         group, plan, config = self.group, self.group.plan, self.group.plan.tiling
         spans = {"m": config.tile_m, "n": config.tile_n, "k": config.tile_k * config.split_k}
-        sizes = {axis: getattr(plan.problem, axis) for axis in spans}
-        inside = [axis for axis, size in sizes.items() if size and size % spans[axis] == 0]
+        whole = [axis for axis, span in spans.items() if plan.problem.has_whole_tiles(axis, span)]
+        inside = [axis for axis in whole if getattr(plan.problem, axis)]
         panel, *_ = group.stage(ring.slot(work.position + step))
         for axis, blocks in plan.blocks(plan.team_threads).items():
-            for source, tile in group.arguments.filling(axis, panel[axis]):
+            for source, tile in group.arguments.within(work.group).filling(axis, panel[axis]):
                 yield Converter(
                     source,
                     blocks,

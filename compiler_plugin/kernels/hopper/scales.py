@@ -32,7 +32,7 @@ class ScaleRing:
         """At every few steps, start copying the scales of the next batch of intervals."""
         plan = self.group.plan
         for axis in plan.scale_runs:
-            runs = list(self._runs(axis))
+            runs = list(self._runs(work, axis))
             batch = plan.scale_batch(runs[0][1].spec)
             ahead = thread % batch
             interval = step * plan.intervals + ahead
@@ -44,9 +44,10 @@ class ScaleRing:
                 for run, tensor in runs:
                     self._copy_run(axis, run, tensor, slot, work.corner[axis], k, *entries)
 
-    def _runs(self, axis: str) -> Iterator[tuple[ScaleRun, GlobalTensor]]:
+    def _runs(self, work: Work, axis: str) -> Iterator[tuple[ScaleRun, GlobalTensor]]:
         """An axis's run, which a pair's operands divide between them."""
-        run, sources = self.group.plan.scale_runs[axis], self.group.arguments.sources(axis)
+        run = self.group.plan.scale_runs[axis]
+        sources = self.group.arguments.within(work.group).sources(axis)
         count = run.count // len(sources)
         for number, source in enumerate(sources):
             assert source.scale

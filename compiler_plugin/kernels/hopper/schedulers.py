@@ -12,10 +12,11 @@ from compiler_plugin.ir.control import loop, loop_while, when
 from compiler_plugin.ir.memory import Pointer, allocate_global
 from compiler_plugin.ir.values import Int, Val, as_val, ceil_div, maximum, minimum
 from compiler_plugin.kernels import nvidia
-from compiler_plugin.kernels.arguments import Sizes
+from compiler_plugin.kernels.arguments import Group, Sizes
+from compiler_plugin.kernels.grouped_order import Cursor, GroupedOrder, most_tiles
 from compiler_plugin.kernels.hopper.ring import Ring
 from compiler_plugin.kernels.hopper.workgroup import SPARE_WARP, Workgroup
-from compiler_plugin.kernels.tile_order import TileOrder
+from compiler_plugin.kernels.tile_order import Place, TileOrder
 from compiler_plugin.planning.hopper_plan import TICKETS, WARP, HopperPlan
 
 
@@ -24,6 +25,7 @@ class Work:
     """Some consecutive stages of K of one tile."""
 
     tile: Val
+    group: Group
     row: Val
     column: Val
     first_step: Int
@@ -43,7 +45,7 @@ Visit = Callable[[Work], None]
 def cluster_count(plan: HopperPlan, sizes: Sizes) -> Int:
     """Workgroups stay resident and take tile after tile, unless a cluster shares one tile's K."""
     config = plan.config
-    tiles = TileOrder(plan.tiling, sizes).count
+    tiles = most_tiles(plan.problem, plan.tiling, sizes)
     if config.split_k > 1:
         return tiles
     resident = plan.target.processors // config.cluster
@@ -67,14 +69,15 @@ class StaticScheduler:
     def serve(self) -> None:
         """By the producer's warps, after their loads."""
 
-    def work(self, tile: Val, ordinal: Val) -> Work:
+    def work(self, tile: Val, ordinal: Val, place: Place | None = None) -> Work:
         config, rank = self.group.config, self.group.rank
-        row, column = self.order.corner(tile)
+        place = place or self.order.place(tile)
         steps = self.order.steps
         return Work(
             tile,
-            self._corner("m", row, config.tile_m, config.cluster_m),
-            self._corner("n", column, self.order.config.tile_n, config.cluster_n),
+            place.group,
+            self._corner("m", place.row, config.tile_m, config.cluster_m),
+            self._corner("n", place.column, self.order.config.tile_n, config.cluster_n),
             first_step=rank * steps if config.split_k > 1 else 0,
             steps=steps,
             ordinal=ordinal,
@@ -98,6 +101,35 @@ class StaticScheduler:
         with loop(self.first_tile, self.order.count, self.clusters, carry=as_val(0)) as tiles:
             visit(self.work(tiles.index, tiles.carry))
             tiles.carry += 1
+
+
+@dataclass
+class GroupedScheduler(StaticScheduler):
+    """The same turns, but only a walk through the groups shows where the tiles are, and end."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        plan = self.group.plan
+        self.groups = GroupedOrder(plan.problem, plan.tiling, self.group.arguments)
+        self.start = self.groups.seek(self.first_tile)
+
+    def _work(self, tile: Val, ordinal: Val, cursor: Cursor) -> Work:
+        return self.work(tile, ordinal, self.groups.place(tile, cursor))
+
+    def first(self) -> tuple[Work, Val]:
+        work = self._work(self.first_tile, as_val(0), self.start)
+        return work, self.first_tile < self.start.tiles
+
+    def for_each(self, visit: Visit) -> None:
+        def tile(ordinal: Val) -> Val:
+            return self.first_tile + ordinal * self.clusters
+
+        with loop_while(
+            lambda at: tile(at[0]) < at[1].tiles, carry=(as_val(0), self.start)
+        ) as turn:
+            ordinal, cursor = turn.carry
+            visit(self._work(tile(ordinal), ordinal, cursor))
+            turn.carry = ordinal + 1, self.groups.seek(tile(ordinal + 1), cursor)
 
 
 @dataclass

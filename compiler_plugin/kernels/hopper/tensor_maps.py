@@ -23,7 +23,10 @@ _SWIZZLES = {16: "no_swizzling", 32: "b32", 64: "b64", 128: "b128"}
 
 @dataclass(frozen=True)
 class Box:
-    """What one TMA instruction moves of a matrix. Its rows are swizzled in shared memory."""
+    """What one TMA instruction moves of a matrix. Its rows are swizzled in shared memory.
+
+    To TMA a stack is one tall matrix, so past one matrix's last row comes the next one's first.
+    """
 
     tensor: GlobalTensor
     rows: int
@@ -100,7 +103,7 @@ def _describe(draft: Pointer, box: Box) -> None:
     # TMA takes two nibbles as one element.
     tensor, packing = box.tensor, box.tensor.spec.packing
     size, columns = tensor.spec.bits * packing // 8, box.columns // packing
-    extents = tensor.extent(1) // packing, tensor.extent(0)
+    extents = tensor.extent(1) // packing, tensor.stacked_rows
     put("global_address", tensor.start.integer("i64"))
     put("rank", as_val(1))  # one less than the rank
     put("global_stride", as_val(tensor.row_bytes, "i64"), 0)

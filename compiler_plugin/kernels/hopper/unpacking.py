@@ -37,7 +37,7 @@ class Unpacker:
     @cached_property
     def _dequantiser(self) -> Dequantiser:
         plan = self.group.plan
-        (source,) = self.group.arguments.sources("m")
+        (source,) = self.group.arguments.within(self.work.group).sources("m")
         return Dequantiser(source, plan.staged.operands["m"], plan.target)
 
     @property

@@ -3,22 +3,24 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import product
+from itertools import product, starmap
 
 from iree.compiler.dialects import nvvm
 
 from compiler_plugin.dialects.tiles import SharedTile
-from compiler_plugin.formats import storage_type
-from compiler_plugin.ir.control import when
-from compiler_plugin.ir.values import Val, as_val
+from compiler_plugin.formats import CHUNK_BYTES, storage_type
+from compiler_plugin.ir.control import all_of, keep_rolled, loop, when
+from compiler_plugin.ir.values import Val, as_val, vector_type
 from compiler_plugin.kernels import nvidia
+from compiler_plugin.kernels.arguments import Arguments, GlobalTensor, Sizes
 from compiler_plugin.kernels.epilogue import Epilogue
 from compiler_plugin.kernels.fragments import first_element
 from compiler_plugin.kernels.hopper.schedulers import Work
 from compiler_plugin.kernels.hopper.tensor_maps import Box, TensorMap, build_maps
 from compiler_plugin.kernels.hopper.workgroup import SPARE_WARP, Workgroup
 from compiler_plugin.kernels.nvidia import Barrier
-from compiler_plugin.planning.hopper_plan import WARP_ROWS
+from compiler_plugin.kernels.tile_order import TileOrder
+from compiler_plugin.planning.hopper_plan import WARP, WARP_ROWS
 from compiler_plugin.targets.layouts import MMA_SYNC_16X8
 
 
@@ -69,12 +71,49 @@ class TmaWriter:
                 (self._stage_columns if is_transposed else self._stage_rows)(tile, atoms)
             nvidia.fence_shared_for_async()
             nvidia.sync_warp()
-            with when(nvidia.elect_one()):
-                corner = {"m": warp_row + row, "n": work.column + column}
-                for tile, map in zip(tiles, self.maps, strict=True):
-                    map.store(tile.start, *(corner[axis] for axis in map.box.tensor.spec.axes))
-                nvvm.cp_async_bulk_commit_group()
+            self._send(epilogue.arguments, tiles, {"m": warp_row + row, "n": work.column + column})
         epilogue.store_blocks()
+
+    def _send(self, arguments: Arguments, tiles: Sequence[SharedTile], corner: Sizes) -> None:
+        """TMA stops only at a tensor's edge, so the warp copies a piece that passes a group's."""
+        pieces = list(zip(tiles, arguments.matrices, strict=True))
+        fits = [self._fits(arguments, tile, result, corner) for tile, result in pieces]
+        with when(nvidia.elect_one()):
+            for (tile, result), map, fit in zip(pieces, self.maps, fits, strict=True):
+                row, column = (corner[axis] for axis in result.spec.axes)
+                with when(fit):
+                    map.store(tile.start, row + result.first_row, column)
+            nvvm.cp_async_bulk_commit_group()
+        for (tile, result), fit in zip(pieces, fits, strict=True):
+            if fit is not None:
+                with when(fit ^ 1):
+                    self._copy_own_rows(arguments, tile, result, corner)
+
+    def _fits(
+        self, arguments: Arguments, piece: SharedTile, result: GlobalTensor, corner: Sizes
+    ) -> Val | None:
+        """Whether TMA would write none of another group's rows. `None` if that is certain."""
+        plan, (axis, _) = self.group.plan, result.spec.axes
+        order = TileOrder(plan.tiling, arguments.sizes)
+        is_whole = plan.problem.has_whole_tiles(axis, order.height if axis == "m" else order.width)
+        if is_whole or "g" not in arguments.sizes:
+            return None
+        ends = (as_val(corner[axis]) + row for row in (0, piece.rows - 1))
+        return all_of(*(arguments.has_result_at(axis, each) for each in ends))
+
+    def _copy_own_rows(
+        self, arguments: Arguments, piece: SharedTile, result: GlobalTensor, corner: Sizes
+    ) -> None:
+        (down, across), per_row = result.spec.axes, piece.row_bytes // CHUNK_BYTES
+        with loop(self.group.lane, piece.rows * per_row, WARP) as chunk:
+            keep_rolled()
+            row, byte = chunk.index // per_row, chunk.index % per_row * CHUNK_BYTES
+            at = {
+                down: row + corner[down],
+                across: byte // result.spec.element_bytes + corner[across],
+            }
+            with when(all_of(*starmap(arguments.has_result_at, at.items()))):
+                result.at(at).store(piece.at(row, byte).load(vector_type(CHUNK_BYTES // 4, "i32")))
 
     def drain(self) -> None:
         """Shared memory must outlive the stores that read it."""

@@ -1,5 +1,7 @@
 """A workgroup for each tile: load, multiply, and store from registers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,6 +15,7 @@ from compiler_plugin.kernels import amd, nvidia
 from compiler_plugin.kernels.arguments import Arguments, Sizes
 from compiler_plugin.kernels.epilogue import Epilogue
 from compiler_plugin.kernels.fragments import Fragment, first_element, matmul
+from compiler_plugin.kernels.grouped_order import GroupedOrder, most_tiles
 from compiler_plugin.kernels.kernel import Kernel, thread_id, workgroup_id
 from compiler_plugin.kernels.pipelined.instruction_scales import ScaleLoader
 from compiler_plugin.kernels.pipelined.loaders import LOADERS
@@ -20,7 +23,7 @@ from compiler_plugin.kernels.pipelined.scales import from_row, read_scales
 from compiler_plugin.kernels.pipelined.workgroup import Workgroup
 from compiler_plugin.kernels.promotion import BlockScales, promote
 from compiler_plugin.kernels.teams import Team
-from compiler_plugin.kernels.tile_order import TileOrder, by_chiplet
+from compiler_plugin.kernels.tile_order import Place, TileOrder, by_chiplet
 from compiler_plugin.planning.pipelined_plan import PipelinedPlan
 
 
@@ -35,7 +38,7 @@ class PipelinedKernel(Kernel):
         return self.plan.threads
 
     def workgroups(self, sizes: Sizes) -> Int:
-        return TileOrder(self.plan.tiling, sizes).count
+        return most_tiles(self.problem, self.plan.tiling, sizes)
 
     def attributes(self) -> dict[str, ir.Attribute]:
         if self.target.driver == "hip":
@@ -44,15 +47,29 @@ class PipelinedKernel(Kernel):
         return {"nvvm.minctasm": ops.integer_attribute(1, "i32")}
 
     def build(self, arguments: Arguments) -> None:
-        order = TileOrder(self.plan.tiling, arguments.sizes)
-        shared, thread, count = allocate_shared(self.plan.shared_bytes), thread_id(), order.count
+        shared, thread = allocate_shared(self.plan.shared_bytes), thread_id()
         vendor = amd if self.target.driver == "hip" else nvidia
         wave = vendor.uniform(thread // self.target.wave_size)
-        # An empty result still gets one workgroup.
-        with when(None if isinstance(count, int) and count else workgroup_id() < count):
-            row, column = order.corner(by_chiplet(workgroup_id(), count, self.target.chiplets))
-            group = Workgroup(self.plan, arguments, shared, thread, wave, {"m": row, "n": column})
+        with self._own_tile(arguments) as place:
+            own, corner = arguments.within(place.group), {"m": place.row, "n": place.column}
+            group = Workgroup(self.plan, own, shared, thread, wave, corner)
             _store(group, _sum_over_k(group))
+
+    @contextmanager
+    def _own_tile(self, arguments: Arguments) -> Iterator[Place]:
+        """Skips the block in a workgroup that has none, as with an empty result."""
+        number = workgroup_id()
+        if self.problem.grouping:
+            # The grid's spare workgroups come last, so tiles are dealt to all chiplets in turn.
+            groups = GroupedOrder(self.problem, self.plan.tiling, arguments)
+            cursor = groups.seek(number)
+            with when(number < cursor.tiles):
+                yield groups.place(number, cursor)
+        else:
+            order = TileOrder(self.plan.tiling, arguments.sizes)
+            count = order.count
+            with when(None if isinstance(count, int) and count else number < count):
+                yield order.place(by_chiplet(number, count, self.target.chiplets))
 
 
 def _sum_over_k(group: Workgroup) -> Fragment:

@@ -16,12 +16,14 @@ _TOLERANCE = {"precise": 2e-3, "fast": 1e-1}
 
 
 class Operands:
-    def __init__(self, case: Case, uniform: bool = False, device: str = "cuda") -> None:
+    def __init__(
+        self, case: Case, uniform: bool = False, device: str = "cuda", seed: int = 0
+    ) -> None:
         torch = torch_on_gpu() if device == "cuda" else import_torch()
         self.case = case
         self.sizes = dict(zip("mnk", case.shape, strict=True))
         m, n, k = case.shape
-        torch.manual_seed(m + n + k)
+        torch.manual_seed(m + n + k + seed)
         draw = torch.rand if uniform else torch.randn
         self.a, self.b = (draw(rows, k, device=device).to(torch.float8_e4m3fn) for rows in (m, n))
         # Sums come out near 1, where GELU is far from both of its straight parts.

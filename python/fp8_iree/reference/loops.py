@@ -101,7 +101,7 @@ class _Nest:
         if op.name == "linalg.index":
             return [Estimate.exactly(self.counters[op.attributes["dim"]])]
         if op.name == "fp8.index":
-            return [Estimate.exactly(self.counters["mn".index(op.attributes["axis"])])]
+            return [Estimate.exactly(self.counters["gmnk".index(op.attributes["axis"]) - 4])]
         if op.blocks:
             raise op.unsupported(f"{op.name} inside a loop body")
         return self.execute(op, list(map(self.value, op.operands)))
@@ -174,14 +174,28 @@ def _counters(op: Op, maps: Sequence[AffineMap], operands: Sequence[Estimate]) -
 
 def _without_spare_nibbles(sides: Sequence[Any], data: Sequence[Estimate]) -> list[Estimate]:
     """Where K is odd, a row of four-bit codes along it has one too many."""
-    along_k = [side["map"].index(["input", 2]) for side in sides]
+    last = max(loop for side in sides for _, loop in side["map"])
+    along_k = [side["map"].index(["input", last]) - len(side["map"]) for side in sides]
     k = min(each.shape[axis] for each, axis in zip(data, along_k, strict=True))
     return [
-        each.map(lambda array: array[:, :k])
-        if estimates.width(side["format"]) == 4 and axis == 1 and each.shape[1] == k + k % 2
+        each.map(lambda array: array[..., :k])
+        if estimates.width(side["format"]) == 4 and axis == -1 and each.shape[-1] == k + k % 2
         else each
         for side, each, axis in zip(sides, data, along_k, strict=True)
     ]
+
+
+def _groups_rows(kind: str, bounds: Array, rows: Array, every: Estimate) -> Estimate:
+    """From each group's result for every row. A row that is in no group may hold anything."""
+    within = rows < bounds.reshape(-1, 1, 1, 1)
+    if kind == "offsets":
+        first = within & (within.cumsum(axis=0) == 1)
+        every = every.map(lambda array: np.where(first, array, 0).sum(axis=0, keepdims=True))
+        within = within.max(axis=0, keepdims=True)
+    is_float = every.value.dtype.kind == "f"
+    anything = (np.nan, np.nan, np.inf) if is_float else (0, -(2**63), 2**63 - 1)
+    ends = zip((every.value, every.low, every.high), anything, strict=True)
+    return Estimate(*(np.where(within, own, other) for own, other in ends))
 
 
 @dataclass(frozen=True)
@@ -209,13 +223,15 @@ class Loops:
         parts = [(key, n) for key in ("map", "scale", "zero") for n in (0, 1) if key in sides[n]]
         maps = [*(sides[n][key] for key, n in parts), *op.attributes.get("input_maps", [])]
         held = list(operands)
+        bounds = [held.pop(len(parts))] if "groups" in op.attributes else []
         for number, (key, n) in enumerate(parts):
             format = sides[n].get("format" if key == "map" else f"{key}_format", op.given[number])
             if format != op.given[number]:
                 decode = partial(codes.held_in, stored=op.given[number], format=format)
                 held[number] = held[number].map(decode)
         held[:2] = _without_spare_nibbles(sides, held[:2])
-        nest = _Nest(op.blocks[0], _counters(op, maps[:2], held[:2]), self.outside, self.execute)
+        counters = _counters(op, maps[:2] + [[["input", 0]]] * len(bounds), held[:2] + bounds)
+        nest = _Nest(op.blocks[0], counters, self.outside, self.execute)
         read = list(map(nest.gather, held, maps))
 
         sum_type = nest.body.elements[0]
@@ -231,13 +247,19 @@ class Loops:
         mode = self.accumulation
         if mode is Accumulation.PRECISE and op.attributes.get("accumulate") == "fast":
             mode = Accumulation.FAST
-        total = estimates.rounded(sum_of_products(factors, nest.sizes, [2], mode), sum_type)
+        total = estimates.rounded(
+            sum_of_products(factors, nest.sizes, [len(counters) - 1], mode), sum_type
+        )
         if not estimates.is_float(sum_type):
             total = total.map(partial(estimates.wrap, element=sum_type))
         nest.values.update(zip(nest.body.arguments, [total, *read[len(parts) :]], strict=True))
+        results = nest.yielded()
+        for each in bounds:
+            own = partial(_groups_rows, op.attributes["groups"], each.value, counters[1])
+            results = list(map(own, results))
         return [
             nest.scatter(each, map, [nest.sizes[axis] for _, axis in map])
-            for each, map in zip(nest.yielded(), op.attributes["result_maps"], strict=True)
+            for each, map in zip(results, op.attributes["result_maps"], strict=True)
         ]
 
     def _nest(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from iree.compiler import ir
 
+from compiler_plugin.abi import GROUPED_KERNEL
 from compiler_plugin.ir import ops
 from fp8_iree.sim import types
 from fp8_iree.sim.chips import find_chip
@@ -83,7 +84,10 @@ class Kernel:
         """Run on contiguous arrays and 32-bit constants, and fill `results`."""
         tensors = [Buffer(f"input {n}", _bytes(each), True) for n, each in enumerate(inputs)]
         for number, each in enumerate(map(_bytes, results)):
-            tensors.append(Buffer(f"result {number}", each, written=np.zeros_like(each)))
+            # A gap that is allowed holds a NaN, so that it shows if anything relies on it.
+            each[:] = 0xFF
+            written = np.full_like(each, self.name.startswith(GROUPED_KERNEL))
+            tensors.append(Buffer(f"result {number}", each, written=written))
         return self.launch_on(grid, tensors, words)
 
     def launch_on(self, grid: Extent, tensors: list[Buffer], words: Sequence[int]) -> Statistics:

@@ -3,6 +3,7 @@
 from fp8_iree.torch.ahead import compile_ahead
 from fp8_iree.torch.checkpoints import load_safetensors
 from fp8_iree.torch.gated import GatedMLP
+from fp8_iree.torch.grouped import scaled_grouped_mm
 from fp8_iree.torch.linear import Linear
 from fp8_iree.torch.matmul import scaled_mm
 from fp8_iree.torch.models import quantize_model
@@ -15,5 +16,6 @@ __all__ = [
     "compile_ahead",
     "load_safetensors",
     "quantize_model",
+    "scaled_grouped_mm",
     "scaled_mm",
 ]

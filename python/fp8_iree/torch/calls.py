@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from compiler_plugin.formats import CHUNK_BYTES
-from compiler_plugin.layers import Layer, Linear, Quantise
+from compiler_plugin.layers import Grouped, Layer, Linear, Quantise
 from compiler_plugin.targets import Gpu
 from fp8_iree import api, arrays
 from fp8_iree.errors import ArgumentError, SlowPathWarning
@@ -35,7 +35,7 @@ _MOST_BOUND = 8192
 @dataclass(frozen=True)
 class Call:
     #: With the call's own M.
-    layer: Linear | Quantise
+    layer: Linear | Quantise | Grouped
     #: A view of each of the op's tensors, as the layer takes it.
     inputs: Sequence[torch.Tensor]
     accumulate: str = "precise"

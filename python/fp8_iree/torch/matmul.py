@@ -32,7 +32,7 @@ def scaled_mm(
     if not isinstance(scale_a, Tensor) or not isinstance(scale_b, Tensor):
         raise ArgumentError("scale_a and scale_b must be tensors")
     if scale_a.dtype != torch.float32 or scale_b.dtype != torch.float32:
-        m, n, k = _sizes(input, mat2)
+        m, n, k = sizes_of(input, mat2)
         scale_a = scales.unswizzled("scale_a", scale_a, m, k, swizzled)
         scale_b = scales.unswizzled("scale_b", scale_b, n, k, swizzled)
     out_dtype = out_dtype or (input if out is None else out).dtype
@@ -42,20 +42,22 @@ def scaled_mm(
     if out is None:
         return result
     if out.dtype != out_dtype or (out.numel() and out.shape != result.shape):
-        raise ArgumentError(f"out is {_text(out)}, but the result is {_text(result)}")
+        raise ArgumentError(f"out is {text_of(out)}, but the result is {text_of(result)}")
     return (out if out.numel() else out.resize_(result.shape)).copy_(result)
 
 
-def _sizes(a: Tensor, b: Tensor) -> tuple[int, int, int]:
+def sizes_of(a: Tensor, b: Tensor) -> tuple[int, int, int]:
     def depth(operand: Tensor, axis: int) -> Any:
         return operand.shape[axis] * (2 if operand.dtype in FP4 else 1)
 
     if a.dim() != 2 or b.dim() != 2 or depth(a, 1) != depth(b, 0):
-        raise ArgumentError(f"cannot multiply {_text(a)} by {_text(b)}: they must be MxK and KxN")
+        raise ArgumentError(
+            f"cannot multiply {text_of(a)} by {text_of(b)}: they must be MxK and KxN"
+        )
     return a.shape[0], b.shape[1], depth(a, 1)
 
 
-def _operand(rows_by_k: Tensor, axis: str) -> tuple[Tensor, Indexing]:
+def as_operand(rows_by_k: Tensor, axis: str) -> tuple[Tensor, Indexing]:
     indexing = Dim(axis), Dim("k")
     # Four-bit codes are paired along K, however the pairs are stored.
     return (
@@ -73,20 +75,20 @@ def _describe(
     out_dtype: torch.dtype,
     fast: bool,
 ) -> calls.Call:
-    m, n, k = _sizes(a, b)
+    m, n, k = sizes_of(a, b)
     operands = element("input", a.dtype, FP8 | FP4), element("mat2", b.dtype, FP8 | FP4)
     types = element("scale_a", scale_a.dtype, SCALES), element("scale_b", scale_b.dtype, SCALES)
-    (a, a_layout), (b, b_layout) = _operand(a, "m"), _operand(b.t(), "n")
+    (a, a_layout), (b, b_layout) = as_operand(a, "m"), as_operand(b.t(), "n")
     scale_a, a_blocks = scales.interpret("scale_a", scale_a, "m", m, k)
     scale_b, b_blocks = scales.interpret("scale_b", scale_b, "n", n, k)
     inputs = [a, b, scale_a, scale_b]
     if bias is not None:
         if bias.shape not in ((n,), (1, n), (n, 1)):
-            raise ArgumentError(f"bias must have {n} elements, but is {_text(bias)}")
+            raise ArgumentError(f"bias must have {n} elements, but is {text_of(bias)}")
         inputs.append(bias.view(n))
     if scale_result is not None:
         if scale_result.numel() != 1 or scale_result.dtype not in F32:
-            raise ArgumentError(f"scale_result must be one f32, but is {_text(scale_result)}")
+            raise ArgumentError(f"scale_result must be one f32, but is {text_of(scale_result)}")
         inputs.append(scale_result.view(()))
     layer = Linear(
         m,
@@ -103,7 +105,7 @@ def _describe(
     return calls.Call(layer, inputs, "fast" if fast else "precise")
 
 
-def _text(tensor: Tensor) -> str:
+def text_of(tensor: Tensor) -> str:
     return f"{tuple(tensor.shape)} of {tensor.dtype}"
 
 
@@ -113,7 +115,7 @@ def _kernel(*arguments: Any) -> Tensor:
 
 def _fake(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
     *_, out_dtype, _ = rest
-    return a.new_empty(_sizes(a, b)[:2], dtype=out_dtype)
+    return a.new_empty(sizes_of(a, b)[:2], dtype=out_dtype)
 
 
 _OP = calls.define(

@@ -1,0 +1,85 @@
+"""Numbers the tiles of groups whose rows are known only once the kernel reads their bounds."""
+
+from dataclasses import dataclass, replace
+
+from compiler_plugin.ir.control import loop_while
+from compiler_plugin.ir.values import Int, Val, as_val, clamped
+from compiler_plugin.kernels.arguments import Arguments, Group, Sizes
+from compiler_plugin.kernels.tile_order import Place, TileOrder
+from compiler_plugin.planning.config import KernelConfig
+from compiler_plugin.planning.problem import Problem
+
+
+def most_tiles(problem: Problem, tiling: KernelConfig, sizes: Sizes) -> Int:
+    """How many there can be, whatever any groups' bounds are."""
+    order = TileOrder(tiling, sizes)
+    if problem.grouping and problem.grouping.kind == "offsets":
+        # Each boundary between groups cuts at most one row of tiles in two.
+        axis = problem.grouping.axis
+        one_row = TileOrder(tiling, {**sizes, axis: 1}).count
+        return TileOrder(tiling, {**sizes, "g": 1}).count + one_row
+    return order.count
+
+
+@dataclass(frozen=True)
+class Cursor:
+    group: Group
+    #: How many tiles it and the groups before it have.
+    tiles: Val
+
+
+@dataclass(frozen=True)
+class GroupedOrder:
+    """Each group's tiles follow the last one's, in `TileOrder`. An empty group has none.
+
+    A cursor only moves forwards, so a workgroup reads each bound once, however many tiles it takes.
+    Bounds are clamped as they are read, so groups never overlap or pass the last row.
+    """
+
+    problem: Problem
+    tiling: KernelConfig
+    arguments: Arguments
+
+    @property
+    def _axis(self) -> str:
+        assert self.problem.grouping
+        return self.problem.grouping.axis
+
+    def seek(self, tile: Val, cursor: Cursor | None = None) -> Cursor:
+        """The group that has `tile`. If none does, `tiles` does not exceed it."""
+
+        def is_behind(at: Cursor) -> Val:
+            return (at.tiles <= tile) & (as_val(at.group.number + 1) < self.arguments.sizes["g"])
+
+        cursor = cursor or Cursor(Group(as_val(-1), self._axis, as_val(0), as_val(0)), as_val(0))
+        with loop_while(is_behind, carry=cursor) as walk:
+            group = self._after(walk.carry.group)
+            walk.carry = Cursor(group, walk.carry.tiles + self._order(group).count)
+        return walk.carry
+
+    def place(self, tile: Val, cursor: Cursor) -> Place:
+        order, origin = self._order(cursor.group), self._origin(cursor.group)
+        own = order.place(tile - (cursor.tiles - order.count))
+        row, column = (origin, 0) if self._axis == "m" else (0, origin)
+        return Place(cursor.group, own.row + row, own.column + column)
+
+    def _after(self, group: Group) -> Group:
+        groups, number = self.arguments.matmul.groups, group.number + 1
+        assert groups
+        bound = self.arguments.tensor(groups.bounds).at({"g": number}).load("i32", invariant=True)
+        first = as_val(group.end if groups.grouping.kind == "offsets" else 0)
+        end = clamped(bound, first, self.arguments.sizes[self._axis])
+        return replace(group, number=number, first=first, end=end)
+
+    def _origin(self, group: Group) -> Int:
+        """Where its first tile starts."""
+        whole = TileOrder(self.tiling, self.arguments.sizes)
+        extent = whole.height if self._axis == "m" else whole.width
+        step = 1 if self.problem.starts_anywhere(self._axis) else extent
+        return group.first // step * step
+
+    def _order(self, group: Group) -> TileOrder:
+        rows = (as_val(group.first) < group.end).select(group.end - self._origin(group), 0)
+        return TileOrder(
+            self.tiling, {a: self.arguments.sizes[a] for a in "mn"} | {self._axis: rows}
+        )

@@ -1,0 +1,130 @@
+"""Groups of rows whose bounds are read on the device."""
+
+import numpy as np
+import pytest
+from programs import E4M3, Function, type_text
+
+import fp8_iree
+from fp8_iree.reference import Accumulation
+
+G, M, N, K = 5, 100, 40, 288
+
+#: Uneven and empty groups; rows left over; and bounds that are out of order or out of range.
+BOUNDS = {
+    "offsets": [[0, 67, 68, 68, 100], [3, 3, 20, 41, 90], [50, -7, 20, 2**31 - 1, 60], [0] * G],
+    "counts": [[0, 67, 1, 100, 17], [-1, 2**31 - 1, 0, -(2**31), 101]],
+}
+
+
+def grouped(kind="offsets", scales="row", a="m k", result="m n", sizes=None):
+    """Scaled operands, and a bias for each group. Maps are written as in `programs`."""
+    sizes = {"g": G, "m": M, "n": N, "k": K} | (sizes or {})
+    own = "g " * (kind == "counts")
+    lhs_scale, rhs_scale = {
+        "tensor": ("", "g"),
+        "row": (own + "m", "g n"),
+        "block": (own + "m k/128", "g n/16 k/128"),
+        "tall": (own + "m/16 k/128", "g n k/128"),
+        "int4": ("", "g n k/32"),
+    }[scales]
+
+    def shape(dims):
+        parts = (each.partition("/") for each in dims.split())
+        return [-(-sizes[axis] // int(block)) if block else sizes[axis] for axis, _, block in parts]
+
+    def map(dims):
+        return f"affine_map<(g, m, n, k) -> ({', '.join(dims.split()).replace('/', ' floordiv ')})>"
+
+    def build(f):
+        is_narrow = scales == "int4"
+        left, right = ("bf16", "si4") if is_narrow else (E4M3, E4M3)
+        operands = [
+            f.tensor(left, *shape(own + a)),
+            f.bits(*shape("g n k/2")) if is_narrow else f.tensor(right, *shape("g n k")),
+            f.scale(*shape(lhs_scale)),
+            f.scale(*shape(rhs_scale), element="bf16" if is_narrow else "f32"),
+            f.argument("i32", shape("g"), 0),
+            f.tensor("f32", *shape("g n")),
+        ]
+        text = f""""fp8.scaled_matmul"({", ".join(each.name for each in operands)}) ({{
+          ^bb0(%sum: f32, %bias: f32):
+            %biased = arith.addf %sum, %bias : f32
+            %narrow = arith.truncf %biased : f32 to bf16
+            "fp8.yield"(%narrow) : (bf16) -> ()
+          }}, {{}}) {{
+            lhs = {{format = {left}, map = {map(own + a)}, scale = {map(lhs_scale)}}},
+            rhs = {{format = {right}, map = {map("g n k")}, scale = {map(rhs_scale)}}},
+            groups = "{kind}", input_maps = [{map("g n")}], result_maps = [{map(own + result)}]
+          }} : ({", ".join(each.type for each in operands)})
+            -> {type_text(shape(own + result), "bf16")}"""
+        return f.emit(text, "bf16", shape(own + result))
+
+    return Function("main", build)
+
+
+def check(function, backend, every_bounds, sizes=None, **options):
+    compiled, rng = backend.compile(str(function), **options), np.random.default_rng(0)
+    inputs = function.inputs(sizes or {}, True, rng)
+    for bounds in every_bounds:
+        inputs[4] = np.array(bounds, np.int32)
+        (result,), _ = compiled.check("main", inputs, exact=True)
+        if backend.target != "cpu":
+            (expected,) = compiled.reference("main", inputs, Accumulation.EXACT)
+            assert (np.isnan(result) == np.isnan(expected.value)).all(), "it wrote outside a group"
+    inputs = function.inputs(sizes or {}, False, rng)
+    inputs[4] = np.array(every_bounds[0], np.int32)
+    compiled.check("main", inputs)
+
+
+def on(*targets):
+    return pytest.mark.simulated(*targets)
+
+
+FORMS = [
+    pytest.param({}, id="row", marks=on("cpu", "gfx942")),
+    pytest.param({"scales": "block"}, id="block", marks=on("sm_89")),
+    pytest.param({"scales": "int4"}, id="int4", marks=on("sm_90a")),
+    pytest.param({"kind": "counts"}, id="masked", marks=on("cpu", "gfx950")),
+    pytest.param({"kind": "counts", "scales": "block"}, id="masked_block", marks=on()),
+    pytest.param(
+        {"scales": "tall", "a": "k m", "result": "n m"}, id="by_columns", marks=on("sm_89")
+    ),
+    pytest.param({"scales": "tensor", "sizes": {"n": 33, "k": 50}}, id="odd", marks=on()),
+]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_forms(form, backend):
+    check(grouped(**form), backend, BOUNDS[form.get("kind", "offsets")])
+
+
+@on("cpu")
+def test_dynamic_rows_and_groups(backend):
+    function = grouped(sizes={"g": "G", "m": "M"})
+    check(function, backend, BOUNDS["offsets"][:2], {"G": G, "M": M})
+    check(function, backend, [[0, 0]], {"G": 2, "M": 0})
+    with pytest.raises(fp8_iree.Error, match="one offset at least"):
+        check(function, backend, [[]], {"G": 0, "M": 4})
+
+
+TMA = "tile_k=128,stages=2,loader=tma,writer=tma"
+PINNED = {
+    "multicast": (f"tile_m=64,tile_n=16,{TMA},cluster_n=2", {"scales": "block"}),
+    "pingpong": (f"tile_m=64,tile_n=32,{TMA},schedule=pingpong", {"kind": "counts"}),
+    "swapped": (f"tile_m=64,tile_n=24,{TMA},swap=true", {}),
+}
+
+
+@pytest.mark.targets("sm_90a")
+@pytest.mark.parametrize(("config", "form"), PINNED.values(), ids=PINNED)
+def test_tma_keeps_to_each_group(config, form, backend):
+    bounds = BOUNDS[form.get("kind", "offsets")][:3]
+    check(grouped(**form), backend, bounds, config=config, processors=4)
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("scales", ["row", "block", "int4"])
+def test_many_groups(scales, backend):
+    sizes, rng = {"g": 40, "m": 1500, "n": 400, "k": 512}, np.random.default_rng(0)
+    offsets = np.sort(rng.integers(0, 1500, 40))
+    check(grouped(scales=scales, sizes=sizes), backend, [offsets])
