@@ -33,7 +33,7 @@ class Planner(ABC):
     """Plans `problem`, given as the program has it: before any `swap`."""
 
     #: How many kernels a dynamic M is worth, since each takes time to compile.
-    max_variants: ClassVar[int] = 8
+    max_variants: ClassVar[int] = 12
 
     problem: Problem
     target: Gpu

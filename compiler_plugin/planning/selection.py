@@ -24,11 +24,8 @@ _TYPICAL_GROUPS = 8
 _UNEVENNESS = (0.7, 1.0, 1.3)
 #: The values of a dynamic M at which kernels are compared. Each stands for those up to it.
 _SAMPLED_ROWS = (
-    8,
-    16,
-    32,
-    48,
-    *range(64, 512, 64),
+    *(8, 16, 24, 32, 48, 64, 96),
+    *range(128, 512, 64),
     *range(512, 4096, 128),
     *range(4096, 8193, 512),
 )
@@ -38,7 +35,7 @@ TYPICAL_ROWS = (16, 256, 4096)
 _QUANTISER_MICROSECONDS = 3.0
 _LARGEST_SIZE = 2**31 - 1
 #: Kernels are added for a dynamic M until none is predicted to lose more than this at any M.
-_TOLERATED_LOSS = 1.04
+_TOLERATED_LOSS = 1.03
 
 
 def planner_for(problem: Problem, target: Gpu) -> Planner:
