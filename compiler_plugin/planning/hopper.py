@@ -95,7 +95,7 @@ class HopperPlanner(Planner):
         for ragged in self.raggedness[: 1 if shape.unpack else None]:
             base = replace(shape, ragged=ragged)
             converted = len(self.plan(base).staged.converted)
-            if converted and self._unpacking_shapes and not (ragged or self.problem.maxima):
+            if converted and self._unpacking_shapes and not ragged:
                 continue  # unpacking is faster
             for producers in (1, 2) if converted else (1,):
                 if converted < 2:
@@ -136,12 +136,14 @@ class HopperPlanner(Planner):
 
     @cached_property
     def _unpacking_shapes(self) -> list[KernelConfig]:
-        """A narrow operand gives the tile's rows, which a gated pair's weights cannot."""
+        """A narrow operand gives the tile's rows. Gated pairs and blocks' maxima need columns."""
+        if self.problem.weights > 1 or any(self.problem.maxima):
+            return []
         problems = {False: self.problem, True: self.problem.transposed()}
         return [
             replace(self._shape(tile_m, tile_n, swap), unpack=True)
             for swap, problem in problems.items()
-            if problem.weights == 1 and stage(problem, self.target).can_unpack
+            if stage(problem, self.target).can_unpack
             for tile_m, tile_n in product((64, 128, 256), _WIDTHS)
             if problem.n is None or tile_n < problem.n + 16
         ]
@@ -159,6 +161,9 @@ class HopperPlanner(Planner):
         lengths = [1, 2, 4] if panel_bytes <= 256 * ROW_BYTES else [1]
         if config.unpack and config.tile_n <= 32:
             lengths = [4, 8]
+        elif config.unpack and self.plan(config).promotes:
+            # Every such kernel then promotes alike, so that a row need not depend on M.
+            lengths = [2, 4]
         elif _is_narrow(config) and (config.loader == "copy" or self.plan(config).promotes):
             lengths = lengths[1:]  # a fence, or a wait for the sums, would follow every few wgmmas
         for panels in lengths:

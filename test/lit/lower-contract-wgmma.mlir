@@ -60,3 +60,17 @@ func.func @signed_by_unsigned(%a: !llvm.ptr<3>, %b: !llvm.ptr<3>) -> (vector<4xi
   %r = "fp8.split"(%d) : (vector<64x8xi32>) -> vector<4xi32>
   return %r : vector<4xi32>
 }
+
+// A left operand in registers has no op.
+// CHECK-LABEL: @left_operand_in_registers(
+// CHECK: nvvm.wgmma.fence.aligned
+// CHECK-COUNT-2: llvm.inline_asm {{.*}}wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {$0, $1, $2, $3}, {$8, $9, $10, $11}, $12
+// CHECK: nvvm.wgmma.commit.group
+func.func @left_operand_in_registers(%x: vector<4xi32>, %y: vector<4xi32>, %b: !llvm.ptr<3>) -> !atom {
+  %lhs = "fp8.join"(%x, %y) : (vector<4xi32>, vector<4xi32>) -> vector<64x32xf16>
+  %rhs = "fp8.shared_tile"(%b) {row_bytes = 64} : (!llvm.ptr<3>) -> vector<8x32xf16>
+  %c = arith.constant dense<0.0> : vector<64x8xf32>
+  %d = vector.contract #matmul %lhs, %rhs, %c : vector<64x32xf16>, vector<8x32xf16> into vector<64x8xf32>
+  %r = "fp8.split"(%d) : (vector<64x8xf32>) -> !atom
+  return %r : !atom
+}

@@ -13,7 +13,7 @@ from compiler_plugin.formats import E8M0
 from compiler_plugin.layers import BLOCKS, SCALE_FORMS, Linear
 from compiler_plugin.layers.build import bytecode
 from compiler_plugin.options import Options
-from compiler_plugin.planning.problem import Dim
+from compiler_plugin.planning.problem import Dim, TensorSpec
 from compiler_plugin.targets import TARGETS, Gpu, find_target
 
 ROOT = Path(__file__).parents[2]
@@ -120,6 +120,18 @@ def test_hoppers_producers_convert_mx_without_spills(format, tmp_path):
     text = assemble(bytecode(layer), find_target("sm_90a"), tmp_path)
     assert text.count(".entry") == 1
     assert (".f32.e4m3.e4m3" if format == "f8E4M3FN" else ".f32.bf16.bf16") in text
+
+
+def test_hopper_unpacks_groups_with_zero_points_without_spills(tmp_path):
+    groups = Dim("n"), Dim("k", 128)
+    layer = Linear(
+        *(4096,) * 3,
+        scales=(None, groups),
+        operands=("f16", "ui4"),
+        scale_types=("f16", "f16"),
+        zeros=(None, TensorSpec("ui4", groups)),
+    )
+    assert "lop3" in assemble(bytecode(layer), find_target("sm_90a"), tmp_path)
 
 
 @pytest.mark.parametrize("accumulate", ["precise", "fast"])
