@@ -191,7 +191,7 @@ def _groups_rows(kind: str, bounds: Array, rows: Array, every: Estimate) -> Esti
     if kind == "offsets":
         first = within & (within.cumsum(axis=0) == 1)
         every = every.map(lambda array: np.where(first, array, 0).sum(axis=0, keepdims=True))
-        within = within.max(axis=0, keepdims=True)
+        within = first.sum(axis=0, keepdims=True) > 0
     is_float = every.value.dtype.kind == "f"
     anything = (np.nan, np.nan, np.inf) if is_float else (0, -(2**63), 2**63 - 1)
     ends = zip((every.value, every.low, every.high), anything, strict=True)
