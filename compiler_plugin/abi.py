@@ -29,3 +29,7 @@ def parameter_name(attribute: str) -> tuple[str, str] | None:
 
     found = _PARAMETER.match(attribute)
     return found and (unescaped(found[1] or ""), unescaped(found[2]))
+
+
+#: IREE's GPU drivers load no kernel that takes more tensors.
+MAX_BINDINGS = 16

@@ -142,7 +142,7 @@ def _describe_kernel(planner: Planner, variant: Variant) -> dict[str, Any]:
     conditions += map(str, selection.run_time_requirements(planner, config))
     tiles = stage(planner.oriented(config), planner.target).problem
     return {
-        "instruction": planner.instruction(config).name(config.tile_n // config.groups_n),
+        "instruction": planner.instruction_name(config),
         "types": [tiles.lhs.element, tiles.rhs.element],
         "tile": [config.tile_m, config.tile_n, config.tile_k],
         "config": str(config),

@@ -39,6 +39,12 @@ class Fragment:
         atoms = tuple(atom for part in parts for atom in part.atoms)
         return replace(parts[0], rows=sum(part.rows for part in parts), atoms=atoms)
 
+    @staticmethod
+    def beside(parts: Sequence[Fragment]) -> Fragment:
+        """Side by side. Each is one atom high."""
+        atoms = tuple(atom for part in parts for atom in part.atoms)
+        return replace(parts[0], columns=sum(part.columns for part in parts), atoms=atoms)
+
     def __iter__(self) -> Iterator[tuple[Offset, Val]]:
         """Each atom, with the row and column at which it starts."""
         height, width = self.layout.shape

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from iree.compiler import ir
 
+from compiler_plugin.abi import MAX_BINDINGS
 from compiler_plugin.dialects import scaled_matmul
 from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Expr
@@ -23,14 +24,14 @@ _PURE = (
     "cf.assert",
 )
 
-#: Limits on one epilogue, which is unrolled over a tile. What is left over runs as other kernels.
+#: An epilogue is unrolled over a tile. What is left over runs as other kernels.
 _MAX_NODES = 256
-_MAX_TENSORS = 16
 
 
-def fits_one_kernel(values: Sequence[Expr]) -> bool:
+def fits_one_kernel(values: Sequence[Expr], other_tensors: int) -> bool:
+    """`other_tensors` counts the kernel's results, and what it reads outside its epilogue."""
     is_short = len(expressions.nodes(values)) <= _MAX_NODES
-    return is_short and len(expressions.loads(values)) <= _MAX_TENSORS
+    return is_short and len(expressions.loads(values)) + other_tensors <= MAX_BINDINGS
 
 
 def following(op: ir.Operation) -> Iterator[ir.Operation]:

@@ -124,7 +124,9 @@ class _Fusion:
         except Opaque:
             return False
         everything = [*self.values.values(), *(expr for expr, _ in computed)]
-        if not neighbours.fits_one_kernel(everything):
+        operands = len(self.matmul.operands) - len(self.matmul.inputs)
+        stored = len(computed) + sum(self._escapes(each, [*self.fused, op]) for each in self.values)
+        if not neighbours.fits_one_kernel(everything, operands + stored):
             return False
         for value, (expr, index) in zip(op.results, computed, strict=True):
             self.values[value], self.indices[value] = expr, index
@@ -172,17 +174,17 @@ class _Fusion:
     def _value(self, value: ir.Value) -> Expr:
         return self.values[self.views.get(value, value)]
 
-    def _escapes(self, value: ir.Value) -> bool:
+    def _escapes(self, value: ir.Value, fused: list[ir.Operation]) -> bool:
         """Whether something that is not fused uses `value`, or a reshape of it."""
         for user in ops.users(value):
             is_view = len(user.results) == 1 and user.result in self.views
-            if self._escapes(user.result) if is_view else user not in self.fused:
+            if self._escapes(user.result, fused) if is_view else user not in fused:
                 return True
         return False
 
     def _rebuild(self) -> None:
         last = self.fused[-1]
-        if stored := [value for value in self.values if self._escapes(value)]:
+        if stored := [value for value in self.values if self._escapes(value, self.fused)]:
             layouts = [self.axes.indexing(self.indices[value]) or () for value in stored]
             indexings = [binding.with_axes(layout, self.matmul.result_axes) for layout in layouts]
             results = tuple(map(Result, map(self._value, stored), indexings))

@@ -42,10 +42,17 @@ class Merge(Pass):
             for op in ops.walk(module, name):
                 for candidate in Candidate.into(op):
                     merged = combine(candidate)
-                    is_short = merged and neighbours.fits_one_kernel(merged.epilogue)
-                    if merged and is_short and pays(_problems(candidate), merged.problem):
+                    if merged and _fits(merged) and pays(_problems(candidate), merged.problem):
                         candidate.replace_with(merged)
                         break
+
+
+def _fits(matmul: ScaledMatmul) -> bool:
+    # Each maximum of the whole tensor leaves the kernel as a result of its own.
+    whole = [each for each in maxima.within(matmul.epilogue) if not maxima.block_of(each)]
+    written = len(whole) + len(matmul.results)
+    operands = len(matmul.operands) - len(matmul.inputs)
+    return neighbours.fits_one_kernel(matmul.epilogue, operands + written)
 
 
 def _problems(candidate: Candidate) -> tuple[Problem, ...]:

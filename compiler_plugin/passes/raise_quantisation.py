@@ -57,7 +57,7 @@ def _raise_cast(op: ir.Operation) -> bool:
         if (
             not result
             or _is_constant(result.value)
-            or not neighbours.fits_one_kernel([result.value])
+            or not neighbours.fits_one_kernel([result.value], 1)
         ):
             return False
         codes = Quantiser((result,)).build().result
@@ -152,9 +152,9 @@ class _Raising:
             return
         seen.add(value)
         result = tracer.result(value)
-        if result and neighbours.fits_one_kernel(
-            [r.value for r in (*self.stored.values(), result)]
-        ):
+        values = [each.value for each in (*self.stored.values(), result) if each]
+        # A tensor's maximum may pass from one kernel to another.
+        if result and neighbours.fits_one_kernel(values, len(values) + len(maxima.within(values))):
             self.stored[value] = result
         elif value != self.maximum:
             used = neighbours.values_read(self.near[value])

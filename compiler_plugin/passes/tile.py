@@ -7,7 +7,7 @@ from itertools import count
 
 from iree.compiler import ir
 
-from compiler_plugin.abi import GROUPED_KERNEL
+from compiler_plugin.abi import GROUPED_KERNEL, MAX_BINDINGS
 from compiler_plugin.dialects import quantiser, repacking, scaled_matmul
 from compiler_plugin.dialects.computation import Computation
 from compiler_plugin.dialects.quantiser import Quantiser
@@ -57,6 +57,9 @@ class Tile(Pass):
 
 
 def _check_kernels(matmul: ScaledMatmul, target: Gpu, op: ir.Operation) -> None:
+    bindings = sum(isinstance(each.type, ir.ShapedType) for each in (*op.operands, *op.results))
+    if bindings > MAX_BINDINGS:
+        raise ops.error_at(op, f"a kernel takes at most {MAX_BINDINGS} tensors, not {bindings}")
     if not matmul.kernels:
         raise ops.error_at(op, "no kernel has been selected for this matmul; run 'select' first")
     planner = selection.planner_for(matmul.problem, target)

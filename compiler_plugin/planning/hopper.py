@@ -67,6 +67,9 @@ class HopperPlanner(Planner):
     def instruction(self, config: KernelConfig) -> Instruction:
         return self.plan(config).instruction
 
+    def instruction_name(self, config: KernelConfig) -> str:
+        return self.instruction(config).name(config.tile_n // self.plan(config).strips)
+
     def wave_block(self, config: KernelConfig) -> Indexing:
         return Dim("m", WARP_ROWS), Dim("n", self.plan(config).tiling.tile_n)
 
@@ -128,7 +131,9 @@ class HopperPlanner(Planner):
             ):
                 continue
             config = self._shape(tile_m, tile_n, swap)
-            if self.plan(config).accumulator_registers <= _MOST_SUMS:
+            # Strips gain nothing over slabs but room for a block of 128 columns.
+            is_useful = self.plan(config).strips == 1 or any(problem.maxima)
+            if is_useful and self.plan(config).accumulator_registers <= _MOST_SUMS:
                 yield config
             # A warpgroup that has the tensor cores to itself leaves them idle while it promotes.
             if tile_m == 128 and tile_n >= 96 and not self.plan(config).promotes:

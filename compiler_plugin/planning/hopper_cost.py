@@ -147,7 +147,9 @@ def _multiplying(plan: HopperPlan, heat: float, rates: Rates) -> float:
     sums = config.tile_m * config.tile_n / _KIB
     share = plan.lhs_panel_bytes / ROW_BYTES
     # Each instruction reads its own 64 rows, and all of the columns again.
-    through_shared = config.tile_m // 64 * (64 * share + config.tile_n) * ROW_BYTES / _KIB
+    through_shared = (
+        config.tile_m // 64 * (64 * share * plan.strips + config.tile_n) * ROW_BYTES / _KIB
+    )
     from_l2 = (
         (config.tile_m * share / config.cluster_n + config.tile_n / config.cluster_m)
         * ROW_BYTES
@@ -164,7 +166,7 @@ def _multiplying(plan: HopperPlan, heat: float, rates: Rates) -> float:
         if "n" in scales and not each_sum:
             time += intervals * config.tile_m / 128 * rates.column_scale * scales["n"].count
         if config.groups_m == 1:
-            batches = 1 if plan.overlaps_intervals else plan.intervals * plan.slabs
+            batches = 1 if plan.overlaps_intervals else plan.intervals * plan.slabs * plan.strips
             time += rates.drain * batches / plan.panels + rates.lone_promote * intervals * sums
     if config.unpack:
         words = plan.staged.operands["m"].instructions / 4 * config.tile_m / 64

@@ -168,6 +168,12 @@ class HopperPlan:
         return self.group_rows // self.instruction.m
 
     @property
+    def strips(self) -> int:
+        """How many instructions wide a tile is. The widest pair has room to promote only a half."""
+        is_widest_pair = self.problem.weights == 2 and self.config.tile_n == 256
+        return 2 if is_widest_pair and self.promotes and self.slabs == 1 else 1
+
+    @property
     def overlaps_intervals(self) -> bool:
         """Whether a stage's intervals are in flight together, each in registers of its own."""
         each = self.config.tile_n // 2 + self._unpacked_registers(self.scale_interval)
@@ -193,7 +199,7 @@ class HopperPlan:
     @property
     def accumulator_registers(self) -> int:
         partials = (self.intervals if self.overlaps_intervals else 1) if self.promotes else 0
-        return (self.slabs + partials) * self.config.tile_n // 2
+        return (self.slabs * self.strips + partials) * self.config.tile_n // self.strips // 2
 
     @property
     def panel_k(self) -> int:

@@ -109,8 +109,8 @@ class PipelinedPlanner(Planner):
                     continue
                 # Only a small tile is worth fewer waves than a processor has matrix units.
                 atoms = tile_m * tile_n // (instruction.m * instruction.n)
-                if self.problem.weights > 1:
-                    atoms = tile_m // instruction.m  # a wave takes whole rows
+                if self.problem.weights > 1 or any(self.problem.maxima):
+                    atoms = tile_m // instruction.m  # a wave may have to take whole rows
                 if groups_m * groups_n < min(atoms, SIMDS):
                     continue
                 # The tiles that one L2 serves at a time should form about a square.

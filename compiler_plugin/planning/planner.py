@@ -66,6 +66,9 @@ class Planner(ABC):
     def wave_block(self, config: KernelConfig) -> Indexing:
         """The largest blocks of the result that each lie in one wave, as the kernel sees them."""
 
+    def instruction_name(self, config: KernelConfig) -> str:
+        return self.instruction(config).name(config.tile_n // config.groups_n)
+
     def requirements(self, config: KernelConfig) -> tuple[Requirement, ...]:
         """What the program's sizes must satisfy. Dynamic ones are tested at run time."""
         is_assumed = len(self.raggedness) > 1 and not config.ragged

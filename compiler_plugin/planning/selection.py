@@ -1,6 +1,7 @@
 """Picks the kernels for a problem: one for static sizes, and a few for a dynamic M."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby, product
@@ -33,6 +34,8 @@ _SAMPLED_ROWS = (
 TYPICAL_ROWS = (16, 256, 4096)
 #: To launch a quantiser, and for its first loads to arrive.
 _QUANTISER_MICROSECONDS = 3.0
+#: The cost models overstate a long epilogue, so merged kernels measure better than predicted.
+_MERGING_MARGIN = 1.08
 _LARGEST_SIZE = 2**31 - 1
 #: Kernels are added for a dynamic M until none is predicted to lose more than this at any M.
 _TOLERATED_LOSS = 1.03
@@ -154,7 +157,8 @@ def merging_pays(apart: Sequence[Problem], merged: Problem, options: Options) ->
         traffic = rows * (merged.n or TYPICAL_SIZE) * moved / planners[0].target.rates.memory_bytes
         return (sum(times) + traffic) / together
 
-    return math.prod(map(gain, TYPICAL_ROWS if merged.m is None else [merged.m])) >= 1
+    rows = TYPICAL_ROWS if merged.m is None else [merged.m]
+    return statistics.geometric_mean(map(gain, rows)) * _MERGING_MARGIN >= 1
 
 
 def available(planner: Planner, options: Options) -> list[KernelConfig]:

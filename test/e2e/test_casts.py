@@ -8,6 +8,8 @@ from fp8_iree.dtypes import NUMPY_TYPES
 
 WIDE = ("f16", "bf16", "f32")
 NARROW = (*FORMATS, E3M2, E2M3, E2M1, E8M0)
+#: A kernel stores only whole bytes.
+STORED = (*FORMATS, E8M0)
 CODES = np.arange(256, dtype=np.uint8)
 #: Rows and columns of the values to narrow.
 SHAPE = (40, 32)
@@ -24,7 +26,7 @@ def truncate(f):
 def truncate_in_an_epilogue(f):
     """The sums are ones, so the epilogue's other input comes out as it went in."""
     ones = f.matmul(f.tensor(E4M3, SHAPE[0], 32), f.tensor(E4M3, SHAPE[1], 32))
-    return tuple((ones * f.tensor("f32", *SHAPE)).to(each) for each in NARROW)
+    return tuple((ones * f.tensor("f32", *SHAPE)).to(each) for each in STORED)
 
 
 def multiply(element):
@@ -95,11 +97,11 @@ def test_truncation_in_an_epilogue(backend):
     operands = [np.zeros((rows, 32), NUMPY_TYPES[E4M3]) for rows in SHAPE]
     for each in operands:
         each[:, 0] = 1
-    inputs = list(map(hard_values, NARROW))
+    inputs = list(map(hard_values, STORED))
     inputs[-1][np.abs(inputs[-1]) < 2.0**-126] = 1  # a CPU's multiply would flush these
     results = compiled.run("truncate", [*operands, *inputs], [SHAPE] * len(inputs))
     (matmul,) = compiled.program.signature("truncate").matmuls
-    assert matmul["fused"].count("arith.truncf") == len(FORMATS) + 1  # a kernel stores only bytes
+    assert matmul["fused"].count("arith.truncf") == len(STORED)
     for result, given in zip(results, inputs, strict=True):
         assert_same_bits(result, given.astype(result.dtype))
 

@@ -181,6 +181,12 @@ def added_to_its_own_transpose(f):
     return f.map("m n, n m -> m n", [x, x], lambda x, y: x + y)
 
 
+@graphs.case(complete=False)
+def more_tensors_than_a_kernel_takes(f):
+    x = sums(f)
+    return tuple(f.map("m n, n -> m n", [x, f.scale(x.shape[1])], product) for _ in range(8))
+
+
 @cases_of(scales, activations, results, graphs)
 def test_epilogues(case, backend):
     case.run(backend)

@@ -47,7 +47,7 @@ def quantised(m, n, k):
     return build
 
 
-def paired(m, n, k, columns):
+def paired(m, n, k, columns, quantise=False):
     def build(f):
         x, x_scale = f.tensor(E4M3, m, k), f.scale(m, -(-k // 128))
         nest = f"m k, n k, m k/128, n/{columns} k/128 -> m n"
@@ -56,7 +56,8 @@ def paired(m, n, k, columns):
             for _ in "12"
         )
         inputs = [first, second, f.tensor("f32", n)]
-        return f.map("m n, m n, n -> m n", inputs, lambda a, b, c: (a - b * 2.0 + c).to("bf16"))
+        y = f.map("m n, m n, n -> m n", inputs, lambda a, b, c: (a - b * 2.0 + c).to("bf16"))
+        return by_blocks(f, y, 128) if quantise else y
 
     return build
 
@@ -98,6 +99,7 @@ CASES = {
         pin(64, 96, 128, 2, TMA, "cluster_m=2"),
         paired(130, 136, 400, 1),
     ),
+    "paired_in_strips": ("precise", pin(128, 256, 128, 3, TMA), paired(70, 208, 272, 32, True)),
     "paired_split_k": ("precise", pin(64, 32, 128, 2, "split_k=2"), paired(5, 40, 400, 16)),
     "three_groups": (
         "precise",

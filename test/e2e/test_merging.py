@@ -10,6 +10,7 @@ large = Suite(hardware_only=True)
 #: One kernel serves any M, which is quick to compile.
 pinned = Suite({"config": "tile_m=64,tile_n=32,tile_k=128,stages=2"})
 
+_IN_BLOCKS_OF_128 = ("partial_blocks", "dynamic_rows", "gated_and_quantised_in_wide_tiles")
 MERGED, APART = ({"merges": True, "quantisers": count} for count in (0, 1))
 
 
@@ -131,6 +132,12 @@ def gated_with_dynamic_rows(f):
     return gate(f, *(by_block_scales(f, x, x_scale, 1104) for _ in "12"))
 
 
+@large.case(**PAIR, **BLOCK_SCALES)
+def gated_and_quantised_in_wide_tiles(f):
+    x, x_scale = f.tensor(E4M3, 400, 1024), f.scale(400, 8)
+    return by_blocks(f, gate(f, *(by_block_scales(f, x, x_scale, 1408) for _ in "12")), 128)
+
+
 @large.case(**MERGED, sizes=tuple({"M": m} for m in (0, 1, 16, 100, 700, 3000)))
 def dynamic_rows(f):
     y = linear(f, f.tensor(E4M3, "M", 512), 1008)
@@ -143,6 +150,15 @@ def test_split_and_merged(case, backend):
     case.run(backend)
 
 
-@cases_of(kernels, front_end, large)
+@pytest.mark.targets("sm_90a")
+@cases_of(front_end)
+def test_what_is_merged(case, backend):
+    case.run(backend)
+
+
+@pytest.mark.by_default("cpu", "sm_90a", "gfx942")
+@cases_of(kernels, large)
 def test_merged(case, backend):
+    if backend.target == "sm_100a" and case.function.name in _IN_BLOCKS_OF_128:
+        pytest.skip("emulating FP8 leaves a wave no registers for 128 columns")
     case.run(backend)

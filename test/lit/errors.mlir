@@ -75,3 +75,21 @@ func.func @scaling_towards_zero(%x: f32, %scale: f8E8M0FNU) -> f4E2M1FN {
   %y = arith.scaling_truncf %x, %scale toward_zero : f32, f8E8M0FNU to f4E2M1FN
   return %y : f4E2M1FN
 }
+
+// -----
+
+#mk = affine_map<(m, n, k) -> (m, k)>
+#nk = affine_map<(m, n, k) -> (n, k)>
+#mn = affine_map<(m, n, k) -> (m, n)>
+!t = tensor<4x4xf32>
+func.func @too_many_tensors(%a: tensor<4x64xi8>) -> !t {
+  // CHECK: errors.mlir:[[# @LINE + 1]]:11: a kernel takes at most 16 tensors, not 17
+  %r:15 = "fp8.scaled_matmul"(%a, %a) ({
+  ^bb0(%x: f32):
+    "fp8.yield"(%x, %x, %x, %x, %x, %x, %x, %x, %x, %x, %x, %x, %x, %x, %x)
+        : (f32, f32, f32, f32, f32, f32, f32, f32, f32, f32, f32, f32, f32, f32, f32) -> ()
+  }, {}) {lhs = {format = si8, map = #mk}, rhs = {format = si8, map = #nk},
+          result_maps = [#mn, #mn, #mn, #mn, #mn, #mn, #mn, #mn, #mn, #mn, #mn, #mn, #mn, #mn, #mn]}
+      : (tensor<4x64xi8>, tensor<4x64xi8>) -> (!t, !t, !t, !t, !t, !t, !t, !t, !t, !t, !t, !t, !t, !t, !t)
+  return %r#0 : !t
+}

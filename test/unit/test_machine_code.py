@@ -52,7 +52,7 @@ ONLY_FOR = {
     **dict.fromkeys(("mxfp8", "mxfp6_by_mxfp4"), ("sm_120a", "gfx950")),
     **dict.fromkeys(("mxfp4", "nvfp4"), ("sm_120a",)),
     **dict.fromkeys(("int4_weights", "batched", "grouped"), ("sm_90a",)),
-    **dict.fromkeys(("gated", "quantise"), ("sm_90a", "gfx942")),
+    **dict.fromkeys(("gated", "quantise"), ("gfx942",)),
 }
 
 

@@ -31,10 +31,11 @@ class _Stage:
     #: Gives a slab's rows over some of K, where those come through registers.
     unpacked: Callable[[int, int, int], RegisterTile]
 
-    def multiply(self, slab: int, first: int, depth: int, onto: Fragment | LaneLayout) -> Fragment:
+    def multiply(self, piece: int, first: int, depth: int, onto: Fragment | LaneLayout) -> Fragment:
         """A group of wgmmas for each panel that this part of K lies in."""
         group, height = self.group, self.group.plan.instruction.m
-        length = min(depth, group.plan.panel_k)
+        (slab, strip), length = divmod(piece, group.plan.strips), min(depth, group.plan.panel_k)
+        width = group.config.tile_n // group.plan.strips
         for k in range(first, first + depth, length):
             panel, within = self.panels[k // group.plan.panel_k], k % group.plan.panel_k
             a: SharedTile | RegisterTile
@@ -43,11 +44,12 @@ class _Stage:
             else:
                 a = panel["m"].slice_rows(group.group_row, group.plan.group_rows)
                 a = a.slice_rows(slab * height, height).slice_k(within, length)
-            onto = sums = matmul(a, panel["n"].slice_k(within, length), onto)
+            b = panel["n"].slice_rows(strip * width, width).slice_k(within, length)
+            onto = sums = matmul(a, b, onto)
         return sums
 
 
-#: A warpgroup's sums, by slab; and whether the next stage has been seen to be full.
+#: A warpgroup's sums, by slab or by strip; and whether the next stage has been seen to be full.
 _Progress = tuple[tuple[Fragment, ...], Val]
 
 
@@ -97,15 +99,16 @@ class MainLoop:
     def _stepwise(self, work: Work, add: Callable[[_Stage, list[Fragment]], _Progress]) -> Fragment:
         """Each stage is finished before the next, and meanwhile another warpgroup multiplies."""
         plan, unpacker = self.group.plan, Unpacker(self.group, work)
-        slab = Fragment.zeros(plan.instruction.accumulator, plan.instruction.m, plan.config.tile_n)
-        start: _Progress = (slab,) * plan.slabs, constant(0, "i1")
+        shape = plan.instruction.m, plan.config.tile_n // plan.strips
+        piece = Fragment.zeros(plan.instruction.accumulator, *shape)
+        start: _Progress = (piece,) * plan.slabs * plan.strips, constant(0, "i1")
         with loop(0, work.steps, carry=(start, unpacker.read(0))) as step:
             position, ((totals, seen_full), codes) = work.position + step.index, step.carry
             unpacked = partial(unpacker.tile, step.index, codes)
             stage = _Stage(self.group, position, self._acquire(position, seen_full), unpacked)
             ahead = unpacker.read(step.index + 1)
             step.carry = add(stage, list(totals)), ahead
-        return Fragment.stack(step.carry[0][0])
+        return (Fragment.stack if plan.strips == 1 else Fragment.beside)(step.carry[0][0])
 
     def _add_stage(self, stage: _Stage, totals: list[Fragment]) -> _Progress:
         """Sums stay in the tensor cores, but the next stage needs the unpacked rows' registers."""
@@ -120,10 +123,15 @@ class MainLoop:
         """Sums move to f32 after each interval of K.
 
         A narrow tile's wgmmas are too short to hide their own latency, so a stage's run as one
-        batch. A wide tile has registers for only one partial sum, which its slabs use in turn.
+        batch. A wide tile has registers for only one partial sum, which its pieces use in turn.
         """
         plan, scale_ring, position = self.group.plan, ScaleRing(self.group), stage.position
         layout, height = plan.instruction.accumulator, plan.instruction.m
+        corners = list(
+            product(
+                range(0, plan.group_rows, height), range(0, plan.config.tile_n, totals[0].columns)
+            )
+        )
         depth, groups = plan.scale_interval, max(1, plan.scale_interval // plan.panel_k)
         turns = list(product(range(plan.intervals), range(len(totals))))
 
@@ -132,17 +140,17 @@ class MainLoop:
                 # This passes at once, but its branch stops ptxas from starting the next wgmma
                 # in the middle of the last promotion.
                 self.ring.wait_until_full(position)
-            running = [stage.multiply(slab, i * depth, depth, layout) for i, slab in batch]
+            running = [stage.multiply(piece, i * depth, depth, layout) for i, piece in batch]
             # wgmma starves other reads of shared memory, so issue it before waiting for them.
             nvidia.sync_warp()
-            scales = [scale_ring.read(position, i, totals[s], s * height) for i, s in batch]
+            scales = [scale_ring.read(position, i, totals[s], corners[s]) for i, s in batch]
             if batch[-1] == turns[-1]:
                 next_is_full = self.ring.is_full(position + 1)
-            for number, (interval, slab) in enumerate(batch):
+            for number, (interval, piece) in enumerate(batch):
                 sums = _finished(running[number], behind=(len(batch) - 1 - number) * groups)
-                if (interval, slab) == turns[-1]:
+                if (interval, piece) == turns[-1]:
                     self.ring.release(position, self.group.lane)
-                totals[slab] = _pinned(promote(totals[slab], sums, scales[number]))
+                totals[piece] = _pinned(promote(totals[piece], sums, scales[number]))
         return tuple(totals), next_is_full
 
 

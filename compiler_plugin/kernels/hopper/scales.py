@@ -15,6 +15,7 @@ from compiler_plugin.kernels.hopper.workgroup import Workgroup
 from compiler_plugin.kernels.promotion import BlockScales
 from compiler_plugin.planning.hopper_plan import ScaleRun
 from compiler_plugin.planning.problem import block_along
+from compiler_plugin.targets.layouts import Offset
 
 
 @dataclass(frozen=True)
@@ -76,14 +77,14 @@ class ScaleRing:
             if evenly_spaced:
                 entry.carry += (4 if tensor.spec.axes[-1] == axis else tensor.row_bytes) * stride
 
-    def read(self, position: Val, interval: int, sums: Fragment, first_row: int) -> BlockScales:
-        """The scales for `sums`, which begin `first_row` rows into this warpgroup's."""
+    def read(self, position: Val, interval: int, sums: Fragment, first: Offset) -> BlockScales:
+        """The scales for `sums`, which begin at `first` in this warpgroup's."""
         group, runs = self.group, self.group.plan.scale_runs
         if not runs:
             return BlockScales()
         slot = self._slot(position, interval)
         lane = first_element(sums.layout, group.group_thread)
-        corner = (group.group_row + first_row, 0)
+        corner = (group.group_row + first[0], first[1])
 
         def along(axis: int) -> dict[int, Val] | None:
             run = runs.get("mn"[axis])
@@ -106,6 +107,6 @@ class ScaleRing:
             values: list[Val] = []
             while left := run.count - len(values):
                 values += load(len(values), min(4, 1 << left.bit_length() - 1))
-            return {at: values[at // run.span] for at in offsets}
+            return {at: values[(first[1] + at) // run.span] for at in offsets}
 
         return BlockScales(along(0), along(1))
