@@ -17,78 +17,17 @@ from compiler_plugin.dialects.computation import Result
 from compiler_plugin.formats import ELEMENT_BYTES
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Accumulator, Apply, Expr, Load, is_op
-from compiler_plugin.ir.values import Val
-from compiler_plugin.matching import binding, digits, neighbours, tracing
+from compiler_plugin.matching import binding, digits, neighbours, padding
 from compiler_plugin.matching.digits import Axes, Digit, Digits, Index, Loop
+from compiler_plugin.matching.extremes import Counters, Extreme, any_index, extreme_of
 from compiler_plugin.matching.tracing import Generic, Opaque, Tracer
 from compiler_plugin.planning.problem import MN, Indexing, block_along
 
-Counters = dict[int, Digits]
 Shape = Sequence[int | None]
 
-#: The smallest of `x` is minus the largest of `-x`.
-_MIRRORED = {"arith.minimumf": "arith.maximumf", "arith.minnumf": "arith.maxnumf"}
 _FLOAT_CASTS = ("arith.extf", "arith.truncf")
 #: Marks an expression that is zero where a tensor was padded to whole blocks.
 _PADDED = "fp8.padded"
-
-
-@dataclass(frozen=True)
-class Extreme:
-    """One result of a reduction, which is a maximum or a minimum of floats."""
-
-    generic: Generic
-    number: int
-    update: ir.Operation
-    #: Which of the update's operands is the new value.
-    side: int
-
-    @staticmethod
-    def of(value: ir.Value) -> Extreme | None:
-        generic = Generic.of(ops.producer(value))
-        if not generic or generic.is_elementwise:
-            return None
-        block, number = ops.body(generic.op), value.result_number
-        update = ops.producer(
-            ops.children(block)[-1].operands[number], *maxima.IDENTITIES, *_MIRRORED
-        )
-        running = block.arguments[generic.input_count + number]
-        if not update or list(update.operands).count(running) != 1:
-            return None
-        if ops.element_name(value) not in ("f16", "bf16", "f32"):
-            return None
-        return Extreme(generic, number, update, 1 - list(update.operands).index(running))
-
-    @property
-    def output(self) -> int:
-        return self.generic.input_count + self.number
-
-    @property
-    def loops(self) -> tuple[object, ...]:
-        return *self.generic.extents(), self.generic.maps[self.output]
-
-    def inner(self, counters: Counters) -> tuple[Extreme, Index] | None:
-        """The like reduction that this one only finishes, as when each takes one dimension."""
-        arguments, term = list(ops.body(self.generic.op).arguments), self.update.operands[self.side]
-        if term not in arguments[: self.generic.input_count]:
-            return None
-        value = self.generic.op.operands[arguments.index(term)]
-        index: Index | None = self.generic.index(arguments.index(term), counters)
-        while index is not None and (view := ops.producer(value, *tracing.RESHAPES)):
-            value = view.operands[0]
-            index = tracing.reshape_index(view, index, to=value)
-        inner = Extreme.of(value)
-        if index is None or not inner or inner.update.name != self.update.name:
-            return None
-        starts = [
-            expressions.literal_value(Tracer().element(each, _any_index(each)))
-            for each in (link.generic.op.operands[link.output] for link in (self, inner))
-        ]
-        return (inner, index) if starts[0] is not None and starts[0] == starts[1] else None
-
-
-def _any_index(value: ir.Value) -> Index:
-    return tuple(Loop(size).digits for size in tensors.static_shape(value))
 
 
 def is_magnitude(expr: Expr) -> bool:
@@ -241,11 +180,11 @@ class BlockTracer(_SummandTracer):
             self._is_in_summand = False
         if maxima.within([summand]) or not self._ignores_padding(summand, extreme, inner[1]):
             raise Opaque("it is not a plain maximum")
-        return _extreme_of(summand, extreme.update.name, initial, self.blocks.block)
+        return extreme_of(summand, extreme.update.name, initial, self.blocks.block)
 
     def _ignores_padding(self, summand: Expr, extreme: Extreme, counters: Counters) -> bool:
         """A zero changes no maximum of magnitudes."""
-        if not _is_padded(counters):
+        if not padding.is_padded(counters):
             return True
         core = summand
         while is_op(core, *_FLOAT_CASTS, "math.absf"):
@@ -255,84 +194,14 @@ class BlockTracer(_SummandTracer):
 
     def _look_behind(self, op: ir.Operation, value: ir.Value, index: Index) -> Expr | None:
         """Also through padding, and through the slice that takes it off again."""
-        if op.name == "tensor.extract_slice" and _is_corner(op, op.result, op.operands[0]):
-            resized = _resized(index, tensors.static_shape(op.operands[0]))
+        if op.name == "tensor.extract_slice" and padding.is_corner(op, op.result, op.operands[0]):
+            resized = padding.resized(index, tensors.static_shape(op.operands[0]))
             return None if resized is None else self.element(op.operands[0], resized)
-        if source := _unpadded(value):
-            resized = _resized(index, tensors.static_shape(source))
+        if source := padding.unpadded(value):
+            resized = padding.resized(index, tensors.static_shape(source))
             inner = None if resized is None else self.element(source, resized)
             return inner and Apply(inner.type, _PADDED, (inner,))
         return super()._look_behind(op, value, index)
-
-
-def _is_padded(counters: Counters) -> bool:
-    """Whether the loops run past the end of the matrix."""
-    covered: dict[Loop, int] = {}
-    for digit in (digit for entry in counters.values() for digit in entry):
-        covered[digit.loop] = covered.get(digit.loop, 1) * (digit.extent or 0)
-    return any(loop.extent and count != loop.extent for loop, count in covered.items())
-
-
-def _extreme_of(summand: Expr, combiner: str, initial: Expr, block: Indexing) -> Expr:
-    def mirrored(expr: Expr) -> Expr:
-        return Apply(expr.type, "arith.negf", (expr,)) if combiner in _MIRRORED else expr
-
-    wide = expressions.resize(summand, "f32")
-    if is_op(wide, "arith.extf") and is_op(summand, "math.absf"):
-        # In f32, a magnitude comes free with the comparison.
-        wide = Apply(wide.type, "math.absf", (expressions.resize(summand.operands[0], "f32"),))
-    largest = maxima.block_max(mirrored(wide), _MIRRORED.get(combiner, combiner), block)
-    value = expressions.resize(mirrored(largest), str(summand.type))
-    if combiner == "arith.maximumf" and expressions.literal_value(initial) == -math.inf:
-        return value
-    return expressions.binary(combiner, value, initial)
-
-
-def _resized(index: Index, shape: Shape) -> Index | None:
-    """The same place in a tensor that has more or fewer rows and columns after it."""
-    entries = []
-    for entry, size in zip(index, shape, strict=True):
-        if size is not None and math.prod(digit.extent or 0 for digit in entry) != size:
-            if len(entry) != 1 or entry[0].step != 1 or size < (entry[0].loop.extent or math.inf):
-                return None
-            entry = (Digit(entry[0].loop, 1, size),)
-        entries.append(entry)
-    return tuple(entries)
-
-
-def _is_corner(op: ir.Operation, part: ir.Value, whole: ir.Value) -> bool:
-    """Whether a slice starts at the origin, and takes all of each dynamic dimension."""
-    if set(op.attributes["static_offsets"]) - {0} or set(op.attributes["static_strides"]) - {1}:
-        return False
-    if part.type.rank != whole.type.rank:
-        return False
-    given = iter(op.opview.sizes)
-    for dimension, size in enumerate(op.attributes["static_sizes"]):
-        if (size < 0) != (tensors.static_shape(whole)[dimension] is None):
-            return False
-        if size < 0:
-            with ops.before(op):
-                full = tensors.size_of(whole, dimension)
-            if not tensors.is_same_size(Val(next(given)), full):
-                return False
-    return True
-
-
-def _unpadded(value: ir.Value) -> ir.Value | None:
-    """The tensor that `value` holds in its leading corner, if the rest is zeros."""
-    op = ops.producer(value, "tensor.pad", "tensor.insert_slice")
-    if op is None:
-        return None
-    if op.name == "tensor.pad":
-        filler = ops.children(ops.body(op))[-1].operands[0]
-        sizes = zip(op.attributes["static_high"], tensors.static_shape(value), strict=True)
-        is_known = all(high == 0 or (high > 0 and size) for high, size in sizes)
-        fits = is_known and not any(op.attributes["static_low"])
-    else:
-        filler = op.operands[1]
-        fits = _is_corner(op, op.operands[0], filler)
-    is_zero = expressions.literal_value(Tracer().element(filler, _any_index(filler))) == 0
-    return op.operands[0] if fits and is_zero else None
 
 
 def _layouts(parts: Sequence[Digits], shape: Shape) -> list[Index]:
@@ -358,7 +227,7 @@ def _size(shape: Shape) -> int | None:
 def _matrices(source: ir.Value, block: Shape) -> Iterator[list[tuple[int | None, int | None]]]:
     """Ways to see a tensor as a matrix: for each axis, its size before and after any padding."""
     shape = tensors.static_shape(source)
-    if inner := _unpadded(source):
+    if inner := padding.unpadded(source):
         own = tensors.static_shape(inner)
         if len(shape) <= 2 or own[:-1] == shape[:-1]:
             yield [(_size(own[:-1]), _size(shape[:-1])), (own[-1], shape[-1])]
@@ -384,7 +253,7 @@ class Reduction:
     @staticmethod
     def read(extreme: Extreme) -> Reduction:
         value = extreme.generic.op.results[extreme.number]
-        link: tuple[Extreme, Index] | None = extreme, _any_index(value)
+        link: tuple[Extreme, Index] | None = extreme, any_index(value)
         links, reduced = [], list[Loop]()
         while link:
             extreme, index = link

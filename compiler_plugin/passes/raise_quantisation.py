@@ -13,7 +13,8 @@ from compiler_plugin.formats import FLOAT8
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Apply, Expr
 from compiler_plugin.matching import neighbours, quantisation, tracing
-from compiler_plugin.matching.quantisation import BlockTracer, Extreme, Reduction
+from compiler_plugin.matching.extremes import Extreme
+from compiler_plugin.matching.quantisation import BlockTracer, Reduction
 from compiler_plugin.matching.tracing import Generic, Opaque
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.targets import Gpu, Target
