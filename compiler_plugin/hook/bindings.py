@@ -12,6 +12,7 @@ from compiler_plugin.hook import scalars
 from compiler_plugin.hook.scalars import Recomputer, Unfit
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.values import Int, Val, as_val
+from compiler_plugin.rounding import ceil_div
 
 SUBSPAN = "hal.interface.binding.subspan"
 LOAD = "iree_tensor_ext.dispatch.tensor.load"
@@ -44,7 +45,7 @@ class Place:
         if not all(scalars.is_same(*pair) for pair in pairs + [(each, 1) for each in strides]):
             raise Unfit(f"{tensor.type} is a slice whose rows are not next to each other")
 
-        width = -(-tensor.type.element_type.width // 8)
+        width = ceil_div(tensor.type.element_type.width, 8)
         offset: list[list[Int]] = [[Val(each)] for each in ops.operand_groups(subspan)[0]]
         offset += [[start, *whole[n + 1 :], width] for n, start in enumerate(offsets)]
         base = subspan.attributes["alignment"].value if "alignment" in subspan.attributes else 1

@@ -6,6 +6,7 @@ from iree.compiler import ir
 
 from compiler_plugin.importing import torch_values
 from compiler_plugin.ir import constants, ops, packing, tensors
+from compiler_plugin.rounding import ceil_div
 
 #: Torch's ops know no four-bit integers, so these have a byte each until `raise` finds the codes.
 WIDENED = {"si4": "si8", "ui4": "ui8"}
@@ -17,7 +18,7 @@ def constant(op: ir.Operation) -> None:
         return
     shape = torch_values.builtin_type(op.result.type, op).shape
     count = math.prod(shape)
-    size = -(-count // 2)
+    size = ceil_div(count, 2)
     data = constants.retyped(data, tensors.tensor_type([size], ops.type_named("ui8")))
     type = ops.type_named(f"!torch.vtensor<[{size}],ui8>")
     stored = ops.create(op.name, [], [type], **{**ops.attributes_of(op), "torch.onnx.value": data})

@@ -14,6 +14,7 @@ from compiler_plugin.ir.values import Int, Val, apply, as_val, maximum
 from compiler_plugin.kernels.arguments import Arguments, GlobalTensor
 from compiler_plugin.kernels.kernel import Launchable
 from compiler_plugin.planning.problem import TensorSpec
+from compiler_plugin.rounding import ceil_div
 from compiler_plugin.targets import iree_attributes
 
 _VARIANT = "variant"
@@ -47,7 +48,7 @@ class _Interface:
 
 
 def _word_count(scalar: Load) -> int:
-    return -(-ELEMENT_BITS[str(scalar.type)] // 32)
+    return ceil_div(ELEMENT_BITS[str(scalar.type)], 32)
 
 
 def define(name: str, op: Computation, kernel: Launchable) -> None:

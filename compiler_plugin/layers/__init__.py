@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from compiler_plugin.planning.problem import MN, Dim, G, Indexing, TensorSpec
+from compiler_plugin.rounding import ceil_div
 
 _M, _N, _K, _K128 = Dim("m"), Dim("n"), Dim("k"), Dim("k", 128)
 
@@ -44,7 +45,7 @@ class Layer(ABC):
     def shape(self, spec: TensorSpec) -> list[int | None]:
         """A tensor's shape as it is stored, with `None` where that is dynamic."""
         sizes = [(getattr(self, dim.axis), dim.block) for dim in spec.stored_indexing]
-        return [size and -(-size // block) for size, block in sizes]
+        return [size and ceil_div(size, block) for size, block in sizes]
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from compiler_plugin.planning.problem import Dim, Indexing
+from compiler_plugin.rounding import ceil_div
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +41,7 @@ class Digit:
     def is_leading(self) -> bool:
         """Whether it is plain `loop // step`, over exactly that range."""
         whole = self.loop.extent
-        return not self.piece and self.extent == (whole and -(-whole // self.step))
+        return not self.piece and self.extent == (whole and ceil_div(whole, self.step))
 
 
 #: The index along one dimension, most significant digit first.
@@ -116,7 +117,7 @@ def divide(digits: Digits, block: int, extent: int | None) -> Digits | None:
     if len(digits) == 1 and digits[0].is_leading:
         loop, step = digits[0].loop, digits[0].step * block
         if extent is None and loop.extent is not None:
-            extent = -(-loop.extent // step)
+            extent = ceil_div(loop.extent, step)
         return (Digit(loop, step, extent if loop.extent is not None else None),)
     parts = _split(digits, block)
     return parts[0] if parts else None

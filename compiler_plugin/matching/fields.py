@@ -17,6 +17,7 @@ from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Apply, Expr, Load, Position, is_op
 from compiler_plugin.matching import digits
 from compiler_plugin.matching.digits import Digit, Digits, Index
+from compiler_plugin.rounding import ceil_div
 
 #: 0, 1, or `_STORED + i` for bit i of the word. The lowest comes first.
 Bits = tuple[int, ...]
@@ -94,7 +95,7 @@ def _with_place(word: Load, place: Digit) -> Index | None:
     if last.is_leading and entry[-1].step == place.step and word.type.width == 8:
         # The last byte may be half full.
         whole = place.loop.extent
-        entry = (*entry[:-1], replace(entry[-1], extent=whole and -(-whole // place.step)))
+        entry = (*entry[:-1], replace(entry[-1], extent=whole and ceil_div(whole, place.step)))
     return (*word.index[: used[-1]], entry, *word.index[used[-1] + 1 :])
 
 

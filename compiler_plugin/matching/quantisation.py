@@ -22,6 +22,7 @@ from compiler_plugin.matching.digits import Axes, Digit, Digits, Index, Loop
 from compiler_plugin.matching.extremes import Counters, Extreme, any_index, extreme_of
 from compiler_plugin.matching.tracing import Generic, Opaque, Tracer
 from compiler_plugin.planning.problem import MN, Indexing, block_along
+from compiler_plugin.rounding import ceil_div
 
 Shape = Sequence[int | None]
 
@@ -154,7 +155,7 @@ class BlockTracer(_SummandTracer):
         parts = []
         for dim in indexing:
             loops = self.blocks.axes.loops[dim.axis]
-            counts = [(loop, loop.extent and -(-loop.extent // dim.block)) for loop in loops]
+            counts = [(loop, loop.extent and ceil_div(loop.extent, dim.block)) for loop in loops]
             parts.append(tuple(Digit(loop, dim.block, n) for loop, n in counts if n != 1))
         return parts
 

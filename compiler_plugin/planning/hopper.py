@@ -12,6 +12,7 @@ from compiler_plugin.planning.hopper_plan import ROW_BYTES, WARP_ROWS, WARPGROUP
 from compiler_plugin.planning.planner import Planner, Requirement
 from compiler_plugin.planning.problem import MN, Dim, Indexing
 from compiler_plugin.planning.staging import stage
+from compiler_plugin.rounding import ceil_div
 from compiler_plugin.targets.instructions import Instruction
 
 #: Registers that a consumer needs besides its accumulators and what it holds for the epilogue.
@@ -235,7 +236,7 @@ class HopperPlanner(Planner):
             if any(plan.tiling.tile_n * each.element_bytes % _TMA_ALIGNMENT for each in by_rows):
                 yield f"TMA stores only rows of whole {_TMA_ALIGNMENT}-byte units"
 
-        held = sum(-(-plan.vector_length(each) // WARPGROUP) for each in problem.inputs)
+        held = sum(ceil_div(plan.vector_length(each), WARPGROUP) for each in problem.inputs)
         held += sum(not each.indexing for each in problem.inputs)
         held += plan.unpacking_registers + _CURSOR_REGISTERS * bool(problem.grouping)
         if plan.scale_interval < plan.panel_k and "n" in plan.scale_runs:

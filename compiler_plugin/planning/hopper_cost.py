@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from compiler_plugin.planning import converting_cost
 from compiler_plugin.planning.hopper_plan import ROW_BYTES, HopperPlan
+from compiler_plugin.rounding import ceil_div
 
 _KIB = 1024
 _L2_BYTES = 50 << 20
@@ -61,10 +62,6 @@ class Rates:
     last_store_byte: float = 15.9
 
 
-def _ceil(value: int, divisor: int) -> int:
-    return -(-value // divisor)
-
-
 def _slowest(*times: float) -> float:
     """Of things that overlap. They never quite do, so near-equals add a little."""
     return float(sum(each**8 for each in times) ** (1 / 8))
@@ -74,13 +71,13 @@ def microseconds(
     plan: HopperPlan, m: int, n: int, k: int, rates: Rates = Rates(), g: int = 1
 ) -> float:
     config, processors = plan.config, plan.target.processors
-    rows = _ceil(m, config.tile_m * config.cluster_m) * config.cluster_m
-    columns = _ceil(n, config.tile_n * config.cluster_n) * config.cluster_n
+    rows = ceil_div(m, config.tile_m * config.cluster_m) * config.cluster_m
+    columns = ceil_div(n, config.tile_n * config.cluster_n) * config.cluster_n
     tiles = g * rows * columns * config.split_k
     # A cluster must fit in one GPC, and not all GPCs hold a whole number of the larger ones.
     resident = processors if config.cluster <= 2 else max(1, processors * 10 // 11)
-    waves = _ceil(tiles, resident)
-    panels = _ceil(k, config.tile_k * config.split_k) * plan.panels
+    waves = ceil_div(tiles, resident)
+    panels = ceil_div(k, config.tile_k * config.split_k) * plan.panels
     sums = config.tile_m * config.tile_n / _KIB
     heat = min(1.0, waves * panels * sums * rates.multiply / _THROTTLE_NANOSECONDS)
     panel = _panel(plan, m, n, waves, _multiplying(plan, heat, rates), rates)
@@ -135,9 +132,9 @@ def _panel(plan: HopperPlan, m: int, n: int, waves: int, multiplying: float, rat
     whole = _slowest(multiplying, _loading(plan, height, width, rates))
     if "m" in plan.overlapping_axes:
         return whole
-    rows = _ceil(m, config.tile_m)
+    rows = ceil_div(m, config.tile_m)
     edge = _slowest(multiplying, _loading(plan, m - (rows - 1) * config.tile_m, width, rates))
-    edges = 1.0 if plan.target.processors % rows == 0 else _ceil(waves, rows) / waves
+    edges = 1.0 if plan.target.processors % rows == 0 else ceil_div(waves, rows) / waves
     return whole + edges * max(0.0, edge - whole)
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.problem import Problem, TensorSpec, block_along
 from compiler_plugin.planning.staging import Blocks, Staged, stage
+from compiler_plugin.rounding import ceil_div, round_up
 from compiler_plugin.targets import Gpu
 from compiler_plugin.targets.instructions import Instruction
 
@@ -28,10 +29,6 @@ _LONGEST_INTERVAL = 128
 _BESIDE_CONVERTERS, _CONVERTER_BOOKKEEPING = 40, 28
 #: In instructions. Teams whose turns were twice this long ran far slower, for no more work.
 _LONGEST_TURN = 1500
-
-
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
 
 
 @dataclass(frozen=True)
@@ -303,7 +300,7 @@ class HopperPlan:
     @property
     def store_pieces(self) -> int:
         """For each warp. Where the width does not divide the tile's, the last two overlap."""
-        return self.slabs * -(-self.tiling.tile_n // self.store_columns)
+        return self.slabs * ceil_div(self.tiling.tile_n, self.store_columns)
 
     def store_piece_bytes(self, result: TensorSpec) -> int:
         """A power of two, so a multiple of the span over which its swizzle repeats."""

@@ -5,6 +5,7 @@ they have not been fitted to measurements.
 """
 
 from compiler_plugin.planning.pipelined_plan import SIMDS, PipelinedPlan
+from compiler_plugin.rounding import ceil_div
 
 # In cycles.
 _LAUNCH = 4000
@@ -19,10 +20,10 @@ _OVERLAP = 0.85
 
 def microseconds(plan: PipelinedPlan, m: int, n: int, k: int, g: int = 1) -> float:
     config, target = plan.config, plan.target
-    tiles = g * -(-m // config.tile_m) * -(-n // config.tile_n)
-    queued = -(-tiles // target.processors)
+    tiles = g * ceil_div(m, config.tile_m) * ceil_div(n, config.tile_n)
+    queued = ceil_div(tiles, target.processors)
     together = min(queued, plan.resident)
-    steps = -(-k // config.tile_k)
+    steps = ceil_div(k, config.tile_k)
 
     # Rows past an edge are multiplied, but not fetched.
     fetched = plan.staged.stored_bytes(min(m, config.tile_m), min(n, config.tile_n), config.tile_k)
@@ -43,7 +44,7 @@ def _step(plan: PipelinedPlan, together: int, fetched: float) -> float:
     config, target = plan.config, plan.target
     rows, columns = map(plan.wave_extent, "mn")
     waves = together * config.groups
-    per_simd = -(-waves // SIMDS)
+    per_simd = ceil_div(waves, SIMDS)
 
     rate = target.rates.products * plan.instruction.rate * 8 / plan.element_bits / SIMDS
     matrix = per_simd * rows * columns * config.tile_k / rate

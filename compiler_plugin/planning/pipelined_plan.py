@@ -9,6 +9,7 @@ from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.problem import Problem, block_along
 from compiler_plugin.planning.scale_words import ScaleWords
 from compiler_plugin.planning.staging import Blocks, Staged, stage
+from compiler_plugin.rounding import ceil_div, round_up
 from compiler_plugin.targets import Gpu
 from compiler_plugin.targets.instructions import Instruction
 
@@ -180,7 +181,7 @@ class PipelinedPlan:
     def stage_bytes(self) -> int:
         scales = sum(each.bytes for each in self.scale_words.values())
         banks = self.target.bank_bytes
-        return sum(map(self.tile_bytes, "mn")) + -(-scales // banks) * banks
+        return sum(map(self.tile_bytes, "mn")) + round_up(scales, banks)
 
     @property
     def shared_bytes(self) -> int:
@@ -192,7 +193,8 @@ class PipelinedPlan:
         a_pass = self.threads * CHUNK_BYTES
         parts = self.problem.parts
         return sum(
-            parts(axis) * -(-self.tile_bytes(axis) // parts(axis) // a_pass) for axis in "mn"
+            parts(axis) * ceil_div(ceil_div(self.tile_bytes(axis), parts(axis)), a_pass)
+            for axis in "mn"
         )
 
     @cached_property
@@ -216,14 +218,14 @@ class PipelinedPlan:
         scales = self.scale_loads * (3 + self.config.tile_k // self.interval)
         for axis, words in self.scale_words.items():
             # Each piece on its way has a value, a place along K and an address, in two steps.
-            scales += words.parts * -(-words.count // self.threads) * 8 * words.pieces
-            scales += -(-self.wave_extent(axis) // 16) * words.count // words.rows
+            scales += words.parts * ceil_div(words.count, self.threads) * 8 * words.pieces
+            scales += ceil_div(self.wave_extent(axis), 16) * words.count // words.rows
         return sums + operands + loading + scales + _BOOKKEEPING_REGISTERS
 
     @property
     def register_limit(self) -> int:
         """Arithmetic can name only 256, though an AMD wave alone on its SIMD may own twice that."""
-        return min(256, _SIMD_REGISTERS // -(-self.config.groups // SIMDS))
+        return min(256, _SIMD_REGISTERS // ceil_div(self.config.groups, SIMDS))
 
     @cached_property
     def resident(self) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from compiler_plugin.planning.problem import Dim, Indexing, block_along
+from compiler_plugin.rounding import ceil_div, round_up
 from compiler_plugin.targets.layouts import LaneLayout, Offset
 
 #: Neighbours that a thread takes together: one 16-byte load of bf16.
@@ -31,7 +32,7 @@ def _bits(axis: int, step: int, count: int) -> list[Offset]:
 
 def _fitting(size: int | None, least: int, most: int) -> int:
     """The largest of `least`, twice that and so on, whose tiles overhang `size` only a little."""
-    while most > least and size and -(-size // most) * most > size * 9 / 8:
+    while most > least and size and round_up(size, most) > size * 9 / 8:
         most //= 2
     return max(least, most)
 
@@ -103,8 +104,8 @@ class QuantiserPlan:
         """How often a team is repeated down and across, to cover a block or a step of the loop."""
         (rows, columns), (down, across) = self._extents, self._team
         most = self._share // self._run
-        wide = -(-columns // (across * self._run)) if columns else most
-        high = -(-rows // down) if rows else most
+        wide = ceil_div(columns, across * self._run) if columns else most
+        high = ceil_div(rows, down) if rows else most
         if not self.loops:
             return high, wide
         wide = min(wide, most)

@@ -9,6 +9,7 @@ from compiler_plugin.formats import CHUNK_BYTES
 from compiler_plugin.options import Options
 from compiler_plugin.planning import selection
 from compiler_plugin.planning.problem import Dim, Problem, TensorSpec
+from compiler_plugin.rounding import round_up
 from compiler_plugin.targets import Gpu
 
 #: To launch a pass, and for its first loads to arrive.
@@ -83,4 +84,4 @@ def _ways(problem: Problem, constants: Collection[str]) -> Iterator[Repacked]:
     for count in range(1 if k % multiple else len(others) + 1):
         yield from (Repacked((*free, *axes), k) for axes in combinations(others, count))
     if k % multiple and len(whole) == 2 and not problem.zeros:
-        yield Repacked(("m", "n"), -(-k // multiple) * multiple)
+        yield Repacked(("m", "n"), round_up(k, multiple))

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from compiler_plugin.planning.problem import Dim, TensorSpec
+from compiler_plugin.rounding import ceil_div
 
 _WORD_BYTES = 4
 
@@ -23,7 +24,7 @@ class ScaleWords:
 
     @property
     def count(self) -> int:
-        return self.rows * -(-self.depth // self.block // _WORD_BYTES)
+        return self.rows * ceil_div(ceil_div(self.depth, self.block), _WORD_BYTES)
 
     @property
     def bytes(self) -> int:
@@ -38,7 +39,7 @@ class ScaleWords:
         """How many of a word's scales are known to be aligned neighbours in memory."""
         if self.k is None or self.stored.indexing[-1] != Dim("k", self.block):
             return 1
-        return math.gcd(self._word_length, -(-self.k // self.block))
+        return math.gcd(self._word_length, ceil_div(self.k, self.block))
 
     @property
     def pieces(self) -> int:

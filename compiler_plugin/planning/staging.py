@@ -13,6 +13,7 @@ from itertools import product
 from compiler_plugin.errors import CompileError
 from compiler_plugin.formats import CHUNK_BYTES, E8M0, ELEMENT_BITS, FLOAT8, INTEGERS, MINIFLOATS
 from compiler_plugin.planning.problem import Problem, TensorSpec, block_along
+from compiler_plugin.rounding import ceil_div
 from compiler_plugin.targets import Gpu
 from compiler_plugin.targets.instructions import BlockScale
 
@@ -283,7 +284,7 @@ class Blocks:
     @property
     def passes(self) -> int:
         """How many blocks a thread takes."""
-        return -(-self.count // self.threads)
+        return ceil_div(self.count, self.threads)
 
     def spans(self, part: TensorSpec) -> tuple[int, int]:
         """How many of a block's rows, and how much of its K, share one scale or zero point."""
@@ -321,7 +322,7 @@ class Blocks:
         together = self.rows & -self.rows if staging.is_transposed else self.depth
         pieces = self.rows * self.depth * bits // min(together * bits, 8 * _LINE_BYTES)
         if staging.is_transposed and staging.length and staging.length <= together:
-            pieces = -(-staging.length * self.depth * bits // (8 * _LINE_BYTES))  # rows adjoin
+            pieces = ceil_div(staging.length * self.depth * bits, 8 * _LINE_BYTES)  # rows adjoin
         loads = self.run_bytes // min(self.run_bytes, max(staging.alignment, WORD_BYTES))
         # Those for scales and zero points mostly find them in L1, and count for less.
         parts = self.rows * (bool(staging.scale) + bool(staging.zero)) / 4

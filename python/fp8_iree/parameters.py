@@ -13,6 +13,7 @@ import ml_dtypes
 import numpy as np
 from iree import runtime
 
+from compiler_plugin.rounding import ceil_div
 from fp8_iree import arrays, devices
 from fp8_iree.dtypes import can_pass
 from fp8_iree.errors import ArgumentError, LoadError
@@ -80,7 +81,7 @@ def provider(found: Mapping[Parameter, Array]) -> runtime.VmModule:
 def _checked(parameter: Parameter, entry: _Entry) -> Array:
     """IREE would take the first bytes of anything that is long enough."""
     type, data = parameter.type, entry.data
-    size = -(-math.prod(n or 0 for n in type.shape or ()) * parameter.bits // 8)
+    size = ceil_div(math.prod(n or 0 for n in type.shape or ()) * parameter.bits, 8)
     problem = None
     if entry.is_typed and parameter.bits >= 8:
         if not can_pass(data.dtype, type.dtype) or not type.admits(data.shape):

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from compiler_plugin.rounding import ceil_div
 from fp8_iree.arrays import Array, to_numpy
 from fp8_iree.dtypes import MLIR_NAMES
 from fp8_iree.errors import ArgumentError
@@ -103,7 +104,7 @@ class _Blocks:
         if isinstance(self.block, str):
             return () if self.block == "tensor" else self.shape[:-1]
         sizes = dict(self._axes)
-        return tuple(-(-extent // sizes.get(axis, 1)) for axis, extent in enumerate(self.shape))
+        return tuple(ceil_div(extent, sizes.get(axis, 1)) for axis, extent in enumerate(self.shape))
 
     def greatest(self, x: Array) -> Array:
         """Each block's maximum, or zero if that is more."""
@@ -280,7 +281,7 @@ def _pack(codes: Array, spec: _Format) -> Array:
 
 def _unpack(data: Array, shape: tuple[int, ...], spec: _Format) -> Array:
     *rows, k = shape or (1,)
-    stored = (*rows, -(-k // 2)) if spec.info.bits == 4 else shape
+    stored = (*rows, ceil_div(k, 2)) if spec.info.bits == 4 else shape
     if data.shape != stored or data.dtype not in (spec.element, np.uint8, np.int8):
         found = f"{data.dtype} of shape {data.shape}"
         raise ArgumentError(f"data must be bytes of shape {stored}, but is {found}")

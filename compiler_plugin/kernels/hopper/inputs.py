@@ -13,8 +13,9 @@ from compiler_plugin.kernels.epilogue import Reader
 from compiler_plugin.kernels.fragments import first_element
 from compiler_plugin.kernels.hopper.schedulers import Work
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
-from compiler_plugin.planning.hopper_plan import WARPGROUP, round_up
+from compiler_plugin.planning.hopper_plan import WARPGROUP
 from compiler_plugin.planning.problem import TensorSpec
+from compiler_plugin.rounding import round_up
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 from compiler_plugin.layers import SCALE_FORMS
 from compiler_plugin.planning.problem import Indexing, block_along
+from compiler_plugin.rounding import ceil_div
 from fp8_iree import arrays
 from fp8_iree.bench.cases import Case
 from fp8_iree.bench.timing import import_torch, torch_on_gpu
@@ -35,11 +36,11 @@ class Operands:
         self.bias = [torch.randn(n, device=device).to(self.dtype)] if case.gelu else []
 
     def _shape(self, indexing: Indexing) -> list[int]:
-        return [-(-self.sizes[dim.axis] // dim.block) for dim in indexing]
+        return [ceil_div(self.sizes[dim.axis], dim.block) for dim in indexing]
 
     def _dequantised(self, data: Any, scale: Any, indexing: Indexing, axis: str) -> Any:
         blocks = [block_along(indexing, each) or self.sizes[each] for each in (axis, "k")]
-        scale = scale.double().reshape(-(-self.sizes[axis] // blocks[0]), -1)
+        scale = scale.double().reshape(ceil_div(self.sizes[axis], blocks[0]), -1)
         spread = scale.repeat_interleave(blocks[0], 0).repeat_interleave(blocks[1], 1)
         return data.double() * spread[: data.shape[0], : data.shape[1]]
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from compiler_plugin.abi import LAUNCH_PLAN_VERSION
+from compiler_plugin.rounding import ceil_div, round_up
 from fp8_iree import cache
 from fp8_iree.errors import ArgumentError, LoadError, from_compiler
 from fp8_iree.request import Request
@@ -116,12 +117,8 @@ class Plan:
         return Schedule(tuple(evaluation.commands), evaluation.scratch_bytes)
 
 
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def _truncating_div(a: int, b: int) -> int:
-    return a // b if (a < 0) == (b < 0) else _ceil_div(a, b)
+    return a // b if (a < 0) == (b < 0) else ceil_div(a, b)
 
 
 #: MLIR's `arith` ops and comparisons, by how they read their operands.
@@ -131,7 +128,7 @@ _UNSIGNED: dict[str, Callable[..., int]] = {
     "muli": operator.mul,
     "divui": operator.floordiv,
     "remui": operator.mod,
-    "ceildivui": _ceil_div,
+    "ceildivui": ceil_div,
     "andi": operator.and_,
     "ori": operator.or_,
     "xori": operator.xor,
@@ -139,7 +136,7 @@ _UNSIGNED: dict[str, Callable[..., int]] = {
     "shrui": operator.rshift,
     "minui": min,
     "maxui": max,
-    "align": lambda size, multiple: _ceil_div(size, multiple) * multiple,
+    "align": round_up,
     "select": lambda condition, if_true, if_false: if_true if condition else if_false,
     **dict.fromkeys(("extui", "trunci", "index_castui"), int),
     **{name: getattr(operator, name[-2:]) for name in ("eq", "ne", "ult", "ule", "ugt", "uge")},
@@ -148,7 +145,7 @@ _SIGNED: dict[str, Callable[..., int]] = {
     "divsi": _truncating_div,
     "remsi": lambda a, b: a - b * _truncating_div(a, b),
     "floordivsi": operator.floordiv,
-    "ceildivsi": _ceil_div,
+    "ceildivsi": ceil_div,
     "shrsi": operator.rshift,
     "minsi": min,
     "maxsi": max,

@@ -8,6 +8,7 @@ from pathlib import Path
 from torch import Tensor
 from torch.nn import Module
 
+from compiler_plugin.rounding import ceil_div
 from fp8_iree.errors import LoadError
 from fp8_iree.torch import models
 from fp8_iree.torch.dtypes import FP8
@@ -106,7 +107,7 @@ def _recipe_for(scale: Tensor, n: int, k: int, format: str, prefix: str) -> Reci
     if scale.shape in ((n,), (n, 1)):
         return Recipe(format, "row", activations="row")
     for height in (_BLOCK, 1):
-        if scale.shape == (-(-n // height), -(-k // _BLOCK)):
+        if scale.shape == (ceil_div(n, height), ceil_div(k, _BLOCK)):
             return Recipe(format, (height, _BLOCK), activations=_BLOCK)
     raise LoadError(
         f"the scales of {prefix}weight have shape {tuple(scale.shape)}, which for {n}x{k} weights "

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from compiler_plugin import layers
 from compiler_plugin.planning.problem import Dim, Indexing, TensorSpec
+from compiler_plugin.rounding import ceil_div
 from fp8_iree.errors import ArgumentError
 from fp8_iree.quantisation import element_of
 from fp8_iree.torch import calls
@@ -59,7 +60,7 @@ def _describe_quantize(
 def _fake_quantize(
     x: Tensor, scale: Tensor | None, extents: Sequence[int], dtype: torch.dtype
 ) -> list[Tensor]:
-    blocks = [-(-size // each) for size, each in zip(x.shape, extents, strict=True) if each]
+    blocks = [ceil_div(size, each) for size, each in zip(x.shape, extents, strict=True) if each]
     results = [x.new_empty(x.shape, dtype=dtype), x.new_empty(blocks, dtype=torch.float32)]
     return results if scale is None else results[:1]
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from compiler_plugin.rounding import ceil_div
 from fp8_iree import quantisation
 from fp8_iree.arrays import Array
 from fp8_iree.errors import ArgumentError
@@ -57,7 +58,7 @@ class Recipe:
         tensors = self.tensors(torch.zeros(1, k, device="cpu"))
         for name, row in tensors.items():
             if row is not None:
-                shape = (n if name == "weight" else -(-n // height), -1) if row.dim() else ()
+                shape = (n if name == "weight" else ceil_div(n, height), -1) if row.dim() else ()
                 tensors[name] = torch.empty_like(row.expand(shape), device="meta")
         return tensors
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from compiler_plugin.planning.problem import Dim, Indexing
+from compiler_plugin.rounding import ceil_div
 from fp8_iree.errors import ArgumentError
 
 _BLOCK = 128
@@ -27,14 +28,14 @@ def interpret(name: str, scale: Tensor, axis: str, rows: int, k: int) -> tuple[T
     """A view of an operand's scale, and its indexing. Where several fit, they mean the same."""
     shape = tuple(scale.shape)
     if width := _NARROW_BLOCKS.get(scale.dtype):
-        if shape != (wanted := (rows, -(-k // width))):
+        if shape != (wanted := (rows, ceil_div(k, width))):
             raise ArgumentError(f"{name} has shape {shape}, and is neither {wanted} nor swizzled")
         return as_stored(scale, (Dim(axis), Dim("k", width)))
     if scale.numel() == 1 and (scale.dim() != 2 or rows != 1):
         return scale.view(()), ()
     grid = scale.t() if axis == "n" and scale.dim() == 2 else scale
     for height, width in product((1, _BLOCK), (None, _BLOCK)):
-        if grid.shape == (-(-rows // height), -(-k // width) if width else 1):
+        if grid.shape == (ceil_div(rows, height), ceil_div(k, width) if width else 1):
             if width is None:
                 return grid[:, 0], (Dim(axis, height),)
             return as_stored(grid, (Dim(axis, height), Dim("k", width)))
@@ -50,8 +51,8 @@ def unswizzled(name: str, scale: Tensor, rows: int, k: int, swizzled: bool | Non
     """MX or NVFP4 scales as rows by blocks. Without `swizzled`, their shape decides."""
     if scale.dtype not in _NARROW_BLOCKS:
         return scale
-    blocks = -(-k // _NARROW_BLOCKS[scale.dtype])
-    down, across = -(-rows // _TILE_ROWS), -(-blocks // _TILE_BLOCKS)
+    blocks = ceil_div(k, _NARROW_BLOCKS[scale.dtype])
+    down, across = ceil_div(rows, _TILE_ROWS), ceil_div(blocks, _TILE_BLOCKS)
     size = down * across * _TILE_ROWS * _TILE_BLOCKS
     if swizzled is None:
         swizzled = scale.numel() == size and scale.shape != (rows, blocks)
