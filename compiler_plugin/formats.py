@@ -98,6 +98,7 @@ INTEGERS = {
 }
 
 OPERAND_FORMATS = (*MINIFLOATS, "f16", "bf16", "si8", "ui8", "si4", "ui4")
+SPARSE_FORMATS = (*FLOAT8, "si8", "ui8")
 SCALE_FORMATS = ("f32", "f16", "bf16", "f8E4M3FN", E8M0)
 ZERO_FORMATS = (*INTEGERS, "f32", "f16", "bf16")
 

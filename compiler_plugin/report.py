@@ -16,7 +16,7 @@ from compiler_plugin.planning import selection
 from compiler_plugin.planning.config import Variant
 from compiler_plugin.planning.planner import Planner
 from compiler_plugin.planning.problem import Problem
-from compiler_plugin.planning.staging import chunk_multiple, stage
+from compiler_plugin.planning.staging import chunk_multiple, objection_to_sparse, stage
 from compiler_plugin.targets import Gpu, Target
 
 _LEFT_TO_IREE = "fp8.left_to_iree"
@@ -111,7 +111,7 @@ def _describe(matmul: ScaledMatmul, target: Target) -> dict[str, Any]:
         **_describe_epilogue(matmul),
         "kernels": kernels,
         "remarks": remarks,
-        "warnings": list(matmul.notes),
+        "warnings": [*matmul.notes, *_unused_sparsity(problem, target)],
     }
 
 
@@ -122,6 +122,10 @@ def _describe_batch(problem: Problem) -> dict[str, Any]:
 def _routes(problem: Problem, target: Gpu) -> Iterator[str]:
     """What the kernel does to operands that the matrix instruction cannot take as stored."""
     staged, names = stage(problem, target), {"m": "lhs", "n": "rhs"}
+    if problem.rhs.is_sparse:
+        staged, names = stage(problem.transposed(), target), {"m": "rhs", "n": "lhs"}
+    if staged.is_sparse:
+        yield f"{names['m']} is 2:4 sparse, and the matrix instruction skips its zeros"
     for axis, staging in staged.converted.items():
         yield f"{names[axis]} is {staging} as the kernel loads it"
     if staged.block_scale:
@@ -132,7 +136,21 @@ def _routes(problem: Problem, target: Gpu) -> Iterator[str]:
         for axis in staged.scale_axes:
             yield f"{names[axis]}'s scales are applied to partial sums"
     if problem.k is None and (multiple := chunk_multiple(problem)) > 1:
-        yield f"when K is no multiple of {multiple}, a slower kernel realigns the rows"
+        remedy = "expands the sparse operand" if problem.is_sparse else "realigns the rows"
+        yield f"when K is no multiple of {multiple}, a slower kernel {remedy}"
+
+
+def _unused_sparsity(problem: Problem, target: Target) -> Iterator[str]:
+    """A warning, on a chip whose sparse instructions the user could have expected."""
+    if (
+        problem.is_sparse
+        and isinstance(target, Gpu)
+        and any(i.is_sparse for i in target.instructions)
+    ):
+        staged = stage(problem.transposed() if problem.rhs.is_sparse else problem, target)
+        if not staged.is_sparse:
+            reason = objection_to_sparse(staged.problem, target, problem.k or 0)
+            yield f"the sparse operand is multiplied with its zeros: {reason or 'it is converted'}"
 
 
 def _describe_kernel(planner: Planner, variant: Variant) -> dict[str, Any]:

@@ -5,7 +5,7 @@ Passes read the op into a `ScaledMatmul`, change that value, and build it back.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from iree.compiler import ir
@@ -37,10 +37,11 @@ NAME = "fp8.scaled_matmul"
 FAST_MARK = "fp8.fast_accumulation"
 #: Internal. The second right operand's tensors come before the inputs, and its sum after the first.
 PAIRED = "paired"
+SPARSE_K_RULE = f"with a sparse operand, K must be a multiple of {problem.SPARSE_MULTIPLE}"
 
 _AXES_OF = {"lhs": "mk", "rhs": "nk"}
 #: An operand's optional tensors, in their written order, and the formats that each may have.
-_PARTS = {"scale": formats.SCALE_FORMATS, "zero": formats.ZERO_FORMATS}
+_PARTS = {"scale": formats.SCALE_FORMATS, "zero": formats.ZERO_FORMATS, "metadata": ("i8",)}
 _GROUPINGS = ("offsets", "counts")
 _FREE_OPS = ("arith.constant", "arith.bitcast", "math.absf")
 _SLOW_OP_COST = 12
@@ -65,10 +66,16 @@ class Operand:
     #: These have any block shape: it is given by the indexing.
     scale: Load | None = None
     zero: Load | None = None
+    #: For a 2:4 sparse operand: where in each four along K the two codes of `data` lie.
+    metadata: Load | None = None
 
     @property
     def parts(self) -> list[Load]:
-        return [self.data, *filter(None, (self.scale, self.zero))]
+        return [self.data, *filter(None, (self.scale, self.zero, self.metadata))]
+
+    def with_each(self, change: Callable[[Load], Load]) -> Operand:
+        optional = (self.scale, self.zero, self.metadata)
+        return Operand(change(self.data), *(each and change(each) for each in optional))
 
     @property
     def is_integer(self) -> bool:
@@ -135,7 +142,7 @@ class ScaledMatmul(Computation):
 
     @property
     def operands(self) -> list[Load]:
-        optional = (self.lhs.scale, self.rhs.scale, self.lhs.zero, self.rhs.zero)
+        optional = (getattr(side, part) for part in _PARTS for side in (self.lhs, self.rhs))
         twin = self.twin.parts if self.twin else []
         sides = [self.lhs.data, self.rhs.data, *filter(None, optional)]
         return [*sides, *self._bounds, *twin, *self.inputs]
@@ -179,10 +186,7 @@ class ScaledMatmul(Computation):
                 return maxima.over(node, problem.transpose(maxima.block_of(node)))
             return flip(node) if isinstance(node, Load) else node
 
-        lhs, rhs = (
-            Operand(flip(each.data), each.scale and flip(each.scale), each.zero and flip(each.zero))
-            for each in (self.rhs, self.lhs)
-        )
+        lhs, rhs = self.rhs.with_each(flip), self.lhs.with_each(flip)
         values = expressions.rewrite(self.epilogue, flip_leaf)
         indexings = [problem.transpose(result.indexing) for result in self.results]
         results = tuple(map(Result, values, indexings))
@@ -215,8 +219,8 @@ class ScaledMatmul(Computation):
     def build(self) -> ir.Operation:
         def describe(operand: Operand) -> dict[str, object]:
             side = {"format": operand.data.type, "map": affine_map(operand.data.index, self.axes)}
-            for part, read in (("scale", operand.scale), ("zero", operand.zero)):
-                if read:
+            for part in _PARTS:
+                if read := getattr(operand, part):
                     side[part] = affine_map(read.index, self.axes)
                     if read.type != ops.element_of(read.source.type):
                         side[f"{part}_format"] = read.type
@@ -335,11 +339,11 @@ def _read(op: ir.Operation) -> ScaledMatmul:
     data = {name: _read_data(name, attributes[name], next(rest), loops) for name in sides}
     read = {each: _read_part(*each, attributes[each[0]], next(rest), loops) for each in parts}
     lhs, rhs = (Operand(data[name], *(read.get((name, p)) for p in _PARTS)) for name in sides)
+    require(not (lhs.metadata and rhs.metadata), "only one operand may be sparse")
     groups = _read_groups(attributes["groups"], next(rest)) if "groups" in attributes else None
     twin = None
     if twins:
-        like = {part: replace(part, source=next(rest)) for part in rhs.parts}
-        twin = Operand(like[rhs.data], rhs.scale and like[rhs.scale], rhs.zero and like[rhs.zero])
+        twin = rhs.with_each(lambda part: replace(part, source=next(rest)))
     inputs = [
         load(next(rest), read_indexing(m, "an input map", "mn", loops=loops))
         for m in arrays["input_maps"]
@@ -411,14 +415,26 @@ def _read_variant(entry: ir.Attribute) -> Variant:
 def _read_data(name: str, side: ir.DictAttr, source: ir.Value, loops: Sequence[str]) -> Load:
     allowed = formats.OPERAND_FORMATS
     require(str(side["format"]) in allowed, f"{name}.format must be one of {', '.join(allowed)}")
-    indexing = read_indexing(side["map"], f"{name}.map", _AXES_OF[name], whole=True, loops=loops)
+    is_dense = "metadata" not in side
+    indexing = read_indexing(side["map"], f"{name}.map", _AXES_OF[name], is_dense, loops)
+    if not is_dense:
+        allowed = formats.SPARSE_FORMATS
+        require(str(side["format"]) in allowed, f"a sparse {name} holds {', '.join(allowed)}")
+        require("zero" not in side, f"a sparse {name} has no zero point")
+        _require_rows(name, "map", indexing, problem.SPARSE_VALUES)
     return _read_as(str(side["format"]), name, source, indexing)
+
+
+def _require_rows(name: str, key: str, indexing: Indexing, last: Dim) -> None:
+    rows = Dim(_AXES_OF[name][0]), last
+    expected = f"({rows[0]}, k floordiv {last.block})"
+    require(indexing in (rows, G + rows), f"a sparse {name}'s {key} must give {expected}")
 
 
 def _read_part(
     name: str, part: str, side: ir.DictAttr, source: ir.Value, loops: Sequence[str]
 ) -> Load:
-    """An operand's scale or zero point."""
+    """An operand's scale, zero point or metadata."""
     what, key, allowed = f"{name}'s {part}", f"{part}_format", _PARTS[part]
     format = str(side[key]) if key in side else ops.element_name(source)
     require(
@@ -427,8 +443,11 @@ def _read_part(
         f"{name}.{key} names the format of an integer tensor",
     )
     indexing = read_indexing(side[part], f"{name}.{part}", _AXES_OF[name], loops=loops)
-    block, multiple = problem.block_along(indexing, "k") or 0, problem.SCALE_BLOCK_MULTIPLE
-    require(block % multiple == 0, f"{what} block along K must be a multiple of {multiple}")
+    if part == "metadata":
+        _require_rows(name, part, indexing, problem.SPARSE_METADATA)
+    else:
+        block, multiple = problem.block_along(indexing, "k") or 0, problem.SCALE_BLOCK_MULTIPLE
+        require(block % multiple == 0, f"{what} block along K must be a multiple of {multiple}")
     return _read_as(format, what, source, indexing)
 
 
@@ -458,6 +477,11 @@ def _verify_shapes(matmul: ScaledMatmul, op: ir.Operation) -> None:
     for read in matmul.operands:
         rank = len(tensors.static_shape(read.source))
         require(rank == len(read.index), f"{read.source.type} does not have its map's rank")
+    for side in (matmul.lhs, matmul.rhs):
+        if side.metadata:
+            is_alike = spec(side.metadata).stack == spec(side.data).stack
+            require(is_alike, "a sparse operand's map and metadata must both use g, or neither")
+            require((matmul.static_size("k") or 0) % problem.SPARSE_MULTIPLE == 0, SPARSE_K_RULE)
     for read in matmul.operands:
         shape = tensors.static_shape(read.source)
         for actual, dim in zip(shape, spec(read).stored_indexing, strict=True):

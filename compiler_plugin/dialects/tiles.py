@@ -10,6 +10,10 @@ Where the instruction applies block scales, an operand is first multiplied by th
     %s = fp8.scale_tile %pointer {block, word_bytes} : tensor<64x128xf8E8M0FNU>
     %scaled = arith.scaling_extf %a, %s
 
+A 2:4 sparse operand is its values in memory, and a word of metadata for each instruction:
+
+    %a = fp8.sparse_tile %pointer, %words... {row_bytes, first_byte} : tensor<64x128xf8E4M3FN>
+
 `vectorize` turns the matmul into a `vector.contract`, and `lower-contract` removes all of these.
 """
 
@@ -26,11 +30,13 @@ from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val, apply
 
 SHARED_TILE, JOIN, SPLIT = "fp8.shared_tile", "fp8.join", "fp8.split"
-SCALE_TILE = "fp8.scale_tile"
+SCALE_TILE, SPARSE_TILE = "fp8.scale_tile", "fp8.sparse_tile"
 EXTENSIONS = {"si8": "arith.extsi", "ui8": "arith.extui"}
 
 #: Shared memory's 32 banks of 4 bytes, on every chip but those that have 64.
 _BANK_BYTES = 128
+#: The K of every sparse instruction.
+_SPARSE_K = 64
 
 
 @dataclass(frozen=True)
@@ -77,7 +83,7 @@ class SharedTile:
     def at(self, row: Int, byte: Int) -> Pointer:
         return self.start + (row * self.row_bytes + ((byte + self.first_byte) ^ self.twist(row)))
 
-    def build(self) -> ir.Value:
+    def build(self, name: str = SHARED_TILE, more: Sequence[Val] = ()) -> ir.Value:
         """Integers come extended, since only that says whether they are signed."""
         integer = INTEGERS.get(self.element)
         element = ops.type_named("i8" if integer else self.element)
@@ -85,7 +91,7 @@ class SharedTile:
         layout = {"row_bytes": self.row_bytes, "first_byte": self.first_byte}
         if self.bank_bytes != _BANK_BYTES:
             layout["bank_bytes"] = self.bank_bytes
-        tile = Val(ops.create(SHARED_TILE, [self.start.raw], [type], **layout).result)
+        tile = apply(name, self.start.address, *more, type=type, **layout)
         return tile.cast(EXTENSIONS[self.element], "i32").raw if integer else tile.raw
 
     @staticmethod
@@ -94,10 +100,9 @@ class SharedTile:
         type = op.result.type
         is_static = isinstance(type, ir.ShapedType) and type.has_static_shape
         shape = type.shape if is_static else []
-        if "row_bytes" not in attributes or len(op.operands) != 1 or len(shape) != 2:
-            raise ops.error_at(
-                op, f"{SHARED_TILE} takes a pointer and 'row_bytes', and gives a matrix"
-            )
+        has_pointer = len(op.operands) == 1 if op.name == SHARED_TILE else len(op.operands) > 0
+        if "row_bytes" not in attributes or not has_pointer or len(shape) != 2:
+            raise ops.error_at(op, f"{op.name} takes a pointer and 'row_bytes', and gives a matrix")
         return SharedTile(
             Pointer(Val(op.operands[0])),
             ops.element_name(op.result),
@@ -127,6 +132,48 @@ class RegisterTile:
         rows, columns = op.result.type.shape
         element, atoms = ops.element_name(op.result), tuple(map(Val, op.operands))
         return RegisterTile(element, rows, columns, atoms)
+
+
+@dataclass(frozen=True)
+class SparseTile:
+    """A 2:4 sparse left operand. Its `columns` count the zeros, and those of `values` do not."""
+
+    values: SharedTile
+    #: A word for each instruction, row by row, as `kernels.sparse` deals them to lanes.
+    metadata: tuple[Val, ...]
+
+    @property
+    def element(self) -> str:
+        return self.values.element
+
+    @property
+    def rows(self) -> int:
+        return self.values.rows
+
+    @property
+    def columns(self) -> int:
+        return 2 * self.values.columns
+
+    def slice_rows(self, first: int, count: int) -> SparseTile:
+        start, stop = (row * len(self.metadata) // self.rows for row in (first, first + count))
+        return SparseTile(self.values.slice_rows(first, count), self.metadata[start:stop])
+
+    def slice_k(self, first: int, count: int) -> SparseTile:
+        words = enumerate(self.metadata)
+        kept = (word for i, word in words if first <= i * _SPARSE_K % self.columns < first + count)
+        return SparseTile(self.values.slice_k(first // 2, count // 2), tuple(kept))
+
+    def build(self) -> ir.Value:
+        return replace(self.values, columns=self.columns).build(SPARSE_TILE, self.metadata)
+
+    @staticmethod
+    def of(whole: SharedTile, op: ir.Operation) -> SparseTile:
+        """From the op, and what `SharedTile.read` makes of it."""
+        words = tuple(map(Val, op.operands))[1:]
+        return SparseTile(replace(whole, columns=whole.columns // 2), words)
+
+
+LeftTile = SharedTile | RegisterTile | SparseTile
 
 
 @dataclass(frozen=True)

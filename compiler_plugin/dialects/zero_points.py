@@ -17,7 +17,7 @@ from compiler_plugin.planning.problem import MN, Dim
 
 def moved_to_epilogue(matmul: ScaledMatmul) -> ScaledMatmul:
     """The same results from a matmul without them. It builds the sums of rows that it reads."""
-    plain = replace(matmul, lhs=Operand(matmul.lhs.data), rhs=Operand(matmul.rhs.data))
+    plain = replace(matmul, lhs=replace(matmul.lhs, zero=None), rhs=replace(matmul.rhs, zero=None))
     x, y = (each.zero and decoding.number(each.zero, "i32") for each in (matmul.lhs, matmul.rhs))
     total = accumulator = scaled_matmul.accumulator("i32")
 

@@ -94,6 +94,7 @@ class Source:
     data: GlobalTensor
     scale: GlobalTensor | None = None
     zero: GlobalTensor | Val | None = None
+    metadata: GlobalTensor | None = None
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,7 @@ class Arguments:
                 self.tensor(each.data),
                 self.tensor(each.scale) if each.scale else None,
                 self.operands[each.zero] if each.zero else None,
+                self.tensor(each.metadata) if each.metadata else None,
             )
             for each in operands
         ]

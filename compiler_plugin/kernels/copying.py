@@ -57,9 +57,9 @@ def chunks(
     operand: GlobalTensor, tile: SharedTile, first_row: Int, first_k: Int, thread: Val, threads: int
 ) -> Iterator[Chunk]:
     """A thread's `places`, with their addresses in global and shared memory."""
-    axis, _ = operand.spec.axes
+    (axis, _), block = operand.spec.axes, operand.spec.indexing[-1].block
     for place in places(tile, thread, threads):
-        row, k = place.row + first_row, place.byte * 8 // operand.spec.bits + first_k
+        row, k = place.row + first_row, place.byte * (8 * block) // operand.spec.bits + first_k
         yield Chunk(
             place.within(tile),
             operand.at({axis: row, "k": k}) + operand.row_bytes * place.rows_below,

@@ -11,7 +11,7 @@ from iree.compiler.dialects import linalg
 
 from compiler_plugin.dialects import tiles
 from compiler_plugin.dialects.scaled_matmul import affine_map
-from compiler_plugin.dialects.tiles import RegisterTile, ScaleTile, SharedTile
+from compiler_plugin.dialects.tiles import LeftTile, ScaleTile, SharedTile
 from compiler_plugin.formats import INTEGERS
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.values import Int, Val, constant, vector_type
@@ -94,7 +94,7 @@ def first_element(layout: LaneLayout, lane: Val) -> tuple[Int, Int]:
 
 
 def matmul(
-    a: SharedTile | RegisterTile,
+    a: LeftTile,
     b: SharedTile,
     onto: Fragment | LaneLayout,
     scales: Sequence[ScaleTile | None] = (None, None),

@@ -3,7 +3,15 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from compiler_plugin.planning.problem import MN, Dim, G, Indexing, TensorSpec
+from compiler_plugin.planning.problem import (
+    MN,
+    SPARSE_METADATA,
+    SPARSE_VALUES,
+    Dim,
+    G,
+    Indexing,
+    TensorSpec,
+)
 from compiler_plugin.rounding import ceil_div
 
 _M, _N, _K, _K128 = Dim("m"), Dim("n"), Dim("k"), Dim("k", 128)
@@ -26,7 +34,13 @@ BLOCKS: dict[str, Indexing] = {
 }
 
 #: The arguments of a gated `Linear`'s second product, by those of its first.
-UP_NAMES = {"b": "up", "b_scale": "up_scale", "b_zero": "up_zero", "bias": "up_bias"}
+UP_NAMES = {
+    "b": "up",
+    "b_scale": "up_scale",
+    "b_zero": "up_zero",
+    "b_metadata": "up_metadata",
+    "bias": "up_bias",
+}
 
 
 class Layer(ABC):
@@ -75,7 +89,7 @@ class Quantise(Layer):
 
 @dataclass(frozen=True)
 class Grouped(Layer):
-    """`main(a, b, a_scale, b_scale, bounds, bias)`: a batch of matmuls, or groups of rows.
+    """`main(a, b, a_scale, b_scale, b_metadata, bounds, bias)`: a batch, or groups of rows.
 
     It takes only those that it has. A tensor that all groups share has no `stack`.
     """
@@ -95,8 +109,10 @@ class Grouped(Layer):
 
     @property
     def arguments(self) -> dict[str, TensorSpec]:
+        b = self.operands[1]
         specs = {
             **dict(zip(("a", "b", "a_scale", "b_scale"), self.operands + self.scales, strict=True)),
+            "b_metadata": TensorSpec("i8", (_N, SPARSE_METADATA), b.stack) if b.is_sparse else None,
             "bounds": TensorSpec("i32", (), G) if self.groups else None,
             "bias": TensorSpec(self.bias, (_N,), G) if self.bias else None,
         }
@@ -109,11 +125,11 @@ class Grouped(Layer):
 
 @dataclass(frozen=True)
 class Linear(Layer):
-    """`main(a, b, a_scale, b_scale, a_zero, b_zero, tensor_scale, bias, result_scale)`.
+    """`main(a, b, a_scale, b_scale, a_zero, b_zero, b_metadata, tensor_scale, bias, result_scale)`.
 
     It takes only those that it has. Each pair is for `a` and then `b`. Integers and 4- and 6-bit
     floats are passed as i8, stored as `formats.ELEMENT_BITS` says. An FP8 result saturates.
-    With a `gate`, `up`, `up_scale`, `up_zero` and `up_bias` follow, each like that of `b`.
+    With a `gate`, `up` and its own parts and bias follow, each like that of `b`.
     """
 
     #: `None` for a dynamic size.
@@ -143,6 +159,8 @@ class Linear(Layer):
     unquantised: str = "bf16"
     #: Give the largest magnitude of the result too, from before any scaling and rounding.
     amax: bool = False
+    #: `b` is 2:4 sparse, as `fp8_iree.compress_2to4` stores it.
+    sparse: bool = False
 
     @property
     def arguments(self) -> dict[str, TensorSpec]:
@@ -153,11 +171,14 @@ class Linear(Layer):
         bias = self.bias or (self.gelu and self.rounded)
         specs = {
             "a": TensorSpec(self.operands[0], self.layouts[0]),
-            "b": TensorSpec(self.operands[1], self.layouts[1]),
+            "b": TensorSpec(
+                self.operands[1], (_N, SPARSE_VALUES) if self.sparse else self.layouts[1]
+            ),
             "a_scale": a_scale,
             "b_scale": b_scale,
             "a_zero": self.zeros[0],
             "b_zero": self.zeros[1],
+            "b_metadata": TensorSpec("i8", (_N, SPARSE_METADATA)) if self.sparse else None,
             "tensor_scale": TensorSpec("f32", ()) if self.tensor_scale else None,
             "bias": TensorSpec(bias, (_N,)) if bias else None,
             "result_scale": TensorSpec("f32", ()) if self.result_scale else None,

@@ -112,7 +112,12 @@ def _product(layer: Linear, reads: dict[str, Load]) -> Load:
         name: read for name, read in scales.items() if block_along(read.index, "k")
     }
     outer = [read for name, read in scales.items() if name not in inner]
-    lhs, rhs = (Operand(reads[x], inner.get(f"{x}_scale"), reads.get(f"{x}_zero")) for x in "ab")
+    lhs, rhs = (
+        Operand(
+            reads[x], inner.get(f"{x}_scale"), reads.get(f"{x}_zero"), reads.get(f"{x}_metadata")
+        )
+        for x in "ab"
+    )
     is_exact = layer.result == "i32" or scaled_matmul.fits_i32(lhs, rhs, layer.k)
     sum_type = "i32" if is_exact else "f32"
     matmul = ScaledMatmul(
@@ -142,7 +147,9 @@ def _grouped_product(layer: Grouped, reads: dict[str, Load]) -> ir.Value:
     if layer.bias:
         value = expressions.binary("arith.addf", value, expressions.resize(reads["bias"], "f32"))
     result = Result(expressions.resize(value, layer.result), layer.results["result"].stack + MN)
-    lhs, rhs = (Operand(reads[x], reads[f"{x}_scale"]) for x in "ab")
+    lhs, rhs = (
+        Operand(reads[x], reads[f"{x}_scale"], metadata=reads.get(f"{x}_metadata")) for x in "ab"
+    )
     groups = Groups(Grouping(layer.groups), reads["bounds"]) if layer.groups else None
     op = ScaledMatmul(lhs, rhs, (result,), groups=groups).build()
     del op.attributes["accumulate"]  # the compile's option decides

@@ -9,7 +9,7 @@ from iree.compiler import ir
 
 from compiler_plugin.dialects import tiles
 from compiler_plugin.dialects.scaled_matmul import affine_map
-from compiler_plugin.dialects.tiles import RegisterTile, ScaleTile, SharedTile
+from compiler_plugin.dialects.tiles import LeftTile, RegisterTile, ScaleTile, SharedTile, SparseTile
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.values import Val, constant
 from compiler_plugin.planning.problem import Dim
@@ -23,7 +23,7 @@ READS = ("arith.extf", "arith.scaling_extf", *tiles.EXTENSIONS.values(), "vector
 class TileContraction:
     """`accumulators + a @ b.T`, where the operands are in shared memory, or `a` in registers."""
 
-    a: SharedTile | RegisterTile
+    a: LeftTile
     b: SharedTile
     #: A vector for each atom, row by row; `None` for zeros.
     accumulators: tuple[Val, ...] | None
@@ -43,7 +43,7 @@ class TileContraction:
     @property
     def in_memory(self) -> tuple[SharedTile, SharedTile]:
         """Both operands, for a lowering that loads its own registers."""
-        if isinstance(self.a, RegisterTile):
+        if not isinstance(self.a, SharedTile):
             raise ops.error_at(self.split, "only wgmma takes an operand from registers")
         return self.a, self.b
 
@@ -52,6 +52,9 @@ class TileContraction:
 
     def fits(self, instruction: Instruction) -> bool:
         layout = instruction.accumulator
+        count = self.a.rows // instruction.m * (self.a.columns // instruction.k)
+        if isinstance(self.a, SparseTile) and len(self.a.metadata) != count:
+            return False
         return (
             self.atom_type.shape == [len(layout.registers)]
             and self.a.rows % instruction.m == 0
@@ -67,9 +70,8 @@ class TileContraction:
         if maps != [affine_map(tuple(map(Dim, axes))) for axes in ("mk", "nk", "mn")]:
             raise ops.error_at(op, "a tile contraction must be (m, k) x (n, k) -> (m, n)")
         lhs, rhs, initial = map(_origin, op.operands)
-        if not (
-            lhs and rhs and lhs.name in (rhs.name, tiles.JOIN) and rhs.name == tiles.SHARED_TILE
-        ):
+        lefts = tiles.SHARED_TILE, tiles.SPARSE_TILE, tiles.JOIN
+        if not (lhs and rhs and lhs.name in lefts and rhs.name == tiles.SHARED_TILE):
             raise ops.error_at(
                 op, f"a tile contraction's operands must come from {tiles.SHARED_TILE}"
             )
@@ -87,12 +89,18 @@ class TileContraction:
         users = [user for value in written or [op.result] for user in ops.users(value)]
         if [user.name for user in users] != [tiles.SPLIT]:
             raise ops.error_at(op, f"a tile contraction's result must go to one {tiles.SPLIT}")
-        is_held, b = lhs.name == tiles.JOIN, _signed(SharedTile.read(rhs), op.operands[1])
-        a = RegisterTile.read(lhs) if is_held else _signed(SharedTile.read(lhs), op.operands[0])
+        a, b = _left(lhs, op.operands[0]), _signed(SharedTile.read(rhs), op.operands[1])
         left, right = map(_scales, list(op.operands)[:2])
         if left and right and (left.element, left.block) != (right.element, right.block):
             raise ops.error_at(op, "a tile contraction's scales must have one type and one block")
         return TileContraction(a, b, accumulators, users[0], (left, right))
+
+
+def _left(origin: ir.Operation, value: ir.Value) -> LeftTile:
+    if origin.name == tiles.JOIN:
+        return RegisterTile.read(origin)
+    tile = _signed(SharedTile.read(origin), value)
+    return SparseTile.of(tile, origin) if origin.name == tiles.SPARSE_TILE else tile
 
 
 def _steps(value: ir.Value) -> Iterator[ir.Operation]:

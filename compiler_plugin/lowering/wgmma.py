@@ -3,7 +3,7 @@
 from iree.compiler import ir
 from iree.compiler.dialects import llvm, nvvm
 
-from compiler_plugin.dialects.tiles import RegisterTile, SharedTile
+from compiler_plugin.dialects.tiles import LeftTile, RegisterTile, SharedTile, SparseTile
 from compiler_plugin.formats import ELEMENT_BITS, INTEGERS
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.values import Val, apply, as_val, vector_of
@@ -40,8 +40,8 @@ def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
             sums = llvm.insertvalue(sums, value.raw, [index])
         slabs.append(sums)
 
-    issue = _from_registers if isinstance(a, RegisterTile) else _from_memory
-    lefts, rights = _left_operands(a, instruction), _descriptors(b, 0, instruction)
+    issue = _from_memory if isinstance(a, SharedTile) else _as_text
+    lefts, rights = _left_operands(a, instruction), _descriptors(b, 0, instruction.k)
     nvvm.wgmma_fence_aligned()
     for step, right in enumerate(rights):
         for slab, sums in enumerate(slabs):
@@ -59,22 +59,26 @@ def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
     ]
 
 
-def _left_operands(a: SharedTile | RegisterTile, instruction: Instruction) -> list[list[Val]]:
-    """For each slab, and each of its instructions: a descriptor, or four registers."""
-    if isinstance(a, SharedTile):
-        return [_descriptors(a, row, instruction) for row in range(0, a.rows, instruction.m)]
+def _left_operands(a: LeftTile, instruction: Instruction) -> list[list[list[Val]]]:
+    """For each slab, and each of its instructions: a descriptor and any metadata, or four words."""
+    rows, steps = range(0, a.rows, instruction.m), a.columns // instruction.k
     # Registers that are written after the fence would make ptxas add another.
-    atoms = [vector_of(list(map(nvidia.pinned, atom.elements()))) for atom in a.atoms]
-    steps = a.columns // instruction.k
-    return [atoms[first : first + steps] for first in range(0, len(atoms), steps)]
+    if isinstance(a, RegisterTile):
+        lefts = [list(map(nvidia.pinned, atom.elements())) for atom in a.atoms]
+    elif isinstance(a, SparseTile):
+        places = (each for row in rows for each in _descriptors(a.values, row, instruction.k // 2))
+        lefts = [[at, nvidia.pinned(word)] for at, word in zip(places, a.metadata, strict=True)]
+    else:
+        lefts = [[each] for row in rows for each in _descriptors(a, row, instruction.k)]
+    return [lefts[first : first + steps] for first in range(0, len(lefts), steps)]
 
 
-def _descriptors(tile: SharedTile, row: int, instruction: Instruction) -> list[Val]:
+def _descriptors(tile: SharedTile, row: int, depth: int) -> list[Val]:
     """For each step along K, which is a plain offset, since the hardware swizzles the address."""
     # Descriptors count shared memory in units of 16 bytes, in 14 bits.
     start = tile.start.integer("i32") >> 4 & 0x3FFF
     layout = _SWIZZLE_MODES[tile.row_bytes] << 62 | 8 * tile.row_bytes // 16 << 32
-    steps = (tile.slice_k(k, instruction.k) for k in range(0, tile.columns, instruction.k))
+    steps = (tile.slice_k(k, depth) for k in range(0, tile.columns, depth))
     return [(start + (row * tile.row_bytes + s.first_byte) // 16).to("i64") | layout for s in steps]
 
 
@@ -82,7 +86,7 @@ def _from_memory(
     contraction: TileContraction,
     instruction: Instruction,
     sums: ir.Value,
-    a: Val,
+    a: list[Val],
     b: Val,
     adds: bool,
 ) -> ir.Value:
@@ -90,7 +94,7 @@ def _from_memory(
     return nvvm.WgmmaMmaAsyncOp(
         sums.type,
         sums,
-        a.raw,
+        a[0].raw,
         b.raw,
         ir.Attribute.parse(shape),
         nvvm.WGMMATypes[_TYPES[contraction.a.element]],
@@ -104,28 +108,33 @@ def _from_memory(
     ).result
 
 
-def _from_registers(
+def _as_text(
     contraction: TileContraction,
     instruction: Instruction,
     sums: ir.Value,
-    a: Val,
+    a: list[Val],
     b: Val,
     adds: bool,
 ) -> ir.Value:
-    """This form has no op."""
-    count, f32 = contraction.b.rows // 2, ops.type_named("f32")
+    """The forms that have no op: A in registers, and a sparse A."""
+    count, element = contraction.b.rows // 2, ops.element_of(contraction.atom_type)
+    is_integer = contraction.a.element in INTEGERS
     types = ".".join(_TYPES[each.element] for each in (contraction.a, contraction.b))
-    outputs, words = (
-        ", ".join(f"${i}" for i in r) for r in (range(count), range(2 * count, 2 * count + 4))
-    )
-    # Both operands keep their signs, and 16-bit ones must also say that B is not transposed.
-    modifiers = "1, 1" + ", 0" * (ELEMENT_BITS[contraction.a.element] == 16)
+    outputs = ", ".join(f"${i}" for i in range(count))
+    *left, right, flag = (f"${2 * count + i}" for i in range(len(a) + 2))
+    if instruction.is_sparse:
+        # The selector is 0, since every lane has metadata.
+        form, inputs, kinds = ".sp", f"{left[0]}, {right}, {left[1]}, 0", "lrln"
+    else:
+        form, inputs, kinds = "", f"{{{', '.join(left)}}}, {right}", "rrrrln"
+    # Floats keep their signs, and 16-bit ones must also say that B is not transposed.
+    modifiers = ", 1, 1" * (not is_integer) + ", 0" * (ELEMENT_BITS[contraction.a.element] == 16)
     text = (
-        f"{{ .reg .pred p; setp.ne.b32 p, ${2 * count + 5}, 0; wgmma.mma_async.sync.aligned"
-        f".m{instruction.m}n{contraction.b.rows}k{instruction.k}.f32.{types}"
-        f" {{{outputs}}}, {{{words}}}, ${2 * count + 4}, p, {modifiers}; }}"
+        f"{{ .reg .pred p; setp.ne.b32 p, {flag}, 0; wgmma.mma_async{form}.sync.aligned"
+        f".m{instruction.m}n{contraction.b.rows}k{instruction.k}.{'s32' if is_integer else 'f32'}"
+        f".{types} {{{outputs}}}, {inputs}, p{modifiers}; }}"
     )
-    constraints = ",".join([*["=f"] * count, *map(str, range(count)), *"rrrrln"])
-    given = [Val(llvm.extractvalue(f32, sums, [index])) for index in range(count)]
-    operands = (*given, *a.elements(), b, as_val(int(adds)))
-    return nvidia.inline_ptx(text, constraints, *operands, result=sums.type).result
+    constraints = ["=r" if is_integer else "=f"] * count + [*map(str, range(count)), *kinds]
+    given = [Val(llvm.extractvalue(element, sums, [index])) for index in range(count)]
+    operands = (*given, *a, b, as_val(int(adds)))
+    return nvidia.inline_ptx(text, ",".join(constraints), *operands, result=sums.type).result

@@ -10,6 +10,7 @@ from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.values import Int, Val, as_val
 from compiler_plugin.matching.tracing import Generic
 from compiler_plugin.passes.base import Pass
+from compiler_plugin.planning.problem import SPARSE_MULTIPLE
 
 #: Kernels count rows, columns and steps of K in 32 bits. Only their offsets have 64.
 _SIZE_LIMIT = 2**31
@@ -39,6 +40,8 @@ def _check_kernel(op: ir.Operation, work: Computation) -> None:
             _require(rows < _SIZE_LIMIT, op, "a batch must have fewer than 2^31 rows in all")
     if "g" in work.axes and not work.results[0].spec.stack:
         _require(work.size("g") > 0, op, "there must be one offset at least")
+    if any(scaled_matmul.spec(each).is_sparse for each in work.operands):
+        _assert_equal(work.size("k") % SPARSE_MULTIPLE, 0, op, scaled_matmul.SPARSE_K_RULE)
     for read in work.operands:
         actual = tensors.shape_of(read.source)
         expected = work.shape(scaled_matmul.spec(read).stored_indexing)

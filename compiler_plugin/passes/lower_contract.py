@@ -8,7 +8,7 @@ from iree.compiler import ir
 from compiler_plugin.dialects import tiles
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.values import Val
-from compiler_plugin.lowering import block_scale, mfma, mma_sync, scaled_mfma, wgmma
+from compiler_plugin.lowering import block_scale, mfma, mma_sparse, mma_sync, scaled_mfma, wgmma
 from compiler_plugin.lowering.contraction import READS, TileContraction
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.targets import Gpu, Target
@@ -19,7 +19,10 @@ _FAMILIES: dict[str, Callable[[TileContraction, Instruction], list[Val]]] = {
     "scaled_mfma": scaled_mfma.lower,
     "mma.block_scale": block_scale.lower,
     "mma.sync": mma_sync.lower,
+    "mma.sp": mma_sparse.lower,
+    "mma.sp::ordered_metadata": mma_sparse.lower,
     "wgmma": wgmma.lower,
+    "wgmma.sp": wgmma.lower,
 }
 
 _SCAFFOLDING = (
@@ -29,6 +32,7 @@ _SCAFFOLDING = (
     tiles.JOIN,
     tiles.SHARED_TILE,
     tiles.SCALE_TILE,
+    tiles.SPARSE_TILE,
 )
 
 
@@ -55,11 +59,12 @@ class LowerContract(Pass):
 def _lower(op: ir.Operation, target: Gpu) -> None:
     contraction = TileContraction.read(op)
     a, b = contraction.a, contraction.b
+    is_sparse = isinstance(a, tiles.SparseTile)
     # An instruction that the chip lacks would abort LLVM, so this check is the user's only message.
-    known = target.instructions_for(a.element, b.element, contraction.block_scale)
+    known = target.instructions_for(a.element, b.element, contraction.block_scale, is_sparse)
     instruction = next(filter(contraction.fits, known), None)
     if instruction is None:
-        what = f"{a.rows}x{b.rows}x{a.columns} of {a.element} by {b.element}"
+        what = f"{a.rows}x{b.rows}x{a.columns} of {'sparse ' * is_sparse}{a.element} by {b.element}"
         if scale := contraction.block_scale:
             what += f", with an {scale.format} scale for every {scale.block}"
         raise ops.error_at(op, f"{target.name} has no matrix instruction for {what}")

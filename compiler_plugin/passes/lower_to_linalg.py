@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from iree.compiler import ir
 from iree.compiler.dialects import linalg, tensor
 
-from compiler_plugin.dialects import decoding, evaluation, scaled_matmul
+from compiler_plugin.dialects import decoding, evaluation, scaled_matmul, sparsity
 from compiler_plugin.dialects.scaled_matmul import Operand, ScaledMatmul
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.control import loop
@@ -46,7 +46,8 @@ def _expand(matmul: ScaledMatmul) -> list[ir.Value]:
 def _widened(
     matmul: ScaledMatmul, operand: Operand, axes: str, owners: ir.Value | None = None
 ) -> ir.Value:
-    value, layout = decoding.dequantised(operand, matmul.sum_type), tuple(map(Dim, axes))
+    value = decoding.dequantised(sparsity.expanded(operand), matmul.sum_type)
+    layout = tuple(map(Dim, axes))
     (matrix,) = evaluation.evaluate([(value, layout)], layout, matmul.shape(layout), owners)
     # Or IREE would fuse the conversion into the matmul, and repeat it for every tile.
     return tensors.barrier(matrix)

@@ -67,7 +67,8 @@ def _paired(candidate: Candidate) -> ScaledMatmul | None:
     def main_loop(matmul: ScaledMatmul) -> object:
         return matmul.lhs, replace(matmul.problem, inputs=(), results=(), epilogue_cost=0)
 
-    if first.twin or main_loop(first) != main_loop(second):
+    # Sparse weights must be the instruction's left operand, which a pair cannot be.
+    if first.twin or first.rhs.metadata or main_loop(first) != main_loop(second):
         return None
     own, other = (scaled_matmul.accumulator(first.sum_type, number) for number in (0, 1))
     renumbered = second.with_epilogue(expressions.substitute(second.epilogue, {own: other}))

@@ -71,7 +71,7 @@ def _as_row(operand: Operand) -> Operand:
     """A vector is K-major whichever way it stands."""
     data, source = operand.data, operand.data.source
     is_vector = 1 in tensors.static_shape(source)[-2:] and scaled_matmul.spec(data).packing == 1
-    if data.index[-1] == Dim("k") or not is_vector:
+    if data.index[-1].axis == "k" or not is_vector:
         return operand
     (*batch, k, rows), (stack, matrix) = tensors.shape_of(source), unstacked(data.index)
     source = tensors.reshape(source, [*batch, rows, k])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from iree.compiler import ir
 
 from compiler_plugin.dialects import kernel_ops, scaled_matmul
-from compiler_plugin.dialects.scaled_matmul import Operand, ScaledMatmul
+from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Expr, Load, Position
 from compiler_plugin.ir.values import Int, Val
@@ -111,6 +111,5 @@ def _half(matmul: ScaledMatmul, first: int, count: int) -> ScaledMatmul:
             return expressions.binary("arith.addi", node, expressions.literal(first, node.type))
         return cut(node) if isinstance(node, Load) else node
 
-    rhs = matmul.rhs
-    part = Operand(cut(rhs.data), rhs.scale and cut(rhs.scale), rhs.zero and cut(rhs.zero))
+    part = matmul.rhs.with_each(cut)
     return replace(matmul, rhs=part).with_epilogue(expressions.rewrite(matmul.epilogue, shift))

@@ -22,6 +22,8 @@ _CURSOR_REGISTERS = 4
 #: More than this in flight only delays the first.
 _MAX_PANELS = 16
 _WIDTHS = (8, 16, 24, 32, 40, 48, 56, *range(64, 257, 16))
+#: Shared memory bounds a sparse kernel, so it gains from the widest tile that its registers hold.
+_SPARSE_WIDTHS = (*_WIDTHS, 200)
 #: Registers for sums. More than this fit, but were measured to run a tenth slower.
 _MOST_SUMS = 192
 _MAX_CLUSTER = 8
@@ -89,7 +91,7 @@ class HopperPlanner(Planner):
         return tuple(dict.fromkeys(needs))
 
     def candidates(self) -> Iterator[KernelConfig]:
-        for shape in chain(self._shapes(), self._unpacking_shapes):
+        for shape in chain(self._shapes(), self._unpacking_shapes, self._sparse_shapes):
             stores = ["tma", "direct"] if _is_narrow(shape) or not self._has_rows() else ["tma"]
             for loading, writer in product(self._loaders(shape), stores):
                 for scheduled in _schedules(replace(loading, writer=writer)):
@@ -101,6 +103,8 @@ class HopperPlanner(Planner):
             converted = len(self.plan(base).staged.converted)
             if converted and self._unpacking_shapes and not ragged:
                 continue  # unpacking is faster
+            if self._sparse_shapes and not ragged and shape not in self._sparse_shapes:
+                continue
             for producers in (1, 2) if converted else (1,):
                 if converted < 2:
                     yield replace(base, loader="tma", producers=producers)
@@ -154,6 +158,19 @@ class HopperPlanner(Planner):
             if problem.n is None or tile_n < problem.n + 16
         ]
 
+    @cached_property
+    def _sparse_shapes(self) -> list[KernelConfig]:
+        """The sparse operand gives the tile's rows, if the instruction can take it."""
+        swap = self.problem.rhs.is_sparse
+        problem = self.problem.transposed() if swap else self.problem
+        if not (problem.is_sparse and stage(problem, self.target).is_sparse):
+            return []
+        return [
+            self._shape(tile_m, tile_n, swap)
+            for tile_m, tile_n in product((64, 128, 256), _SPARSE_WIDTHS)
+            if problem.n is None or tile_n < (problem.n + 16) * problem.weights
+        ]
+
     def _shape(self, tile_m: int, tile_n: int, swap: bool) -> KernelConfig:
         panel_k = ROW_BYTES // stage(self.problem, self.target).problem.lhs.element_bytes
         # The tiles in flight together should cover about a square of the result.
@@ -170,6 +187,9 @@ class HopperPlanner(Planner):
         elif config.unpack and self.plan(config).promotes:
             # Every such kernel then promotes alike, so that a row need not depend on M.
             lengths = [2, 4]
+        elif self.plan(config).staged.is_sparse:
+            # Likewise. A narrow tile would wait for the short rows of a single panel.
+            lengths = [2] if self.plan(config).promotes or _is_narrow(config) else [1, 2]
         elif _is_narrow(config) and (config.loader == "copy" or self.plan(config).promotes):
             lengths = lengths[1:]  # a fence, or a wait for the sums, would follow every few wgmmas
         for panels in lengths:

@@ -13,6 +13,10 @@ from compiler_plugin.rounding import ceil_div
 _KIB = 1024
 _L2_BYTES = 50 << 20
 _THROTTLE_NANOSECONDS = 30_000
+#: In nanoseconds. A sparse kernel waits for shared memory: for each KiB that is written or read.
+_SPARSE_KIB = 4.15
+#: Or for each KiB from L2, or for each row's values and metadata in a stage, whatever their length.
+_SPARSE_L2_KIB, _SPARSE_ROW, _SPARSE_MULTICAST_ROW = 13.0, 2.6, 2.0
 
 
 @dataclass(frozen=True)
@@ -154,6 +158,8 @@ def _multiplying(plan: HopperPlan, heat: float, rates: Rates) -> float:
     )
     moving = rates.shared_kib * through_shared + rates.l2_kib * from_l2
     time = rates.multiply * sums + heat * moving + (1 - heat) * rates.cool_multiply * sums
+    if plan.staged.is_sparse:
+        time = _SPARSE_KIB * (through_shared + plan.panel_bytes / _KIB)
     waits = plan.promotes or config.unpack or config.loader == "copy"
     time += rates.each_stage / plan.panels * waits
     if plan.promotes:
@@ -182,6 +188,12 @@ def _loading(plan: HopperPlan, rows: int, columns: int, rates: Rates) -> float:
         return rates.copy_kib * (real + outside / 2)
     zeros = rates.multicast_outside_kib if config.cluster_n > 1 else rates.tma_outside_kib
     issue = rates.tma_kib * real + zeros * outside
+    if plan.staged.is_sparse:
+        own = (
+            rows * plan.lhs_panel_bytes / config.cluster_n + columns * ROW_BYTES / config.cluster_m
+        )
+        each_row = _SPARSE_MULTICAST_ROW if config.cluster_n > 1 else _SPARSE_ROW
+        return max(issue, _SPARSE_L2_KIB * own / _KIB, each_row * rows / plan.panels)
     if config.cluster_m * config.cluster_n == 1:
         return issue
     return max(issue, rates.multicast_trip / ((config.stages - 1) * plan.panels))

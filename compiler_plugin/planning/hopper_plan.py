@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from compiler_plugin.planning.config import KernelConfig
-from compiler_plugin.planning.problem import Problem, TensorSpec, block_along
+from compiler_plugin.planning.problem import MN, Problem, TensorSpec, block_along
 from compiler_plugin.planning.staging import Blocks, Staged, stage
 from compiler_plugin.rounding import ceil_div, round_up
 from compiler_plugin.targets import Gpu
@@ -23,7 +23,7 @@ BARRIER_BYTES = 8
 TICKETS = 2
 #: Floats in the 32 bytes that memory delivers at the least.
 _SECTOR_SCALES = 8
-#: Of K, between two promotions.
+#: Products in a sum between two promotions. A sparse operand's zeros make none.
 _LONGEST_INTERVAL = 128
 #: Registers: what a consumer keeps besides its sums, and a converting producer besides its blocks.
 _BESIDE_CONVERTERS, _CONVERTER_BOOKKEEPING = 40, 28
@@ -58,8 +58,13 @@ class HopperPlan:
 
     @cached_property
     def instruction(self) -> Instruction:
-        tiles = self.staged.problem
-        return self.target.instructions_for(tiles.lhs.element, tiles.rhs.element)[0]
+        lhs, rhs = (each.element for each in self.staged.operands.values())
+        return self.target.instructions_for(lhs, rhs, is_sparse=self.staged.is_sparse)[0]
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether stages hold the left operand as it is stored, after the right one's panels."""
+        return self.config.unpack or self.staged.is_sparse
 
     @property
     def promotes(self) -> bool:
@@ -182,7 +187,12 @@ class HopperPlan:
 
     @property
     def unpacking_registers(self) -> int:
-        """For widened rows that are in flight, and for two stages' scales and zero points."""
+        """For widened rows that are in flight, and for two stages' scales and zero points.
+
+        A sparse operand needs them for a stage's metadata.
+        """
+        if self.staged.is_sparse:
+            return self.slabs * self.config.tile_k // self.instruction.k
         if not self.config.unpack:
             return 0
         tile_k, staging = self.config.tile_k, self.staged.operands["m"]
@@ -210,7 +220,7 @@ class HopperPlan:
     @property
     def lhs_panel_bytes(self) -> int:
         """Of each row."""
-        return self.panel_k * self.problem.lhs.bits // 8 if self.config.unpack else ROW_BYTES
+        return self.panel_k * self.problem.lhs.operand_bits // 8 if self.is_packed else ROW_BYTES
 
     @property
     def panel_bytes(self) -> int:
@@ -218,8 +228,9 @@ class HopperPlan:
 
     @property
     def packed_k(self) -> int:
-        """The depth of an operand's tiles where it is copied to be unpacked."""
-        return min(self.config.tile_k, ROW_BYTES * 8 // self.problem.lhs.bits)
+        """The depth of an operand's tiles where it `is_packed`."""
+        lhs = self.problem.lhs
+        return min(self.config.tile_k, ROW_BYTES * 8 * lhs.indexing[-1].block // lhs.bits)
 
     @property
     def stage_bytes(self) -> int:
@@ -227,7 +238,8 @@ class HopperPlan:
 
     @cached_property
     def scale_interval(self) -> int:
-        longest = min(self.config.tile_k, _LONGEST_INTERVAL) if self.config.unpack else self.panel_k
+        most = _LONGEST_INTERVAL * (1 + self.staged.is_sparse)
+        longest = min(self.config.tile_k, most) if self.is_packed else self.panel_k
         return self.staged.problem.scale_interval(longest)
 
     @property
@@ -295,7 +307,21 @@ class HopperPlan:
     def store_columns(self) -> int:
         """The width of the pieces in which a warp hands its rows to TMA: a power of two."""
         widest = max(each.element_bytes for each in self.problem.results)
-        return min(ROW_BYTES // widest, 1 << self.tiling.tile_n.bit_length() - 1)
+        most = min(ROW_BYTES // widest, 1 << self.tiling.tile_n.bit_length() - 1)
+        # Joined pieces lose nothing by being narrower, if less of the tile is then stored twice.
+        widths = (most, min(most, 32)) if self.store_warps > 1 else (most,)
+        return min(widths, key=lambda width: round_up(self.tiling.tile_n, width))
+
+    @property
+    def store_warps(self) -> int:
+        """How many warps hand their rows to TMA together.
+
+        In a column-major result one warp's make short runs, which TMA is slow with. A sparse kernel
+        has such a result as a rule, and little time for each tile, so its warpgroups join theirs.
+        """
+        results = self.problem.results
+        are_short = all(each.indexing != MN and each.element_bytes <= 2 for each in results)
+        return 4 if self.staged.is_sparse and are_short else 1
 
     @property
     def store_pieces(self) -> int:
@@ -314,7 +340,7 @@ class HopperPlan:
     @cached_property
     def _fixed_regions(self) -> dict[str, int]:
         config = self.config
-        maps = (1 + self.problem.weights) * (config.loader == "tma")
+        maps = (1 + self.staged.is_sparse + self.problem.weights) * (config.loader == "tma")
         maps += len(self.problem.results) * (config.writer == "tma")
         return {
             "tensor_maps": maps * TENSOR_MAP_BYTES,

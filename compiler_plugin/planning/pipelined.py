@@ -14,6 +14,7 @@ from compiler_plugin.planning.pipelined_plan import (
 )
 from compiler_plugin.planning.planner import Planner
 from compiler_plugin.planning.problem import Dim, Indexing
+from compiler_plugin.planning.staging import SPARSE_CHUNK
 from compiler_plugin.targets.instructions import Instruction
 
 _ROW_BYTES = (16, 32, 64, 128, 256, 512)
@@ -65,7 +66,8 @@ class PipelinedPlanner(Planner):
                             yield replace(shape, stages=stages, ragged=ragged)
 
     def _probe(self, tile_k: int) -> PipelinedPlan:
-        return self.plan(KernelConfig(LARGEST_TILE, LARGEST_TILE, tile_k, stages=2))
+        swap = self.problem.rhs.is_sparse
+        return self.plan(KernelConfig(LARGEST_TILE, LARGEST_TILE, tile_k, stages=2, swap=swap))
 
     def _depths(self) -> list[int]:
         """The values of `tile_k` that give the best instruction and interval."""
@@ -97,13 +99,14 @@ class PipelinedPlanner(Planner):
             return [each for each in useful if each >= atom] or [atom]
 
         is_row_major = all(each.axes[-1] == "n" for each in self.problem.results)
-        for swap in (False, True):
+        # Only the instruction's left operand can be sparse.
+        for swap in (self.problem.rhs.is_sparse,) if instruction.is_sparse else (False, True):
             sizes = (self.problem.n, self.problem.m) if swap else (self.problem.m, self.problem.n)
             widths = [each * self.problem.weights for each in extents(sizes[1], instruction.n)]
             tiles = product(extents(sizes[0], instruction.m), widths)
             for (tile_m, tile_n), (groups_m, groups_n) in product(tiles, _WAVE_GRIDS):
                 # A swap costs row-major results their wide stores, so it must gain a narrower tile.
-                if swap and is_row_major and tile_n >= instruction.m:
+                if swap and is_row_major and tile_n >= instruction.m and not instruction.is_sparse:
                     continue
                 if tile_m < groups_m * instruction.m or tile_n < groups_n * instruction.n:
                     continue
@@ -135,6 +138,8 @@ class PipelinedPlanner(Planner):
             yield f"a tile has at most {LARGEST_TILE} rows and columns"
         if config.groups > _MAX_WAVES:
             yield f"a workgroup has at most {_MAX_WAVES} waves"
+        if plan.staged.is_sparse and config.tile_k % SPARSE_CHUNK:
+            yield f"with a sparse left operand, tile_k must be a multiple of {SPARSE_CHUNK}"
         if not plan.fitting_instructions:
             shape = f"{plan.wave_extent('m')}x{plan.wave_extent('n')}x{plan.interval}"
             yield f"no matrix instruction of {target.name} divides each wave's {shape}"

@@ -8,7 +8,7 @@ from compiler_plugin.formats import CHUNK_BYTES, ELEMENT_BITS
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.problem import Problem, block_along
 from compiler_plugin.planning.scale_words import ScaleWords
-from compiler_plugin.planning.staging import Blocks, Staged, stage
+from compiler_plugin.planning.staging import SPARSE_CHUNK, Blocks, Staged, stage
 from compiler_plugin.rounding import ceil_div, round_up
 from compiler_plugin.targets import Gpu
 from compiler_plugin.targets.instructions import Instruction
@@ -105,7 +105,7 @@ class PipelinedPlan:
     @cached_property
     def _instructions(self) -> tuple[Instruction, ...]:
         return self.target.instructions_for(
-            self.elements["m"], self.elements["n"], self.staged.block_scale
+            self.elements["m"], self.elements["n"], self.staged.block_scale, self.staged.is_sparse
         )
 
     @cached_property
@@ -131,6 +131,8 @@ class PipelinedPlan:
             per_lane = self.interval * self.element_bits // 8 * each.m // self.target.wave_size
             return per_lane < CHUNK_BYTES and self.interval < self.config.tile_k
 
+        if self.staged.is_sparse and self.config.tile_k % SPARSE_CHUNK:
+            return []
         dividing = [each for each in self._instructions if self.interval % each.k == 0]
         return sorted(dividing, key=reads_half_chunks)
 
@@ -175,7 +177,11 @@ class PipelinedPlan:
         return self.config.tile_k * self.element_bits // 8
 
     def tile_bytes(self, axis: str) -> int:
-        return self.extent(axis) * self.config.tile_k * ELEMENT_BITS[self.elements[axis]] // 8
+        staging = self.staged.operands[axis]
+        bits = (
+            staging.stored.operand_bits if staging.stays_sparse else ELEMENT_BITS[staging.element]
+        )
+        return self.extent(axis) * self.config.tile_k * bits // 8
 
     @cached_property
     def stage_bytes(self) -> int:
@@ -208,6 +214,8 @@ class PipelinedPlan:
         if self.promotes:
             depth_bytes = min(self.row_bytes, _LONGEST_INTERVAL)
         operands = (columns + instruction.m) * max(depth_bytes, 32) // (4 * lanes)
+        if instruction.is_sparse:
+            operands += rows // instruction.m * self.config.tile_k // instruction.k
         if instruction.is_emulated:
             # No product waits for another, so ptxas starts on all of a stage's at once.
             sums += rows * columns // lanes

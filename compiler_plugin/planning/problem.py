@@ -42,6 +42,12 @@ def unstacked(indexing: Indexing) -> tuple[Indexing, Indexing]:
     return indexing[:count], indexing[count:]
 
 
+#: The last dimension of a 2:4 sparse operand's values, and of its bytes of metadata.
+SPARSE_VALUES, SPARSE_METADATA = Dim("k", 2), Dim("k", 8)
+#: Its K is a multiple of this, so rows of values are whole chunks and those of metadata words.
+SPARSE_MULTIPLE = 32
+
+
 def transpose(indexing: Indexing) -> Indexing:
     return tuple(replace(dim, axis=OTHER_AXIS[dim.axis]) for dim in indexing)
 
@@ -70,6 +76,16 @@ class TensorSpec:
     def bits(self) -> int:
         """What an element takes in memory."""
         return ELEMENT_BITS[self.element]
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether it is the values of a 2:4 sparse operand."""
+        return SPARSE_VALUES in self.indexing
+
+    @property
+    def operand_bits(self) -> int:
+        """What an operand takes in memory for each row and K, with any metadata."""
+        return self.bits // 2 + 1 if self.is_sparse else self.bits
 
     @property
     def packing(self) -> int:
@@ -173,6 +189,10 @@ class Problem:
     @property
     def zeros(self) -> tuple[TensorSpec, ...]:
         return tuple(each for each in (self.lhs_zero, self.rhs_zero) if each)
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.lhs.is_sparse or self.rhs.is_sparse
 
     def scale_interval(self, tile_k: int) -> int:
         """The longest run of K that divides `tile_k` and over which no scale changes."""

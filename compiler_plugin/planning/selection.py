@@ -110,6 +110,8 @@ def select(problem: Problem, options: Options) -> tuple[Variant, ...]:
     if options.reentrant:
         legal = [each for each in legal if each.scheduler == "static"]
         tuned = tuned if tuned and tuned.scheduler == "static" else None
+    # A ragged kernel expands a sparse operand, so it only serves where no other can.
+    first = [each for each in legal if not (each.ragged and problem.is_sparse)] or legal
     if options.config:
         if reason := objection(planner, options.config, options.batch_invariant):
             raise CompileError(f"the pinned kernel cannot be used: {reason}")
@@ -121,9 +123,9 @@ def select(problem: Problem, options: Options) -> tuple[Variant, ...]:
     elif not legal:
         raise CompileError(f"no {options.target.name} kernel fits the matmul {problem.key}")
     elif problem.m is None:
-        variants = _cover_rows(planner, legal)
+        variants = _cover_rows(planner, first)
     else:
-        variants = [Variant(min(legal, key=lambda each: predicted_time(planner, each)))]
+        variants = [Variant(min(first, key=lambda each: predicted_time(planner, each)))]
 
     def tested(config: KernelConfig) -> set[str]:
         return {each.axis for each in run_time_requirements(planner, config)}

@@ -1,7 +1,7 @@
 """How each operand gets from memory into the K-major tile that the matrix instruction reads.
 
 One that is stored as that tile wants it is copied. Any other passes through registers, where it is
-transposed, realigned, widened, centred and scaled as it needs.
+transposed, realigned, expanded, widened, centred and scaled as it needs.
 """
 
 import math
@@ -12,13 +12,21 @@ from itertools import product
 
 from compiler_plugin.errors import CompileError
 from compiler_plugin.formats import CHUNK_BYTES, E8M0, ELEMENT_BITS, FLOAT8, INTEGERS, MINIFLOATS
-from compiler_plugin.planning.problem import Problem, TensorSpec, block_along
+from compiler_plugin.planning.problem import (
+    SPARSE_METADATA,
+    SPARSE_MULTIPLE,
+    Problem,
+    TensorSpec,
+    block_along,
+)
 from compiler_plugin.rounding import ceil_div
 from compiler_plugin.targets import Gpu
 from compiler_plugin.targets.instructions import BlockScale
 
 WORD_BYTES = 4
 _LINE_BYTES = 128
+#: The K of a chunk of metadata, which is how a sparse instruction's operand is copied.
+SPARSE_CHUNK = SPARSE_METADATA.block * CHUNK_BYTES
 #: How far bf16's subnormals reach below the smallest E8M0 scale.
 _BF16_FOOTROOM = 2.0**-6
 #: Up to these, a 16-bit float holds every integer.
@@ -38,6 +46,12 @@ class Staging:
     alignment: int = CHUNK_BYTES
     #: How many elements a stored row has, if that is known.
     length: int | None = None
+    #: Whether it is 2:4 sparse, and the instruction takes it so.
+    stays_sparse: bool = False
+
+    @property
+    def is_expanded(self) -> bool:
+        return self.stored.is_sparse and not self.stays_sparse
 
     @property
     def is_transposed(self) -> bool:
@@ -49,7 +63,8 @@ class Staging:
 
     @property
     def is_copied(self) -> bool:
-        return not (self.is_transposed or self.is_widened or self.alignment < CHUNK_BYTES)
+        is_changed = self.is_transposed or self.is_widened or self.is_expanded
+        return not is_changed and self.alignment == CHUNK_BYTES
 
     @property
     def centres_exactly(self) -> bool:
@@ -69,6 +84,7 @@ class Staging:
         read = words * stored.bits / bits
         count = 1 + read * WORD_BYTES / max(self.alignment, WORD_BYTES)
         count += read * (2 * self.is_transposed + 5 * (self.alignment < WORD_BYTES))
+        count += read * 10 * self.is_expanded
         if self.is_widened:
             count += words * (3 if stored.element in INTEGERS and bits == 16 else 6)
         return count + words * (bool(self.scale) + 6 * (not self.centres_exactly))
@@ -77,6 +93,7 @@ class Staging:
         steps = {
             "realigned": self.alignment < CHUNK_BYTES,
             "transposed": self.is_transposed,
+            "expanded": self.is_expanded,
             f"converted to {self.element}": self.element != self.stored.element,
             "centred" if self.centres_exactly else "centred with one rounding": self.zero,
             "scaled": self.scale,
@@ -102,10 +119,15 @@ class Staged:
         return {axis: each for axis, each in loaded.items() if not each.is_copied}
 
     @property
+    def is_sparse(self) -> bool:
+        """Whether a sparse instruction multiplies."""
+        return self.operands["m"].stays_sparse
+
+    @property
     def can_unpack(self) -> bool:
         """Whether the left one's chunks lack only widening, and the right one lacks nothing."""
         lhs, rhs = self.operands.values()
-        is_chunks = not lhs.is_transposed and lhs.alignment == CHUNK_BYTES
+        is_chunks = not (lhs.is_transposed or lhs.is_expanded) and lhs.alignment == CHUNK_BYTES
         grows = lhs.stored.bits < ELEMENT_BITS[lhs.element] and lhs.element not in INTEGERS
         return is_chunks and grows and rhs.is_copied
 
@@ -122,7 +144,7 @@ class Staged:
 
     def stored_bytes(self, rows: float, columns: float, k: int) -> float:
         """Of so much of both operands."""
-        lhs, rhs = (each.stored.bits for each in self.operands.values())
+        lhs, rhs = (each.stored.operand_bits for each in self.operands.values())
         return (rows * lhs + columns * rhs) * k / 8
 
 
@@ -136,6 +158,8 @@ def stage(problem: Problem, target: Gpu, ragged: bool = False, unpacks: bool = F
     lengths = {"m": problem.m, "n": problem.n, "k": problem.k}
     if problem.k is None and not ragged:
         lengths["k"] = chunk_multiple(problem)
+    elif problem.k is None and problem.is_sparse:
+        lengths["k"] = SPARSE_MULTIPLE
     if native := _with_instruction_scales(problem, target, lengths):
         return native
     operands, tiles, scales = {}, [], []
@@ -155,7 +179,23 @@ def stage(problem: Problem, target: Gpu, ragged: bool = False, unpacks: bool = F
         tiles.append(replace(data, element=element))
         scales.append(None if staging.scale else scale)
     left = replace(problem, lhs_zero=None, rhs_zero=None, lhs_scale=scales[0], rhs_scale=scales[1])
-    return Staged(operands, replace(left, lhs=tiles[0], rhs=tiles[1]), unpacks)
+    left = replace(left, lhs=tiles[0], rhs=tiles[1])
+    if problem.lhs.is_sparse and not objection_to_sparse(left, target, lengths["k"] or 0):
+        operands["m"] = replace(operands["m"], stays_sparse=not operands["m"].is_widened)
+    return Staged(operands, left, unpacks)
+
+
+def objection_to_sparse(tiles: Problem, target: Gpu, k: int) -> str | None:
+    """Why no sparse instruction can take the left operand of a `Staged.problem`, if none can."""
+    lhs, rhs = tiles.lhs.element, tiles.rhs.element
+    known = target.instructions_for(lhs, rhs, is_sparse=True)
+    if not known:
+        return f"its tiles hold {lhs}, for which no sparse instruction is used on {target.name}"
+    if k % SPARSE_CHUNK:
+        return f"K is no multiple of {SPARSE_CHUNK}"
+    if tiles.scale_interval(known[0].k) < known[0].k:
+        return f"its blocks of scales are no multiple of {known[0].k}"
+    return None
 
 
 def _with_instruction_scales(
@@ -190,6 +230,8 @@ def _with_instruction_scales(
 
 def chunk_multiple(problem: Problem) -> int:
     """K must be a multiple of this for the rows of K-major operands to be whole chunks."""
+    if problem.is_sparse:
+        return SPARSE_CHUNK
     along_k = [each for each in (problem.lhs, problem.rhs) if each.axes[-1] == "k"]
     return max((8 * CHUNK_BYTES // each.bits for each in along_k), default=1)
 
@@ -292,12 +334,19 @@ class Blocks:
         is_by_row = any(axis != "k" for axis in part.axes)
         return 1 if is_by_row else height, math.gcd(length, block_along(part.indexing, "k") or 0)
 
+    @property
+    def run_words(self) -> int:
+        """What reading a run gives. A sparse one is half as long, and has metadata."""
+        if self.staging.is_expanded:
+            return self.run_bytes // 2 // WORD_BYTES + 1
+        return self.run_bytes // WORD_BYTES + (self.staging.alignment < WORD_BYTES)
+
     @cached_property
     def registers(self) -> int:
         """What a thread holds between reading and writing."""
         staging, elements = self.staging, math.prod(self.shape)
         runs = self.shape[1] if staging.is_transposed else 1
-        words = runs * (self.run_bytes // WORD_BYTES + (staging.alignment < WORD_BYTES))
+        words = runs * self.run_words
         parts = [each for each in (staging.scale, staging.zero) if each]
         each_block = words + sum(elements // math.prod(self.spans(p)) for p in parts)
         return self.copies * self.passes * each_block

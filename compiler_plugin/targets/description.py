@@ -72,13 +72,14 @@ class Gpu:
         return own.isdecimal() and other.isdecimal() and int(own) <= int(other)
 
     def instructions_for(
-        self, lhs: str, rhs: str, block_scale: BlockScale | None = None
+        self, lhs: str, rhs: str, block_scale: BlockScale | None = None, is_sparse: bool = False
     ) -> tuple[Instruction, ...]:
         """The instructions that multiply these two element types, best first."""
         return tuple(
             each
             for each in self.instructions
-            if (lhs, rhs) in each.operand_types and each.block_scale == block_scale
+            if (lhs, rhs) in each.operand_types
+            and (each.block_scale, each.is_sparse) == (block_scale, is_sparse)
         )
 
 

@@ -1,6 +1,6 @@
 """The matrix instructions, as tables."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from compiler_plugin.formats import E8M0
@@ -40,11 +40,13 @@ class Instruction:
     accumulator: LaneLayout
     #: The running sum keeps only about 13 fraction bits, so precise mode has to promote it.
     narrow_sum: bool = False
-    #: Its throughput, as a share of the chip's best for these types.
+    #: Its throughput, as a share of the chip's best dense one for these types.
     rate: float = 1.0
     #: The assembler converts the operands to f16, and adds each product to the sum separately.
     is_emulated: bool = False
     block_scale: BlockScale | None = None
+    #: A is 2:4 sparse, and `k` counts its zeros.
+    is_sparse: bool = False
 
     def name(self, n: int) -> str:
         """Its name when it is used on `n` columns."""
@@ -69,26 +71,38 @@ WGMMA = (
     Instruction("wgmma", 64, 256, 32, OCP, WGMMA_64X8, narrow_sum=True),
     Instruction("wgmma", 64, 256, 16, HALVES, WGMMA_64X8),
     Instruction("wgmma", 64, 256, 32, BYTES, WGMMA_64X8),
+    Instruction("wgmma.sp", 64, 256, 64, OCP, WGMMA_64X8, narrow_sum=True, rate=2, is_sparse=True),
+    Instruction("wgmma.sp", 64, 256, 64, BYTES, WGMMA_64X8, rate=2, is_sparse=True),
 )
 
-AMPERE = (
+_MMA_SP = Instruction("mma.sp", 16, 8, 64, BYTES, MMA_SYNC_16X8, rate=2, is_sparse=True)
+#: Later chips are slow unless promised that positions increase, which older PTX cannot say.
+_MMA_SP_ORDERED = replace(_MMA_SP, family="mma.sp::ordered_metadata")
+
+_MMA_SYNC = (
     Instruction("mma.sync", 16, 8, 16, HALVES, MMA_SYNC_16X8),
     Instruction("mma.sync", 16, 8, 32, BYTES, MMA_SYNC_16X8),
 )
 
+AMPERE = (*_MMA_SYNC, _MMA_SP)
+
 ADA = (
     Instruction("mma.sync", 16, 8, 32, OCP, MMA_SYNC_16X8, narrow_sum=True),
     *AMPERE,
+    replace(_MMA_SP, operand_types=OCP, narrow_sum=True),
 )
 
 BLACKWELL_SERVER = (
     Instruction("mma.sync", 16, 8, 32, OCP, MMA_SYNC_16X8, is_emulated=True),
-    *AMPERE,
+    *_MMA_SYNC,
+    _MMA_SP_ORDERED,
 )
 
 BLACKWELL_RTX = (
     Instruction("mma.sync", 16, 8, 32, OCP, MMA_SYNC_16X8),
-    *AMPERE,
+    *_MMA_SYNC,
+    _MMA_SP_ORDERED,
+    replace(_MMA_SP_ORDERED, operand_types=OCP),
     Instruction("mma.block_scale", 16, 8, 64, FP4, MMA_SYNC_16X8, block_scale=MX),
     Instruction("mma.block_scale", 16, 8, 64, FP4, MMA_SYNC_16X8, block_scale=NVFP4),
     Instruction("mma.block_scale", 16, 8, 32, FP8_FP6_FP4 - FP4, MMA_SYNC_16X8, block_scale=MX),

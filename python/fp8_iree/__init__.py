@@ -12,6 +12,7 @@ from fp8_iree.errors import (
 )
 from fp8_iree.program import Program
 from fp8_iree.quantisation import Quantized, dequantize, quantize
+from fp8_iree.sparsity import compress_2to4, expand_2to4
 
 __all__ = [
     "ArgumentError",
@@ -25,8 +26,10 @@ __all__ = [
     "SlowPathWarning",
     "compile",
     "compile_and_run",
+    "compress_2to4",
     "dequantize",
     "empty",
+    "expand_2to4",
     "explain",
     "load",
     "lower",

@@ -44,6 +44,7 @@ def mnemonics(source, target):
             else:
                 pair = ".".join(PTX_TYPES.get(each, each) for each in types)
                 name, _, suffix = family.partition(".block")
+                name = name.replace("wgmma.sp", "wgmma.mma_async.sp")
                 yield rf"{name}\S*\.m{m}n{n}k{k}\S*{suffix}\S*\.f32\.{pair}"
 
 
@@ -52,6 +53,7 @@ ONLY_FOR = {
     **dict.fromkeys(("mxfp8", "mxfp6_by_mxfp4"), ("sm_120a", "gfx950")),
     **dict.fromkeys(("mxfp4", "nvfp4"), ("sm_120a",)),
     **dict.fromkeys(("int4_weights", "batched", "grouped"), ("sm_90a",)),
+    "sparse_weights": ("sm_90a", "sm_120a"),
     **dict.fromkeys(("gated", "quantise"), ("gfx942",)),
 }
 

@@ -62,7 +62,7 @@ class Converter:
         # A thread that has no block in the last pass reads one that lies below the tile.
         inside = {*inside} - ({self.axis} if blocks.count % blocks.threads else set())
         start, own = ({self.axis: row, "k": k} for row, k in (corner, self.own))
-        self.reader: Reader = reader_for(blocks, target)(
+        self.reader: Reader = reader_for(source, blocks, target)(
             source.data, blocks, target, start, own, inside
         )
 
@@ -122,9 +122,10 @@ class Converter:
 
     def _nothing(self) -> Held:
         zero, corner = as_val(0), (0, 0)
-        words = self.blocks.run_bytes // WORD_BYTES + (self.staging.alignment < WORD_BYTES)
         scales, zeros = ((zero,) * len(self._places(part, corner)) for part in self._parts)
-        block = HeldBlock(((zero,) * words,) * len(self._runs(corner)), scales, zeros)
+        block = HeldBlock(
+            ((zero,) * self.blocks.run_words,) * len(self._runs(corner)), scales, zeros
+        )
         return (block,) * self.blocks.passes
 
     def _rows(self, corner: Offset, block: HeldBlock) -> Iterator[Sequence[Val]]:

@@ -5,15 +5,17 @@ is read past the end of either axis is some other part of the operand, or zeros.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
+from compiler_plugin.dialects import sparsity
 from compiler_plugin.formats import CHUNK_BYTES
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val, as_val, minimum, vector_type, widened
 from compiler_plugin.kernels import amd
-from compiler_plugin.kernels.arguments import GlobalTensor, Sizes
+from compiler_plugin.kernels.arguments import GlobalTensor, Sizes, Source
 from compiler_plugin.kernels.permuting import permute, selector
 from compiler_plugin.planning.staging import WORD_BYTES, Blocks
 from compiler_plugin.targets import Gpu
@@ -103,6 +105,29 @@ class RaggedReader(Reader):
         return tuple(permute(target, low, high, picks) for low, high in pairwise(loaded))
 
 
+@dataclass(frozen=True)
+class ExpandingReader(Reader):
+    """Reads a 2:4 sparse operand's values and metadata, and gives the run with its zeros."""
+
+    metadata: GlobalTensor
+
+    def load(self, offset: Mapping[str, int]) -> Words:
+        length, sizes = self.blocks.run_bytes, self.operand.sizes
+        position = {a: self.corner[a] + self.own[a] + offset[a] for a in offset}
+        for axis in (each for each in offset if each not in self.inside):
+            position[axis] = minimum(position[axis], sizes[axis] - (length if axis == "k" else 1))
+        values = self.operand.at(position).load(vector_type(length // 2 // WORD_BYTES, "i32"))
+        return (*values.elements(), self.metadata.at(position).load(f"i{length}").to("i32"))
+
+    def words(self, offset: Mapping[str, int], loaded: Words) -> Words:
+        positions = sparsity.ordered(loaded[-1])
+        codes = [word >> shift & 0xFF for word in loaded[:-1] for shift in range(0, 32, 8)]
+        return tuple(
+            sparsity.spread(codes[2 * group], codes[2 * group + 1], positions >> 4 * group)
+            for group in range(len(codes) // 2)
+        )
+
+
 class BufferReader(Reader):
     """AMD's buffer loads of K-major chunks, whose bounds the hardware checks."""
 
@@ -142,8 +167,10 @@ class RowBuffer:
         return (self.length > byte + shift).select(offset, amd.NOWHERE)
 
 
-def reader_for(blocks: Blocks, target: Gpu) -> type[Reader]:
+def reader_for(source: Source, blocks: Blocks, target: Gpu) -> Callable[..., Reader]:
     staging = blocks.staging
+    if source.metadata:
+        return partial(ExpandingReader, metadata=source.metadata)
     if staging.alignment < WORD_BYTES:
         return RaggedReader
     is_chunks = (

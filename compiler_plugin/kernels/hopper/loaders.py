@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import cycle
 
 from compiler_plugin.dialects.tiles import SharedTile
 from compiler_plugin.formats import CHUNK_BYTES
@@ -70,8 +69,11 @@ class Loader(ABC):
         """Each copied tile of a stage, with its operand and the K at which it starts."""
         group, first = self.group, (step + work.first_step) * self.group.config.tile_k
         arguments = group.arguments.within(work.group)
+        (lhs,) = arguments.sources("m")
         for number, tile in enumerate(group.packed(slot)):
-            yield arguments.sources("m")[0].data, tile, first + number * tile.columns
+            yield lhs.data, tile, first + number * group.plan.packed_k
+        if lhs.metadata and group.plan.staged.is_sparse:
+            yield lhs.metadata, group.metadata(slot), first
         for number, panel in enumerate(group.stage(slot)):
             k = first + number * group.plan.panel_k
             for axis in filter(panel.__contains__, self._copied):
@@ -81,11 +83,16 @@ class Loader(ABC):
     def _boxes(self, sharers: Callable[[str], int] = lambda axis: 1) -> list[Box]:
         plan = self.group.plan
         rows = {"m": plan.tiling.tile_m, "n": plan.tiling.tile_n}
-        depths = {"m": plan.packed_k if plan.config.unpack else plan.panel_k, "n": plan.panel_k}
+        depths = {"m": plan.packed_k if plan.is_packed else plan.panel_k, "n": plan.panel_k}
         return [
-            Box(source.data, rows[axis] // sharers(axis), depths[axis])
+            Box(tensor, rows[axis] // sharers(axis), depth // tensor.spec.indexing[-1].block)
             for axis in self._copied
             for source in self.group.arguments.sources(axis)
+            for tensor, depth in (
+                (source.data, depths[axis]),
+                (source.metadata, plan.config.tile_k),
+            )
+            if tensor
         ]
 
     def _fetch_scales(self, work: Work, step: Val, thread: Val, threads: int) -> None:
@@ -175,13 +182,14 @@ class TmaLoader(Loader):
             with when(nvidia.elect_one()):
                 full.arrive_expecting(group.plan.stage_bytes)
                 tiles = self._tiles(work, ring.slot(position), step)
-                by_axis = {"m": cycle(maps[:1]), "n": cycle(maps[1:])}
                 for operand, tile, k in tiles:
                     axis, _ = operand.spec.axes
                     sharers = self._sharers(axis)
                     part = group.rank * (tile.rows // sharers) if sharers > 1 else 0
                     destination, row = tile.start + part * tile.row_bytes, work.corner[axis] + part
-                    next(by_axis[axis]).load(destination, row + operand.first_row, k, full, sharers)
+                    _map_of(operand, maps).load(
+                        destination, row + operand.first_row, k, full, sharers
+                    )
 
         def load_scales(work: Work, step: Val, position: Val) -> None:
             self._fetch_scales(work, step, group.thread - WARP, group.plan.scale_warps * WARP)
@@ -273,10 +281,10 @@ class ConvertingLoader(Loader):
         if self._uses_tma:
             with when(warp.equals(0)), when(nvidia.elect_one()):
                 tiles = list(self._tiles(work, slot, step))
-                full.arrive_expecting(sum(tile.rows * ROW_BYTES for _, tile, _ in tiles))
-                for (operand, tile, k), map in zip(tiles, cycle(maps)):
+                full.arrive_expecting(sum(tile.rows * tile.row_bytes for _, tile, _ in tiles))
+                for operand, tile, k in tiles:
                     row = work.corner[operand.spec.axes[0]] + operand.first_row
-                    map.load(tile.start, row, k, full)
+                    _map_of(operand, maps).load(tile.start, row, k, full)
         else:
             self._copy_stage(work, step, slot, thread, threads)
         for each, registers in zip(self._converters(work, step, ring, warp), held, strict=True):
@@ -305,7 +313,9 @@ class ConvertingLoader(Loader):
                     warp * WARP + group.lane,
                     corner=(work.corner[axis], (step + work.first_step) * config.tile_k),
                     tile=tile,
-                    panel_bytes=plan.panel_bytes,
+                    panel_bytes=plan.config.tile_n * ROW_BYTES
+                    if plan.is_packed
+                    else plan.panel_bytes,
                     inside=inside,
                 )
 
@@ -314,6 +324,10 @@ def loader_for(group: Workgroup) -> Loader:
     if group.plan.staged.converted:
         return ConvertingLoader(group)
     return TmaLoader(group) if group.config.loader == "tma" else CopyLoader(group)
+
+
+def _map_of(operand: GlobalTensor, maps: list[TensorMap]) -> TensorMap:
+    return next(each for each in maps if each.box.tensor.start is operand.start)
 
 
 def _each_stage(

@@ -7,7 +7,7 @@ from itertools import product
 
 from iree.compiler.dialects import nvvm
 
-from compiler_plugin.dialects.tiles import RegisterTile, SharedTile
+from compiler_plugin.dialects.tiles import LeftTile, SharedTile, SparseTile
 from compiler_plugin.ir.control import loop, when
 from compiler_plugin.ir.values import Val, constant, vector_of
 from compiler_plugin.kernels import nvidia
@@ -18,6 +18,7 @@ from compiler_plugin.kernels.hopper.schedulers import Work
 from compiler_plugin.kernels.hopper.unpacking import Unpacker
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
 from compiler_plugin.kernels.promotion import promote
+from compiler_plugin.kernels.sparse import metadata_words
 from compiler_plugin.targets.layouts import LaneLayout
 
 
@@ -28,8 +29,8 @@ class _Stage:
     group: Workgroup
     position: Val
     panels: list[dict[str, SharedTile]]
-    #: Gives a slab's rows over some of K, where those come through registers.
-    unpacked: Callable[[int, int, int], RegisterTile]
+    #: Gives a slab's rows over some of K, where the panels do not have them.
+    packed: Callable[[int, int, int], LeftTile]
 
     def multiply(self, piece: int, first: int, depth: int, onto: Fragment | LaneLayout) -> Fragment:
         """A group of wgmmas for each panel that this part of K lies in."""
@@ -38,9 +39,8 @@ class _Stage:
         width = group.config.tile_n // group.plan.strips
         for k in range(first, first + depth, length):
             panel, within = self.panels[k // group.plan.panel_k], k % group.plan.panel_k
-            a: SharedTile | RegisterTile
-            if group.config.unpack:
-                a = self.unpacked(slab, k, length)
+            if group.plan.is_packed:
+                a = self.packed(slab, k, length)
             else:
                 a = panel["m"].slice_rows(group.group_row, group.plan.group_rows)
                 a = a.slice_rows(slab * height, height).slice_k(within, length)
@@ -61,7 +61,7 @@ class MainLoop:
     def run(self, work: Work, issued: Callable[[], None]) -> Fragment:
         """This warpgroup's sums. `issued` is called once it has no more for the tensor cores."""
         plan = self.group.plan
-        if not (plan.promotes or plan.config.unpack):
+        if not (plan.promotes or plan.is_packed):
             return self._chained(work, issued)
         sums = self._stepwise(work, self._promote_stage if plan.promotes else self._add_stage)
         issued()
@@ -100,18 +100,36 @@ class MainLoop:
         """Each stage is finished before the next, and meanwhile another warpgroup multiplies."""
         plan, unpacker = self.group.plan, Unpacker(self.group, work)
         shape = plan.instruction.m, plan.config.tile_n // plan.strips
-        piece = Fragment.zeros(plan.instruction.accumulator, *shape)
+        piece = Fragment.zeros(plan.instruction.accumulator, *shape, plan.problem.sum_type)
         start: _Progress = (piece,) * plan.slabs * plan.strips, constant(0, "i1")
         with loop(0, work.steps, carry=(start, unpacker.read(0))) as step:
             position, ((totals, seen_full), codes) = work.position + step.index, step.carry
+            panels = self._acquire(position, seen_full)
             unpacked = partial(unpacker.tile, step.index, codes)
-            stage = _Stage(self.group, position, self._acquire(position, seen_full), unpacked)
+            packed = self._sparse_rows(position) if plan.staged.is_sparse else unpacked
+            stage = _Stage(self.group, position, panels, packed)
             ahead = unpacker.read(step.index + 1)
             step.carry = add(stage, list(totals)), ahead
         return (Fragment.stack if plan.strips == 1 else Fragment.beside)(step.carry[0][0])
 
+    def _sparse_rows(self, position: Val) -> Callable[[int, int, int], LeftTile]:
+        """Reads all of a stage's metadata now, since wgmma starves other reads of shared memory."""
+        group, plan, slot = self.group, self.group.plan, self.ring.slot(position)
+        height, own = plan.instruction.m, (group.group_row, plan.group_rows)
+        metadata, tiles = group.metadata(slot).slice_rows(*own), []
+        for number, values in enumerate(group.packed(slot)):
+            part = metadata.slice_k(number * values.columns // 4, values.columns // 4)
+            words = metadata_words(part, group.group_thread, height)
+            tiles.append(SparseTile(values.slice_rows(*own), words))
+
+        def rows(slab: int, k: int, depth: int) -> SparseTile:
+            number, within = divmod(k, plan.packed_k)
+            return tiles[number].slice_rows(slab * height, height).slice_k(within, depth)
+
+        return rows
+
     def _add_stage(self, stage: _Stage, totals: list[Fragment]) -> _Progress:
-        """Sums stay in the tensor cores, but the next stage needs the unpacked rows' registers."""
+        """Sums stay in the tensor cores, but the next stage needs the left operand's registers."""
         depth = self.group.config.tile_k
         running = [stage.multiply(slab, 0, depth, total) for slab, total in enumerate(totals)]
         next_is_full = self.ring.is_full(stage.position + 1)

@@ -48,7 +48,7 @@ class TensorMap:
         nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp(
             destination.raw,
             self.at.generic().raw,
-            [as_val(column // self.box.tensor.spec.packing).raw, as_val(row).raw],
+            [as_val(column // self.box.tensor.spec.stored_indexing[-1].block).raw, as_val(row).raw],
             done.at.raw,
             [],
             multicastMask=as_val((1 << copies) - 1, "i16").raw if copies > 1 else None,

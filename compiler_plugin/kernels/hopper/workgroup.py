@@ -19,6 +19,7 @@ from compiler_plugin.planning.hopper_plan import (
     WARPGROUP,
     HopperPlan,
 )
+from compiler_plugin.planning.problem import SPARSE_METADATA
 
 #: The producer's warp that the TMA loader leaves free for odd jobs.
 SPARE_WARP = 3
@@ -86,7 +87,7 @@ class Workgroup:
         """For each panel of a stage, the tiles that wgmma reads there, by their operand's axis."""
         plan, config, tiles = self.plan, self.config, self.plan.staged.problem
         sides = {"m": (tiles.lhs, config.tile_m), "n": (tiles.rhs, config.tile_n)}
-        if config.unpack:
+        if plan.is_packed:
             del sides["m"]
         start, offset = self._stage_start(slot), 0
         panels: list[dict[str, SharedTile]] = [{} for _ in range(plan.panels)]
@@ -96,15 +97,21 @@ class Workgroup:
         return panels
 
     def packed(self, slot: Val) -> list[SharedTile]:
-        """A stage's left operand as it is stored, if it is unpacked. It follows the panels."""
+        """A stage's left operand as it is stored, if the plan `is_packed`."""
         plan, config, lhs = self.plan, self.config, self.plan.problem.lhs
         start = self._stage_start(slot) + plan.panels * config.tile_n * ROW_BYTES
+        columns = plan.packed_k // lhs.indexing[-1].block
+        size = config.tile_m * columns * lhs.bits // 8
         return [
-            SharedTile.whole(
-                start + config.tile_m * k * lhs.bits // 8, lhs.element, config.tile_m, plan.packed_k
-            )
-            for k in range(0, config.tile_k * config.unpack, plan.packed_k)
+            SharedTile.whole(start + number * size, lhs.element, config.tile_m, columns)
+            for number in range(config.tile_k // plan.packed_k * plan.is_packed)
         ]
+
+    def metadata(self, slot: Val) -> SharedTile:
+        """A sparse operand's, which ends the stage."""
+        rows, columns = self.config.tile_m, self.config.tile_k // SPARSE_METADATA.block
+        start = self._stage_start(slot) + (self.plan.stage_bytes - rows * columns)
+        return SharedTile.whole(start, "i8", rows, columns)
 
     def sync_consumer(self) -> None:
         nvidia.sync_threads(self.warp // 4, WARPGROUP)

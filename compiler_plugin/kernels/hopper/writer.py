@@ -27,13 +27,13 @@ from compiler_plugin.targets.layouts import MMA_SYNC_16X8
 def result_boxes(group: Workgroup) -> list[Box]:
     if group.config.writer != "tma":
         return []
-    piece = {"m": WARP_ROWS, "n": group.plan.store_columns}
+    piece = {"m": WARP_ROWS * group.plan.store_warps, "n": group.plan.store_columns}
     return [Box(each, *(piece[a] for a in each.spec.axes)) for each in group.arguments.matrices]
 
 
 @dataclass(frozen=True)
 class TmaWriter:
-    """Each warp stores its own rows from its own buffers, so warps never wait for each other."""
+    """Each warp stores its own rows from its own buffers, unless the plan has several share."""
 
     group: Workgroup
     maps: Sequence[TensorMap]
@@ -70,8 +70,10 @@ class TmaWriter:
                 is_transposed = map.box.tensor.spec.axes[0] == "n"
                 (self._stage_columns if is_transposed else self._stage_rows)(tile, atoms)
             nvidia.fence_shared_for_async()
-            nvidia.sync_warp()
-            self._send(epilogue.arguments, tiles, {"m": warp_row + row, "n": work.column + column})
+            self._sync()
+            with when((group.warp % 4).equals(0) if plan.store_warps > 1 else None):
+                corner = {"m": warp_row + row, "n": work.column + column}
+                self._send(epilogue.arguments, tiles, corner)
         epilogue.store_blocks()
 
     def _send(self, arguments: Arguments, tiles: Sequence[SharedTile], corner: Sizes) -> None:
@@ -121,15 +123,19 @@ class TmaWriter:
 
     def _wait_for_buffers(self, busy: int) -> None:
         nvvm.CpAsyncBulkWaitGroupOp(busy, read=True)
-        nvidia.sync_warp()
+        self._sync()
+
+    def _sync(self) -> None:
+        (self.group.sync_consumer if self.group.plan.store_warps > 1 else nvidia.sync_warp)()
 
     def _buffer(self, number: int) -> list[SharedTile]:
         """Where each result's piece goes in one of this warp's buffers."""
         group, plan = self.group, self.group.plan
-        own = (group.warp - 4) * plan.store_buffers + number
-        start = group.region("stores") + own * plan.store_buffer_bytes
+        own = (group.warp - 4) // plan.store_warps * plan.store_buffers + number
+        size = plan.store_warps * plan.store_buffer_bytes
+        start = group.region("stores") + own * size
         boxes = [map.box for map in self.maps]
-        spacing = plan.store_buffer_bytes // len(boxes)
+        spacing = size // len(boxes)
         return [
             SharedTile.whole(
                 start + i * spacing, storage_type(box.tensor.spec.element), box.rows, box.columns
@@ -153,13 +159,14 @@ class TmaWriter:
     def _stage_columns(self, piece: SharedTile, atoms: Sequence[Val]) -> None:
         """For a column-major result, whose piece has a row for each of the kernel's columns."""
         lane, size = self.group.lane, piece.row_bytes // piece.columns
+        own = self.group.warp % 4 * (WARP_ROWS * size) if self.group.plan.store_warps > 1 else 0
         if size == 2 and len(atoms) % 2 == 0:
             for number in range(0, len(atoms), 2):
-                start = piece.at((lane // 16 + number) * 8 + lane % 8, lane // 8 % 2 * 16)
+                start = piece.at((lane // 16 + number) * 8 + lane % 8, lane // 8 % 2 * 16 + own)
                 pairs = [atom.slice(first, 2) for atom in atoms[number:][:2] for first in (0, 2)]
                 nvidia.store_matrices(start, pairs, transposed=True)
         else:
             row, column = first_element(MMA_SYNC_16X8, lane)
             for number, atom in enumerate(atoms):
                 for at, value in zip(MMA_SYNC_16X8.registers, atom.elements(), strict=True):
-                    piece.at(column + 8 * number + at[1], (row + at[0]) * size).store(value)
+                    piece.at(column + 8 * number + at[1], (row + at[0]) * size + own).store(value)

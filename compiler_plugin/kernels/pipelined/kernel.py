@@ -7,6 +7,7 @@ from functools import cached_property
 
 from iree.compiler import ir
 
+from compiler_plugin.dialects.tiles import SharedTile, SparseTile
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.control import keep_rolled, loop, when
 from compiler_plugin.ir.memory import allocate_shared
@@ -22,6 +23,7 @@ from compiler_plugin.kernels.pipelined.loaders import LOADERS
 from compiler_plugin.kernels.pipelined.scales import from_row, read_scales
 from compiler_plugin.kernels.pipelined.workgroup import Workgroup
 from compiler_plugin.kernels.promotion import BlockScales, promote
+from compiler_plugin.kernels.sparse import metadata_words
 from compiler_plugin.kernels.teams import Team
 from compiler_plugin.kernels.tile_order import Place, TileOrder, by_chiplet
 from compiler_plugin.planning.pipelined_plan import PipelinedPlan
@@ -103,10 +105,14 @@ def _multiply(
 ) -> Fragment:
     """Add this wave's part of one stage to `total`."""
     plan = group.plan
-    a, b = (
+    values, b = (
         tile.slice_rows(group.wave_offset(axis), plan.wave_extent(axis))
         for axis, tile in group.stage(step).items()
     )
+    a: SharedTile | SparseTile = values
+    if plan.staged.is_sparse:
+        metadata = group.metadata(step).slice_rows(group.wave_offset("m"), values.rows)
+        a = SparseTile(values, metadata_words(metadata, group.lane, plan.instruction.m))
     if not plan.promotes:
         stage = group.scale_stage(step)
         own = {axis: tile.slice_rows(group.wave_offset(axis)) for axis, tile in stage.items()}

@@ -110,6 +110,8 @@ class _AsyncLoader(Loader):
             if axis not in group.plan.blocks:
                 filling = group.arguments.filling(axis, whole)
                 yield from ((source.data, tile, group.corner[axis]) for source, tile in filling)
+        if (metadata := group.arguments.sources("m")[0].metadata) and group.plan.staged.is_sparse:
+            yield metadata, group.metadata(step), group.corner["m"]
 
     def start(self) -> Held:
         for step in range(self.group.plan.config.stages - 1):

@@ -9,6 +9,7 @@ from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val, ceil_div
 from compiler_plugin.kernels.arguments import Arguments
 from compiler_plugin.planning.pipelined_plan import PipelinedPlan
+from compiler_plugin.planning.problem import SPARSE_METADATA
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,19 @@ class Workgroup:
         plan, config = self.plan, self.plan.config
         start = self.shared + step % config.stages * plan.stage_bytes
         starts = {"m": start, "n": start + plan.tile_bytes("m")}
+        depths = {"m": config.tile_k // (1 + plan.staged.is_sparse), "n": config.tile_k}
         return {
             axis: SharedTile.whole(
-                starts[axis], element, plan.extent(axis), config.tile_k, plan.target.bank_bytes
+                starts[axis], element, plan.extent(axis), depths[axis], plan.target.bank_bytes
             )
             for axis, element in plan.elements.items()
         }
+
+    def metadata(self, step: Int) -> SharedTile:
+        """For a sparse instruction. It follows the values that are the left operand's tile."""
+        values, columns = self.stage(step)["m"], self.plan.config.tile_k // SPARSE_METADATA.block
+        start = values.start + values.rows * values.row_bytes
+        return SharedTile.whole(start, "i8", values.rows, columns)
 
     def scale_stage(self, step: Int) -> dict[str, ScaleTile]:
         """The scales that the instruction applies. They follow the step's tiles."""

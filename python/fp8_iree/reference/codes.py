@@ -43,3 +43,13 @@ def held_in(array: Array, stored: str, format: str) -> Array:
     else:
         values = decoded(encoded(array, stored), format)
     return np.asarray(unsigned(values, format).astype(np.int64) if "ui" in format else values)
+
+
+def with_zeros(values: Array, metadata: Array) -> Array:
+    """A 2:4 sparse operand in full. Positions that do not increase stand for 0 and 1."""
+    groups = *values.shape[:-1], 2 * metadata.shape[-1]
+    positions = (metadata.astype(np.int64)[..., None] >> np.arange(0, 8, 2) & 3).reshape(*groups, 2)
+    positions[positions[..., 0] >= positions[..., 1]] = 0, 1
+    full = np.zeros((*groups, 4), values.dtype)
+    np.put_along_axis(full, positions, values.reshape(*groups, 2), axis=-1)
+    return full.reshape(*groups[:-1], 4 * groups[-1])

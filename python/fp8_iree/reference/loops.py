@@ -172,10 +172,12 @@ def _counters(op: Op, maps: Sequence[AffineMap], operands: Sequence[Estimate]) -
     return list(np.ix_(*(np.arange(sizes[each]) for each in range(len(sizes)))))
 
 
-def _without_spare_nibbles(sides: Sequence[Any], data: Sequence[Estimate]) -> list[Estimate]:
+def _without_spare_nibbles(
+    sides: Sequence[Any], maps: Sequence[AffineMap], data: Sequence[Estimate]
+) -> list[Estimate]:
     """Where K is odd, a row of four-bit codes along it has one too many."""
-    last = max(loop for side in sides for _, loop in side["map"])
-    along_k = [side["map"].index(["input", last]) - len(side["map"]) for side in sides]
+    last = max(loop for map in maps for _, loop in map)
+    along_k = [map.index(["input", last]) - len(map) for map in maps]
     k = min(each.shape[axis] for each, axis in zip(data, along_k, strict=True))
     return [
         each.map(lambda array: array[..., :k])
@@ -223,13 +225,17 @@ class Loops:
         parts = [(key, n) for key in ("map", "scale", "zero") for n in (0, 1) if key in sides[n]]
         maps = [*(sides[n][key] for key, n in parts), *op.attributes.get("input_maps", [])]
         held = list(operands)
+        metadata = {n: held.pop(len(parts)).value for n in (0, 1) if "metadata" in sides[n]}
         bounds = [held.pop(len(parts))] if "groups" in op.attributes else []
         for number, (key, n) in enumerate(parts):
             format = sides[n].get("format" if key == "map" else f"{key}_format", op.given[number])
             if format != op.given[number]:
                 decode = partial(codes.held_in, stored=op.given[number], format=format)
                 held[number] = held[number].map(decode)
-        held[:2] = _without_spare_nibbles(sides, held[:2])
+        for n, positions in metadata.items():
+            held[n] = held[n].map(partial(codes.with_zeros, metadata=positions))
+            maps[n] = [*maps[n][:-1], maps[n][-1][1]]  # K itself, for K floordiv 2
+        held[:2] = _without_spare_nibbles(sides, maps[:2], held[:2])
         counters = _counters(op, maps[:2] + [[["input", 0]]] * len(bounds), held[:2] + bounds)
         nest = _Nest(op.blocks[0], counters, self.outside, self.execute)
         read = list(map(nest.gather, held, maps))

@@ -34,6 +34,7 @@ _PIECES: dict[str, Callable[[Decoder, Op, re.Match[str]], Any]] = {
     "": _pin,
     r"lop3\.b32 \$0, \$1, \$2, \$3, (?P<table>0x\w+);": _truth_table,
     wgmma.TEXT: wgmma.multiply,
+    wgmma.SPARSE_TEXT: wgmma.multiply,
     re.escape(
         "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned "
         "[$0], [$1], 128;"

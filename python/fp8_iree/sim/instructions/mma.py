@@ -40,6 +40,36 @@ def fragment_layout(rows: int, columns: int, run: int) -> Layout:
     )
 
 
+def with_zeros(machine: Machine, values: Array, metadata: Array) -> Array:
+    """Each warp's sparse 16x64 A in full. Quad q has the words of rows q and q + 8, in turn."""
+    words = machine.lanes.pick(metadata).astype(np.int64).reshape(-1, 8, 2, 2)
+    by_row = words.transpose(0, 3, 1, 2).reshape(-1, 16, 2, 1)
+    positions = (by_row >> np.arange(0, 32, 2) & 3).reshape(-1, 16, 16, 2)
+    if (positions[..., 0] >= positions[..., 1]).any():
+        raise Fault("a sparse instruction's metadata has positions that do not increase")
+    full = np.zeros((len(values), 16, 16, 4))
+    np.put_along_axis(full, positions, values.reshape(positions.shape), axis=3)
+    return full.reshape(-1, 16, 64)
+
+
+@decodes("nvvm.mma.sp.sync")
+def _mma_sparse(decoder: Decoder, op: Op) -> Aggregate:
+    a, b, sums, (metadata,), (selector,) = op.groups()
+    names = [op.word(f"multiplicand{side}PtxType", "f16") for side in "AB"]
+    op.require(set(names) <= {"e4m3", "e5m2", "s8", "u8"}, f"multiplying {' by '.join(names)}")
+    form = op.word("shape"), len(sums), decoder.known(selector)
+    op.require(form == ("m = 16, n = 8, k = 64", 4, 0), "this form")
+    op.require(op.word("intOverflowBehavior") != "satfinite", "saturation")
+    values, right, initial = (
+        tuple(part for each in group for part in elements(each, 1)) for group in (a, b, sums)
+    )
+    stored = matrices.operand(decoder, fragment_layout(16, 32, 4), FORMATS[names[0]], values)
+    left = decoder.compute_once(with_zeros, MACHINE, stored, metadata)
+    columns = matrices.operand(decoder, fragment_layout(8, 64, 4), FORMATS[names[1]], right)
+    layout = fragment_layout(16, 8, 2)
+    return as_struct(matrices.product(decoder, layout, left, columns, initial), 4)
+
+
 @decodes("nvvm.mma.sync")
 def _mma(decoder: Decoder, op: Op) -> Aggregate:
     a, b, sums = op.groups()

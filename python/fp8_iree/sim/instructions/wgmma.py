@@ -15,7 +15,7 @@ from fp8_iree.sim.code import MACHINE, Code, Step
 from fp8_iree.sim.decoder import Aggregate, Decoder, Op, Symbol, as_struct, decodes, elements
 from fp8_iree.sim.errors import Fault
 from fp8_iree.sim.instructions import matrices, nvidia
-from fp8_iree.sim.instructions.mma import FORMATS, fragment_layout
+from fp8_iree.sim.instructions.mma import FORMATS, fragment_layout, with_zeros
 from fp8_iree.sim.instructions.structure import ignore
 from fp8_iree.sim.instructions.tma import CHUNK, swizzled
 from fp8_iree.sim.machine import Machine
@@ -28,6 +28,12 @@ TEXT = (
     r"\{ \.reg \.pred p; setp\.ne\.b32 p, \$\d+, 0; wgmma\.mma_async\.sync\.aligned"
     r"\.m64n(?P<n>\d+)k(?P<k>\d+)\.[fs]32\.(?P<a>\w+)\.(?P<b>\w+) "
     r"\{[$\d, ]+\}, (\$\d+|(?P<held>\{[$\d, ]+\})), \$\d+, p(, \$\d+|, 1, 1(, 0)?)*; \}"
+)
+#: The 8-bit sparse form. After the descriptors come the metadata and its selector.
+SPARSE_TEXT = (
+    r"\{ \.reg \.pred p; setp\.ne\.b32 p, \$\d+, 0; wgmma\.mma_async(?P<sparse>\.sp)\.sync\.aligned"
+    r"\.m64n(?P<n>\d+)k64\.[fs]32\.(?P<a>e4m3|e5m2|[su]8)\.(?P<b>\w+) "
+    r"\{[$\d, ]+\}(, \$\d+){3}, 0, p(, 1, 1)?; \}"
 )
 
 _WARP_ROWS, _ROW_BYTES = 16, 32
@@ -43,7 +49,7 @@ nvidia.queue_ops(
 )
 
 
-def _read(machine: Machine, descriptors: Array, rows: Array) -> Array:
+def _read(machine: Machine, descriptors: Array, rows: Array, length: int = _ROW_BYTES) -> Array:
     """For each warp, the bytes of these rows of the operand that its descriptor names."""
     waves = machine.lanes.waves
     word = machine.lanes.uniform(descriptors, "the descriptor").view(np.int64)[..., None]
@@ -51,12 +57,12 @@ def _read(machine: Machine, descriptors: Array, rows: Array) -> Array:
     span = _SPANS[word >> 62 & 3]
     if (word >> 49 & 7).any():
         raise Fault("a descriptor with a base offset is unknown to the simulator")
-    along_k = np.arange(_ROW_BYTES // CHUNK) * np.where(span == CHUNK, leading, CHUNK)
+    along_k = np.arange(length // CHUNK) * np.where(span == CHUNK, leading, CHUNK)
     rows = rows[..., None]
     addresses = swizzled(start + rows // 8 * stride + rows % 8 * span + along_k, span)
     readers = waves.repeat(addresses[0].size)
     data = machine.shared.read(readers, addresses.reshape(-1), CHUNK, Queue.WGMMA)
-    return data.reshape(len(waves), -1, _ROW_BYTES)
+    return data.reshape(len(waves), -1, length)
 
 
 def _last_issues(machine: Machine) -> defaultdict[int, Array]:
@@ -70,10 +76,11 @@ def multiply(decoder: Decoder, op: Op, found: re.Match[str]) -> Aggregate:
     op.require(found["a"] in FORMATS and found["b"] in FORMATS, "this type")
     types = FORMATS[found["a"]], FORMATS[found["b"]]
     sums = tuple(elements(each, 1)[0] for each in op.operands[:count])
-    words = 4 if found["held"] else 1
+    is_held, is_sparse = (bool(found.groupdict().get(form)) for form in ("held", "sparse"))
+    words = 4 if is_held else 1 + is_sparse
     b, accumulates, *modifiers = op.operands[count + words :]
     a: Symbol = op.operands[count]
-    if found["held"]:
+    if is_held:
         held = tuple(elements(each, 1)[0] for each in op.operands[count : count + words])
         run = 4 // np.dtype(types[0]).itemsize
         a = matrices.operand(decoder, fragment_layout(_WARP_ROWS, 8 * run, run), types[0], held)
@@ -82,19 +89,22 @@ def multiply(decoder: Decoder, op: Op, found: re.Match[str]) -> Aggregate:
     if not decoder.known(accumulates):
         sums = elements(decoder.constant(np.zeros(count, op.operand_type(0).dtype)), count)
 
-    def issue(machine: Machine, a: Array, b: Array, sums: Array) -> Array:
+    def issue(machine: Machine, a: Array, b: Array, sums: Array, *metadata: Array) -> Array:
         lanes, clocks = machine.lanes, machine.clocks
         lanes.require_whole_waves()
         clocks.issue(Queue.WGMMA, lanes.waves)
         machine.unit(_last_issues)[result][lanes.waves] = clocks.now[Queue.WGMMA, lanes.waves]
-        if not found["held"]:
+        if not is_held:
             warps = lanes.waves[:, None] % machine.batch.workgroup_waves % 4
             rows = _read(machine, a, warps * _WARP_ROWS + np.arange(_WARP_ROWS))
             a = matrices.numbers(rows, types[0])
-        right = matrices.numbers(_read(machine, b, np.arange(n)), types[1])
+        if is_sparse:
+            a = with_zeros(machine, a, *metadata)
+        columns = _read(machine, b, np.arange(n), _ROW_BYTES * (1 + is_sparse))
+        right = matrices.numbers(columns, types[1])
         return matrices.multiply_add(machine, layout, a, right, sums)
 
-    result = decoder.act(issue, a, b, sums)
+    result = decoder.act(issue, a, b, sums, *op.operands[count + 1 :][:is_sparse])
     decoder.segment.steps[-1].op = NAME
     return as_struct(result, count)
 

@@ -1,0 +1,35 @@
+"""Hands a 2:4 sparse operand's metadata from shared memory to the lanes that must hold it.
+
+wgmma and `mma.sp` agree. For 16 rows and 64 of K, each lane of quad q has a word:
+
+                K 0..31   K 32..63
+    row q       lane 0    lane 2
+    row q + 8   lane 1    lane 3
+"""
+
+from collections.abc import Iterator
+
+from compiler_plugin.dialects.sparsity import ordered
+from compiler_plugin.dialects.tiles import SharedTile
+from compiler_plugin.formats import CHUNK_BYTES
+from compiler_plugin.ir.values import Val
+
+
+def metadata_words(tile: SharedTile, thread: Val, height: int) -> tuple[Val, ...]:
+    """For each `height` rows, which `thread` shares with others, a word for each 64 of K."""
+    is_lower = thread & 1
+    row = thread // 32 * 16 + is_lower * 8 + thread % 32 // 4
+
+    def words(first: int, chunk: int) -> Iterator[Val]:
+        # A quad's two rows lie in the same banks, so they read a chunk's halves in opposite orders.
+        start = tile.at(row, chunk) + (first * tile.row_bytes) + (thread & 2) * 2
+        early, late = ((start + (is_lower ^ turn) * 8).load("i32") for turn in range(2))
+        for upper, lower in ((early, late), (late, early)):
+            yield ordered(is_lower.equals(0).select(upper, lower))
+
+    return tuple(
+        word
+        for first in range(0, tile.rows, height)
+        for chunk in range(0, tile.columns, CHUNK_BYTES)
+        for word in words(first, chunk)
+    )

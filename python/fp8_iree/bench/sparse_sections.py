@@ -1,0 +1,104 @@
+"""The benchmark's measurements of 2:4 sparse weights."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+from typing import Any
+
+from compiler_plugin.layers import Linear
+from fp8_iree.bench import peers, timing
+from fp8_iree.bench.cases import Case
+from fp8_iree.bench.gpu_sections import Section
+from fp8_iree.bench.operands import BoundCall, Operands
+from fp8_iree.bench.tables import Row
+from fp8_iree.errors import Error
+from fp8_iree.program import Program
+from fp8_iree.sparsity import compress_2to4
+
+_SHAPES = ((8192, 8192, 8192), (4096, 4096, 4096), (512, 8192, 8192), (16, 8192, 8192))
+#: More than cuSPARSELt has. It refuses the rest.
+_ALGORITHMS = range(64)
+
+
+@dataclass(frozen=True)
+class SparseCase(Case):
+    @property
+    def layer(self) -> Linear:
+        return replace(super().layer, sparse=True)
+
+
+class PrunedOperands(Operands):
+    """`b` keeps the two largest of each four."""
+
+    def __init__(self, case: Case) -> None:
+        super().__init__(case)
+        torch = timing.torch_on_gpu()
+        groups = self.b.float().view(-1, 4)
+        smallest = groups.abs().argsort(dim=1)[:, :2]
+        self.b = groups.scatter(1, smallest, 0).view(self.b.shape).to(self.b.dtype)
+        self.values, self.metadata = (
+            torch.from_numpy(each.view("int8")).cuda() for each in compress_2to4(self.b.cpu())
+        )
+
+    def bind_sparse(self, program: Program) -> BoundCall:
+        out = self.a.new_full(self.case.shape[:2], float("nan"), dtype=self.dtype)
+        values = self.values.view(self.b.dtype)
+        return BoundCall(program, [self.a, values, self.a_scale, self.b_scale, self.metadata], out)
+
+
+@dataclass(frozen=True)
+class SparseWeights(Section):
+    """Beside our dense kernel, and cuSPARSELt's best algorithm without any scales.
+
+    Zeros take less energy, so the dense kernel is timed on the weights before and after pruning.
+    """
+
+    def trials(self) -> Sequence[tuple[Case, ...]]:
+        cases = product(_SHAPES, ("row-fast", "row-precise"))
+        return [(SparseCase(*each), Case(*each)) for each in cases]
+
+    def measure(self, *cases: Case) -> Row:
+        sparse, dense = cases
+        pruned = PrunedOperands(dense)
+        ours = pruned.bind_sparse(sparse.compile(self.target))
+        pruned.check(ours(), "fp8_iree's sparse kernel")
+        calls: dict[str, peers.Call] = {
+            "ours": ours,
+            "dense": self._checked(Operands(dense)),
+            "dense_pruned": self._checked(pruned),
+        }
+        # It has no choice of accumulation mode, and the search takes seconds.
+        if dense.accumulate == "fast" and (best := best_cusparselt(pruned)):
+            calls["cusparselt"] = best
+        times = dict(zip(calls, timing.kernel_microseconds(list(calls.values())), strict=True))
+        label = {"shape": "x".join(map(str, dense.shape)), "form": dense.form}
+        return {**label, **times, "speedup": times["dense"] / times["ours"]}
+
+
+def best_cusparselt(operands: PrunedOperands) -> peers.Call | None:
+    """Of its algorithms, in either layout of the result."""
+    torch = timing.torch_on_gpu()
+    if not torch.backends.cusparselt.is_available():
+        return None
+    compressed = torch._cslt_compress(operands.b)
+
+    def multiply(algorithm: int, by_rows: bool) -> Any:
+        options = {"out_dtype": operands.dtype, "transpose_result": by_rows, "alg_id": algorithm}
+        result = torch._cslt_sparse_mm(compressed, operands.a.T, **options)
+        return result if by_rows else result.T
+
+    calls = []
+    for call in (partial(multiply, *each) for each in product(_ALGORITHMS, (False, True))):
+        with suppress(RuntimeError):
+            call()
+            calls.append(call)
+    if not calls:
+        return None
+    times = timing.kernel_microseconds(calls, launches=3)
+    best = calls[times.index(min(times))]
+    scaled = best() * operands.a_scale[:, None] * operands.b_scale
+    if not (error := operands.relative_error(scaled)) < peers.MOST_ERROR:
+        raise Error(f"cuSPARSELt has a relative error of {error:.1e} on {operands.case}")
+    return best
