@@ -156,13 +156,11 @@ def _signature(work: Computation) -> Hashable:
         if isinstance(node, Apply):
             operands = tuple(numbers[each] for each in node.operands)
             return node.name, node.type, operands, tuple(node.attributes.items())
-        if isinstance(node, Load):
-            return scaled_matmul.spec(node), isinstance(node.source.type, ir.ShapedType)
-        return node
+        return scaled_matmul.spec(node) if isinstance(node, Load) else node
 
     operands = work.operands
     return (
-        tuple(operands.index(each) for each in operands),
+        tuple((operands.index(e), isinstance(e.source.type, ir.ShapedType)) for e in operands),
         tuple(map(describe, numbers)),
         tuple((numbers[each.value], each.indexing) for each in work.results),
     )

@@ -53,7 +53,7 @@ def shifted(f, words, length):
     return f.each(rows, lambda _: nibble())
 
 
-suite = Suite()
+suite, sharing = Suite(), Suite()
 
 
 @suite.case(operands=("f16", "si4"), block_scales=["n,k/128"], sizes=({"M": 3},))
@@ -180,6 +180,18 @@ def groups_with_packed_zero_points(f):
     return f.matmul(f.tensor("bf16", "M", 224), w)
 
 
+@sharing.case(raised=2, operands=("f16", "si8"))
+def zero_points_by_value_and_in_memory(f):
+    """The two matmuls are otherwise alike, but cannot share a kernel."""
+
+    def centred(zero):
+        inputs = [f.bits(N, 64), zero]
+        return f.map("n k,  -> n k", inputs, lambda w, z: signed(w, "f16") - signed(z, "f16"))
+
+    zeros = f.bits(), f.argument("i8", role=3)
+    return tuple(f.matmul(f.tensor("f16", M, 64), centred(each)) for each in zeros)
+
+
 @suite.case(operands=("ui8", "f16"), zero_points=["f16[m,k/32]"], block_scales=["m,k/32"])
 def narrow_on_the_left_with_float_zero_points(f):
     w = grouped(f, f.bits(40, 96), 32, unsigned, zeros=f.tensor("f16", 40, 3))
@@ -212,4 +224,10 @@ def quantized_matmul(f):
 @pytest.mark.simulated("cpu")
 @cases_of(suite)
 def test_mixed_input(case, backend):
+    case.run(backend)
+
+
+@pytest.mark.simulated("sm_89")
+@cases_of(sharing)
+def test_sharing_a_kernel(case, backend):
     case.run(backend)
