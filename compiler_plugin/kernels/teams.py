@@ -17,6 +17,7 @@ class Team:
     target: Gpu
     thread: Val
     #: For teams of several waves: fresh shared memory for each use, with a float for each wave.
+    #: Without it, all of a block that is inside the matrix must lie in one wave.
     scratch: Iterator[Pointer] | None = None
 
     def combine(self, op: str, value: Val, bits: Sequence[int]) -> Val:
@@ -25,9 +26,8 @@ class Team:
         lane, wave = self.thread % size, self.thread // size
         value = self._in_wave(op, value, [bit for bit in bits if 1 << bit < size])
         count = sum(1 << bit >= size for bit in bits)
-        if not count:
+        if not count or self.scratch is None:
             return value
-        assert self.scratch, "a team of several waves needs shared memory"
         assert 1 << max(bits) + 1 == size << count, "a team's waves are neighbours"
         slots, waves = next(self.scratch), 1 << count
         with when(lane.equals(0)):

@@ -38,6 +38,11 @@ def short_blocks_and_the_wide_result(f):
     return *by_blocks(f, y, 32), y
 
 
+@kernels.case(**MERGED)
+def blocks_of_the_only_row(f):
+    return by_blocks(f, linear(f, f.tensor(E4M3, 1, 64), 64), 32)
+
+
 @front_end.case(**MERGED)
 def short_rows(f):
     return by_rows(f, linear(f, f.tensor(E4M3, 40, 64), 52))
