@@ -40,6 +40,7 @@ def _operands(problem: Problem) -> dict[str, TensorSpec]:
 def choose(problem: Problem, constants: Collection[str], options: Options) -> Repacked:
     """Operands along the axes `constants` cost nothing to rewrite."""
     assert isinstance(options.target, Gpu)
+    problem = selection.as_judged(problem, options)
     target, ways = options.target, list(_ways(problem, constants))
     if len(ways) == 1:
         return ways[0]

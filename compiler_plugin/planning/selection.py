@@ -141,6 +141,7 @@ def select(problem: Problem, options: Options) -> tuple[Variant, ...]:
 def merging_pays(apart: Sequence[Problem], merged: Problem, options: Options) -> bool:
     """Whether one kernel is predicted to beat two matmuls, or one matmul and then a quantiser."""
     assert isinstance(options.target, Gpu)
+    merged, *apart = (as_judged(each, options) for each in (merged, *apart))
     planners = [planner_for(each, options.target) for each in (merged, *apart)]
     choices = [available(planner, options) for planner in planners]
     if options.config or not all(choices):
@@ -161,6 +162,11 @@ def merging_pays(apart: Sequence[Problem], merged: Problem, options: Options) ->
 
     rows = TYPICAL_ROWS if merged.m is None else [merged.m]
     return statistics.geometric_mean(map(gain, rows)) * _MERGING_MARGIN >= 1
+
+
+def as_judged(problem: Problem, options: Options) -> Problem:
+    """Merging and repacking can change the order of a sum, so they too must not depend on M."""
+    return replace(problem, m=None) if options.batch_invariant else problem
 
 
 def available(planner: Planner, options: Options) -> list[KernelConfig]:

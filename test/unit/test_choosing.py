@@ -9,7 +9,7 @@ import pytest
 
 import fp8_iree
 from compiler_plugin.options import Options
-from compiler_plugin.planning import selection
+from compiler_plugin.planning import repacking, selection
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.problem import MN, Dim, Problem, TensorSpec
 from compiler_plugin.targets import find_target
@@ -50,6 +50,22 @@ def test_batch_invariance_rules_out_splitting_k():
     (invariant,) = selection.select(long_and_narrow, Options(H100, batch_invariant=True))
     assert free.config.split_k > 1
     assert (invariant.config.split_k, invariant.config.scheduler) == (1, "static")
+
+
+def test_batch_invariance_repacks_alike_at_every_m():
+    """Repacked, these weights are unpacked, and their sums are then promoted half as often."""
+
+    def way(m, batch_invariant):
+        narrow = replace(
+            problem(m, 4096, 4096),
+            lhs=TensorSpec("f16", (Dim("m"), Dim("k"))),
+            rhs=TensorSpec("si8", (Dim("k"), Dim("n"))),
+            rhs_scale=TensorSpec("f16", (Dim("n"), Dim("k", 128))),
+        )
+        return repacking.choose(narrow, (), Options(H100, batch_invariant=batch_invariant))
+
+    assert way(8, False) != way(4096, False)
+    assert way(8, True) == way(4096, True)
 
 
 @pytest.mark.parametrize("processors", [78, 114, 132])
