@@ -102,7 +102,7 @@ def test_dynamic_sizes_choose_the_kernel_and_are_checked(backend):
         return f.map("m n, m -> m n", [sums, f.scale("M")], lambda x, scale: x * scale)
 
     function = Function("main", build)
-    module = stock.compile(module_text([function]), backend, "--processors=8")
+    module = stock.compile(module_text([function]), backend, "--processors=8", "--no-repack")
     for rows in (1, 0, 128):
         inputs = function.inputs({"M": rows}, True, np.random.default_rng(rows))
         module.check("main", inputs, exact=True)

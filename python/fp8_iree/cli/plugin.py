@@ -48,7 +48,9 @@ def _flags(arguments: argparse.Namespace) -> int:
         {"processors": target.processors} if isinstance(target, Gpu) else {"cpu": target.model}
     )
     command = [sys.executable, "-P", "-m", "fp8_iree", "hook"]
-    for name, value in ({"target": target.name} | flags.options(arguments) | settled).items():
+    options = {"target": target.name} | flags.options(arguments) | settled
+    options.pop("repack", None)  # the hook cannot add a dispatch, so it never repacks
+    for name, value in options.items():
         command.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
     with from_compiler():
         from compiler_plugin.hook.flags import iree_flags
