@@ -92,11 +92,14 @@ def matmuls(function: ir.Operation, target: Target) -> list[dict[str, Any]]:
 
 def _describe(matmul: ScaledMatmul, target: Target) -> dict[str, Any]:
     problem = matmul.problem
-    kernels, remarks = [], []
+    kernels, remarks, warnings = [], [], list(matmul.notes)
     if isinstance(target, Gpu):
         planner = selection.planner_for(problem, target)
         kernels = [_describe_kernel(planner, each) for each in matmul.kernels]
-        remarks = list(_routes(problem, target))
+        is_sparse = any(planner.instruction(each.config).is_sparse for each in matmul.kernels)
+        remarks = list(_routes(problem, target, is_sparse))
+        if problem.is_sparse and not is_sparse:
+            warnings += _unused_sparsity(problem, target)
         if () in problem.maxima:
             remarks.append("a second, small kernel combines the waves' maxima")
     return {
@@ -111,7 +114,7 @@ def _describe(matmul: ScaledMatmul, target: Target) -> dict[str, Any]:
         **_describe_epilogue(matmul),
         "kernels": kernels,
         "remarks": remarks,
-        "warnings": [*matmul.notes, *_unused_sparsity(problem, target)],
+        "warnings": warnings,
     }
 
 
@@ -119,12 +122,12 @@ def _describe_batch(problem: Problem) -> dict[str, Any]:
     return {"batch": problem.g, "groups": problem.grouping and problem.grouping.kind}
 
 
-def _routes(problem: Problem, target: Gpu) -> Iterator[str]:
+def _routes(problem: Problem, target: Gpu, is_sparse: bool) -> Iterator[str]:
     """What the kernel does to operands that the matrix instruction cannot take as stored."""
     staged, names = stage(problem, target), {"m": "lhs", "n": "rhs"}
-    if problem.rhs.is_sparse:
+    if is_sparse and problem.rhs.is_sparse:
         staged, names = stage(problem.transposed(), target), {"m": "rhs", "n": "lhs"}
-    if staged.is_sparse:
+    if is_sparse:
         yield f"{names['m']} is 2:4 sparse, and the matrix instruction skips its zeros"
     for axis, staging in staged.converted.items():
         yield f"{names[axis]} is {staging} as the kernel loads it"
@@ -140,17 +143,13 @@ def _routes(problem: Problem, target: Gpu) -> Iterator[str]:
         yield f"when K is no multiple of {multiple}, a slower kernel {remedy}"
 
 
-def _unused_sparsity(problem: Problem, target: Target) -> Iterator[str]:
+def _unused_sparsity(problem: Problem, target: Gpu) -> Iterator[str]:
     """A warning, on a chip whose sparse instructions the user could have expected."""
-    if (
-        problem.is_sparse
-        and isinstance(target, Gpu)
-        and any(i.is_sparse for i in target.instructions)
-    ):
+    if any(each.is_sparse for each in target.instructions):
         staged = stage(problem.transposed() if problem.rhs.is_sparse else problem, target)
-        if not staged.is_sparse:
-            reason = objection_to_sparse(staged.problem, target, problem.k or 0)
-            yield f"the sparse operand is multiplied with its zeros: {reason or 'it is converted'}"
+        reason = objection_to_sparse(staged.problem, target, problem.k or 0)
+        otherwise = "it is the kernel's right operand" if staged.is_sparse else "it is converted"
+        yield f"the sparse operand is multiplied with its zeros: {reason or otherwise}"
 
 
 def _describe_kernel(planner: Planner, variant: Variant) -> dict[str, Any]:

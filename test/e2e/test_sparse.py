@@ -159,3 +159,9 @@ def test_hopper_kernel(backend, config, accumulate, result):
         pytest.skip("the configuration is Hopper's")
     layer = Sparse(56, 264, 1152, result=result)
     assert skips_zeros(check(backend, layer, config=config, accumulate=accumulate)) == [True]
+
+
+def test_a_pinned_kernel_that_expands_is_reported():
+    config = "tile_m=64,tile_n=64,tile_k=128,stages=3,loader=tma"
+    text = fp8_iree.explain(layer_source(Sparse(40, 72, 256)), "sm_90a", config=config)
+    assert "rhs is expanded" in text and "with its zeros: it is the kernel's right operand" in text
