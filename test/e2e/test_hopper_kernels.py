@@ -82,6 +82,7 @@ CASES = {
         pin(64, 40, 128, 3, TMA, DYNAMIC),
         blocks(200, 120, 400, 1, 128),
     ),
+    "dynamic_one_stage": ("precise", pin(64, 16, 128, 2, TMA, DYNAMIC), linear(200, 32, 128)),
     "dynamic_pingpong": ("fast", pin(64, 32, 128, 2, TMA, DYNAMIC, PINGPONG), linear(200, 96, 272)),
     "stream_k": ("fast", pin(128, 32, 256, 2, TMA, STREAM_K), linear(130, 64, 1680)),
     "stream_k_one_tile": ("precise", pin(64, 32, 128, 2, STREAM_K), blocks(60, 30, 1040, 16, 64)),

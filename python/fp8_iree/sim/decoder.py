@@ -121,8 +121,23 @@ class Decoder:
             self._begin(self._entries[block])
             for view in block.operations:
                 self._decode(view.operation)
+        self._join_back_edges()
         parameters = [self._symbols[each] for each in blocks[0].arguments]
         return Code(self._segments, self._registers, parameters)
+
+    def _join_back_edges(self) -> None:
+        """Lanes that part at the end of a loop's body must meet before any of them goes round."""
+        loops: dict[Segment, list[tuple[Segment, Edge]]] = {}
+        for segment in self._segments:
+            for edge in segment.edges:
+                if edge.target.order <= segment.order:
+                    loops.setdefault(edge.target, []).append((segment, edge))
+        for header, ways in loops.items():
+            if len(ways) > 1:
+                block, part = ways[-1][0].order
+                latch = Segment((block, part + 1), edges=[Edge(header)])
+                for _, edge in ways:
+                    edge.target = latch
 
     def _decode(self, raw: ir.Operation) -> None:
         self._op = name = raw.name
