@@ -15,7 +15,8 @@ from fp8_iree.request import Request
 
 def register(subparsers: Any) -> None:
     parser = flags.add_command(subparsers, "compile", "write a .vmfb that any IREE runtime runs")
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT")
+    written = "the file to write; - for standard output"
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help=written)
     parser.set_defaults(handler=_compile)
 
     parser = flags.add_command(subparsers, "lower", "print MLIR that iree-compile takes as it is")
@@ -29,10 +30,8 @@ def register(subparsers: Any) -> None:
     parser.add_argument("--json", action="store_true", help="print each function's matmul records")
     parser.set_defaults(handler=_explain)
 
-    summary = "list the targets, and mark this machine's"
-    subparsers.add_parser("targets", help=summary, description=summary).set_defaults(
-        handler=_targets
-    )
+    parser = flags.add_parser(subparsers, "targets", "list the targets, and mark this machine's")
+    parser.set_defaults(handler=_targets)
 
 
 def _refuse_to_overwrite_the_source(arguments: argparse.Namespace) -> None:

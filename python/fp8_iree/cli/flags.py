@@ -10,13 +10,19 @@ from fp8_iree.request import Mlir, read_program
 _OPTIONS = ("accumulate", "batch_invariant", "config", "processors", "cpu", "repack")
 
 
+def add_parser(subparsers: Any, name: str, summary: str, **more: str) -> argparse.ArgumentParser:
+    description = f"{summary[0].upper()}{summary[1:]}."
+    parser: argparse.ArgumentParser = subparsers.add_parser(
+        name, help=summary, description=description, **more
+    )
+    return parser
+
+
 def add_command(
     subparsers: Any, name: str, summary: str, file: str = "MLIR text or bytecode, or an ONNX model"
 ) -> argparse.ArgumentParser:
     """A command that takes a program, a target, and the options of `fp8_iree.compile`."""
-    parser: argparse.ArgumentParser = subparsers.add_parser(
-        name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
-    )
+    parser = add_parser(subparsers, name, summary)
     parser.add_argument("file", metavar="FILE", help=f"{file}; - for standard input")
     add_options(parser)
     return parser

@@ -64,7 +64,7 @@ _PREPARE = "only compile into the cache, to be timed on another machine (needs -
 
 def register(subparsers: Any) -> None:
     summary = "time our kernels beside the vendor's, and check every result"
-    parser = subparsers.add_parser("bench", help=summary, description=summary)
+    parser = flags.add_parser(subparsers, "bench", summary)
     sections = f"any of {', '.join(_SECTIONS)} (default: speed); the last three need no GPU"
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=sections)
     shapes = f"for speed: MxNxK, or {', '.join(cases.SHAPE_SETS)} (default: suite)"

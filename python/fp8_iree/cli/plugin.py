@@ -18,7 +18,7 @@ from fp8_iree.request import Request
 def register(subparsers: Any) -> None:
     summary = "print the flags with which stock iree-compile uses these kernels"
     example = "example: iree-compile X.mlir $(fp8-iree flags --target h100) -o X.vmfb"
-    parser = subparsers.add_parser("flags", help=summary, description=summary, epilog=example)
+    parser = flags.add_parser(subparsers, "flags", summary, epilog=example)
     parser.add_argument(
         "-o",
         "--output",

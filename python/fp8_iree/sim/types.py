@@ -58,10 +58,6 @@ def parse(text: str) -> Type:
     raise Fault(f"the type {text} is unknown to the simulator")
 
 
-def is_aggregate(text: str) -> bool:
-    return text.removeprefix("!llvm.").startswith(("struct", "array"))
-
-
 def array_of(text: str) -> tuple[int, str] | None:
     """The length and the element type of an array type."""
     found = re.fullmatch(r"(?:!llvm\.)?array<(\d+) x (.*)>", text)
