@@ -17,6 +17,8 @@ _THROTTLE_NANOSECONDS = 30_000
 _SPARSE_KIB = 4.15
 #: Or for each KiB from L2, or for each row's values and metadata in a stage, whatever their length.
 _SPARSE_L2_KIB, _SPARSE_ROW, _SPARSE_MULTICAST_ROW = 13.0, 2.6, 2.0
+#: The bandwidth that a stack of weights loses if each row is read `ROW_BYTES` at a time.
+_SHORT_RUN_LOSS = 0.1
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,8 @@ def microseconds(
     result_bytes = sum(each.element_bytes for each in plan.problem.results)
     written = g * m * n / plan.problem.weights * result_bytes
     memory = (operand_bytes + written) / _KIB**2 * rates.memory_mib
+    if g > 1:
+        memory *= 1 + _SHORT_RUN_LOSS * ROW_BYTES / _run_bytes(plan)
     reads = plan.staged.stored_bytes(m * columns / config.cluster_n, n * rows / config.cluster_m, k)
     memory += (g * reads - operand_bytes) / _KIB**2 * rates.reread_mib
     start = rates.launch + rates.first_kib * plan.stage_bytes / _KIB
@@ -124,6 +128,12 @@ def microseconds(
         / 1000
         * (1.01 if config.scheduler == "dynamic" else 1)
     )
+
+
+def _run_bytes(plan: HopperPlan) -> int:
+    """How much of a row of the program's right operand one stage reads."""
+    weights = plan.problem.lhs if plan.config.swap else plan.problem.rhs
+    return plan.config.tile_k * weights.bits // 8
 
 
 def _panel(plan: HopperPlan, m: int, n: int, waves: int, multiplying: float, rates: Rates) -> float:
