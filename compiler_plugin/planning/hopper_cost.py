@@ -17,7 +17,7 @@ _THROTTLE_NANOSECONDS = 30_000
 _SPARSE_KIB = 4.15
 #: Or for each KiB from L2, or for each row's values and metadata in a stage, whatever their length.
 _SPARSE_L2_KIB, _SPARSE_ROW, _SPARSE_MULTICAST_ROW = 13.0, 2.6, 2.0
-#: The bandwidth that a stack of weights loses if each row is read `ROW_BYTES` at a time.
+#: The bandwidth lost in streaming many experts' weights, if a row is read `ROW_BYTES` at a time.
 _SHORT_RUN_LOSS = 0.1
 
 
@@ -109,7 +109,7 @@ def microseconds(
     result_bytes = sum(each.element_bytes for each in plan.problem.results)
     written = g * m * n / plan.problem.weights * result_bytes
     memory = (operand_bytes + written) / _KIB**2 * rates.memory_mib
-    if g > 1:
+    if plan.problem.grouping:
         memory *= 1 + _SHORT_RUN_LOSS * ROW_BYTES / _run_bytes(plan)
     reads = plan.staged.stored_bytes(m * columns / config.cluster_n, n * rows / config.cluster_m, k)
     memory += (g * reads - operand_bytes) / _KIB**2 * rates.reread_mib
