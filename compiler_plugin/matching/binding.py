@@ -8,7 +8,7 @@ from compiler_plugin.formats import ELEMENT_BITS, ELEMENT_BYTES
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Expr, Load, Position
 from compiler_plugin.ir.values import Int
-from compiler_plugin.matching.digits import Axes, Digits
+from compiler_plugin.matching.digits import Axes, Digits, flatten
 from compiler_plugin.matching.tracing import Opaque
 from compiler_plugin.planning.problem import Dim, G, Indexing, unstacked
 
@@ -35,6 +35,28 @@ def bind(exprs: Sequence[Expr], axes: Axes, types: Container[str] = ELEMENT_BYTE
         return _count(node, axes) if isinstance(node, Position) else node
 
     return expressions.rewrite(exprs, change)
+
+
+def repeated_over_batch(expr: Expr, axes: Axes) -> Expr:
+    """Tensors that follow only inner batch loops are copied for each step of the outer ones."""
+    batch = axes.loops["g"]
+
+    def repeat(node: Expr) -> Expr:
+        read = flatten(node.index) if isinstance(node, Load) else ()
+        outer = batch[: batch.index(read[0].loop)] if read and read[0].loop in batch else ()
+        if not (outer and isinstance(node, Load)):
+            return node
+        shape = [
+            *(tensors.size_of(*loop.span) for loop in outer if loop.span),
+            *tensors.shape_of(node.source),
+        ]
+        whole = ir.AffineMap.get_identity(len(shape))
+        inputs = [(node.source, whole.get_minor_submap(len(node.index)))]
+        outputs = [(tensors.empty(shape, node.source.type.element_type), whole)]
+        (copies,) = tensors.generic(inputs, outputs, lambda elements: elements[:1])
+        return Load(node.type, copies, (*(loop.digits for loop in outer), *node.index))
+
+    return expressions.rewrite([expr], repeat)[0]
 
 
 def with_axes(indexing: Indexing, axes: str) -> Indexing:

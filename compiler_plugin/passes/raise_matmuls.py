@@ -96,7 +96,8 @@ def _scaled_matmul(found: Contraction, op: ir.Operation) -> ScaledMatmul:
     (initial,) = binding.bind([found.initial], found.axes)
     scales: dict[str, list[Factor]] = {"m": [], "n": [], "after": []}
     for factor in found.scales:
-        (expr,) = binding.bind([factor.expr], found.axes, _READABLE)
+        spread = binding.repeated_over_batch(factor.expr, found.axes)
+        (expr,) = binding.bind([spread], found.axes, _READABLE)
         scales[_place(expr)].append(Factor(expr, factor.divides))
 
     sides = {"m": found.lhs, "n": found.rhs}

@@ -7,7 +7,7 @@ from programs import E4M3, E5M2, Function, product
 
 B, M, N, K = 3, 20, 24, 160
 
-suite = Suite(front_end=True)
+suite = Suite()
 
 
 @suite.case(fused=["arith.addf"])
@@ -19,8 +19,8 @@ def named_with_rows_that_start_at_any_byte(f):
 @suite.case(block_scales=["g,m,k/128", "n/16,k/128"], fused=["arith.mulf", "arith.uitofp"])
 def two_batch_dimensions_and_shared_scales(f):
     a, b = f.tensor(E4M3, 2, 2, M, K), f.tensor(E4M3, 2, 2, N, K)
-    nest = "b h m k, b h n k, b h m k/128, n/16 k/128, b -> b h m n"
-    sums = f.sum(nest, [a, b, f.scale(2, 2, M, 2), f.scale(2, 2), f.scale(2)])
+    nest = "b h m k, b h n k, b h m k/128, n/16 k/128, b, h -> b h m n"
+    sums = f.sum(nest, [a, b, f.scale(2, 2, M, 2), f.scale(2, 2), f.scale(2), f.scale(2)])
     flat = f.collapse(sums, [2, 2], [M], [N])
 
     def finish(x, bias):
@@ -40,7 +40,7 @@ def a_batch_in_the_middle(f):
     return f.sum("b m k, b n k -> m b n", [f.tensor(E4M3, B, 4, 16), f.tensor(E4M3, B, 8, 16)])
 
 
-more = Suite(front_end=True)
+more = Suite()
 
 
 @more.case(sizes=[{"B": 0}, {"B": 1}, {"B": 4}], fused=["arith.mulf"])
@@ -76,8 +76,15 @@ def many_tiles(f):
     return f.each(f.sum("b m k, b n k, b m -> b m n", inputs), lambda x: x.to("bf16"))
 
 
-@cases_of(suite, more, large)
+@pytest.mark.simulated("cpu", "sm_89")
+@cases_of(suite, large)
 def test_batches(case, backend):
+    case.run(backend)
+
+
+@pytest.mark.simulated()
+@cases_of(more)
+def test_batches_with_other_features(case, backend):
     case.run(backend)
 
 

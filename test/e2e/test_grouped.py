@@ -16,6 +16,10 @@ BOUNDS = {
 }
 
 
+def affine(dims):
+    return f"affine_map<(g, m, n, k) -> ({', '.join(dims.split()).replace('/', ' floordiv ')})>"
+
+
 def grouped(kind="offsets", scales="row", a="m k", result="m n", sizes=None):
     """Scaled operands, and a bias for each group. Maps are written as in `programs`."""
     sizes = {"g": G, "m": M, "n": N, "k": K} | (sizes or {})
@@ -32,9 +36,6 @@ def grouped(kind="offsets", scales="row", a="m k", result="m n", sizes=None):
         parts = (each.partition("/") for each in dims.split())
         return [-(-sizes[axis] // int(block)) if block else sizes[axis] for axis, _, block in parts]
 
-    def map(dims):
-        return f"affine_map<(g, m, n, k) -> ({', '.join(dims.split()).replace('/', ' floordiv ')})>"
-
     def build(f):
         is_narrow = scales == "int4"
         left, right = ("bf16", "si4") if is_narrow else (E4M3, E4M3)
@@ -46,15 +47,16 @@ def grouped(kind="offsets", scales="row", a="m k", result="m n", sizes=None):
             f.argument("i32", shape("g"), 0),
             f.tensor("f32", *shape("g n")),
         ]
+        rows = affine(own + result)
         text = f""""fp8.scaled_matmul"({", ".join(each.name for each in operands)}) ({{
           ^bb0(%sum: f32, %bias: f32):
             %biased = arith.addf %sum, %bias : f32
             %narrow = arith.truncf %biased : f32 to bf16
             "fp8.yield"(%narrow) : (bf16) -> ()
           }}, {{}}) {{
-            lhs = {{format = {left}, map = {map(own + a)}, scale = {map(lhs_scale)}}},
-            rhs = {{format = {right}, map = {map("g n k")}, scale = {map(rhs_scale)}}},
-            groups = "{kind}", input_maps = [{map("g n")}], result_maps = [{map(own + result)}]
+            lhs = {{format = {left}, map = {affine(own + a)}, scale = {affine(lhs_scale)}}},
+            rhs = {{format = {right}, map = {affine("g n k")}, scale = {affine(rhs_scale)}}},
+            groups = "{kind}", input_maps = [{affine("g n")}], result_maps = [{rows}]
           }} : ({", ".join(each.type for each in operands)})
             -> {type_text(shape(own + result), "bf16")}"""
         return f.emit(text, "bf16", shape(own + result))
@@ -81,10 +83,10 @@ def on(*targets):
 
 
 FORMS = [
-    pytest.param({}, id="row", marks=on("cpu", "gfx942")),
-    pytest.param({"scales": "block"}, id="block", marks=on("sm_89")),
+    pytest.param({}, id="row", marks=on("gfx942")),
+    pytest.param({"scales": "block"}, id="block", marks=on()),
     pytest.param({"scales": "int4"}, id="int4", marks=on("sm_90a")),
-    pytest.param({"kind": "counts"}, id="masked", marks=on("cpu", "gfx950")),
+    pytest.param({"kind": "counts"}, id="masked", marks=on("gfx950")),
     pytest.param({"kind": "counts", "scales": "block"}, id="masked_block", marks=on()),
     pytest.param(
         {"scales": "tall", "a": "k m", "result": "n m"}, id="by_columns", marks=on("sm_89")
@@ -105,6 +107,35 @@ def test_dynamic_rows_and_groups(backend):
     check(function, backend, [[0, 0]], {"G": 2, "M": 0})
     with pytest.raises(fp8_iree.Error, match="one offset at least"):
         check(function, backend, [[]], {"G": 0, "M": 4})
+
+
+@on()
+def test_a_gated_pair_of_experts(backend):
+    def build(f):
+        x, offsets = f.tensor(E4M3, M, K), f.argument("i32", (G,), tuple(BOUNDS["offsets"][0]))
+        both = [experts(f, x, offsets) for _ in "12"]
+        return f.map("m n, m n -> m n", both, lambda gate, up: gate * up)
+
+    def experts(f, x, offsets):
+        """With each group's number added."""
+        weights = f.tensor(E4M3, G, N, K)
+        text = f""""fp8.scaled_matmul"({x.name}, {weights.name}, {offsets.name}) ({{
+          ^bb0(%sum: f32):
+            %group = "fp8.index"() {{axis = "g"}} : () -> index
+            %integer = arith.index_cast %group : index to i32
+            %number = arith.sitofp %integer : i32 to f32
+            %total = arith.addf %sum, %number : f32
+            "fp8.yield"(%total) : (f32) -> ()
+          }}, {{}}) {{
+            lhs = {{format = {E4M3}, map = {affine("m k")}}}, groups = "offsets",
+            rhs = {{format = {E4M3}, map = {affine("g n k")}}}, result_maps = [{affine("m n")}]
+          }} : ({x.type}, {weights.type}, {offsets.type}) -> {type_text((M, N), "f32")}"""
+        return f.emit(text, "f32", (M, N))
+
+    function = Function("main", build)
+    compiled = backend.compile(str(function))
+    assert backend.target == "cpu" or compiled.program.signature().matmuls[0]["paired"]
+    compiled.check("main", function.inputs({}, True, np.random.default_rng(0)), exact=True)
 
 
 TMA = "tile_k=128,stages=2,loader=tma,writer=tma"

@@ -156,3 +156,47 @@ func.func @no_scales(%a: tensor<4x32xf8E4M3FN>, %b: tensor<8x32xf8E4M3FN>) -> te
   %0 = stablehlo.custom_call @__op$block_scaled_dot(%a, %b) : (tensor<4x32xf8E4M3FN>, tensor<8x32xf8E4M3FN>) -> tensor<4x8xf32>
   return %0 : tensor<4x8xf32>
 }
+
+// -----
+
+// CHECK: error: {{.*}}: self must be M x K, not
+func.func @f(%a: !torch.vtensor<[2,8,16],f8E4M3FN>, %b: !torch.vtensor<[2,16,4],f8E4M3FN>, %s: !torch.vtensor<[8],f32>, %t: !torch.vtensor<[2,4],f32>, %offs: !torch.vtensor<[2],si32>) {
+  %none = torch.constant.none
+  %false = torch.constant.bool false
+  %r = torch.operator "torch.aten._scaled_grouped_mm"(%a, %b, %s, %t, %offs, %none, %none, %none, %false)
+    : (!torch.vtensor<[2,8,16],f8E4M3FN>, !torch.vtensor<[2,16,4],f8E4M3FN>, !torch.vtensor<[8],f32>, !torch.vtensor<[2,4],f32>, !torch.vtensor<[2],si32>, !torch.none, !torch.none, !torch.none, !torch.bool) -> !torch.vtensor<[8,4],bf16>
+  return
+}
+
+// -----
+
+// CHECK: error: {{.*}}: self must be FP8, not
+func.func @f(%a: !torch.vtensor<[8,16],bf16>, %b: !torch.vtensor<[2,16,4],f8E4M3FN>, %s: !torch.vtensor<[8],f32>, %t: !torch.vtensor<[2,4],f32>, %offs: !torch.vtensor<[2],si32>) {
+  %none = torch.constant.none
+  %false = torch.constant.bool false
+  %r = torch.operator "torch.aten._scaled_grouped_mm"(%a, %b, %s, %t, %offs, %none, %none, %none, %false)
+    : (!torch.vtensor<[8,16],bf16>, !torch.vtensor<[2,16,4],f8E4M3FN>, !torch.vtensor<[8],f32>, !torch.vtensor<[2,4],f32>, !torch.vtensor<[2],si32>, !torch.none, !torch.none, !torch.none, !torch.bool) -> !torch.vtensor<[8,4],bf16>
+  return
+}
+
+// -----
+
+// CHECK: error: {{.*}}: scale_a must be f32, with one scale a row
+func.func @f(%a: !torch.vtensor<[8,16],f8E4M3FN>, %b: !torch.vtensor<[2,16,4],f8E4M3FN>, %s: !torch.vtensor<[8,1],f8E8M0FNU>, %t: !torch.vtensor<[2,4],f32>, %offs: !torch.vtensor<[2],si32>) {
+  %none = torch.constant.none
+  %false = torch.constant.bool false
+  %r = torch.operator "torch.aten._scaled_grouped_mm"(%a, %b, %s, %t, %offs, %none, %none, %none, %false)
+    : (!torch.vtensor<[8,16],f8E4M3FN>, !torch.vtensor<[2,16,4],f8E4M3FN>, !torch.vtensor<[8,1],f8E8M0FNU>, !torch.vtensor<[2,4],f32>, !torch.vtensor<[2],si32>, !torch.none, !torch.none, !torch.none, !torch.bool) -> !torch.vtensor<[8,4],bf16>
+  return
+}
+
+// -----
+
+// CHECK: error: {{.*}}: as in PyTorch, a scaled_grouped_mm takes no bias
+func.func @f(%a: !torch.vtensor<[8,16],f8E4M3FN>, %b: !torch.vtensor<[2,16,4],f8E4M3FN>, %s: !torch.vtensor<[8],f32>, %t: !torch.vtensor<[2,4],f32>, %offs: !torch.vtensor<[2],si32>) {
+  %none = torch.constant.none
+  %false = torch.constant.bool false
+  %r = torch.operator "torch.aten._scaled_grouped_mm"(%a, %b, %s, %t, %offs, %t, %none, %none, %false)
+    : (!torch.vtensor<[8,16],f8E4M3FN>, !torch.vtensor<[2,16,4],f8E4M3FN>, !torch.vtensor<[8],f32>, !torch.vtensor<[2,4],f32>, !torch.vtensor<[2],si32>, !torch.vtensor<[2,4],f32>, !torch.none, !torch.none, !torch.bool) -> !torch.vtensor<[8,4],bf16>
+  return
+}
