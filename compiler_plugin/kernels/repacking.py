@@ -14,11 +14,8 @@ from compiler_plugin.kernels.arguments import Arguments, Sizes, Source
 from compiler_plugin.kernels.converting.converter import Converter
 from compiler_plugin.kernels.kernel import Launchable, thread_id, workgroup_id
 from compiler_plugin.planning.problem import TensorSpec
-from compiler_plugin.planning.staging import WORD_BYTES, Blocks, Staging, alignment_of
+from compiler_plugin.planning.staging import LINE_BYTES, WORD_BYTES, Blocks, Staging, alignment_of
 from compiler_plugin.targets import Gpu
-
-#: A tile is a cache line each way, so that it reads and writes whole ones.
-_LINE_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -35,7 +32,8 @@ class RepackingKernel(Launchable):
 
     @property
     def _side(self) -> int:
-        return _LINE_BYTES // self.stored.element_bytes
+        """A tile is a cache line each way, so that it reads and writes whole ones."""
+        return LINE_BYTES // self.stored.element_bytes
 
     def workgroups(self, sizes: Sizes) -> Int:
         return ceil_div(sizes["m"], self._side) * ceil_div(self.padded_k, self._side)
@@ -47,7 +45,7 @@ class RepackingKernel(Launchable):
         blocks = Blocks(
             Staging(self.stored, element, alignment=alignment), side, side, self.threads
         )
-        shared = allocate_shared(side * _LINE_BYTES)
+        shared = allocate_shared(side * LINE_BYTES)
         tile = SharedTile.whole(shared, element, side, side, self.target.bank_bytes)
         result = replace(arguments.results[0], sizes={**sizes, "k": self.padded_k})
         # An empty result still gets one workgroup.

@@ -14,11 +14,10 @@ from compiler_plugin.planning.pipelined_plan import (
 )
 from compiler_plugin.planning.planner import Planner
 from compiler_plugin.planning.problem import Dim, Indexing
-from compiler_plugin.planning.staging import SPARSE_CHUNK
+from compiler_plugin.planning.staging import LINE_BYTES, SPARSE_CHUNK
 from compiler_plugin.targets.instructions import Instruction
 
 _ROW_BYTES = (16, 32, 64, 128, 256, 512)
-_LINE_BYTES = 128
 _EXTENTS = (8, 16, 32, 64, 128, 256)
 _WAVE_GRIDS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4))
 _STAGES = (2, 3, 4, 6)
@@ -74,7 +73,7 @@ class PipelinedPlanner(Planner):
         k, bits = self.problem.k, self._probe(1).element_bits
         probes = [self._probe(8 * each // bits) for each in _ROW_BYTES]
         probes = [each for each in probes if each.suitable_instructions]
-        if k is not None and k * bits < 8 * _LINE_BYTES:
+        if k is not None and k * bits < 8 * LINE_BYTES:
             return [next(each.config.tile_k for each in probes if each.config.tile_k >= k)]
         deepest = probes[-1]
 
@@ -85,9 +84,9 @@ class PipelinedPlanner(Planner):
 
         def is_useful(probe: PipelinedPlan) -> bool:
             """Short rows waste cache lines, and long ones need a K of several stages."""
-            if probe.row_bytes > _LINE_BYTES:
+            if probe.row_bytes > LINE_BYTES:
                 return k is None or k > probe.config.tile_k
-            return probe.row_bytes >= _LINE_BYTES // 2
+            return probe.row_bytes >= LINE_BYTES // 2
 
         return [each.config.tile_k for each in probes if is_useful(each) and adds_alike(each)]
 

@@ -24,7 +24,7 @@ from compiler_plugin.targets import Gpu
 from compiler_plugin.targets.instructions import BlockScale
 
 WORD_BYTES = 4
-_LINE_BYTES = 128
+LINE_BYTES = 128
 #: The K of a chunk of metadata, which is how a sparse instruction's operand is copied.
 SPARSE_CHUNK = SPARSE_METADATA.block * CHUNK_BYTES
 #: How far bf16's subnormals reach below the smallest E8M0 scale.
@@ -369,9 +369,9 @@ class Blocks:
         staging, bits = self.staging, self.staging.stored.bits
         # Neighbouring threads cover a power of two of the rows, or else all of K.
         together = self.rows & -self.rows if staging.is_transposed else self.depth
-        pieces = self.rows * self.depth * bits // min(together * bits, 8 * _LINE_BYTES)
+        pieces = self.rows * self.depth * bits // min(together * bits, 8 * LINE_BYTES)
         if staging.is_transposed and staging.length and staging.length <= together:
-            pieces = ceil_div(staging.length * self.depth * bits, 8 * _LINE_BYTES)  # rows adjoin
+            pieces = ceil_div(staging.length * self.depth * bits, 8 * LINE_BYTES)  # rows adjoin
         loads = self.run_bytes // min(self.run_bytes, max(staging.alignment, WORD_BYTES))
         # Those for scales and zero points mostly find them in L1, and count for less.
         parts = self.rows * (bool(staging.scale) + bool(staging.zero)) / 4
