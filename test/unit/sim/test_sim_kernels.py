@@ -16,7 +16,7 @@ AMPERE = Matmul("sm_89", (64, 64, 640), f"{TILES},stages=3,groups_m=2,groups_n=2
 CDNA4 = Matmul("gfx950", (64, 64, 640), f"{TILES},stages=2,groups_m=2,groups_n=2")
 
 
-def hopper(config, shape=(120, 192, 384), processors=2):
+def hopper(config, shape=(112, 192, 384), processors=2):
     return Matmul("sm_90a", shape, f"{TILES},stages=2,{config}", "bf16", processors)
 
 
