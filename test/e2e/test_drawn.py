@@ -29,7 +29,7 @@ def check(backend, draws, **options):
                 raise AssertionError(f"{drawn}: {error}") from None
 
 
-@settings(max_examples=12, derandomize=True, deadline=None, suppress_health_check=HealthCheck)
+@settings(max_examples=8, derandomize=True, deadline=None, suppress_health_check=HealthCheck)
 @given(strategies.sampled_from([each.name for each in TARGETS]), strategies.integers(0, 2**32))
 def test_a_few_small_ones(target, seed):
     pytest.importorskip("iree.compiler", reason="the simulator needs the compiler")

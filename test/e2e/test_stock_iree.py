@@ -13,7 +13,7 @@ SAMPLES = sorted((Path(__file__).parents[2] / "samples" / "mlir").glob("*.mlir")
 # Stock IREE does not know the fp8 ops.
 SAMPLES = [each for each in SAMPLES if '"fp8.' not in each.read_text()]
 #: Each dispatch costs a process, so these stand for the rest.
-USUAL = {"linear_gelu": ["sm_90a"], "matmul_fnuz": ["cpu", "gfx942"], "mxfp4": ["gfx950"]}
+USUAL = {"mlp": ["sm_90a"], "matmul_fnuz": ["cpu", "gfx942"], "mxfp4": ["gfx950"]}
 #: IREE dequantises its weights in a dispatch of their own.
 WITHOUT_KERNEL = "int4_weights"
 

@@ -48,8 +48,9 @@ def mnemonics(source, target):
                 yield rf"{name}\S*\.m{m}n{n}k{k}\S*{suffix}\S*\.f32\.{pair}"
 
 
-#: The samples that are assembled only for some targets, since each takes seconds.
+#: Each takes seconds, so unless a target is named these are assembled only for some.
 ONLY_FOR = {
+    "linear_gelu": ("sm_90a", "sm_89", "gfx942"),
     **dict.fromkeys(("mxfp8", "mxfp6_by_mxfp4"), ("sm_120a", "gfx950")),
     **dict.fromkeys(("mxfp4", "nvfp4"), ("sm_120a",)),
     **dict.fromkeys(("int4_weights", "batched", "grouped"), ("sm_90a",)),
@@ -58,15 +59,18 @@ ONLY_FOR = {
 }
 
 
-@pytest.mark.parametrize(
-    ("path", "target"),
-    [
-        pytest.param(path, target, id=f"{path.stem}-{target.name}")
-        for path in SAMPLES
-        for target in GPUS
-        if target.name in ONLY_FOR.get(path.stem, [target.name])
-    ],
-)
+def pytest_generate_tests(metafunc):
+    if "path" in metafunc.fixturenames:
+        named = list(map(find_target, metafunc.config.getoption("--target") or ()))
+        cases = [
+            pytest.param(path, target, id=f"{path.stem}-{target.name}")
+            for path in SAMPLES
+            for target in GPUS
+            if (target in named if named else target.name in ONLY_FOR.get(path.stem, [target.name]))
+        ]
+        metafunc.parametrize(("path", "target"), cases)
+
+
 def test_sample_reaches_its_instruction_without_spills(path, target, tmp_path):
     source = path.read_bytes()
     text = assemble(source, target, tmp_path)

@@ -47,7 +47,7 @@ class GlobalMemory:
         """An aligned word may pass a buffer's end, as no page ends in one. That part is 0xFF."""
         data = np.empty(len(addresses), f"V{size}")
         is_word = size == _WORD and not np.bitwise_or.reduce(addresses) % _WORD
-        for buffer, chosen, offsets in self._resolve(waves, addresses, 1 if is_word else size):
+        for buffer, chosen, offsets in self._resolve(waves, addresses, size, (size - 1) * is_word):
             if not is_atomic:
                 self.handovers.check_read(buffer.name, waves[chosen], offsets)
             stored = buffer.data
@@ -71,7 +71,7 @@ class GlobalMemory:
         self._statistics.global_bytes_written += items.nbytes
 
     def _resolve(
-        self, waves: Array, addresses: Array, size: int
+        self, waves: Array, addresses: Array, size: int, overhang: int = 0
     ) -> list[tuple[Buffer, Array | slice, Array]]:
         """For each buffer that is accessed: which of the accesses, and their offsets in it."""
         if not len(addresses):
@@ -86,7 +86,7 @@ class GlobalMemory:
                 who, address = self._batch.describe(waves[chosen][0]), addresses[chosen][0]
                 raise Fault(f"{who} is out of bounds: no buffer has the address {address:#x}")
             buffer = self._buffers[number]
-            outside = (offsets < 0) | (offsets > len(buffer.data) - size)
+            outside = (offsets < 0) | (offsets > len(buffer.data) - (size - overhang))
             if outside.any():
                 first = outside.argmax()
                 raise Fault(

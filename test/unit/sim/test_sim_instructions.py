@@ -179,7 +179,10 @@ def test_semantics_take_nothing_from_the_compilers_tables():
         if isinstance(node, ast.ImportFrom) and node.module.startswith("compiler_plugin")
     }
     interpreter = {each for each in imported if each[0] not in ("host.py", "program.py")}
-    assert interpreter == {("kernel.py", "compiler_plugin.ir")}
+    assert interpreter == {
+        ("kernel.py", "compiler_plugin.ir"),
+        ("kernel.py", "compiler_plugin.abi"),
+    }
 
 
 @pytest.mark.parametrize(
