@@ -37,6 +37,8 @@ class DeviceArray:
         self.dtype = dtype
         self.nbytes = math.prod(self.shape) * dtype.itemsize
         self._device = device
+        #: All that a call checks.
+        self._kind = self.shape, dtype, device
         self._buffer = buffer
         self._view = runtime.HalBufferView(buffer, self.shape, HAL_TYPES[dtype])
         #: Known for memory that another library owns.

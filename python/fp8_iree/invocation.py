@@ -45,6 +45,9 @@ class Function:
         self._loaded, self._signature = loaded, signature
         self._allocating = loaded.module.lookup_function(signature.name)
         self._in_place = loaded.module.lookup_function(signature.name + INTO_SUFFIX)
+        self._dynamic_results = [
+            number for number, each in enumerate(signature.results) if None in (each.shape or ())
+        ]
         # The last array types that passed the checks, so that a repeated call skips them.
         self._accepted: dict[int, tuple[Any, ...]] = {}
 
@@ -59,15 +62,15 @@ class Function:
             if type.shape is None:
                 self._push_scalar(arguments, given, type, number)
             else:
-                passed.append(self._array(given, type, number))
-                arguments.push_ref(passed[-1]._view)
+                passed.append(array := self._array(given, type, number))
+                arguments.push_ref(array._view)
 
         if out is None:
             results = self._invoke(self._allocating, arguments)
             stay = any(isinstance(each, DeviceArray) or arrays.is_on_gpu(each) for each in inputs)
             values = [self._result(results, number, stay) for number in range(len(results))]
             return values[0] if len(values) == 1 else tuple(values)
-        self._fill(out if isinstance(out, tuple | list) else (out,), arguments, passed)
+        self._fill(out if isinstance(out, (tuple, list)) else (out,), arguments, passed)
         return out
 
     def _fill(self, outs: Sequence[Any], arguments: Any, inputs: list[DeviceArray]) -> None:
@@ -76,30 +79,33 @@ class Function:
             message = f"out needs an array for each result of {signature}, and all must be tensors"
             raise ArgumentError(message, signature.location)
         storage: list[DeviceArray] = []
+        to_copy = []
         for number, (given, type) in enumerate(zip(outs, signature.results, strict=True)):
             array = self._array(given, type, ~number)
-            if not _is_writable(given):
+            is_in_place = isinstance(given, DeviceArray) or arrays.is_on_gpu(given)
+            if not (is_in_place or _is_writable(given)):
                 raise self._mismatch(~number, type, "cannot be written to")
             if any(map(array.overlaps, inputs + storage)):
                 raise ArgumentError(f"out {number} shares memory with another array of the call")
             storage.append(array)
+            if not is_in_place:
+                to_copy.append((given, array))
             arguments.push_ref(array._buffer)
         results = self._invoke(self._in_place, arguments)
-        for number, (given, array) in enumerate(zip(outs, storage, strict=True)):
-            if None in (signature.results[number].shape or ()):
-                shape = tuple(results.get_as_object(number, runtime.HalBufferView).shape)
-                if shape != array.shape:
-                    message = f"out {number} has shape {array.shape}, but the result has {shape}"
-                    raise ArgumentError(message, signature.location)
-            if not isinstance(given, DeviceArray) and not arrays.is_on_gpu(given):
-                host = arrays.to_numpy(given)
-                np.copyto(host, array.to_host().view(host.dtype))
+        for number in self._dynamic_results:
+            shape = tuple(results.get_as_object(number, runtime.HalBufferView).shape)
+            if shape != storage[number].shape:
+                sizes = f"has shape {storage[number].shape}, but the result has {shape}"
+                raise ArgumentError(f"out {number} {sizes}", signature.location)
+        for given, array in to_copy:
+            host = arrays.to_numpy(given)
+            np.copyto(host, array.to_host().view(host.dtype))
 
     def _array(self, given: Any, type: ValueType, number: int) -> DeviceArray:
         """`given` on the device, as `type`. Results are numbered from -1 down."""
         device = self._loaded.device
         if isinstance(given, DeviceArray):
-            if self._accepted.get(number) == (given.shape, given.dtype, given._device):
+            if self._accepted.get(number) == given._kind:
                 return given
         elif arrays.is_on_gpu(given):
             given = arrays.to_device(given)
@@ -114,7 +120,7 @@ class Function:
         array = arrays.to_device(
             given if given.dtype == type.dtype else given.view(type.dtype), device.name
         )
-        self._accepted[number] = (array.shape, array.dtype, device)
+        self._accepted[number] = array._kind
         return array
 
     def _number(self, given: Any, type: ValueType, number: int) -> np.ndarray[Any, Any]:

@@ -219,7 +219,7 @@ UNPACK = "swap=true,unpack=true,groups_m=2,tile_m=128"
         wide_groups_in_stream_k=(
             "",
             grouped("f16", "ui8[n,k]", 256, "f16", (170, 130, 1040)),
-            f"{UNPACK},tile_n=160,tile_k=128,stages=3,loader=tma,scheduler=streamk",
+            f"{UNPACK},tile_n=144,tile_k=128,stages=3,loader=tma,scheduler=streamk",
         ),
     ),
 )

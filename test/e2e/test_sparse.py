@@ -162,6 +162,7 @@ def test_hopper_kernel(backend, config, accumulate, result):
 
 
 def test_a_pinned_kernel_that_expands_is_reported():
+    pytest.importorskip("iree.compiler", reason="explaining needs the compiler")
     config = "tile_m=64,tile_n=64,tile_k=128,stages=3,loader=tma"
     text = fp8_iree.explain(layer_source(Sparse(40, 72, 256)), "sm_90a", config=config)
     assert "rhs is expanded" in text and "with its zeros: it is the kernel's right operand" in text

@@ -49,7 +49,9 @@ class StoredOperands:
         torch = torch_on_gpu()
         shape = [getattr(self.layer, dim.axis) // dim.block for dim in spec.indexing]
         if spec.element in (*FLOAT8, "f16", "bf16"):
-            stored = torch.randn(shape, device="cuda").to(_torch_type(spec.element))
+            # Sums of bytes would overflow f16.
+            size = 1 / 16 if spec.element == "f16" else 1
+            stored = (torch.randn(shape, device="cuda") * size).to(_torch_type(spec.element))
             values = stored.float()
         else:
             low, high = (124, 130) if spec.element == E8M0 else (0, 1 << spec.bits)
