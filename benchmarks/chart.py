@@ -44,7 +44,8 @@ def elements(rows, shapes, forms):
 
 
 def main(path):
-    rows = [row for row in csv.DictReader(Path(path).read_text().splitlines()) if row["speedup"]]
+    table = csv.DictReader(Path(path).read_text().splitlines())
+    rows = [row for row in table if row["section"] == "speed" and row["speedup"]]
     shapes = list(dict.fromkeys(row["shape"] for row in rows))
     forms = dict(zip(dict.fromkeys(row["form"] for row in rows), COLOURS, strict=False))
     size = f'width="{LEFT + WIDTH + 30}" height="{TOP + ROW * len(shapes) + 28}"'

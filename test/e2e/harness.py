@@ -100,10 +100,11 @@ class Case:
     #: Tensor cores do not, where the program makes large codes of the small integers.
     sums_exactly: bool = True
 
-    def run(self, backend):
+    def run(self, backend, checks_record=True):
         compiled = backend.compile(self.suite.text, **self.suite.options)
         name = self.function.name
-        self._check_record(compiled.program.signature(name), backend.target)
+        if checks_record:
+            self._check_record(compiled.program.signature(name), backend.target)
         rng = np.random.default_rng(zlib.crc32(name.encode()))
         for sizes in self.sizes:
             for integers in (True, False):

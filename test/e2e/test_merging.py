@@ -10,7 +10,6 @@ large = Suite(hardware_only=True)
 #: One kernel serves any M, which is quick to compile.
 pinned = Suite({"config": "tile_m=64,tile_n=32,tile_k=128,stages=2"})
 
-_IN_BLOCKS_OF_128 = ("partial_blocks", "dynamic_rows", "gated_and_quantised_in_wide_tiles")
 MERGED, APART = ({"merges": True, "quantisers": count} for count in (0, 1))
 
 
@@ -164,6 +163,7 @@ def test_what_is_merged(case, backend):
 @pytest.mark.by_default("cpu", "sm_90a", "gfx942")
 @cases_of(kernels, large)
 def test_merged(case, backend):
-    if backend.target == "sm_100a" and case.function.name in _IN_BLOCKS_OF_128:
+    if backend.target == "sm_100a" and case.function.name == "partial_blocks":
         pytest.skip("emulating FP8 leaves a wave no registers for 128 columns")
-    case.run(backend)
+    # Whether merging a large one pays is for each target's cost model to say.
+    case.run(backend, checks_record=case.suite is kernels or backend.target == "sm_90a")
