@@ -36,7 +36,7 @@ def test_sample(path, backend):
             pytest.skip("the simulator does not know all that IREE's own kernels use")
     elif backend.target != "cpu":
         assert not module.warnings
-    if backend.device == "sim" and signature.quantisers:
+    if backend.device == "sim" and path.stem == "quantise":
         pytest.skip("its kernel is IREE's own reduction, whose ops the simulator lacks")
     for size in (19, 200):
         module.check(signature.name, examples.arguments(signature, dynamic_size=size))
