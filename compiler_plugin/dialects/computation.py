@@ -7,6 +7,7 @@ from typing import ClassVar, Self
 
 from iree.compiler import ir
 
+from compiler_plugin import rounding
 from compiler_plugin.dialects import maxima
 from compiler_plugin.errors import CompileError
 from compiler_plugin.ir import expressions, ops
@@ -88,7 +89,9 @@ class Computation(ABC):
         def shape(indexing: Indexing) -> list[int]:
             sizes = [(self.static_size(dim.axis), dim.block) for dim in indexing]
             dynamic = ir.ShapedType.get_dynamic_size()
-            return [dynamic if size is None else -(-size // block) for size, block in sizes]
+            return [
+                dynamic if size is None else rounding.ceil_div(size, block) for size, block in sizes
+            ]
 
         return [ir.RankedTensorType.get(shape(r.indexing), r.value.type) for r in self.results]
 

@@ -4,9 +4,8 @@ import math
 from dataclasses import dataclass
 
 from compiler_plugin.planning.problem import Dim, TensorSpec
+from compiler_plugin.planning.staging import WORD_BYTES
 from compiler_plugin.rounding import ceil_div
-
-_WORD_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -24,15 +23,15 @@ class ScaleWords:
 
     @property
     def count(self) -> int:
-        return self.rows * ceil_div(ceil_div(self.depth, self.block), _WORD_BYTES)
+        return self.rows * ceil_div(ceil_div(self.depth, self.block), WORD_BYTES)
 
     @property
     def bytes(self) -> int:
-        return self.parts * self.count * _WORD_BYTES
+        return self.parts * self.count * WORD_BYTES
 
     @property
     def _word_length(self) -> int:
-        return min(_WORD_BYTES, self.depth // self.block)
+        return min(WORD_BYTES, self.depth // self.block)
 
     @property
     def piece_bytes(self) -> int:

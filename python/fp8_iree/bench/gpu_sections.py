@@ -42,6 +42,15 @@ class Section(ABC):
         return timing.kernel_microseconds([self._checked(Operands(case)) for case in cases])
 
 
+def speedups_over(peer: str, rows: Sequence[Row]) -> Row | None:
+    """A summary of the rows that have a time for `peer`, if any has."""
+    ratios = [row[peer] / row["ours"] for row in rows if peer in row]
+    if not ratios:
+        return None
+    mean = statistics.geometric_mean(ratios)
+    return {"peer": peer, "cases": len(ratios), "geomean": mean, "worst": min(ratios)}
+
+
 def _label(case: Case) -> Row:
     return {"shape": "x".join(map(str, case.shape)), "form": case.form}
 
@@ -74,16 +83,9 @@ class Speed(Section):
 
     def summary(self, rows: Sequence[Row]) -> Iterator[Row]:
         for form, peer in product((*self.forms, "all"), peers.NAMES):
-            taken = [row for row in rows if form in (row["form"], "all") and peer in row]
-            if ratios := [row[peer] / row["ours"] for row in taken]:
-                mean = statistics.geometric_mean(ratios)
-                yield {
-                    "form": form,
-                    "peer": peer,
-                    "cases": len(ratios),
-                    "geomean": mean,
-                    "worst": min(ratios),
-                }
+            taken = [row for row in rows if form in (row["form"], "all")]
+            if speedups := speedups_over(peer, taken):
+                yield {"form": form} | speedups
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The benchmark's measurements of 16-bit activations against integer weights."""
 
-import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -9,7 +8,7 @@ from compiler_plugin.layers import Linear
 from compiler_plugin.planning.problem import Dim
 from fp8_iree.bench import peers, timing
 from fp8_iree.bench.cases import Shape
-from fp8_iree.bench.gpu_sections import Section
+from fp8_iree.bench.gpu_sections import Section, speedups_over
 from fp8_iree.bench.stored import LayerCase, StoredOperands
 from fp8_iree.bench.tables import Row
 from fp8_iree.errors import Error
@@ -59,9 +58,8 @@ class NarrowWeights(Section):
         return {"shape": f"{made.m}x{made.n}x{made.k}", **operand_names, **times}
 
     def summary(self, rows: Sequence[Row]) -> Iterator[Row]:
-        if ratios := [row["humming"] / row["ours"] for row in rows if "humming" in row]:
-            mean = statistics.geometric_mean(ratios)
-            yield {"peer": "humming", "cases": len(ratios), "geomean": mean, "worst": min(ratios)}
+        if speedups := speedups_over("humming", rows):
+            yield speedups
 
 
 def _cublas(operands: StoredOperands) -> peers.Call:
