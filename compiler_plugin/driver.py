@@ -9,8 +9,7 @@ from iree.compiler import ir
 
 from compiler_plugin.abi import REFLECTION_KEY
 from compiler_plugin.backend import FOR_THE_CPU, iree_compile
-from compiler_plugin.dialects import scaled_matmul
-from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
+from compiler_plugin.dialects.matmul_reader import matmuls_in
 from compiler_plugin.errors import CompileError
 from compiler_plugin.importing import sources
 from compiler_plugin.ir import ops
@@ -94,7 +93,7 @@ def problems(source: bytes, name: str, options: Options) -> list[Problem]:
     """Each FP8 matmul, as `select` would see it."""
     with parsed(source, name) as module:
         run_passes(module, stages(Merge.name), options)
-        return [ScaledMatmul.read(op).problem for op in ops.walk(module, scaled_matmul.NAME)]
+        return [matmul.problem for _, matmul in matmuls_in(module)]
 
 
 def compile(source: bytes, name: str, options: Options, dump_to: Path | None = None) -> bytes:

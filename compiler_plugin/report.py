@@ -5,8 +5,9 @@ from typing import Any
 
 from iree.compiler import ir
 
-from compiler_plugin.dialects import quantiser, scaled_matmul
+from compiler_plugin.dialects import indexed, quantiser, scaled_matmul
 from compiler_plugin.dialects.computation import Computation
+from compiler_plugin.dialects.matmul_reader import read_matmul
 from compiler_plugin.dialects.quantiser import Quantiser
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
 from compiler_plugin.formats import E8M0
@@ -69,7 +70,7 @@ def _describe_quantiser(work: Quantiser) -> dict[str, Any]:
 def _describe_epilogue(work: Computation) -> dict[str, Any]:
     applied = [each.name for each in expressions.nodes(work.epilogue) if isinstance(each, Apply)]
     return {
-        "inputs": [str(scaled_matmul.spec(each)) for each in work.inputs],
+        "inputs": [str(indexed.spec(each)) for each in work.inputs],
         "fused": [name for name in applied if name != "arith.constant"],
         "results": [str(each.spec) for each in work.results],
     }
@@ -81,7 +82,7 @@ def matmuls(function: ir.Operation, target: Target) -> list[dict[str, Any]]:
     for op in ops.walk(function, scaled_matmul.NAME, "linalg.generic"):
         entry: dict[str, Any] = {"location": ops.describe_location(op.location)}
         if op.name == scaled_matmul.NAME:
-            entries.append(entry | _describe(ScaledMatmul.read(op), target))
+            entries.append(entry | _describe(read_matmul(op), target))
         elif _LEFT_TO_IREE in op.attributes:
             reason = op.attributes[_LEFT_TO_IREE].value
             slow = _SLOW in op.attributes and isinstance(target, Gpu)

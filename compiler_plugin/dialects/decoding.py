@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from compiler_plugin.dialects.scaled_matmul import Operand, spec
+from compiler_plugin.dialects.indexed import spec
+from compiler_plugin.dialects.scaled_matmul import Operand
 from compiler_plugin.formats import INTEGERS, MINIFLOATS, packing, storage_type
 from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Apply, Expr, Load, Position, binary, literal

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from iree.compiler import ir
 from iree.compiler.dialects import linalg, tensor
 
-from compiler_plugin.dialects.scaled_matmul import ScaledMatmul, affine_map
+from compiler_plugin.dialects.indexed import affine_map
+from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
 from compiler_plugin.ir import expressions, tensors
 from compiler_plugin.ir.expressions import Accumulator, Expr, Load, Position
 from compiler_plugin.ir.values import Int, Val

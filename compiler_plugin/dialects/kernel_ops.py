@@ -6,11 +6,12 @@ from iree.compiler import ir
 
 from compiler_plugin.dialects import quantiser, scaled_matmul
 from compiler_plugin.dialects.computation import Computation
+from compiler_plugin.dialects.matmul_reader import read_matmul
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.values import Int, Val, as_val
 
 _READERS: dict[str, Callable[[ir.Operation], Computation]] = {
-    scaled_matmul.NAME: scaled_matmul.ScaledMatmul.read,
+    scaled_matmul.NAME: read_matmul,
     quantiser.NAME: quantiser.Quantiser.read,
 }
 NAMES = tuple(_READERS)

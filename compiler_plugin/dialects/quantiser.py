@@ -13,7 +13,7 @@ from iree.compiler import ir
 
 from compiler_plugin.dialects import computation, maxima
 from compiler_plugin.dialects.computation import Computation, Result
-from compiler_plugin.dialects.scaled_matmul import affine_map, load, read_indexing
+from compiler_plugin.dialects.indexed import affine_map, load, read_indexing
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.expressions import Load
 from compiler_plugin.ir.values import Int

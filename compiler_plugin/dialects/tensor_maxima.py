@@ -12,8 +12,8 @@ from iree.compiler import ir
 
 from compiler_plugin.dialects import maxima
 from compiler_plugin.dialects.computation import Computation, Result
+from compiler_plugin.dialects.indexed import load
 from compiler_plugin.dialects.quantiser import Quantiser
-from compiler_plugin.dialects.scaled_matmul import load
 from compiler_plugin.ir import expressions, tensors
 from compiler_plugin.ir.expressions import Apply, Expr
 from compiler_plugin.planning.problem import Dim, Indexing

@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from iree.compiler.dialects import linalg
 
-from compiler_plugin.dialects import decoding, scaled_matmul
-from compiler_plugin.dialects.scaled_matmul import Operand, Result, ScaledMatmul
+from compiler_plugin.dialects import decoding, indexed, scaled_matmul
+from compiler_plugin.dialects.computation import Result
+from compiler_plugin.dialects.scaled_matmul import Operand, ScaledMatmul
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Expr, binary
 from compiler_plugin.ir.values import as_val
@@ -29,7 +30,7 @@ def moved_to_epilogue(matmul: ScaledMatmul) -> ScaledMatmul:
     if x:
         columns = _row_sums(plain.transposed(), "n")
         if y:
-            columns = less(columns, y, scaled_matmul.load(as_val(matmul.size("k")).raw, ()))
+            columns = less(columns, y, indexed.load(as_val(matmul.size("k")).raw, ()))
         total = less(total, x, columns)
     values = expressions.rewrite(
         plain.epilogue, lambda node: total if node == accumulator else node
@@ -42,9 +43,9 @@ def _row_sums(matmul: ScaledMatmul, axis: str) -> Expr:
     """Of the left operand, as a vector along `axis`. They are its product with ones."""
     empty = tensors.empty([1, matmul.size("k")], ops.type_named("i8"))
     ones = linalg.fill(as_val(1, "i8").raw, outs=[empty])
-    rhs = Operand(scaled_matmul.load(ones, (Dim("n"), Dim("k")), ops.type_named("si8")))
-    stack = scaled_matmul.spec(matmul.lhs.data).stack
+    rhs = Operand(indexed.load(ones, (Dim("n"), Dim("k")), ops.type_named("si8")))
+    stack = indexed.spec(matmul.lhs.data).stack
     results = (Result(scaled_matmul.accumulator("i32"), stack + MN),)
     sums = ScaledMatmul(matmul.lhs, rhs, results, sum_type="i32").build().result
     vector = tensors.reshape(sums, matmul.shape((*stack, Dim("m"))))
-    return scaled_matmul.load(vector, (*stack, Dim(axis)))
+    return indexed.load(vector, (*stack, Dim(axis)))

@@ -6,7 +6,7 @@ from iree.compiler import ir
 
 from compiler_plugin import driver, report
 from compiler_plugin.dialects import scaled_matmul
-from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
+from compiler_plugin.dialects.matmul_reader import read_matmul
 from compiler_plugin.errors import CompileError
 from compiler_plugin.hook import bindings, exports, fallback, launches
 from compiler_plugin.hook.scalars import Unfit
@@ -70,7 +70,7 @@ def _use_kernels(module: ir.Operation, options: Options) -> list[str]:
     if not raised:
         return slow or fallback.widened_matrices(module)
     for op in raised:
-        launches.check_ties(ScaledMatmul.read(op), op)
+        launches.check_ties(read_matmul(op), op)
 
     driver.run_passes(program, BUILDING_A_DISPATCH, options)
     ops.run_upstream(program, "func.func(resolve-shaped-type-result-dims,canonicalize,cse)")

@@ -2,8 +2,9 @@
 
 from iree.compiler import ir
 
-from compiler_plugin.dialects import scaled_matmul
-from compiler_plugin.dialects.scaled_matmul import Groups, Operand, Result, ScaledMatmul
+from compiler_plugin.dialects import indexed, scaled_matmul
+from compiler_plugin.dialects.computation import Result
+from compiler_plugin.dialects.scaled_matmul import Groups, Operand, ScaledMatmul
 from compiler_plugin.formats import FLOAT8
 from compiler_plugin.importing import torch_values
 from compiler_plugin.ir import expressions, ops
@@ -17,9 +18,7 @@ def convert(op: ir.Operation) -> None:
         raise ops.error_at(op, "as in PyTorch, a scaled_grouped_mm takes no bias or scale_result")
     groups = None
     if not torch_values.is_none(offsets):
-        groups = Groups(
-            Grouping("offsets"), scaled_matmul.load(torch_values.tensor(offsets, op), G)
-        )
+        groups = Groups(Grouping("offsets"), indexed.load(torch_values.tensor(offsets, op), G))
     own = "" if groups else "g"
     lhs = Operand(_matrices("self", a, own + "mk", op), _scale("scale_a", scale_a, own + "m", op))
     rhs = Operand(_matrices("mat2", b, "gkn", op), _scale("scale_b", scale_b, "gn", op))
@@ -36,7 +35,7 @@ def _read(name: str, value: ir.Value, axes: str, op: ir.Operation) -> Load:
     tensor = torch_values.tensor(value, op)
     if tensor.type.rank != len(axes):
         raise ops.error_at(op, f"{name} must be {' x '.join(axes.upper())}, not {tensor.type}")
-    return scaled_matmul.load(tensor, tuple(map(Dim, axes)))
+    return indexed.load(tensor, tuple(map(Dim, axes)))
 
 
 def _matrices(name: str, value: ir.Value, axes: str, op: ir.Operation) -> Load:

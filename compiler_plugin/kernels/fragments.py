@@ -9,13 +9,11 @@ from itertools import product
 from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
-from compiler_plugin.dialects import tiles
-from compiler_plugin.dialects.scaled_matmul import affine_map
+from compiler_plugin.dialects import indexed, tiles
 from compiler_plugin.dialects.tiles import LeftTile, ScaleTile, SharedTile
 from compiler_plugin.formats import INTEGERS
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.values import Int, Val, constant, vector_type
-from compiler_plugin.planning.problem import Dim
 from compiler_plugin.targets.layouts import LaneLayout, Offset
 
 
@@ -105,10 +103,9 @@ def matmul(
         layout, initial = onto.layout, tiles.join(onto.atoms, shape)
     else:
         layout, initial = onto, constant(0, tensors.tensor_type(shape, ops.type_named(element))).raw
-    maps = [affine_map(tuple(map(Dim, axes))) for axes in ("mk", "nk", "mn")]
     pairs = zip((a.build(), b.build()), scales, strict=True)
     operands = [scale.apply_to(each) if scale else each for each, scale in pairs]
-    tile = linalg.matmul(*operands, outs=[initial], indexing_maps=maps)
+    tile = linalg.matmul(*operands, outs=[initial], indexing_maps=indexed.tile_maps())
     return Fragment(
         layout, *shape, tiles.split(tile, _atom_type(layout, element), _atom_count(layout, *shape))
     )

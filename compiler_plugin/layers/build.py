@@ -5,8 +5,10 @@ from collections.abc import Callable
 
 from iree.compiler import ir
 
-from compiler_plugin.dialects import scaled_matmul
-from compiler_plugin.dialects.scaled_matmul import Groups, Operand, Result, ScaledMatmul, affine_map
+from compiler_plugin.dialects import indexed, scaled_matmul
+from compiler_plugin.dialects.computation import Result
+from compiler_plugin.dialects.indexed import affine_map
+from compiler_plugin.dialects.scaled_matmul import Groups, Operand, ScaledMatmul
 from compiler_plugin.driver import to_bytecode
 from compiler_plugin.formats import ELEMENT_BYTES, FLOAT8, storage_type
 from compiler_plugin.importing.blocks import saturate
@@ -36,9 +38,7 @@ def bytecode(layer: Layer) -> bytes:
             function = ops.create("func.func", regions=1, sym_name="main", function_type=signature)
         with ops.inside(function.regions[0], *types) as values:
             reads = {
-                name: scaled_matmul.load(
-                    value, spec.stack + spec.indexing, ops.type_named(spec.element)
-                )
+                name: indexed.load(value, spec.stack + spec.indexing, ops.type_named(spec.element))
                 for value, (name, spec) in zip(values, layer.arguments.items(), strict=True)
             }
             ops.create("func.return", _compute(layer, reads))
@@ -102,7 +102,7 @@ def _each(
         [(empty, affine_map(layout, "mn"))],
         lambda elements: [compute(*elements[:-1])],
     )
-    return scaled_matmul.load(result, layout)
+    return indexed.load(result, layout)
 
 
 def _product(layer: Linear, reads: dict[str, Load]) -> Load:
@@ -137,7 +137,7 @@ def _product(layer: Linear, reads: dict[str, Load]) -> Load:
 
     op = matmul.build()
     del op.attributes["accumulate"]  # the compile's option decides
-    sums = scaled_matmul.load(op.result, MN)
+    sums = indexed.load(op.result, MN)
     inputs = [sums, *outer, *filter(None, [reads.get("bias")])]
     return _each(finish, inputs, matmul.shape(MN), "i32" if stays_exact else "f32")
 

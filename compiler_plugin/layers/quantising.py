@@ -2,7 +2,7 @@
 
 from iree.compiler import ir
 
-from compiler_plugin.dialects.scaled_matmul import affine_map
+from compiler_plugin.dialects.indexed import affine_map
 from compiler_plugin.formats import FLOAT8
 from compiler_plugin.importing.blocks import saturate
 from compiler_plugin.ir import ops, tensors

@@ -7,12 +7,10 @@ from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 
-from compiler_plugin.dialects import tiles
-from compiler_plugin.dialects.scaled_matmul import affine_map
+from compiler_plugin.dialects import indexed, tiles
 from compiler_plugin.dialects.tiles import LeftTile, RegisterTile, ScaleTile, SharedTile, SparseTile
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.values import Val, constant
-from compiler_plugin.planning.problem import Dim
 from compiler_plugin.targets.instructions import BlockScale, Instruction
 
 #: What may stand between a tile and its contraction.
@@ -67,7 +65,7 @@ class TileContraction:
     @staticmethod
     def read(op: ir.Operation) -> TileContraction:
         maps = [each.value for each in op.attributes["indexing_maps"]]
-        if maps != [affine_map(tuple(map(Dim, axes))) for axes in ("mk", "nk", "mn")]:
+        if maps != indexed.tile_maps():
             raise ops.error_at(op, "a tile contraction must be (m, k) x (n, k) -> (m, n)")
         lhs, rhs, initial = map(_origin, op.operands)
         lefts = tiles.SHARED_TILE, tiles.SPARSE_TILE, tiles.JOIN

@@ -9,6 +9,7 @@ from iree.compiler import ir
 
 from compiler_plugin.dialects import kernel_ops, scaled_matmul
 from compiler_plugin.dialects.computation import Computation, Result
+from compiler_plugin.dialects.matmul_reader import read_matmul
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
 from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Expr, Load
@@ -36,7 +37,7 @@ class Candidate:
             ops.producer(unshaped(each.source), scaled_matmul.NAME) for each in second.inputs
         )
         for first_op in dict.fromkeys(filter(None, sources)):
-            first = ScaledMatmul.read(first_op)
+            first = read_matmul(first_op)
             passed = {
                 read: unshaped(read.source).result_number
                 for read in second.inputs

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
-from compiler_plugin.dialects import kernel_ops, scaled_matmul
+from compiler_plugin.dialects import indexed, kernel_ops, scaled_matmul
 from compiler_plugin.dialects.computation import Computation
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.values import Int, Val, as_val
@@ -34,17 +34,17 @@ class CheckSizes(Pass):
 def _check_kernel(op: ir.Operation, work: Computation) -> None:
     for axis in work.axes:
         _require(work.size(axis) < _SIZE_LIMIT, op, f"{axis.upper()} must be less than 2^31")
-    for spec in (*map(scaled_matmul.spec, work.operands), *(each.spec for each in work.results)):
+    for spec in (*map(indexed.spec, work.operands), *(each.spec for each in work.results)):
         if spec.stack and len(spec.indexing) == 2:
             rows = tensors.product(work.shape(spec.stored_indexing[:2]))
             _require(rows < _SIZE_LIMIT, op, "a batch must have fewer than 2^31 rows in all")
     if "g" in work.axes and not work.results[0].spec.stack:
         _require(work.size("g") > 0, op, "there must be one offset at least")
-    if any(scaled_matmul.spec(each).is_sparse for each in work.operands):
+    if any(indexed.spec(each).is_sparse for each in work.operands):
         _assert_equal(work.size("k") % SPARSE_MULTIPLE, 0, op, scaled_matmul.SPARSE_K_RULE)
     for read in work.operands:
         actual = tensors.shape_of(read.source)
-        expected = work.shape(scaled_matmul.spec(read).stored_indexing)
+        expected = work.shape(indexed.spec(read).stored_indexing)
         for dim, have, want in zip(read.index, actual, expected, strict=True):
             what = f"the size of {read.source.type} along {dim.axis.upper()}"
             _assert_equal(have, want, op, f"{what} does not match the {work.noun}'s")

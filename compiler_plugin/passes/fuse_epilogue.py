@@ -5,7 +5,9 @@ from dataclasses import dataclass, field, replace
 from iree.compiler import ir
 
 from compiler_plugin.dialects import decoding, kernel_ops, scaled_matmul
-from compiler_plugin.dialects.scaled_matmul import Result, ScaledMatmul
+from compiler_plugin.dialects.computation import Result
+from compiler_plugin.dialects.matmul_reader import read_matmul
+from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
 from compiler_plugin.formats import ELEMENT_BYTES
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Apply, Expr, Load
@@ -34,7 +36,7 @@ class FuseEpilogue(Pass):
 
 def fuse(op: ir.Operation) -> None:
     """Replace one matmul, and what can join it."""
-    _Fusion(op, _sink_constant_scales(ScaledMatmul.read(op))).run()
+    _Fusion(op, _sink_constant_scales(read_matmul(op))).run()
 
 
 def _sink_constant_scales(matmul: ScaledMatmul) -> ScaledMatmul:

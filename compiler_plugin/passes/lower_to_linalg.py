@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from iree.compiler import ir
 from iree.compiler.dialects import linalg, tensor
 
-from compiler_plugin.dialects import decoding, evaluation, scaled_matmul, sparsity
+from compiler_plugin.dialects import decoding, evaluation, indexed, sparsity
+from compiler_plugin.dialects.matmul_reader import matmuls_in
 from compiler_plugin.dialects.scaled_matmul import Operand, ScaledMatmul
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.control import loop
@@ -24,9 +25,9 @@ class LowerToLinalg(Pass):
 
     def run(self, module: ir.Operation) -> None:
         if isinstance(self.target, Cpu):
-            for op in ops.walk(module, scaled_matmul.NAME):
+            for op, matmul in matmuls_in(module):
                 with ops.before(op):
-                    ops.replace(op, _expand(ScaledMatmul.read(op)))
+                    ops.replace(op, _expand(matmul))
 
 
 def _expand(matmul: ScaledMatmul) -> list[ir.Value]:
@@ -40,7 +41,7 @@ def _expand(matmul: ScaledMatmul) -> list[ir.Value]:
     )
     zeros = tensors.zeros(matmul.shape(layout), ops.type_named(matmul.sum_type))
     sums = (linalg.batch_matmul if batch else linalg.matmul)(*operands, outs=[zeros])
-    return evaluation.epilogue(matmul, scaled_matmul.load(tensors.barrier(sums), layout))
+    return evaluation.epilogue(matmul, indexed.load(tensors.barrier(sums), layout))
 
 
 def _widened(
@@ -66,7 +67,7 @@ def _expand_by_offsets(matmul: ScaledMatmul, offsets: ir.Value) -> list[ir.Value
         rows = tensors.corner(lhs, [count, k], start)
         product = linalg.matmul(rows, weights, outs=[tensors.zeros([count, n], element)])
         group.carry = Val(tensors.placed(product, sums.raw, start)), end
-    sums_read = scaled_matmul.load(tensors.barrier(group.carry[0].raw), MN)
+    sums_read = indexed.load(tensors.barrier(group.carry[0].raw), MN)
     return evaluation.epilogue(matmul, sums_read, owners)
 
 
@@ -80,6 +81,6 @@ def _owners(offsets: ir.Value, rows: Int) -> ir.Value:
         row, group = (Val(linalg.IndexOp(each).result).to("i32") for each in range(2))
         return [minimum(found, (row < clamped(end, 0, as_val(rows))).select(group, found))]
 
-    by_row, by_group = (scaled_matmul.affine_map((Dim(axis),), "mg") for axis in "mg")
+    by_row, by_group = (indexed.affine_map((Dim(axis),), "mg") for axis in "mg")
     (owners,) = tensors.generic([(offsets, by_group)], [(start, by_row)], step, reductions=1)
     return tensors.barrier(owners)

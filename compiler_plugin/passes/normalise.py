@@ -7,7 +7,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
 from compiler_plugin.dialects import evaluation, scaled_matmul
-from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
+from compiler_plugin.dialects.matmul_reader import read_matmul
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.matching.tracing import Generic
 from compiler_plugin.passes.base import Pass
@@ -24,7 +24,7 @@ class Normalise(Pass):
     def run(self, module: ir.Operation) -> None:
         for op in ops.walk(module):
             if op.name == scaled_matmul.NAME:
-                if ScaledMatmul.read(op).twin:
+                if read_matmul(op).twin:
                     raise ops.error_at(op, "'paired' is internal; write the two matmuls")
             elif op.name in _USER_OPS and op.parent.name != scaled_matmul.NAME:
                 raise ops.error_at(op, f"{op.name} belongs in the epilogue of {scaled_matmul.NAME}")
@@ -78,7 +78,7 @@ def _without_steps(op: ir.Operation) -> Sequence[ir.Value]:
         return (
             list(op.operands)[generic.input_count :] if generic and 0 in generic.extents() else ()
         )
-    matmul = ScaledMatmul.read(op)
+    matmul = read_matmul(op)
     if 0 in map(matmul.static_size, "mn"):
         return [tensors.empty(matmul.shape(r.indexing), r.value.type) for r in matmul.results]
     if matmul.static_size("k") == 0:

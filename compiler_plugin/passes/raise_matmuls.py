@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from iree.compiler import ir
 
 from compiler_plugin import report
-from compiler_plugin.dialects import evaluation, scaled_matmul
-from compiler_plugin.dialects.scaled_matmul import Operand, Result, ScaledMatmul
+from compiler_plugin.dialects import evaluation, indexed, scaled_matmul
+from compiler_plugin.dialects.computation import Result
+from compiler_plugin.dialects.scaled_matmul import Operand, ScaledMatmul
 from compiler_plugin.formats import ELEMENT_BITS, INTEGERS, SCALE_FORMATS, packing
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Apply, Expr, Load, Position
@@ -136,7 +137,7 @@ def _finished(sums: Expr, scales: Sequence[Factor], initial: Expr) -> Expr:
 
 def _check_packed_sizes(matmul: ScaledMatmul, axes: Axes, op: ir.Operation) -> None:
     """The op takes a size that only packed tensors span to be even."""
-    specs = [scaled_matmul.spec(each.data) for each in (matmul.lhs, matmul.rhs)]
+    specs = [indexed.spec(each.data) for each in (matmul.lhs, matmul.rhs)]
     unpacked = {dim.axis for each in specs for dim in each.stored_indexing if dim.block == 1}
     last = {axis: loops[-1] for axis, loops in axes.loops.items() if loops and axis not in unpacked}
     for axis, loop in last.items():
@@ -214,7 +215,7 @@ def _data(coded: Coded, axes: Axes, axis: str, notes: list[str]) -> Load:
     if len(row := unstacked(domain)[1]) == 1 and packing(str(read.type)) > 1:
         indexing = (*(dim for dim in indexing if dim not in row), *row)  # its codes stay along it
     matrix = tensors.reshape(read.source, [sizes.get(dim, 1) for dim in indexing])
-    return scaled_matmul.load(matrix, indexing, read.type)
+    return indexed.load(matrix, indexing, read.type)
 
 
 def _why_copied(expr: Expr) -> str | None:
@@ -244,7 +245,7 @@ def _stored(expr: Expr, format: str, domain: Indexing, shape: Callable[[], list[
         source = expr.source
     else:
         (source,) = evaluation.evaluate([(expr, domain)], domain, shape())
-    read = scaled_matmul.load(source, domain, ops.type_named(format))
+    read = indexed.load(source, domain, ops.type_named(format))
     if ops.element_of(source.type).width != 4:
         return read
     sizes = tensors.shape_of(source)
@@ -252,7 +253,7 @@ def _stored(expr: Expr, format: str, domain: Indexing, shape: Callable[[], list[
         return replace(read, source=pack(source, "i8"))
     # Rows that may not fill whole bytes go to an 8-bit format that holds them.
     wider = {"si4": "si8", "ui4": "ui8"}.get(format, "f8E4M3FN")
-    codes = scaled_matmul.load(source, domain)
+    codes = indexed.load(source, domain)
     if format in INTEGERS:
         extend = "arith.extsi" if INTEGERS[format].is_signed else "arith.extui"
         expr = Apply(ops.type_named("i8"), extend, (codes,))

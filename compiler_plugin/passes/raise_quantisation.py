@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from iree.compiler import ir
 
 from compiler_plugin import report
-from compiler_plugin.dialects import kernel_ops, maxima, quantiser, scaled_matmul
+from compiler_plugin.dialects import indexed, kernel_ops, maxima, quantiser
 from compiler_plugin.dialects.computation import Result
 from compiler_plugin.dialects.quantiser import Quantiser
 from compiler_plugin.formats import FLOAT8
@@ -198,9 +198,7 @@ def _build(work: Quantiser) -> list[ir.Value]:
     scalars = [each for each in work.results if not each.is_matrix]
     first = list(dict.fromkeys([*scalars, *(Result(each, ()) for each in found)]))
     values = dict(zip(first, Quantiser(tuple(first)).build().results, strict=True))
-    known: dict[Expr, Expr] = {
-        each: scaled_matmul.load(values[Result(each, ())], ()) for each in found
-    }
+    known: dict[Expr, Expr] = {each: indexed.load(values[Result(each, ())], ()) for each in found}
     second = expressions.substitute([each.value for each in matrices], known)
     values.update(zip(matrices, Quantiser(tuple(map(Result, second))).build().results, strict=True))
     return [values[each] for each in work.results]

@@ -7,7 +7,8 @@ from functools import cache, partial
 from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
-from compiler_plugin.dialects import evaluation, scaled_matmul, zero_points
+from compiler_plugin.dialects import evaluation, indexed, zero_points
+from compiler_plugin.dialects.matmul_reader import matmuls_in
 from compiler_plugin.dialects.repacking import K_MAJOR, Repacking
 from compiler_plugin.dialects.scaled_matmul import Operand, ScaledMatmul
 from compiler_plugin.errors import CompileError
@@ -42,8 +43,7 @@ class Repack(Pass):
     def run(self, module: ir.Operation) -> None:
         if not isinstance(self.target, Gpu):
             return
-        for op in ops.walk(module, scaled_matmul.NAME):
-            matmul = ScaledMatmul.read(op)
+        for op, matmul in matmuls_in(module):
             if matmul.sum_type == "i32" and matmul.problem.zeros:
                 with ops.before(op):
                     ops.replace(op, zero_points.moved_to_epilogue(matmul).build().results)
@@ -51,8 +51,7 @@ class Repack(Pass):
         choose = cache(partial(repacking.choose, options=options))
         # Matmuls of one block share the copy of an operand.
         rewrite = cache(lambda block, data, k: _rewritten(data, k))
-        for op in ops.walk(module, scaled_matmul.NAME):
-            stored = ScaledMatmul.read(op)
+        for op, stored in matmuls_in(module):
             try:
                 stage(stored.problem, self.target)
             except CompileError as error:
@@ -70,7 +69,7 @@ class Repack(Pass):
 def _as_row(operand: Operand) -> Operand:
     """A vector is K-major whichever way it stands."""
     data, source = operand.data, operand.data.source
-    is_vector = 1 in tensors.static_shape(source)[-2:] and scaled_matmul.spec(data).packing == 1
+    is_vector = 1 in tensors.static_shape(source)[-2:] and indexed.spec(data).packing == 1
     if data.index[-1].axis == "k" or not is_vector:
         return operand
     (*batch, k, rows), (stack, matrix) = tensors.shape_of(source), unstacked(data.index)
@@ -103,7 +102,7 @@ def _rewritten(data: Load, k: int) -> ir.Value:
     work = Repacking.of(data.source, data.index[-1] == Dim("k"), k)
     if not neighbours.is_constant(data.source):
         return work.build().result
-    if scaled_matmul.spec(data).packing > 1:
+    if indexed.spec(data).packing > 1:
         return _nibbles_transposed(data.source)
     (read,), shape = work.inputs, work.shape(K_MAJOR)
     (rows,) = evaluation.evaluate([(read, K_MAJOR)], K_MAJOR, shape)

@@ -6,8 +6,7 @@ from functools import cache
 
 from iree.compiler import ir
 
-from compiler_plugin.dialects import scaled_matmul
-from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
+from compiler_plugin.dialects.matmul_reader import matmuls_in
 from compiler_plugin.errors import CompileError
 from compiler_plugin.ir import ops
 from compiler_plugin.options import Options
@@ -33,8 +32,7 @@ class Select(Pass):
             return
         options = Options(**{each.name: getattr(self, each.name) for each in fields(self)})
         choose = cache(lambda problem: selection.select(problem, options))
-        for op in ops.walk(module, scaled_matmul.NAME):
-            matmul = ScaledMatmul.read(op)
+        for op, matmul in matmuls_in(module):
             try:
                 kernels = choose(matmul.problem)
             except CompileError as error:

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 
-from compiler_plugin.dialects import kernel_ops, scaled_matmul
+from compiler_plugin.dialects import indexed, kernel_ops, scaled_matmul
+from compiler_plugin.dialects.matmul_reader import read_matmul
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Expr, Load, Position
@@ -59,7 +60,7 @@ def _split(slices: list[ir.Operation]) -> None:
     op = ops.producer(neighbours.unshaped(whole), scaled_matmul.NAME)
     if op is None or right.operands[0] != whole or not op.block == left.block == right.block:
         return
-    matmul = ScaledMatmul.read(op)
+    matmul = read_matmul(op)
     n = matmul.static_size("n")
     if not n or n % 2 or [each.indexing for each in matmul.results] != [MN]:
         return
@@ -81,7 +82,7 @@ def _split(slices: list[ir.Operation]) -> None:
 
 def _can_halve(read: Load, half: int) -> bool:
     """Whether each half of a tensor is a piece of its memory."""
-    stored = scaled_matmul.spec(read).stored_indexing
+    stored = indexed.spec(read).stored_indexing
     block = block_along(stored, "n")
     return block is None or (stored[0].axis == "n" and half % block == 0)
 
@@ -100,7 +101,7 @@ def _takes(slice: ir.Operation, first: int, shape: list[Int]) -> bool:
 
 def _half(matmul: ScaledMatmul, first: int, count: int) -> ScaledMatmul:
     def cut(read: Load) -> Load:
-        block = block_along(scaled_matmul.spec(read).stored_indexing, "n")
+        block = block_along(indexed.spec(read).stored_indexing, "n")
         if block is None:
             return read
         shape = [count // block, *tensors.shape_of(read.source)[1:]]

@@ -8,8 +8,9 @@ from itertools import count
 from iree.compiler import ir
 
 from compiler_plugin.abi import GROUPED_KERNEL, MAX_BINDINGS
-from compiler_plugin.dialects import quantiser, repacking, scaled_matmul
+from compiler_plugin.dialects import indexed, quantiser, repacking
 from compiler_plugin.dialects.computation import Computation
+from compiler_plugin.dialects.matmul_reader import matmuls_in
 from compiler_plugin.dialects.quantiser import Quantiser
 from compiler_plugin.dialects.repacking import Repacking
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
@@ -42,8 +43,7 @@ class Tile(Pass):
     def run(self, module: ir.Operation) -> None:
         if isinstance(self.target, Gpu):
             library = _Library(module, self.target)
-            for op in ops.walk(module, scaled_matmul.NAME):
-                matmul = ScaledMatmul.read(op)
+            for op, matmul in matmuls_in(module):
                 _check_kernels(matmul, self.target, op)
                 with ops.before(op):
                     results = library.call(matmul, matmul.kernels)
@@ -121,7 +121,7 @@ class _Library:
         return self._launch_quantiser(work)
 
     def repack(self, work: Repacking) -> list[ir.Value]:
-        stored, (m, k) = scaled_matmul.spec(*work.inputs), map(work.static_size, "mk")
+        stored, (m, k) = indexed.spec(*work.inputs), map(work.static_size, "mk")
         kernel = RepackingKernel(stored, m, k or 0, work.padded_k, self.target)
         return self._launch("fp8_repack", work, kernel)
 
@@ -156,7 +156,7 @@ def _signature(work: Computation) -> Hashable:
         if isinstance(node, Apply):
             operands = tuple(numbers[each] for each in node.operands)
             return node.name, node.type, operands, tuple(node.attributes.items())
-        return scaled_matmul.spec(node) if isinstance(node, Load) else node
+        return indexed.spec(node) if isinstance(node, Load) else node
 
     operands = work.operands
     return (

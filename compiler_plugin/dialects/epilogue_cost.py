@@ -1,0 +1,28 @@
+"""What an epilogue costs, for the planners."""
+
+from collections.abc import Sequence
+
+from compiler_plugin.dialects import maxima
+from compiler_plugin.ir.expressions import Apply, Expr, is_op
+
+_FREE_OPS = ("arith.constant", "arith.bitcast", "math.absf")
+_SLOW_OP_COST = 12
+#: As `saturate` leaves it, less the clamp that goes away.
+_BLOCK_DIVISION_COST = 4
+
+
+def instructions(epilogue: Sequence[Expr]) -> int:
+    """About how many an element takes. What a block computes once is not counted."""
+    spans = maxima.spans(epilogue)
+    return sum(_cost(each) for each in spans if isinstance(each, Apply) and max(spans[each]) <= 1)
+
+
+def _cost(node: Apply) -> int:
+    if node.name == "arith.divf":
+        _, divisor = node.operands
+        if maxima.within([divisor]):
+            return _BLOCK_DIVISION_COST
+        if any(is_op(each, "math.exp") for each in divisor.operands):
+            return 0  # `streamline` makes one slow op of a sigmoid
+    is_slow = node.name.startswith(("math.", "arith.div"))
+    return 0 if node.name in _FREE_OPS else 1 + _SLOW_OP_COST * is_slow

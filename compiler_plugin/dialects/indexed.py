@@ -1,0 +1,57 @@
+"""The tensors that the fp8 ops index, and the affine maps that say how."""
+
+from collections.abc import Sequence
+
+from iree.compiler import ir
+
+from compiler_plugin.dialects.computation import require
+from compiler_plugin.ir import ops
+from compiler_plugin.ir.expressions import Load
+from compiler_plugin.planning import problem
+from compiler_plugin.planning.problem import AXES, Dim, G, Indexing, TensorSpec
+
+
+def load(source: ir.Value, indexing: Indexing, element: ir.Type | None = None) -> Load:
+    """A tensor as the op indexes it. `element` is the format of the codes in an integer tensor."""
+    return Load(ops.element_of(source.type) if element is None else element, source, indexing)
+
+
+def spec(read: Load) -> TensorSpec:
+    return TensorSpec.of(str(read.type), read.index)
+
+
+def affine_map(indexing: Indexing, axes: Sequence[str] = AXES) -> ir.AffineMap:
+    dims = [ir.AffineDimExpr.get(axes.index(dim.axis)) for dim in indexing]
+    blocks = [
+        ir.AffineExpr.get_floor_div(d, dim.block) for d, dim in zip(dims, indexing, strict=True)
+    ]
+    return ir.AffineMap.get(len(axes), 0, blocks)
+
+
+def tile_maps() -> list[ir.AffineMap]:
+    """Of a matmul whose operands are both K-major, as a kernel's tiles are."""
+    return [affine_map(tuple(map(Dim, axes))) for axes in ("mk", "nk", "mn")]
+
+
+def read_indexing(
+    attribute: ir.Attribute, what: str, axes: str, whole: bool = False, loops: Sequence[str] = AXES
+) -> Indexing:
+    """A map from `loops`. `whole` asks for each of `axes`, with no blocks."""
+    is_map = isinstance(attribute, ir.AffineMapAttr) and attribute.value.n_dims == len(loops)
+    require(is_map, f"{what} must be an affine map from ({', '.join(loops)})")
+    dims = []
+    for expr in attribute.value.results:
+        block = 1
+        if isinstance(expr, ir.AffineFloorDivExpr) and isinstance(expr.rhs, ir.AffineConstantExpr):
+            expr, block = expr.lhs, expr.rhs.value
+        plain = isinstance(expr, ir.AffineDimExpr) and block > 0
+        require(plain, f"{what} may only use an axis, or an axis floordiv a block size")
+        dims.append(Dim(loops[expr.position], block))
+    stack, rest = problem.unstacked(tuple(dims))
+    used = [dim.axis for dim in rest]
+    require("g" not in used, f"{what} may only use g for its first dimension")
+    require(not whole or stack in ((), G), f"{what} may not divide g")
+    names = " and ".join(axes)
+    require(len(set(used) & set(axes)) == len(used), f"{what} may only use {names}, once each")
+    require(not whole or set(rest) == set(map(Dim, axes)), f"{what} must use all of {names}")
+    return tuple(dims)
