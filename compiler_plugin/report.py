@@ -15,7 +15,7 @@ from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Apply
 from compiler_plugin.planning import selection
 from compiler_plugin.planning.config import Variant
-from compiler_plugin.planning.planner import Planner
+from compiler_plugin.planning.planner import AnyPlanner
 from compiler_plugin.planning.problem import Problem
 from compiler_plugin.planning.staging import chunk_multiple, objection_to_sparse, stage
 from compiler_plugin.targets import Gpu, Target
@@ -97,7 +97,7 @@ def _describe(matmul: ScaledMatmul, target: Target) -> dict[str, Any]:
     if isinstance(target, Gpu):
         planner = selection.planner_for(problem, target)
         kernels = [_describe_kernel(planner, each) for each in matmul.kernels]
-        is_sparse = any(planner.instruction(each.config).is_sparse for each in matmul.kernels)
+        is_sparse = any(planner.plan(each.config).instruction.is_sparse for each in matmul.kernels)
         remarks = list(_routes(problem, target, is_sparse))
         if problem.is_sparse and not is_sparse:
             warnings += _unused_sparsity(problem, target)
@@ -153,7 +153,7 @@ def _unused_sparsity(problem: Problem, target: Gpu) -> Iterator[str]:
         yield f"the sparse operand is multiplied with its zeros: {reason or otherwise}"
 
 
-def _describe_kernel(planner: Planner, variant: Variant) -> dict[str, Any]:
+def _describe_kernel(planner: AnyPlanner, variant: Variant) -> dict[str, Any]:
     config = variant.config
     ranges = " or ".join(f"{first}..{last}" for first, last in variant.rows)
     conditions = [f"M is in {ranges}"] * bool(ranges)

@@ -13,8 +13,9 @@ from compiler_plugin.kernels import copying
 from compiler_plugin.kernels.arguments import Arguments, Sizes, Source
 from compiler_plugin.kernels.converting.converter import Converter
 from compiler_plugin.kernels.kernel import Launchable, thread_id, workgroup_id
+from compiler_plugin.planning.blocks import Blocks
 from compiler_plugin.planning.problem import TensorSpec
-from compiler_plugin.planning.staging import LINE_BYTES, WORD_BYTES, Blocks, Staging, alignment_of
+from compiler_plugin.planning.staging import LINE_BYTES, WORD_BYTES, Staging, alignment_of
 from compiler_plugin.targets import Gpu
 
 

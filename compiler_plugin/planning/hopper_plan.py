@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+from compiler_plugin.planning.blocks import Blocks
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.problem import MN, Problem, TensorSpec, block_along
-from compiler_plugin.planning.staging import Blocks, Staged, stage
+from compiler_plugin.planning.staging import Staged, stage
 from compiler_plugin.rounding import ceil_div, round_up
 from compiler_plugin.targets import Gpu
 from compiler_plugin.targets.instructions import Instruction
@@ -18,6 +19,7 @@ WARP_ROWS = 16
 ROW_BYTES = 128
 SWIZZLE_ALIGNMENT = 1024
 TENSOR_MAP_BYTES = 128
+TMA_ALIGNMENT = 16
 BARRIER_BYTES = 8
 #: How many tiles the dynamic scheduler hands out ahead of the one being multiplied.
 TICKETS = 2

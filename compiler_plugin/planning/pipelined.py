@@ -1,7 +1,7 @@
 """Which pipelined kernels are legal, and which are worth considering."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import product
 
 from compiler_plugin.formats import CHUNK_BYTES
@@ -30,20 +30,13 @@ _FIELDS = {"tile_m", "tile_n", "tile_k", "stages", "groups_m", "groups_n", "swap
 
 
 @dataclass(frozen=True)
-class PipelinedPlanner(Planner):
+class PipelinedPlanner(Planner[PipelinedPlan]):
     """A problem's candidates all add in the same order, so a row's result never depends on M."""
 
     max_variants = 4
 
-    _plans: dict[KernelConfig, PipelinedPlan] = field(default_factory=dict, compare=False)
-
-    def plan(self, config: KernelConfig) -> PipelinedPlan:
-        if config not in self._plans:
-            self._plans[config] = PipelinedPlan(self.oriented(config), config, self.target)
-        return self._plans[config]
-
-    def instruction(self, config: KernelConfig) -> Instruction:
-        return self.plan(config).instruction
+    def _new_plan(self, config: KernelConfig) -> PipelinedPlan:
+        return PipelinedPlan(self.oriented(config), config, self.target)
 
     def wave_block(self, config: KernelConfig) -> Indexing:
         return tuple(Dim(axis, self.plan(config).wave_share(axis)) for axis in "mn")
@@ -122,12 +115,8 @@ class PipelinedPlanner(Planner):
                     tile_m, tile_n, tile_k, 2, groups_m, groups_n, swap=swap, band=band
                 )
 
-    def objection(self, config: KernelConfig) -> str | None:
-        return next(self._objections(self.plan(config)), None)
-
-    def _objections(self, plan: PipelinedPlan) -> Iterator[str]:
-        """Each may assume that those before it did not apply."""
-        config, target = plan.config, self.target
+    def objections(self, config: KernelConfig) -> Iterator[str]:
+        plan, target = self.plan(config), self.target
         if foreign := config.changes().keys() - _FIELDS:
             yield f"{target.name} kernels have no choice of {min(foreign)}"
         if plan.row_bytes not in _ROW_BYTES:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from compiler_plugin.formats import CHUNK_BYTES, ELEMENT_BITS
+from compiler_plugin.planning.blocks import Blocks
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.problem import Problem, block_along
 from compiler_plugin.planning.scale_words import ScaleWords
-from compiler_plugin.planning.staging import SPARSE_CHUNK, Blocks, Staged, stage
+from compiler_plugin.planning.staging import SPARSE_CHUNK, Staged, stage
 from compiler_plugin.rounding import ceil_div, round_up
 from compiler_plugin.targets import Gpu
 from compiler_plugin.targets.instructions import Instruction

@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, Generic, Protocol, TypeVar
 
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.problem import Indexing, Problem
@@ -28,8 +28,19 @@ class Requirement:
         return f"{self.axis.upper()} is {detail}"
 
 
+class Plan(Protocol):
+    """A kernel's resources, for a problem as the kernel sees it."""
+
+    @property
+    def instruction(self) -> Instruction:
+        """The matrix instruction that the main loop uses."""
+
+
+P = TypeVar("P", bound=Plan, covariant=True)
+
+
 @dataclass(frozen=True)
-class Planner(ABC):
+class Planner(ABC, Generic[P]):
     """Plans `problem`, given as the program has it: before any `swap`."""
 
     #: How many kernels a dynamic M is worth, since each takes time to compile.
@@ -37,6 +48,7 @@ class Planner(ABC):
 
     problem: Problem
     target: Gpu
+    _plans: dict[KernelConfig, P] = field(default_factory=dict, compare=False)
 
     def oriented(self, config: KernelConfig) -> Problem:
         """The problem as the kernel sees it."""
@@ -46,28 +58,32 @@ class Planner(ABC):
     def _transposed(self) -> Problem:
         return self.problem.transposed()
 
+    def plan(self, config: KernelConfig) -> P:
+        if config not in self._plans:
+            self._plans[config] = self._new_plan(config)
+        return self._plans[config]
+
+    @abstractmethod
+    def _new_plan(self, config: KernelConfig) -> P: ...
+
     @abstractmethod
     def candidates(self) -> Iterator[KernelConfig]:
         """The configurations worth scoring. Some may be illegal."""
 
     @abstractmethod
-    def objection(self, config: KernelConfig) -> str | None:
-        """Why the kernel cannot be built so, if it cannot."""
+    def objections(self, config: KernelConfig) -> Iterator[str]:
+        """Why the kernel cannot be built so. Each may assume that those before it did not apply."""
 
     @abstractmethod
     def microseconds(self, config: KernelConfig, m: int, n: int, k: int, g: int = 1) -> float:
         """The predicted time for `g` matmuls of these sizes, which are the program's."""
 
     @abstractmethod
-    def instruction(self, config: KernelConfig) -> Instruction:
-        """The matrix instruction that the main loop uses."""
-
-    @abstractmethod
     def wave_block(self, config: KernelConfig) -> Indexing:
         """The largest blocks of the result that each lie in one wave, as the kernel sees them."""
 
     def instruction_name(self, config: KernelConfig) -> str:
-        return self.instruction(config).name(config.tile_n // config.groups_n)
+        return self.plan(config).instruction.name(config.tile_n // config.groups_n)
 
     def requirements(self, config: KernelConfig) -> tuple[Requirement, ...]:
         """What the program's sizes must satisfy. Dynamic ones are tested at run time."""
@@ -79,3 +95,6 @@ class Planner(ABC):
         """The values of `ragged` that make different kernels."""
         matters = self.problem.k is None and chunk_multiple(self.problem) > 1
         return (False, True) if matters else (False,)
+
+
+AnyPlanner = Planner[Plan]

@@ -11,11 +11,11 @@ from compiler_plugin.options import Options
 from compiler_plugin.planning.config import KernelConfig, Variant
 from compiler_plugin.planning.hopper import HopperPlanner
 from compiler_plugin.planning.pipelined import PipelinedPlanner
-from compiler_plugin.planning.planner import Planner, Requirement
+from compiler_plugin.planning.planner import AnyPlanner, Requirement
 from compiler_plugin.planning.problem import Problem, block_along
 from compiler_plugin.targets import Gpu
 
-_PLANNERS: dict[str, type[Planner]] = {"hopper": HopperPlanner, "pipelined": PipelinedPlanner}
+_PLANNERS: dict[str, type[AnyPlanner]] = {"hopper": HopperPlanner, "pipelined": PipelinedPlanner}
 
 #: Stands for a dynamic N or K in the cost model.
 TYPICAL_SIZE = 4096
@@ -41,21 +41,23 @@ _LARGEST_SIZE = 2**31 - 1
 _TOLERATED_LOSS = 1.03
 
 
-def planner_for(problem: Problem, target: Gpu) -> Planner:
+def planner_for(problem: Problem, target: Gpu) -> AnyPlanner:
     return _PLANNERS[target.kernel](problem, target)
 
 
-def run_time_requirements(planner: Planner, config: KernelConfig) -> list[Requirement]:
+def run_time_requirements(planner: AnyPlanner, config: KernelConfig) -> list[Requirement]:
     return [r for r in planner.requirements(config) if getattr(planner.problem, r.axis) is None]
 
 
-def objection(planner: Planner, config: KernelConfig, batch_invariant: bool = False) -> str | None:
+def objection(
+    planner: AnyPlanner, config: KernelConfig, batch_invariant: bool = False
+) -> str | None:
     """Why `config` cannot be used for the planner's problem, if it cannot."""
     if batch_invariant and (config.split_k > 1 or config.scheduler == "streamk"):
         return "splitting K makes a row's result depend on M, which batch_invariant forbids"
     if planner.problem.weights > 1 and (config.swap or config.groups_n > 1):
         return "a thread must hold both sums of a pair, so each group takes whole rows of the tile"
-    if reason := planner.objection(config) or _objection_to_maxima(planner, config):
+    if reason := next(planner.objections(config), None) or _objection_to_maxima(planner, config):
         return reason
     for requirement in planner.requirements(config):
         size = getattr(planner.problem, requirement.axis)
@@ -64,7 +66,7 @@ def objection(planner: Planner, config: KernelConfig, batch_invariant: bool = Fa
     return None
 
 
-def _objection_to_maxima(planner: Planner, config: KernelConfig) -> str | None:
+def _objection_to_maxima(planner: AnyPlanner, config: KernelConfig) -> str | None:
     """An epilogue takes a block's maximum within one wave, and a tensor's in parts."""
     problem = planner.oriented(config)
     for block, wave in product(filter(None, problem.maxima), planner.wave_block(config)):
@@ -74,12 +76,12 @@ def _objection_to_maxima(planner: Planner, config: KernelConfig) -> str | None:
     return None
 
 
-def legal_configs(planner: Planner, batch_invariant: bool = False) -> list[KernelConfig]:
+def legal_configs(planner: AnyPlanner, batch_invariant: bool = False) -> list[KernelConfig]:
     distinct = dict.fromkeys(planner.candidates())
     return [each for each in distinct if not objection(planner, each, batch_invariant)]
 
 
-def predicted_time(planner: Planner, config: KernelConfig, rows: int = TYPICAL_SIZE) -> float:
+def predicted_time(planner: AnyPlanner, config: KernelConfig, rows: int = TYPICAL_SIZE) -> float:
     """In microseconds. `rows` is used if M is dynamic."""
     problem = planner.problem
     sizes = zip((problem.m, problem.n, problem.k), (rows, TYPICAL_SIZE, TYPICAL_SIZE), strict=True)
@@ -169,7 +171,7 @@ def as_judged(problem: Problem, options: Options) -> Problem:
     return replace(problem, m=None) if options.batch_invariant else problem
 
 
-def available(planner: Planner, options: Options) -> list[KernelConfig]:
+def available(planner: AnyPlanner, options: Options) -> list[KernelConfig]:
     """The kernels that `select` would choose among. It must have one for any dynamic size."""
     legal = legal_configs(planner, options.batch_invariant)
     if all(run_time_requirements(planner, each) for each in legal):
@@ -181,7 +183,7 @@ def available(planner: Planner, options: Options) -> list[KernelConfig]:
     return legal
 
 
-def _cover_rows(planner: Planner, legal: Sequence[KernelConfig]) -> list[Variant]:
+def _cover_rows(planner: AnyPlanner, legal: Sequence[KernelConfig]) -> list[Variant]:
     """Choose a few kernels so that, at every M, one of them is nearly the best of all."""
     # A requirement on M itself would send most batch sizes to the general kernel.
     usable = [c for c in legal if all(r.axis != "m" for r in planner.requirements(c))]

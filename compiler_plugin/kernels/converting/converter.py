@@ -14,8 +14,9 @@ from compiler_plugin.kernels.arguments import Source
 from compiler_plugin.kernels.converting.dealing import Deal
 from compiler_plugin.kernels.converting.dequantiser import Dequantiser
 from compiler_plugin.kernels.converting.reading import Reader, Words, reader_for
+from compiler_plugin.planning.blocks import Blocks
 from compiler_plugin.planning.problem import TensorSpec
-from compiler_plugin.planning.staging import WORD_BYTES, Blocks
+from compiler_plugin.planning.staging import WORD_BYTES
 from compiler_plugin.targets import Gpu
 
 #: A row and a K, from a thread's first.

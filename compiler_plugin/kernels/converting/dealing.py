@@ -11,7 +11,8 @@ from functools import cached_property
 from compiler_plugin.dialects.tiles import SharedTile
 from compiler_plugin.formats import CHUNK_BYTES, ELEMENT_BITS
 from compiler_plugin.ir.values import Int, Val
-from compiler_plugin.planning.staging import WORD_BYTES, Blocks
+from compiler_plugin.planning.blocks import Blocks
+from compiler_plugin.planning.staging import WORD_BYTES
 
 #: How many lanes' chunks are written in one cycle, if each has banks of its own.
 _LANES_TOGETHER = 8

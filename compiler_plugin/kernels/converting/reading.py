@@ -17,7 +17,8 @@ from compiler_plugin.ir.values import Int, Val, as_val, minimum, vector_type, wi
 from compiler_plugin.kernels import amd
 from compiler_plugin.kernels.arguments import GlobalTensor, Sizes, Source
 from compiler_plugin.kernels.permuting import permute, selector
-from compiler_plugin.planning.staging import WORD_BYTES, Blocks
+from compiler_plugin.planning.blocks import Blocks
+from compiler_plugin.planning.staging import WORD_BYTES
 from compiler_plugin.targets import Gpu
 
 Words = tuple[Val, ...]

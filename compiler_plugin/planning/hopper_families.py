@@ -1,0 +1,167 @@
+"""Which Hopper kernels are worth scoring. A family is one way to give wgmma its left operand."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import ClassVar
+
+from compiler_plugin.planning.config import KernelConfig
+from compiler_plugin.planning.hopper_plan import ROW_BYTES, TMA_ALIGNMENT, HopperPlan
+from compiler_plugin.planning.planner import Planner
+from compiler_plugin.planning.problem import MN, Problem
+from compiler_plugin.planning.staging import stage
+
+_WIDTHS = (8, 16, 24, 32, 40, 48, 56, *range(64, 257, 16))
+#: Registers for sums. More than this fit, but were measured to run a tenth slower.
+_MOST_SUMS = 192
+
+
+@dataclass(frozen=True)
+class Family(ABC):
+    #: More than this in flight only delays the first.
+    most_panels: ClassVar[int] = 16
+
+    planner: Planner[HopperPlan]
+    ragged: bool = False
+
+    @abstractmethod
+    def shapes(self) -> Iterator[KernelConfig]:
+        """Tiles, and how warpgroups share them. There are none if the family does not apply."""
+
+    def stage_lengths(self, plan: HopperPlan) -> Sequence[int]:
+        """In panels. Only short steps gain from being joined."""
+        lengths = (1, 2, 4) if plan.panel_bytes <= 256 * ROW_BYTES else (1,)
+        waits = plan.config.loader == "copy" or plan.promotes
+        # A fence, or a wait for the sums, would follow every few wgmmas.
+        return lengths[1:] if waits and _is_narrow(plan.config) else lengths
+
+    def candidates(self) -> Iterator[KernelConfig]:
+        has_rows = _has_rows(self.planner.problem)
+        for shape in self.shapes():
+            writers = ["tma", "direct"] if _is_narrow(shape) or not has_rows else ["tma"]
+            for loading, writer in product(self._loaders(shape), writers):
+                for scheduled in _schedules(replace(loading, writer=writer)):
+                    yield from self._depths(scheduled)
+
+    def _orientations(self) -> Iterator[tuple[bool, Problem]]:
+        problem = self.planner.problem
+        return zip((False, True), (problem, problem.transposed()), strict=True)
+
+    def _shape(self, tile_m: int, tile_n: int, swap: bool) -> KernelConfig:
+        problem, target = self.planner.problem, self.planner.target
+        panel_k = ROW_BYTES // stage(problem, target).problem.lhs.element_bytes
+        # The tiles in flight together should cover about a square of the result.
+        band = 1 << int(math.log2(max(1, target.processors * tile_n / tile_m)) / 2 + 0.25)
+        groups = 2 if tile_m == 256 else tile_m // 64
+        return KernelConfig(
+            tile_m, tile_n, panel_k, 2, groups, swap=swap, band=band, ragged=self.ragged
+        )
+
+    def _loaders(self, shape: KernelConfig) -> Iterator[KernelConfig]:
+        converted = len(self.planner.plan(shape).staged.converted)
+        for producers in (1, 2) if converted else (1,):
+            if converted < 2:
+                yield replace(shape, loader="tma", producers=producers)
+            if converted == 2 or (_is_narrow(shape) and shape.schedule == "cooperative"):
+                yield replace(shape, loader="copy", producers=producers)
+
+    def _depths(self, config: KernelConfig) -> Iterator[KernelConfig]:
+        """`config` with each length of stage, and as many stages as fit."""
+        plan = self.planner.plan(config)
+        most = min(self.most_panels, plan.target.shared_bytes // plan.panel_bytes)
+        for panels in self.stage_lengths(plan):
+            counts = range(most // panels, 3 if panels == 1 else 2, -1)
+            deep = (replace(config, tile_k=panels * config.tile_k, stages=n) for n in counts)
+            if fitting := next((each for each in deep if self.planner.plan(each).fits), None):
+                yield fitting
+
+
+class Dense(Family):
+    """Both operands are read from shared memory, converted on their way there if they must be."""
+
+    def shapes(self) -> Iterator[KernelConfig]:
+        is_column_major = all(each.indexing != MN for each in self.planner.problem.results)
+        for (swap, problem), tile_m in product(self._orientations(), (64, 128, 192, 256)):
+            if problem.m is not None and tile_m > 64 and tile_m >= 2 * problem.m:
+                continue
+            for tile_n in _useful_widths(problem, _WIDTHS):
+                # Wide tiles gain from a swap only what TMA's stores gain.
+                if (tile_m > 128 and tile_n < 96) or (swap != is_column_major and tile_n > 64):
+                    continue
+                config = self._shape(tile_m, tile_n, swap)
+                plan = self.planner.plan(config)
+                # Strips gain nothing over slabs but room for a block of 128 columns.
+                is_useful = plan.strips == 1 or any(problem.maxima)
+                if is_useful and plan.accumulator_registers <= _MOST_SUMS:
+                    yield config
+                # A warpgroup that has the tensor cores to itself leaves them idle to promote.
+                if tile_m == 128 and tile_n >= 96 and not plan.promotes:
+                    yield replace(config, groups_m=1, schedule="pingpong")
+
+
+class Unpacking(Family):
+    """A narrow operand gives the tile's rows, and is widened in the consumers' registers."""
+
+    most_panels = 64
+
+    def shapes(self) -> Iterator[KernelConfig]:
+        for swap, problem in self._orientations():
+            needs_columns = problem.weights > 1 or any(problem.maxima)
+            if stage(problem, self.planner.target).can_unpack and not needs_columns:
+                for tile in product((64, 128, 256), _useful_widths(problem, _WIDTHS)):
+                    yield replace(self._shape(*tile, swap), unpack=True)
+
+    def stage_lengths(self, plan: HopperPlan) -> Sequence[int]:
+        if plan.config.tile_n <= 32:
+            return 4, 8
+        # Every such kernel then promotes alike, so that a row need not depend on M.
+        return (2, 4) if plan.promotes else super().stage_lengths(plan)
+
+
+class Sparse(Family):
+    """A 2:4 sparse operand gives the tile's rows, and the instruction skips its zeros."""
+
+    def shapes(self) -> Iterator[KernelConfig]:
+        for swap, problem in self._orientations():
+            if stage(problem, self.planner.target).is_sparse:
+                # Shared memory bounds it, so it gains from the widest tile that registers hold.
+                for tile in product((64, 128, 256), _useful_widths(problem, (*_WIDTHS, 200))):
+                    yield self._shape(*tile, swap)
+
+    def stage_lengths(self, plan: HopperPlan) -> Sequence[int]:
+        """All promote alike. A narrow tile would wait for the short rows of a single panel."""
+        return (2,) if plan.promotes or _is_narrow(plan.config) else (1, 2)
+
+
+def family_for(planner: Planner[HopperPlan], ragged: bool) -> Family:
+    """The fastest that applies. Only a converting loader takes ragged rows."""
+    faster = () if ragged else (Sparse(planner), Unpacking(planner))
+    return next((each for each in faster if any(each.shapes())), Dense(planner, ragged))
+
+
+def _useful_widths(problem: Problem, widths: Sequence[int]) -> list[int]:
+    return [w for w in widths if problem.n is None or w < (problem.n + 16) * problem.weights]
+
+
+def _is_narrow(config: KernelConfig) -> bool:
+    return config.tile_m * config.tile_n <= 128 * 64
+
+
+def _schedules(base: KernelConfig) -> Iterator[KernelConfig]:
+    yield base
+    if base.unpack or (_is_narrow(base) and base.groups_m == 1):
+        yield from (replace(base, split_k=split) for split in (2, 4))
+    if base.loader == "tma" and base.tile_m * base.tile_n >= 128 * 48:
+        yield from (replace(base, cluster_m=2), replace(base, cluster_n=2))
+    if base.loader == "tma" and not _is_narrow(base):
+        yield from (replace(base, scheduler="dynamic"), replace(base, scheduler="streamk"))
+
+
+def _has_rows(problem: Problem) -> bool:
+    """Whether TMA is certain to be able to store the results."""
+    return all(
+        problem.has_whole_tiles(each.axes[-1], TMA_ALIGNMENT // each.element_bytes)
+        for each in problem.results
+    )
