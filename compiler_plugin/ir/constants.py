@@ -67,13 +67,6 @@ def _code(literal: str, element: str) -> bytes:
         return bytes([int(literal, 16)])
     if element == E8M0:
         return bytes([round(math.log2(float(literal))) + 127])
-    format = MINIFLOATS[element]
-
-    def distance(code: int) -> float:
-        exponent, mantissa = divmod(code, 1 << format.mantissa_bits)
-        steps = (mantissa | 1 << format.mantissa_bits) << exponent - 1 if exponent else mantissa
-        return abs(steps * format.smallest_subnormal - abs(float(literal)))
-
-    return bytes(
-        [min(range(format.sign_bit), key=distance) | format.sign_bit * literal.startswith("-")]
-    )
+    format, size = MINIFLOATS[element], abs(float(literal))
+    code = min(range(format.sign_bit), key=lambda each: abs(format.magnitude(each) - size))
+    return bytes([code | format.sign_bit * literal.startswith("-")])

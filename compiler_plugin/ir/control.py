@@ -129,6 +129,15 @@ def branch(condition: Val, if_true: Callable[[], T], if_false: Callable[[], T]) 
     return rebuilt
 
 
+def check(condition: Val | bool, op: ir.Operation, message: str) -> None:
+    """An error at `op` unless `condition` holds: now if that is known, or else at run time."""
+    if isinstance(condition, Val):
+        where = ops.describe_location(op.location) or op.name
+        ops.create("cf.assert", [condition.raw], msg=f"{where}: {message}")
+    elif not condition:
+        raise ops.error_at(op, message)
+
+
 def all_of(*conditions: Val | None) -> Val | None:
     """The conjunction, with `None` as true."""
     result = None

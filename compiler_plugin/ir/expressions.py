@@ -140,38 +140,27 @@ def fold(roots: Sequence[Expr], visit: Callable[[Expr, list[T]], T]) -> list[T]:
     return [values[root] for root in roots]
 
 
+def with_operands(node: Expr, operands: Sequence[Expr]) -> Expr:
+    """`node` itself, if these are its own."""
+    if isinstance(node, Apply) and tuple(operands) != node.arguments:
+        return Apply(node.type, node.name, tuple(operands), node.attributes)
+    return node
+
+
 def rewrite(roots: Sequence[Expr], change: Callable[[Expr], Expr]) -> list[Expr]:
     """Rebuild bottom up, passing every node through `change`."""
-
-    def visit(node: Expr, operands: list[Expr]) -> Expr:
-        if isinstance(node, Apply) and tuple(operands) != node.arguments:
-            node = Apply(node.type, node.name, tuple(operands), node.attributes)
-        return change(node)
-
-    return fold(roots, visit)
+    return fold(roots, lambda node, operands: change(with_operands(node, operands)))
 
 
 def substitute(roots: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> list[Expr]:
     """Rebuild with other expressions in place of these nodes."""
-
-    def visit(node: Expr, operands: list[Expr]) -> Expr:
-        if (
-            isinstance(node, Apply)
-            and node not in replacements
-            and tuple(operands) != node.operands
-        ):
-            return Apply(node.type, node.name, tuple(operands), node.attributes)
-        return replacements.get(node, node)
-
-    return fold(roots, visit)
+    return fold(roots, lambda node, new: replacements.get(node) or with_operands(node, new))
 
 
-def build(
-    roots: Sequence[Expr], leaf: Callable[[Expr], Val], lanes: int | None = None
-) -> list[Val]:
+def build(roots: Sequence[Expr], leaf: Callable[[Expr], Val]) -> list[Val]:
     """Emit the expressions, taking the value of each leaf from `leaf`."""
 
     def visit(node: Expr, operands: list[Val]) -> Val:
-        return node.build(operands, lanes) if isinstance(node, Apply) else leaf(node)
+        return node.build(operands) if isinstance(node, Apply) else leaf(node)
 
     return fold(roots, visit)

@@ -199,6 +199,21 @@ def fma(a: Val, b: Val, c: Val) -> Val:
     return apply("math.fma", a, b, c)
 
 
+def weighted_bits(number: Int, weights: Sequence[int]) -> Int:
+    """The sum of the weights of the bits that are set, from the lowest."""
+    total: Int = 0
+    left = list(enumerate(weights))
+    while left:
+        # Take together the bits that count on from each other.
+        (bit, weight), size = left.pop(0), 2
+        while left and left[0][1] == weight * size:
+            left.pop(0)
+            size *= 2
+        if weight:
+            total = (number >> bit & size - 1) * weight + total
+    return total
+
+
 def ceil_div(value: Int, divisor: Int) -> Int:
     return (value + (divisor - 1)) // divisor
 

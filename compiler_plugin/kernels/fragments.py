@@ -13,7 +13,7 @@ from compiler_plugin.dialects import indexed, tiles
 from compiler_plugin.dialects.tiles import LeftTile, ScaleTile, SharedTile
 from compiler_plugin.formats import INTEGERS
 from compiler_plugin.ir import ops, tensors
-from compiler_plugin.ir.values import Int, Val, constant, vector_type
+from compiler_plugin.ir.values import Int, Val, constant, vector_type, weighted_bits
 from compiler_plugin.targets.layouts import LaneLayout, Offset
 
 
@@ -77,18 +77,8 @@ def _atom_count(layout: LaneLayout, rows: int, columns: int) -> int:
 
 def first_element(layout: LaneLayout, lane: Val) -> tuple[Int, Int]:
     """The row and column of a lane's first register."""
-    position: list[Int] = [0, 0]
-    bits = list(enumerate(layout.lane_bits))
-    while bits:
-        # Take together the lane bits that count along one axis.
-        start, first = bits.pop(0)
-        size = 2
-        while bits and bits[0][1] == (first[0] * size, first[1] * size):
-            bits.pop(0)
-            size *= 2
-        axis = 0 if first[0] else 1
-        position[axis] += ((lane >> start) & (size - 1)) * first[axis]
-    return position[0], position[1]
+    rows, columns = ([bit[axis] for bit in layout.lane_bits] for axis in (0, 1))
+    return weighted_bits(lane, rows), weighted_bits(lane, columns)
 
 
 def matmul(

@@ -11,19 +11,19 @@ from functools import reduce
 from itertools import product
 
 from iree.compiler import ir
-from iree.compiler.dialects import llvm, nvvm
+from iree.compiler.dialects import nvvm
 
 from compiler_plugin.dialects.tiles import ScaleTile, SharedTile
 from compiler_plugin.formats import E8M0, MINIFLOATS
-from compiler_plugin.ir import ops
 from compiler_plugin.ir.control import branch
-from compiler_plugin.ir.values import Val, as_val, vector_of
+from compiler_plugin.ir.values import Val, as_val
 from compiler_plugin.kernels import nvidia
 from compiler_plugin.kernels.kernel import thread_id
 from compiler_plugin.lowering import mma_sync
 from compiler_plugin.lowering.contraction import TileContraction
 from compiler_plugin.lowering.mma_sync import Registers
 from compiler_plugin.targets.instructions import NVFP4, Instruction
+from compiler_plugin.targets.layouts import QUAD
 
 #: By the instruction's K and its scales' type.
 _KINDS = {
@@ -32,7 +32,6 @@ _KINDS = {
     (64, "f8E4M3FN"): nvvm.MMABlockScaleKind.MXF4NVF4,
 }
 _SCALE_FORMATS = {E8M0: nvvm.BlockScaleFormat.UE8M0, "f8E4M3FN": nvvm.BlockScaleFormat.UE4M3}
-_QUAD = 4
 #: The rows whose scales one register holds.
 _WORD_ROWS = 32
 _SIGNS = 0x80808080
@@ -68,7 +67,7 @@ class _Side:
             last, _ = self.scales.place(self.tile.columns - 1)
             for first, word in product(range(0, self.tile.rows, _WORD_ROWS), range(last + 1)):
                 spanned = min(_WORD_ROWS, self.tile.rows - first) // 8
-                row = first + self.lane % _QUAD % spanned * 8 + self.lane // _QUAD
+                row = first + self.lane % QUAD % spanned * 8 + self.lane // QUAD
                 self._words[first, word] = self.scales.at(row, word).load("i32")
         return list(self._words.values())
 
@@ -91,8 +90,8 @@ class _Side:
         places = product((0, 2), range(first, first + self.height, 8))
         signed = []
         for register, (byte, row) in zip(data, places, strict=True):
-            scales = self.scales.at(self.lane // _QUAD + row, word).load("i32")
-            is_negative = scales >> (self.lane % _QUAD // 2 + byte) * 8 + 7 & 1
+            scales = self.scales.at(self.lane // QUAD + row, word).load("i32")
+            is_negative = scales >> (self.lane % QUAD // 2 + byte) * 8 + 7 & 1
             signed.append(register ^ is_negative * 0x88888888)
         return signed
 
@@ -132,7 +131,7 @@ def _operands(tile: SharedTile, height: int, lane: Val) -> list[Registers]:
 
 def _spread(tile: SharedTile, first: int, height: int, lane: Val) -> Registers:
     """As `ldmatrix` would give them, if each nibble were in bits 5 to 2 of a byte."""
-    start = tile.at(lane // _QUAD, lane % _QUAD * 2)
+    start = tile.at(lane // QUAD, lane % QUAD * 2)
     registers = []
     for byte, row in product((0, 8), range(first, first + height, 8)):
         pair = (start + (row * tile.row_bytes + byte)).load("i16").to("i32")
@@ -150,9 +149,8 @@ def _multiply(
 ) -> Val:
     assert instruction.block_scale is not None
     format, block = instruction.block_scale.format, instruction.block_scale.block
-    f32, count = ops.type_named("f32"), sums.type.shape[0]
     result = nvvm.MmaBlockScaleOp(
-        llvm.StructType.get_literal([f32] * count),
+        mma_sync.struct_like(sums),
         mma_sync.shape_of(instruction),
         nvvm.ScaleVecSize[f"X{instruction.k // block}"],
         _SCALE_FORMATS[format],
@@ -163,4 +161,4 @@ def _multiply(
         multiplicandAPtxType=mma_sync.PTX_TYPES[contraction.a.element],
         multiplicandBPtxType=mma_sync.PTX_TYPES[contraction.b.element],
     ).result
-    return vector_of([Val(llvm.extractvalue(f32, result, [index])) for index in range(count)])
+    return mma_sync.as_vector(result)

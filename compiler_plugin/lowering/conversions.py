@@ -57,8 +57,7 @@ def _cvt(value: Val, format: Minifloat) -> Val:
 def _encode_with_cvt(value: Val, format: Minifloat) -> Val:
     """NVIDIA's `cvt` always saturates. The code after the largest is the NaN or the infinity."""
     # Halfway to the next step above the largest value. That tie rounds up only from an odd code.
-    exponent, mantissa = divmod(format.largest_code, 1 << format.mantissa_bits)
-    halfway = (1 + (mantissa + 0.5) / (1 << format.mantissa_bits)) * 2.0 ** (exponent - format.bias)
+    halfway = (format.largest + format.magnitude(format.largest_code + 1)) / 2
     predicate = arith.CmpFPredicate.OGE if format.largest_code % 2 else arith.CmpFPredicate.OGT
     overflows = Val(arith.cmpf(predicate, apply("math.absf", value).raw, value.like(halfway).raw))
     return _cvt(value, format) + overflows.to("i8")

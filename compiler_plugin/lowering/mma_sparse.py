@@ -2,14 +2,22 @@
 
 from itertools import product
 
-from iree.compiler.dialects import llvm, nvvm
+from iree.compiler.dialects import nvvm
 
 from compiler_plugin.dialects.tiles import SparseTile
 from compiler_plugin.formats import INTEGERS
-from compiler_plugin.ir.values import Val, as_val, vector_of
+from compiler_plugin.ir.values import Val, as_val
 from compiler_plugin.kernels.kernel import thread_id
 from compiler_plugin.lowering.contraction import TileContraction
-from compiler_plugin.lowering.mma_sync import PTX_TYPES, Registers, load_a, load_b, shape_of
+from compiler_plugin.lowering.mma_sync import (
+    PTX_TYPES,
+    Registers,
+    as_vector,
+    load_a,
+    load_b,
+    shape_of,
+    struct_like,
+)
 from compiler_plugin.targets.instructions import Instruction
 
 
@@ -20,9 +28,8 @@ def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
     atoms = contraction.initial_atoms()
 
     def multiply(row: Registers, metadata: Val, column: Registers, sums: Val) -> Val:
-        element, count = sums.type.element_type, sums.type.shape[0]
         result = nvvm.MmaSpOp(
-            llvm.StructType.get_literal([element] * count),
+            struct_like(sums),
             shape_of(instruction),
             *([each.raw for each in operand] for operand in (row, column, sums.elements())),
             metadata.raw,
@@ -32,7 +39,7 @@ def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
             multiplicandBPtxType=PTX_TYPES[b.element],
             orderedMetadata=instruction.family.endswith("ordered_metadata"),
         ).result
-        return vector_of([Val(llvm.extractvalue(element, result, [i])) for i in range(count)])
+        return as_vector(result)
 
     for k in range(0, a.columns, instruction.k):
         step = a.slice_k(k, instruction.k)

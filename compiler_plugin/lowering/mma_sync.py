@@ -72,6 +72,16 @@ def shape_of(instruction: Instruction) -> ir.Attribute:
     return ir.Attribute.parse(f"#nvvm.shape<{sizes}>")
 
 
+def struct_like(sums: Val) -> ir.Type:
+    """The type in which an `nvvm` instruction gives new sums."""
+    return llvm.StructType.get_literal([sums.type.element_type] * sums.type.shape[0])
+
+
+def as_vector(struct: ir.Value) -> Val:
+    types = enumerate(llvm.StructType(struct.type).body)
+    return vector_of([Val(llvm.extractvalue(type, struct, [index])) for index, type in types])
+
+
 def _multiply(instruction: Instruction, element: str, a: Registers, b: Registers, sums: Val) -> Val:
     def matrix(registers: Registers) -> Val:
         rows = [vector_of([each]).regroup(element) for each in registers]
@@ -92,9 +102,8 @@ def _multiply_mixed(
     instruction: Instruction, elements: tuple[str, str], a: Registers, b: Registers, sums: Val
 ) -> Val:
     """`nvgpu.mma.sync` wants operands of one type and saturates integers; the hardware need not."""
-    element, count = sums.type.element_type, sums.type.shape[0]
     result = nvvm.MmaOp(
-        llvm.StructType.get_literal([element] * count),
+        struct_like(sums),
         shape_of(instruction),
         nvvm.MMALayout.row,
         nvvm.MMALayout.col,
@@ -103,4 +112,4 @@ def _multiply_mixed(
         multiplicandAPtxType=PTX_TYPES[elements[0]],
         multiplicandBPtxType=PTX_TYPES[elements[1]],
     ).result
-    return vector_of([Val(llvm.extractvalue(element, result, [index])) for index in range(count)])
+    return as_vector(result)

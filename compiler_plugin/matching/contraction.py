@@ -34,7 +34,7 @@ from compiler_plugin.matching.operands import (
     mentions_narrow,
     unrounded,
 )
-from compiler_plugin.matching.tracing import Generic, Opaque, Tracer
+from compiler_plugin.matching.tracing import Generic, Opaque, Tracer, any_element
 
 #: What a generic that gives codes may do, and still only be reading them from another tensor.
 _UNPACKING_OPS = {*fields.OPS, "linalg.index", "linalg.yield", "tensor.extract"}
@@ -254,12 +254,8 @@ def _varies_unevenly(product: Expr) -> bool:
 
 def is_quantised(generic: Generic) -> bool:
     """Whether an input is quantised, or is computed from such a tensor element by element."""
-    tracer = Tracer()
-    for operand in generic.op.operands[: generic.input_count]:
-        index = tuple(Loop(size).digits for size in tensors.static_shape(operand))
-        if mentions_narrow(tracer.element(operand, index)):
-            return True
-    return False
+    inputs = generic.op.operands[: generic.input_count]
+    return any(mentions_narrow(any_element(each)) for each in inputs)
 
 
 def unpacks(generic: Generic) -> bool:

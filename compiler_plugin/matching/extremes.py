@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from iree.compiler import ir
 
 from compiler_plugin.dialects import maxima
-from compiler_plugin.ir import expressions, ops, tensors
+from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Apply, Expr, is_op
 from compiler_plugin.matching import tracing
-from compiler_plugin.matching.digits import Digits, Index, Loop
-from compiler_plugin.matching.tracing import Generic, Tracer
+from compiler_plugin.matching.digits import Digits, Index
+from compiler_plugin.matching.tracing import Generic
 from compiler_plugin.planning.problem import Indexing
 
 #: The digits of each of a generic's loops, by position.
@@ -70,14 +70,10 @@ class Extreme:
         if index is None or not inner or inner.update.name != self.update.name:
             return None
         starts = [
-            expressions.literal_value(Tracer().element(each, any_index(each)))
+            expressions.literal_value(tracing.any_element(each))
             for each in (link.generic.op.operands[link.output] for link in (self, inner))
         ]
         return (inner, index) if starts[0] is not None and starts[0] == starts[1] else None
-
-
-def any_index(value: ir.Value) -> Index:
-    return tuple(Loop(size).digits for size in tensors.static_shape(value))
 
 
 def extreme_of(summand: Expr, combiner: str, initial: Expr, block: Indexing) -> Expr:

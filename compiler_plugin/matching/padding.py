@@ -10,8 +10,8 @@ from iree.compiler import ir
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.values import Val
 from compiler_plugin.matching.digits import Digit, Index, Loop
-from compiler_plugin.matching.extremes import Counters, any_index
-from compiler_plugin.matching.tracing import Tracer
+from compiler_plugin.matching.extremes import Counters
+from compiler_plugin.matching.tracing import any_element
 
 
 def resized(index: Index, shape: Sequence[int | None]) -> Index | None:
@@ -57,7 +57,7 @@ def unpadded(value: ir.Value) -> ir.Value | None:
     else:
         filler = op.operands[1]
         fits = is_corner(op, op.operands[0], filler)
-    is_zero = expressions.literal_value(Tracer().element(filler, any_index(filler))) == 0
+    is_zero = expressions.literal_value(any_element(filler)) == 0
     return op.operands[0] if fits and is_zero else None
 
 

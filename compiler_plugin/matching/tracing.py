@@ -99,6 +99,16 @@ def _evaluate(expr: ir.AffineExpr, counters: dict[int, Digits], size: int | None
     raise Opaque(f"an indexing map uses {expr}")
 
 
+def any_index(value: ir.Value) -> Index:
+    """Of an element, with a new loop for each dimension."""
+    return tuple(Loop(size).digits for size in tensors.static_shape(value))
+
+
+def any_element(value: ir.Value) -> Expr:
+    """As far back as can be seen."""
+    return Tracer().element(value, any_index(value))
+
+
 def reshape_index(op: ir.Operation, index: Index, to: ir.Value) -> Index | None:
     """Carry `index` across a reshape, in the direction of `to`: its operand or its result."""
     shape = tensors.static_shape(to)

@@ -21,3 +21,8 @@ class Pass(ABC):
     @classmethod
     def configured(cls, options: Options) -> Self:
         return cls(**{each.name: getattr(options, each.name) for each in fields(cls)})
+
+    @property
+    def options(self) -> Options:
+        """Its own fields, and the defaults of the rest."""
+        return Options(**{each.name: getattr(self, each.name) for each in fields(self)})

@@ -7,6 +7,7 @@ from iree.compiler import ir
 from compiler_plugin.dialects import indexed, kernel_ops, scaled_matmul
 from compiler_plugin.dialects.computation import Computation
 from compiler_plugin.ir import ops, tensors
+from compiler_plugin.ir.control import check
 from compiler_plugin.ir.values import Int, Val, as_val
 from compiler_plugin.matching.tracing import Generic
 from compiler_plugin.passes.base import Pass
@@ -33,21 +34,21 @@ class CheckSizes(Pass):
 
 def _check_kernel(op: ir.Operation, work: Computation) -> None:
     for axis in work.axes:
-        _require(work.size(axis) < _SIZE_LIMIT, op, f"{axis.upper()} must be less than 2^31")
+        check(work.size(axis) < _SIZE_LIMIT, op, f"{axis.upper()} must be less than 2^31")
     for spec in (*map(indexed.spec, work.operands), *(each.spec for each in work.results)):
         if spec.stack and len(spec.indexing) == 2:
             rows = tensors.product(work.shape(spec.stored_indexing[:2]))
-            _require(rows < _SIZE_LIMIT, op, "a batch must have fewer than 2^31 rows in all")
+            check(rows < _SIZE_LIMIT, op, "a batch must have fewer than 2^31 rows in all")
     if "g" in work.axes and not work.results[0].spec.stack:
-        _require(work.size("g") > 0, op, "there must be one offset at least")
+        check(work.size("g") > 0, op, "there must be one offset at least")
     if any(indexed.spec(each).is_sparse for each in work.operands):
-        _assert_equal(work.size("k") % SPARSE_MULTIPLE, 0, op, scaled_matmul.SPARSE_K_RULE)
+        _check_equal(work.size("k") % SPARSE_MULTIPLE, 0, op, scaled_matmul.SPARSE_K_RULE)
     for read in work.operands:
         actual = tensors.shape_of(read.source)
         expected = work.shape(indexed.spec(read).stored_indexing)
         for dim, have, want in zip(read.index, actual, expected, strict=True):
             what = f"the size of {read.source.type} along {dim.axis.upper()}"
-            _assert_equal(have, want, op, f"{what} does not match the {work.noun}'s")
+            _check_equal(have, want, op, f"{what} does not match the {work.noun}'s")
 
 
 def _check_generic(generic: Generic) -> None:
@@ -57,21 +58,9 @@ def _check_generic(generic: Generic) -> None:
             if isinstance(expr, ir.AffineDimExpr):
                 size = tensors.size_of(operand, dimension)
                 message = f"size {dimension} of {operand.type} does not match the other operands'"
-                _assert_equal(size, extents.setdefault(expr.position, size), generic.op, message)
+                _check_equal(size, extents.setdefault(expr.position, size), generic.op, message)
 
 
-def _assert_equal(have: Int, want: Int, op: ir.Operation, message: str) -> None:
+def _check_equal(have: Int, want: Int, op: ir.Operation, message: str) -> None:
     if have is not want and (isinstance(have, Val) or isinstance(want, Val)):
-        _assert(as_val(have, "index").equals(as_val(want, "index")), op, message)
-
-
-def _require(condition: Val | bool, op: ir.Operation, message: str) -> None:
-    if isinstance(condition, Val):
-        _assert(condition, op, message)
-    elif not condition:
-        raise ops.error_at(op, message)
-
-
-def _assert(condition: Val, op: ir.Operation, message: str) -> None:
-    where = ops.describe_location(op.location) or op.name
-    ops.create("cf.assert", [condition.raw], msg=f"{where}: {message}")
+        check(as_val(have, "index").equals(as_val(want, "index")), op, message)

@@ -10,7 +10,6 @@ from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
 from compiler_plugin.ir import expressions, ops
 from compiler_plugin.matching import neighbours
 from compiler_plugin.matching.merging import Candidate
-from compiler_plugin.options import Options
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.planning import selection
 from compiler_plugin.planning.config import KernelConfig
@@ -35,8 +34,7 @@ class Merge(Pass):
             return
         for op, work in found:
             kernel_ops.resolve_sizes(op, work)
-        options = Options(self.target, batch_invariant=self.batch_invariant, config=self.config)
-        pays = cache(lambda apart, merged: selection.merging_pays(apart, merged, options))
+        pays = cache(lambda apart, merged: selection.merging_pays(apart, merged, self.options))
         # A merge removes its own op and an earlier one, so the ops still to come stay.
         for name, combine in ((scaled_matmul.NAME, _paired), (quantiser.NAME, _with_quantiser)):
             for op in ops.walk(module, name):

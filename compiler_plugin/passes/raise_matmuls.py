@@ -12,6 +12,7 @@ from compiler_plugin.dialects.computation import Result
 from compiler_plugin.dialects.scaled_matmul import Operand, ScaledMatmul
 from compiler_plugin.formats import ELEMENT_BITS, INTEGERS, SCALE_FORMATS, packing
 from compiler_plugin.ir import expressions, ops, tensors
+from compiler_plugin.ir.control import check
 from compiler_plugin.ir.expressions import Apply, Expr, Load, Position
 from compiler_plugin.ir.packing import pack
 from compiler_plugin.ir.values import Int, as_val
@@ -146,8 +147,7 @@ def _check_packed_sizes(matmul: ScaledMatmul, axes: Axes, op: ir.Operation) -> N
             raise Opaque(problem)
         if loop.extent is None and loop.span:
             is_even = (as_val(tensors.size_of(*loop.span), "index") % 2).equals(0)
-            where = ops.describe_location(op.location) or "a matmul"
-            ops.create("cf.assert", [is_even.raw], msg=f"{where}: {problem}")
+            check(is_even, op, problem)
 
 
 def _domain(exprs: Sequence[Expr]) -> Indexing:

@@ -1,7 +1,7 @@
 """`repack`: rewrites an operand before its matmul, where that beats reading it as it is stored."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from iree.compiler import ir
@@ -13,10 +13,10 @@ from compiler_plugin.dialects.repacking import K_MAJOR, Repacking
 from compiler_plugin.dialects.scaled_matmul import Operand, ScaledMatmul
 from compiler_plugin.errors import CompileError
 from compiler_plugin.ir import ops, tensors
+from compiler_plugin.ir.control import check
 from compiler_plugin.ir.expressions import Load
 from compiler_plugin.ir.values import Val
 from compiler_plugin.matching import neighbours
-from compiler_plugin.options import Options
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.planning import repacking
 from compiler_plugin.planning.config import KernelConfig
@@ -47,8 +47,7 @@ class Repack(Pass):
             if matmul.sum_type == "i32" and matmul.problem.zeros:
                 with ops.before(op):
                     ops.replace(op, zero_points.moved_to_epilogue(matmul).build().results)
-        options = Options(**{each.name: getattr(self, each.name) for each in fields(self)})
-        choose = cache(partial(repacking.choose, options=options))
+        choose = cache(partial(repacking.choose, options=self.options))
         # Matmuls of one block share the copy of an operand.
         rewrite = cache(lambda block, data, k: _rewritten(data, k))
         for op, stored in matmuls_in(module):
@@ -129,10 +128,5 @@ def _nibbles_transposed(source: ir.Value) -> ir.Value:
 def _check_row_length(matmul: ScaledMatmul, target: Gpu, op: ir.Operation) -> None:
     """Buffer loads have 32-bit offsets, which must reach every row of a tile."""
     widest = max(matmul.problem.lhs.bits, matmul.problem.rhs.bits)
-    k, limit = matmul.size("k"), LONGEST_BUFFER_ROW * 8 // widest
-    message = f"on {target.name}, K can be at most {limit}"
-    if isinstance(k, Val):
-        where = ops.describe_location(op.location) or "a matmul"
-        ops.create("cf.assert", [(k <= limit).raw], msg=f"{where}: {message}")
-    elif k > limit:
-        raise ops.error_at(op, message)
+    limit = LONGEST_BUFFER_ROW * 8 // widest
+    check(matmul.size("k") <= limit, op, f"on {target.name}, K can be at most {limit}")

@@ -1,7 +1,7 @@
 """`select`: the cost model chooses each matmul's kernels."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from iree.compiler import ir
@@ -9,7 +9,6 @@ from iree.compiler import ir
 from compiler_plugin.dialects.matmul_reader import matmuls_in
 from compiler_plugin.errors import CompileError
 from compiler_plugin.ir import ops
-from compiler_plugin.options import Options
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.planning import selection
 from compiler_plugin.planning.config import KernelConfig
@@ -30,8 +29,7 @@ class Select(Pass):
     def run(self, module: ir.Operation) -> None:
         if not isinstance(self.target, Gpu):
             return
-        options = Options(**{each.name: getattr(self, each.name) for each in fields(self)})
-        choose = cache(lambda problem: selection.select(problem, options))
+        choose = cache(lambda problem: selection.select(problem, self.options))
         for op, matmul in matmuls_in(module):
             try:
                 kernels = choose(matmul.problem)

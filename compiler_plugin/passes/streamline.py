@@ -140,13 +140,10 @@ def _contracted(roots: list[Expr]) -> list[Expr]:
     uses = Counter([*roots, *(each for node in expressions.nodes(roots) for each in node.operands)])
 
     def visit(node: Expr, operands: list[Expr]) -> Expr:
-        if not isinstance(node, Apply):
-            return node
         for side in (0, 1) if _is_f32(node, "arith.addf") else ():
             if is_op(operands[side], "arith.mulf") and uses[node.operands[side]] == 1:
-                return _fma(
-                    operands[side].operands[0], operands[side].operands[1], operands[1 - side]
-                )
-        return Apply(node.type, node.name, tuple(operands), node.attributes)
+                left, right = operands[side].operands
+                return _fma(left, right, operands[1 - side])
+        return expressions.with_operands(node, operands)
 
     return expressions.fold(roots, visit)

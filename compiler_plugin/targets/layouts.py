@@ -64,6 +64,9 @@ def _combine(bits: tuple[Offset, ...], number: int) -> Offset:
     return sum(row for row, _ in chosen), sum(column for _, column in chosen)
 
 
+#: NVIDIA's lanes that share a row of a fragment.
+QUAD = 4
+
 #: A warp's 16x8 accumulator.
 MMA_SYNC_16X8 = LaneLayout(((0, 2), (0, 4), (1, 0), (2, 0), (4, 0)), ((0, 1), (8, 0)))
 

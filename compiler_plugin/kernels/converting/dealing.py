@@ -10,7 +10,7 @@ from functools import cached_property
 
 from compiler_plugin.dialects.tiles import SharedTile
 from compiler_plugin.formats import CHUNK_BYTES, ELEMENT_BITS
-from compiler_plugin.ir.values import Int, Val
+from compiler_plugin.ir.values import Int, Val, weighted_bits
 from compiler_plugin.planning.blocks import Blocks
 from compiler_plugin.planning.staging import WORD_BYTES
 
@@ -67,7 +67,8 @@ class Deal:
     def corner(self, number: Int) -> tuple[Int, Int]:
         """The row and K at which a block starts. A thread's and a pass's numbers' corners add."""
         beyond = (number >> len(self._moves)) * self._span
-        return beyond + self._total(number, "rows"), self._total(number, "k")
+        row = weighted_bits(number, [move.rows for move in self._moves])
+        return beyond + row, weighted_bits(number, [move.k for move in self._moves])
 
     def turn(self, thread: Val) -> Int:
         """The thread writes row `i ^ turn` of a block as its `i`-th."""
@@ -76,19 +77,6 @@ class Deal:
             if move.turn:
                 turn = (thread >> bit & 1) * move.turn ^ turn
         return turn
-
-    def _total(self, number: Int, field: str) -> Int:
-        total: Int = 0
-        steps = list(enumerate(getattr(move, field) for move in self._moves))
-        while steps:
-            # Take together the bits that count on from each other.
-            (bit, step), size = steps.pop(0), 2
-            while steps and steps[0][1] == step * size:
-                steps.pop(0)
-                size *= 2
-            if step:
-                total = (number >> bit & size - 1) * step + total
-        return total
 
     def _offset(self, row: Int, k: Int) -> Int:
         """Within a panel."""

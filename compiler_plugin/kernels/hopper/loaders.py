@@ -52,7 +52,9 @@ class Loader(ABC):
 
     def prepare(self, maps: list[TensorMap]) -> None:
         """By the producer, before it may use any barrier. `maps` are for `boxes`."""
-        return
+        if maps:
+            with when(self.group.warp.equals(0)):
+                build_maps(maps, self.group.lane)
 
     def prime(self, scheduler: StaticScheduler) -> None:
         """By the consumers, before they may use any barrier."""
@@ -162,10 +164,6 @@ class TmaLoader(Loader):
         with loop(0, self._primed_stages(scheduler)) as step:
             ring.full(step.index).arrive()
 
-    def prepare(self, maps: list[TensorMap]) -> None:
-        with when(self.group.warp.equals(0)):
-            build_maps(maps, self.group.lane)
-
     def prime(self, scheduler: StaticScheduler) -> None:
         group, (work, _) = self.group, scheduler.first()
         threads = group.plan.consumers * WARPGROUP
@@ -233,11 +231,6 @@ class ConvertingLoader(Loader):
 
     def boxes(self) -> list[Box]:
         return self._boxes() if self._uses_tma else []
-
-    def prepare(self, maps: list[TensorMap]) -> None:
-        if maps:
-            with when(self.group.warp.equals(0)):
-                build_maps(maps, self.group.lane)
 
     def produce(self, scheduler: StaticScheduler, ring: Ring, maps: list[TensorMap]) -> None:
         group, plan = self.group, self.group.plan

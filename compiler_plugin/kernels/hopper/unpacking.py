@@ -18,13 +18,13 @@ from compiler_plugin.kernels.hopper.schedulers import Work
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
 from compiler_plugin.kernels.permuting import permute, selector
 from compiler_plugin.planning.problem import TensorSpec, block_along
+from compiler_plugin.targets.layouts import QUAD
 
 #: A thread's scales and zero points for a stage, as they are stored.
 Codes = tuple[Val, ...]
 #: A scale or zero point, with its row from the thread's first and its K in the stage.
 Place = tuple[TensorSpec, int, int]
 
-_QUAD = 4
 #: A thread's second row lies so far below its first.
 _HALF = 8
 
@@ -94,7 +94,7 @@ class Unpacker:
     ) -> Iterator[Val]:
         group, staging = self.group, self._dequantiser.staging
         tiles = group.packed((self.work.position + step) % group.config.stages)
-        run = _QUAD * 32 // ELEMENT_BITS[staging.element]
+        run = QUAD * 32 // ELEMENT_BITS[staging.element]
         run_words = run * staging.stored.bits // 32
 
         def number(part: TensorSpec | None, k: int) -> Val | None:
@@ -119,7 +119,7 @@ class Unpacker:
 
     def _widened(self, words: list[Val], scale: Val | None, zero: Val | None) -> Val:
         """This lane's quarter of the codes in one or two words."""
-        target, quarter = self.group.plan.target, self.group.lane % _QUAD
+        target, quarter = self.group.plan.target, self.group.lane % QUAD
         if len(words) == 1:
             byte = permute(target, words[0], 0, quarter + selector(target, 0, 4, 4, 4))
             # A product puts the second nibble at bit 16, and leaves the logic units to the rest.
