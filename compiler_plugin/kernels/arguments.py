@@ -55,6 +55,11 @@ class GlobalTensor:
         return widened(self._stored_extent(-1)) * self._stored_bytes
 
     @property
+    def bytes(self) -> Int:
+        """Of a whole matrix, or stack of them."""
+        return widened(self.stacked_rows) * self.row_bytes
+
+    @property
     def _stored_bytes(self) -> int:
         return self.spec.bits * self.spec.packing // 8
 

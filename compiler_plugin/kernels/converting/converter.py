@@ -70,9 +70,9 @@ class Converter:
     def read(self) -> Held:
         k = self.source.data.sizes["k"]
         if isinstance(k, int) or (self.reader.pads_k and not any(self._parts)):
-            return tuple(map(self._read_block, self._corners()))
+            return self._read_blocks()
         # With no K there is nothing that could be read in place of what lies outside.
-        return branch(k > 0, lambda: tuple(map(self._read_block, self._corners())), self._nothing)
+        return branch(k > 0, self._read_blocks, self._nothing)
 
     def write(self, held: Held, is_working: Val | None = None) -> None:
         """`is_working` tells the threads that `blocks` counts from any others."""
@@ -113,13 +113,21 @@ class Converter:
             a: p if a in reader.inside else minimum(p, sizes[a] - 1) for a, p in position.items()
         }
 
-    def _read_block(self, corner: Offset) -> HeldBlock:
+    def _read_blocks(self) -> Held:
+        corners = self._corners()
+        runs = [run for corner in corners for run in self._runs(corner)]
+        farthest = {axis: max(run[axis] for run in runs) for axis in runs[0]}
+        return self.reader.up_to(
+            farthest, lambda reader: tuple(self._read_block(reader, each) for each in corners)
+        )
+
+    def _read_block(self, reader: Reader, corner: Offset) -> HeldBlock:
         read = self.dequantiser.read
         scales, zeros = (
             tuple(read(part, self._position(at)) for at in self._places(part, corner) if part)
             for part in self._parts
         )
-        return HeldBlock(tuple(map(self.reader.load, self._runs(corner))), scales, zeros)
+        return HeldBlock(tuple(map(reader.load, self._runs(corner))), scales, zeros)
 
     def _nothing(self) -> Held:
         zero, corner = as_val(0), (0, 0)

@@ -6,14 +6,16 @@ is read past the end of either axis is some other part of the operand, or zeros.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
+from typing import TypeVar
 
 from compiler_plugin.dialects import sparsity
 from compiler_plugin.formats import CHUNK_BYTES
+from compiler_plugin.ir.control import branch
 from compiler_plugin.ir.memory import Pointer
-from compiler_plugin.ir.values import Int, Val, as_val, minimum, vector_type, widened
+from compiler_plugin.ir.values import Int, Val, as_val, minimum, vector_of, vector_type, widened
 from compiler_plugin.kernels import amd
 from compiler_plugin.kernels.arguments import GlobalTensor, Sizes, Source
 from compiler_plugin.kernels.permuting import permute, selector
@@ -22,6 +24,7 @@ from compiler_plugin.planning.staging import WORD_BYTES
 from compiler_plugin.targets import Gpu
 
 Words = tuple[Val, ...]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,10 @@ class Reader(ABC):
     @abstractmethod
     def load(self, offset: Mapping[str, int]) -> Words:
         """Start reading a run. Nothing here waits for it."""
+
+    def up_to(self, farthest: Mapping[str, int], read: Callable[["Reader"], T]) -> T:
+        """What `read` gives with a reader that is safe for runs at this offset and before it."""
+        return read(self)
 
     def words(self, offset: Mapping[str, int], loaded: Words) -> Words:
         """The run itself."""
@@ -85,20 +92,45 @@ class AlignedReader(Reader):
         return tuple(w for byte in range(0, size, width) for w in place(byte).load(type).elements())
 
 
+@dataclass(frozen=True)
 class RaggedReader(Reader):
-    """A line starts at any byte, so a run is cut out of the aligned words around it.
+    """A line starts at any byte, so a run is cut out of the aligned words around it."""
 
-    Each of those holds a byte of the line, so it lies in memory that can be read.
-    """
+    #: What stands in for the word in which the tensor ends, in the few threads that reach it.
+    tail: Val | None = None
 
     def _lead(self, offset: Mapping[str, int]) -> Val:
         return as_val(self._line(offset)) % WORD_BYTES
 
-    def load(self, offset: Mapping[str, int]) -> Words:
-        line = self.operand.start + (as_val(self._line(offset), "i64") & -WORD_BYTES)
+    def _places(self, offset: Mapping[str, int]) -> tuple[Val, list[Val]]:
+        """The word in which a run's line starts, and the run's words from there."""
         last = self._lead(offset) + (as_val(self.operand.row_bytes) - 1) & -WORD_BYTES
         first, bytes = self._byte(offset), range(0, self.blocks.run_bytes + 1, WORD_BYTES)
-        return tuple((line + widened(minimum(first + byte, last))).load("i32") for byte in bytes)
+        line = as_val(self._line(offset), "i64") & -WORD_BYTES
+        return line, [minimum(first + byte, last).to("i64") for byte in bytes]
+
+    def up_to(self, farthest: Mapping[str, int], read: Callable[[Reader], T]) -> T:
+        size = self.operand.bytes
+        if isinstance(size, int) and size % WORD_BYTES == 0:
+            return read(self)
+        whole, (line, places) = size & -WORD_BYTES, self._places(farthest)
+
+        def read_with_tail() -> T:
+            codes = (self.operand.start + minimum(whole + i, size - 1) for i in range(WORD_BYTES))
+            tail = vector_of([each.load("i8") for each in codes])
+            return read(replace(self, tail=tail.regroup("i32").elements()[0]))
+
+        return branch(line + places[-1] < whole, partial(read, self), read_with_tail)
+
+    def load(self, offset: Mapping[str, int]) -> Words:
+        line, places = self._places(offset)
+        start, tail = self.operand.start + line, self.tail
+        if tail is None:
+            return tuple((start + at).load("i32") for at in places)
+        left = (self.operand.bytes & -WORD_BYTES) - line
+        return tuple(
+            branch(at < left, partial((start + at).load, "i32"), lambda: tail) for at in places
+        )
 
     def words(self, offset: Mapping[str, int], loaded: Words) -> Words:
         target = self.target
