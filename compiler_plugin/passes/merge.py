@@ -8,12 +8,13 @@ from iree.compiler import ir
 from compiler_plugin.dialects import kernel_ops, maxima, quantiser, scaled_matmul
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
 from compiler_plugin.ir import expressions, ops
+from compiler_plugin.ir.expressions import Apply, Expr
 from compiler_plugin.matching import neighbours
 from compiler_plugin.matching.merging import Candidate
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.planning import selection
 from compiler_plugin.planning.config import KernelConfig
-from compiler_plugin.planning.problem import Problem
+from compiler_plugin.planning.problem import Dim, Problem
 from compiler_plugin.targets import Gpu, Target
 
 
@@ -77,6 +78,17 @@ def _paired(candidate: Candidate) -> ScaledMatmul | None:
 def _with_quantiser(candidate: Candidate) -> ScaledMatmul | None:
     merged = replace(candidate.first, results=candidate.results(candidate.second))
     matrices = [each.value for each in merged.results if each.is_matrix]
+    if not matrices:
+        return None
+    awaited = maxima.within(matrices)
+    if merged.static_size("m") == 1:
+        # A lone row does not show that blocks keep to rows, but it must merge as many would.
+        rows: dict[Expr, Expr] = {each: _within_rows(each) for each in awaited}
+        return merged.with_epilogue(expressions.substitute(merged.epilogue, rows))
     # No tile sees the whole tensor, so its maximum can only be a result.
-    waits_for_all = not all(map(maxima.block_of, maxima.within(matrices)))
-    return merged if matrices and not waits_for_all else None
+    return merged if all(map(maxima.block_of, awaited)) else None
+
+
+def _within_rows(maximum: Apply) -> Apply:
+    columns = [dim for dim in maxima.block_of(maximum) if dim.axis == "n"]
+    return maxima.over(maximum, (Dim("m"), *columns))
