@@ -10,6 +10,9 @@ from compiler_plugin.errors import CompileError
 
 #: Reusable command buffers save a CPU nothing, and take up to half of a compile.
 FOR_THE_CPU = ("--iree-hal-indirect-command-buffers=false",)
+#: IREE deals a reduction's terms out to a GPU's lanes, and fails if they gather, read their own
+#: index or form a recurrence. With this, one thread takes all of an element's terms.
+SERIAL_REDUCTIONS = ("--iree-codegen-llvmgpu-use-reduction-vector-distribution=false",)
 
 
 def iree_compile(module: bytes, *flags: str) -> bytes:

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from iree.compiler import ir
 
+from compiler_plugin import report
 from compiler_plugin.abi import REFLECTION_KEY
-from compiler_plugin.backend import FOR_THE_CPU, iree_compile
+from compiler_plugin.backend import FOR_THE_CPU, SERIAL_REDUCTIONS, iree_compile
 from compiler_plugin.dialects.matmul_reader import matmuls_in
 from compiler_plugin.errors import CompileError
 from compiler_plugin.importing import sources
@@ -100,10 +101,17 @@ def compile(source: bytes, name: str, options: Options, dump_to: Path | None = N
     """The program as a .vmfb. `dump_to` receives the kernels' PTX or AMD assembly."""
     with parsed(source, name) as module:
         run_passes(module, PIPELINE, options)
-        lowered = to_bytecode(module)
+        lowered, is_known_slow = to_bytecode(module), report.has_slow_matmul(module)
     dumped = ("binaries", "intermediates") if dump_to else ()
     flags = [f"--iree-hal-dump-executable-{kind}-to={dump_to}" for kind in dumped]
-    return iree_compile(lowered, *flags, *(FOR_THE_CPU if isinstance(options.target, Cpu) else ()))
+    if isinstance(options.target, Cpu):
+        return iree_compile(lowered, *flags, *FOR_THE_CPU)
+    try:
+        return iree_compile(lowered, *flags)
+    except CompileError:
+        if not is_known_slow:
+            raise
+        return iree_compile(lowered, *flags, *SERIAL_REDUCTIONS)
 
 
 def to_bytecode(module: ir.Operation) -> bytes:

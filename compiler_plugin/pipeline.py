@@ -5,10 +5,12 @@ from compiler_plugin.passes.base import Pass
 from compiler_plugin.passes.check_sizes import CheckSizes
 from compiler_plugin.passes.describe import Describe
 from compiler_plugin.passes.expand_blocks import ExpandBlocks
+from compiler_plugin.passes.expand_math import ExpandMath
 from compiler_plugin.passes.expand_narrow import ExpandNarrow
 from compiler_plugin.passes.export import Export
 from compiler_plugin.passes.fuse_epilogue import FuseEpilogue
 from compiler_plugin.passes.import_models import Import
+from compiler_plugin.passes.keep_nans import KeepNans
 from compiler_plugin.passes.lower_casts import LowerCasts
 from compiler_plugin.passes.lower_contract import LowerContract
 from compiler_plugin.passes.lower_math import LowerMath
@@ -31,6 +33,7 @@ PIPELINE: tuple[type[Pass], ...] = (
     Import,
     ExpandNarrow,
     Normalise,
+    ExpandMath,
     Raise,
     SplitHalves,
     RaiseQuantisation,
@@ -53,6 +56,7 @@ PIPELINE: tuple[type[Pass], ...] = (
     # What IREE needs.
     ExpandBlocks,
     LowerCasts,
+    KeepNans,
     StoreAsBytes,
     Export,
 )

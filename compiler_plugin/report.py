@@ -32,6 +32,11 @@ def leave_to_iree(op: ir.Operation, reason: str, slow: bool) -> None:
         op.attributes[_SLOW] = ir.UnitAttr.get()
 
 
+def has_slow_matmul(module: ir.Operation) -> bool:
+    """Whether one is left to IREE with a warning."""
+    return any(_SLOW in op.attributes for op in ops.walk_host(module, "linalg.generic"))
+
+
 def leave_quantiser_to_iree(op: ir.Operation, reason: str) -> None:
     """Mark a step of a quantisation that gets no kernel."""
     op.attributes[_QUANTISER_LEFT_TO_IREE] = ops.attribute(reason)

@@ -1,6 +1,5 @@
 """Casts in kernels, on the chip's conversion instructions where those give the exact result."""
 
-import math
 from collections.abc import Callable
 
 from iree.compiler import ir
@@ -71,22 +70,3 @@ def use_native_bf16(kernels: ir.Operation) -> None:
                 ops.replace(
                     op, [apply("llvm.fptrunc", Val(op.operands[0]), type=op.result.type).raw]
                 )
-
-
-def keep_nans(kernels: ir.Operation) -> None:
-    """For CUDA, IREE lowers `maximumf` and `minimumf` to the instructions that ignore a NaN."""
-    for op in ops.walk(kernels, "arith.maximumf", "arith.minimumf"):
-        with ops.before(op):
-            name = op.name.replace("arith.", "llvm.intr.").removesuffix("f")
-            wide = apply(name, *(Val(each).to("f32") for each in op.operands))
-            ops.replace(op, [wide.to(ops.element_name(op.result)).raw])
-
-
-def keep_nans_in_loops(host: ir.Operation) -> None:
-    """As `keep_nans`, for what is left to IREE. It must still recognise its reductions."""
-    for op in ops.walk(host, "arith.maximumf", "arith.minimumf"):
-        if "reduction" not in str(ops.attributes_of(op.parent).get("iterator_types")):
-            with ops.before(op):
-                left, right = map(Val, op.operands)
-                is_nan = Val(arith.cmpf(arith.CmpFPredicate.UNO, left.raw, right.raw))
-                ops.replace(op, [is_nan.select(math.nan, apply(op.name, left, right)).raw])

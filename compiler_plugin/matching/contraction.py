@@ -207,12 +207,14 @@ class _OperandTracer(Tracer):
 
 
 def _summand(update: Expr, running: Expr) -> Expr | None:
-    """`x`, if `update` is `running + x`."""
+    """`x`, if `update` is `running + x` or `running - -x`."""
     update = unrounded(update)
     if str(running.type) not in (*WIDE_FLOATS, "i32"):
         return None
     if is_op(update, "math.fma"):
         terms = [expressions.binary("arith.mulf", *update.operands[:2]), update.operands[2]]
+    elif is_op(update, "arith.subf"):
+        terms = [update.operands[0], Apply(update.type, "arith.negf", update.operands[1:])]
     else:
         terms = list(update.operands) if is_op(update, "arith.addf", "arith.addi") else []
     others = [term for term in terms if unrounded(term) != running]

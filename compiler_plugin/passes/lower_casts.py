@@ -40,10 +40,7 @@ class LowerCasts(Pass):
                     with ops.before(op):
                         ops.replace(op, _through_f32(op, encode))
             if top.name == "hal.executable":
-                conversions.keep_nans(top)
                 conversions.use_native_bf16(top)
-            elif self.target.driver == "cuda":
-                conversions.keep_nans_in_loops(top)
 
 
 def _is_narrow(value: ir.Value) -> bool:

@@ -80,9 +80,6 @@ def _bound(expr: Expr, largest: float) -> tuple[Expr, int, bool] | None:
         for value, bound in (expr.operands, expr.operands[::-1]):
             if literal_value(bound) == sign * largest:
                 return value, sign, catches_nan
-    if is_op(expr, "math.clampf"):
-        value, low, high = expr.operands
-        return _bound(binary("arith.minimumf", binary("arith.maximumf", value, low), high), largest)
     if is_op(expr, "arith.select"):
         test, bound, value = expr.operands
         if isinstance(test, Apply) and test.name == "arith.cmpf" and test.operands[0] == value:

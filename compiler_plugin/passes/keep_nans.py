@@ -1,0 +1,98 @@
+"""`keep-nans`: for CUDA, IREE gives `maximumf` and `minimumf` instructions that drop a NaN."""
+
+import math
+from dataclasses import dataclass
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, linalg
+
+from compiler_plugin.ir import ops, tensors
+from compiler_plugin.ir.values import Val, apply, constant
+from compiler_plugin.matching.tracing import Generic
+from compiler_plugin.passes.base import Pass
+from compiler_plugin.targets import Target
+
+#: For each op: the one that does its work on keys, the key of a NaN, and what no values give.
+_ON_KEYS = {
+    "arith.maximumf": ("arith.maxsi", 2**31 - 1, -math.inf),
+    "arith.minimumf": ("arith.minsi", -(2**31), math.inf),
+}
+
+
+@dataclass(frozen=True)
+class KeepNans(Pass):
+    """Write `maximumf` and `minimumf` so that a NaN among their operands is their result."""
+
+    name = "keep-nans"
+    target: Target
+
+    def run(self, module: ir.Operation) -> None:
+        for executable in ops.walk(module, "hal.executable"):
+            for op in ops.walk(executable, *_ON_KEYS):
+                with ops.before(op):
+                    ops.replace(op, [_as_intrinsic(op).raw])
+        if self.target.driver == "cuda":
+            for op in filter(_is_combiner, ops.walk_host(module, *_ON_KEYS)):
+                _reduce_keys(op)
+            for op in ops.walk_host(module, *_ON_KEYS):
+                with ops.before(op):
+                    left, right = map(Val, op.operands)
+                    kept = _either_nan(left, right).select(math.nan, apply(op.name, left, right))
+                    ops.replace(op, [kept.raw])
+
+
+def _as_intrinsic(op: ir.Operation) -> Val:
+    """A kernel may use LLVM's, which IREE's own code generation cannot vectorise."""
+    name = op.name.replace("arith.", "llvm.intr.").removesuffix("f")
+    wide = apply(name, *(Val(each).to("f32") for each in op.operands))
+    is_wide = wide.type == op.result.type
+    return wide if is_wide else apply("llvm.fptrunc", wide, type=op.result.type)
+
+
+def _either_nan(left: Val, right: Val) -> Val:
+    return Val(arith.cmpf(arith.CmpFPredicate.UNO, left.raw, right.raw))
+
+
+def _is_combiner(op: ir.Operation) -> bool:
+    """Whether it is all that a reduction of one result does with its running value."""
+    generic = Generic.of(op.parent)
+    if not generic or generic.is_elementwise or len(generic.op.results) > 1:
+        return False
+    running, terminator = op.block.arguments[generic.input_count], ops.children(op.block)[-1]
+    return ops.users(running) == [op] and ops.users(op.result) == [terminator]
+
+
+def _flipped(bits: Val) -> Val:
+    """An f32's bits as a key, which is a signed integer in the floats' order; and back."""
+    return bits ^ apply("arith.shrsi", bits, bits.like(31)) >> 1
+
+
+def _reduce_keys(combiner: ir.Operation) -> None:
+    """IREE must still recognise the reduction, so it becomes one of integers."""
+    reduction, name, element = combiner.parent, combiner.name, ops.element_name(combiner.result)
+    (*_, initial), (*_, running) = reduction.operands, combiner.block.arguments
+    (term,) = (Val(each) for each in combiner.operands if each != running)
+    on_keys, nan_key, identity = _ON_KEYS[name]
+    uses = [(use.owner, use.operand_number) for use in reduction.result.uses]
+
+    with ops.before(reduction):
+        start, shape = _flipped(constant(identity, "f32").bitcast("i32")), tensors.shape_of(initial)
+        keys = linalg.fill(start.raw, outs=[tensors.empty(shape, start.type)])
+    reduction.operands[len(reduction.operands) - 1] = keys
+    reduction.result.set_type(keys.type)
+    running.set_type(start.type)
+    with ops.before(combiner):
+        key = _either_nan(term, term).select(nan_key, _flipped(term.to("f32").bitcast("i32")))
+        ops.replace(combiner, [apply(on_keys, key, Val(running)).raw])
+
+    def finish(elements: list[Val]) -> list[Val]:
+        key, first, _ = elements
+        return [apply(name, _flipped(key).bitcast("f32").to(element), first)]
+
+    whole = ir.AffineMap.get_identity(len(shape))
+    with ir.InsertionPoint.after(reduction), reduction.location:
+        empty = tensors.empty(shape, ops.type_named(element))
+        inputs = [(reduction.result, whole), (initial, whole)]
+        (result,) = tensors.generic(inputs, [(empty, whole)], finish)
+    for user, number in uses:
+        user.operands[number] = result
