@@ -38,23 +38,18 @@ def _backend(item):
 
 def _is_wanted(item, config):
     backend, only = _backend(item), item.get_closest_marker("targets")
-    if backend.device in ("cpu", "sim") and item.get_closest_marker("hardware"):
+    if only and backend.target not in only.args:
         return False
-    if only:
-        return backend.target in only.args
-    is_asked_for = config.getoption("--target") or config.getoption("--device")
-    if (usual := item.get_closest_marker("by_default")) and backend.device in ("cpu", "sim"):
-        return is_asked_for or backend.target in usual.args
-    chosen = item.get_closest_marker("simulated")
-    if chosen and backend.device == "cpu":
-        return "cpu" in chosen.args
-    if backend.device != "sim" or is_asked_for:
+    if backend.device not in ("cpu", "sim"):
         return True
-    if chosen:
-        return backend.target in chosen.args
-    if item.get_closest_marker("front_end"):
-        return backend.target == _SIMULATED[zlib.crc32(_program(item).encode()) % len(_SIMULATED)]
-    return backend.target in _SIMULATED
+    if item.get_closest_marker("hardware"):
+        return False
+    if config.getoption("--target") or config.getoption("--device"):
+        return True
+    marker = item.get_closest_marker("usually") or only
+    usual = marker.args if marker else ("cpu", *_SIMULATED)
+    one = _SIMULATED[zlib.crc32(_program(item).encode()) % len(_SIMULATED)]
+    return backend.target in usual or ("any" in usual and backend.target == one)
 
 
 def _program(item):

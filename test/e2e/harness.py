@@ -10,7 +10,13 @@ import pytest
 from programs import Function, module_text
 
 import fp8_iree
+from compiler_plugin.targets import TARGETS, Gpu
 from fp8_iree.reference import Accumulation, Reference, compare
+
+#: For a test of what is matched and fused, more than of any one target's kernel.
+FRONT_END = pytest.mark.usually("cpu", "any")
+#: For a test that means nothing on the CPU.
+GPUS_ONLY = pytest.mark.targets(*(each.name for each in TARGETS if isinstance(each, Gpu)))
 
 
 @dataclass(frozen=True)
@@ -150,7 +156,6 @@ class Suite:
     options: dict = field(default_factory=dict)
     #: Too large for the CPU and for the simulator.
     hardware_only: bool = False
-    #: About what is matched and fused, more than about any one target's kernel.
     front_end: bool = False
     cases: list = field(default_factory=list)
 
@@ -165,9 +170,7 @@ class Suite:
 
     @property
     def marks(self):
-        return [pytest.mark.hardware] * self.hardware_only + [
-            pytest.mark.front_end
-        ] * self.front_end
+        return [pytest.mark.hardware] * self.hardware_only + [FRONT_END] * self.front_end
 
     @cached_property
     def text(self):

@@ -76,13 +76,13 @@ def many_tiles(f):
     return f.each(f.sum("b m k, b n k, b m -> b m n", inputs), lambda x: x.to("bf16"))
 
 
-@pytest.mark.simulated("cpu", "sm_89")
+@pytest.mark.usually("cpu", "sm_89")
 @cases_of(suite, large)
 def test_batches(case, backend):
     case.run(backend)
 
 
-@pytest.mark.simulated()
+@pytest.mark.usually()
 @cases_of(more)
 def test_batches_with_other_features(case, backend):
     case.run(backend)

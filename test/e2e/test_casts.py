@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from harness import FRONT_END
 from programs import E2M1, E2M3, E3M2, E4M3, E4M3_FNUZ, E5M2, E8M0, FORMATS, Function, module_text
 
 from fp8_iree.dtypes import NUMPY_TYPES
@@ -73,7 +74,7 @@ def overflow_is_intended():
         yield
 
 
-@pytest.mark.front_end
+@FRONT_END
 def test_every_code_extends(backend):
     compiled = backend.compile(OUTSIDE)
     inputs = list(map(every_code, NARROW))
@@ -83,7 +84,7 @@ def test_every_code_extends(backend):
         assert_same_bits(*pair)
 
 
-@pytest.mark.front_end
+@FRONT_END
 def test_truncation_rounds_once_and_does_not_saturate(backend):
     compiled = backend.compile(OUTSIDE)
     inputs = [hard_values(each).astype(NUMPY_TYPES[wide]) for each in NARROW for wide in WIDE]

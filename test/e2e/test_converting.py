@@ -93,7 +93,7 @@ def build(backend, layer, **options):
 
 def on(targets, *values, name=None):
     """A case that CI simulates on these targets. The others take it when they are asked for."""
-    return pytest.param(*values, id=name, marks=pytest.mark.simulated(*targets.split()))
+    return pytest.param(*values, id=name, marks=pytest.mark.usually(*targets.split()))
 
 
 def mx(a, b, shape=(70, 72, 320), block=32, scale=E8M0):
@@ -248,7 +248,7 @@ def test_dynamic_sizes(layer, backend):
         check(program, layer, {"m": m, "n": layer.n or n, "k": k})
 
 
-@pytest.mark.simulated("sm_80")
+@pytest.mark.usually("sm_80")
 def test_integer_zero_points_leave_the_sum_exact(backend):
     both = exact((20, 24, 4000), "ui8[m,k]", "si8[k,n]", ("ui8[m]", "si32[]"))
     check(build(backend, both), both)
@@ -323,7 +323,7 @@ def test_operands_are_repacked_for_a_kernel_that_cannot_convert(layer, dispatche
     assert backend.device != "sim" or len(program.launches) == dispatches
 
 
-@pytest.mark.simulated("sm_80")
+@pytest.mark.usually("sm_80")
 def test_constant_nibbles_become_k_major_at_compile_time(backend):
     rng, maps = (
         np.random.default_rng(0),

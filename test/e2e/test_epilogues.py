@@ -1,5 +1,7 @@
 """Scales that are constant along K, and elementwise ops on the result: all in the one kernel."""
 
+import math
+
 from harness import Suite, cases_of
 from programs import E4M3, E4M3_FNUZ, E5M2, product
 
@@ -108,6 +110,19 @@ def scalar_arguments(f):
         )
 
     return f.each(sums(f), body)
+
+
+@activations.case(fused=["arith.minimumf", "math.log", "arith.cmpf"])
+def functions_that_iree_lacks(f):
+    low, high = (f.constant(each, "f32").name for each in (1, 50))
+
+    def body(x, mask):
+        clamped = f.emit(f"math.clampf {x.name} to [{low}, {high}] : f32", "f32")
+        is_infinite = f.emit(f"math.isinf {mask.name} : f32", "i1")
+        return is_infinite.select(x, clamped.apply("math.log10"))
+
+    masks = f.argument("f32", (N,), role=[math.inf, 0, -math.inf, 1] * (N // 4))
+    return f.map("m n, n -> m n", [sums(f), masks], body)
 
 
 results = Suite()

@@ -79,7 +79,7 @@ def check(function, backend, every_bounds, sizes=None, **options):
 
 
 def on(*targets):
-    return pytest.mark.simulated(*targets)
+    return pytest.mark.usually(*targets)
 
 
 FORMS = [

@@ -46,7 +46,7 @@ def argument(layer, name, spec, rng):
     return np.asarray(values).astype(NUMPY_TYPES[spec.element])
 
 
-@pytest.mark.simulated("cpu")
+@pytest.mark.usually("cpu")
 @pytest.mark.parametrize("name", LAYERS)
 def test_layer(backend, name):
     layer, rng = LAYERS[name], np.random.default_rng(0)

@@ -9,6 +9,8 @@ kernels, front_end = Suite(), Suite(front_end=True)
 large = Suite(hardware_only=True)
 #: One kernel serves any M, which is quick to compile.
 pinned = Suite({"config": "tile_m=64,tile_n=32,tile_k=128,stages=2"})
+#: A lone row must take the same path as a row among many.
+invariant = Suite({"batch_invariant": True})
 
 MERGED, APART = ({"merges": True, "quantisers": count} for count in (0, 1))
 
@@ -45,6 +47,16 @@ def blocks_of_the_only_row(f):
 @front_end.case(**MERGED)
 def short_rows(f):
     return by_rows(f, linear(f, f.tensor(E4M3, 40, 64), 52))
+
+
+@invariant.case(**MERGED)
+def one_short_row(f):
+    return by_rows(f, linear(f, f.tensor(E4M3, 1, 64), 52))
+
+
+@invariant.case(**MERGED)
+def blocks_of_one_long_row(f):
+    return by_blocks(f, linear(f, f.tensor(E4M3, 1, 64), 1024), 128)
 
 
 @front_end.case(**APART)
@@ -154,13 +166,14 @@ def test_split_and_merged(case, backend):
     case.run(backend)
 
 
+@pytest.mark.usually("sm_90a")
 @pytest.mark.targets("sm_90a")
-@cases_of(front_end)
+@cases_of(front_end, invariant)
 def test_what_is_merged(case, backend):
     case.run(backend)
 
 
-@pytest.mark.by_default("cpu", "sm_90a", "gfx942")
+@pytest.mark.usually("cpu", "sm_90a", "gfx942")
 @cases_of(kernels, large)
 def test_merged(case, backend):
     if backend.target == "sm_100a" and case.function.name == "partial_blocks":

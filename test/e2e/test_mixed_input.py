@@ -221,13 +221,13 @@ def quantized_matmul(f):
     return f.named("linalg.quantized_matmul", inputs, f.fill(0, "i32", (M, N)))
 
 
-@pytest.mark.simulated("cpu")
+@pytest.mark.usually("cpu")
 @cases_of(suite)
 def test_mixed_input(case, backend):
     case.run(backend)
 
 
-@pytest.mark.simulated("sm_89")
+@pytest.mark.usually("sm_89")
 @cases_of(sharing)
 def test_sharing_a_kernel(case, backend):
     case.run(backend)

@@ -15,7 +15,7 @@ def mx(lhs, rhs, m, n, k):
     return lambda f: f.matmul(scaled(f, lhs, m, k), scaled(f, rhs, n, k))
 
 
-pytestmark = pytest.mark.simulated("cpu", "sm_120a", "gfx950")
+pytestmark = pytest.mark.usually("cpu", "sm_120a", "gfx950")
 
 MX = ("m,k/32", "n,k/32")
 forms = Suite()

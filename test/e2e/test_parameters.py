@@ -6,6 +6,7 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
+from harness import FRONT_END
 from iree import runtime
 
 import fp8_iree
@@ -50,7 +51,7 @@ def safetensors(path, weights):
     return path
 
 
-@pytest.mark.front_end
+@FRONT_END
 def test_parameters_come_from_archives_and_arrays(backend, tmp_path):
     backend.compile(PROGRAM)
     first, second = ({key: array} for key, array in WEIGHTS.items())

@@ -118,7 +118,7 @@ def given_scales(f):
     return f.map("m n, m n/32 -> m n", [f.tensor("bf16", 9, 72), f.scale(9, 3)], code(E5M2))
 
 
-@pytest.mark.by_default("sm_90a", "gfx942")
+@pytest.mark.usually("sm_90a", "gfx942")
 @cases_of(kernels)
 def test_kernel(case, backend):
     case.run(backend)
@@ -165,7 +165,7 @@ def check_layer(backend, x, name, block, format="e4m3", rows=None):
     assert_same_bits(codes, expected.data)
 
 
-@pytest.mark.by_default("sm_90a")
+@pytest.mark.usually("sm_90a")
 def test_given_scales_divide_exactly(backend):
     """Whatever the divisor, the shortened division gives the true one's codes."""
     specials = [0.0, -0.0, np.inf, -np.inf, np.nan, 1.0, 3e38, -2e-38, 1e-25, 1e25]
@@ -191,7 +191,7 @@ def test_what_is_left_to_iree_warns_and_keeps_a_nan(backend):
     assert np.isnan(program(np.zeros((8, 6), np.float32)).astype(np.float32)).all()
 
 
-@pytest.mark.by_default("cpu", "sm_90a", "gfx950")
+@pytest.mark.usually("cpu", "sm_90a", "gfx950")
 def test_layer_has_numpys_bits(backend):
     check_layer(backend, hard_rows(200).astype(np.float32), "1x128", 128)
 

@@ -3,13 +3,14 @@
 from pathlib import Path
 
 import pytest
+from harness import FRONT_END
 
 from fp8_iree import examples
 
 SAMPLES = sorted((Path(__file__).parents[2] / "samples" / "mlir").glob("*.mlir"))
 
 
-@pytest.mark.front_end
+@FRONT_END
 @pytest.mark.parametrize("path", SAMPLES, ids=lambda path: path.stem)
 def test_sample(path, backend):
     compiled = backend.compile(path.read_text())

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import Suite, cases_of
+from harness import FRONT_END, Suite, cases_of
 from programs import E4M3, Function, product
 
 import fp8_iree
@@ -84,7 +84,7 @@ def test_sizes(case, backend):
     case.run(backend)
 
 
-@pytest.mark.front_end
+@FRONT_END
 def test_sizes_that_disagree_are_refused(backend):
     compiled = backend.compile(dynamic.text)
     a, b, *rest = dynamic.cases[0].function.inputs(

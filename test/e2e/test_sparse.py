@@ -53,7 +53,7 @@ def skips_zeros(record):
 
 def cases(table, **simulated):
     """A parameter for each row. By default it runs on the targets that are named for it."""
-    marks = {name: pytest.mark.by_default(*simulated.get(name, ())) for name in table}
+    marks = {name: pytest.mark.usually(*simulated.get(name, ())) for name in table}
     return [pytest.param(*row, id=name, marks=marks[name]) for name, row in table.items()]
 
 
@@ -94,7 +94,7 @@ def test_layer(backend, layer, native):
     assert is_warned == (backend.target in NVIDIA and backend.target not in native)
 
 
-@pytest.mark.by_default("cpu")
+@pytest.mark.usually("cpu")
 def test_dynamic_k(backend):
     record = check(backend, Sparse(20, 48, None), [{"k": k} for k in (256, 96, 0)])
     if backend.target in WITH_FP8:
@@ -103,12 +103,12 @@ def test_dynamic_k(backend):
         check(backend, Sparse(20, 48, None), [{"k": 40}])
 
 
-@pytest.mark.by_default()
+@pytest.mark.usually()
 def test_dynamic_rows(backend):
     check(backend, Sparse(None, 136, 256), [{"m": m} for m in (0, 1, 70, 300)])
 
 
-@pytest.mark.by_default("cpu", "sm_90a")
+@pytest.mark.usually("cpu", "sm_90a")
 def test_compressed_weights_give_the_dense_product(backend):
     layer, rng = Sparse(24, 80, 256), np.random.default_rng(0)
     program = backend.compile(layer_source(layer), accumulate="fast").program
@@ -120,7 +120,7 @@ def test_compressed_weights_give_the_dense_product(backend):
     np.testing.assert_array_equal(program(a, values, a_scale, b_scale, metadata), expected)
 
 
-@pytest.mark.by_default()
+@pytest.mark.usually()
 @pytest.mark.parametrize("kind", [None, "offsets"])
 def test_experts(backend, kind):
     a, a_scale = (TensorSpec(*each, () if kind else G) for each in ((E4M3, (M, K)), ("f32", (M,))))

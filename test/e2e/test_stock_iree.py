@@ -23,7 +23,7 @@ def on_matrix_units(launch):
 
 
 def usually(path):
-    return pytest.param(path, id=path.stem, marks=pytest.mark.by_default(*USUAL.get(path.stem, ())))
+    return pytest.param(path, id=path.stem, marks=pytest.mark.usually(*USUAL.get(path.stem, ())))
 
 
 @pytest.mark.parametrize("path", list(map(usually, SAMPLES)))
@@ -79,8 +79,8 @@ def four_bit_weights(f):
 @pytest.mark.parametrize(
     "build",
     [
-        pytest.param(rows_of_larger_tensors, marks=pytest.mark.simulated("gfx942")),
-        pytest.param(four_bit_weights, marks=pytest.mark.simulated("sm_89")),
+        pytest.param(rows_of_larger_tensors, marks=pytest.mark.usually("gfx942")),
+        pytest.param(four_bit_weights, marks=pytest.mark.usually("sm_89")),
         pytest.param(intermediates_in_one_binding, marks=pytest.mark.targets("sm_90a")),
     ],
 )
@@ -112,7 +112,7 @@ def test_dynamic_sizes_choose_the_kernel_and_are_checked(backend):
         module.check("main", [*inputs[:2], inputs[2][:-1]])
 
 
-@pytest.mark.by_default("cpu")
+@pytest.mark.usually("cpu")
 def test_a_dispatch_without_a_kernel_is_right_and_is_reported(backend):
     def build(f):
         columns = f.slice(f.tensor(E4M3, 8, 48), [0, 8], [8, 32])
@@ -126,7 +126,7 @@ def test_a_dispatch_without_a_kernel_is_right_and_is_reported(backend):
         module.check("main", function.inputs({}, True, np.random.default_rng(0)), exact=True)
 
 
-@pytest.mark.by_default("sm_90a")
+@pytest.mark.usually("sm_90a")
 def test_casts_are_exact_also_where_iree_folds_them(backend):
     """IREE's own casts make -480 of the code 0xFF, and 0 of 0.015."""
 

@@ -28,7 +28,8 @@ def device(request, simulate):
     """With `--prepare`, a test runs on the CPU, and what it calls is compiled for the GPU too."""
     prepared = request.config.getoption("--prepare")
     is_asked_for = request.param == "gpu" or request.config.getoption("--device")
-    if request.node.get_closest_marker("on_request") and not is_asked_for:
+    usual = request.node.get_closest_marker("usually")
+    if usual and request.param not in usual.args and not is_asked_for:
         pytest.skip("left to --device cpu")
     if request.param == "sim":
         simulate((request.config.getoption("--target") or ["sm_90a"])[0])

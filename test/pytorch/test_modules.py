@@ -60,7 +60,7 @@ def float_layer(bias=True, n=N, k=K):
 
 def every_recipe(*always, among=RECIPES):
     rest = [each for each in among if each not in always]
-    return [*always, *(pytest.param(each, marks=pytest.mark.on_request) for each in rest)]
+    return [*always, *(pytest.param(each, marks=pytest.mark.usually()) for each in rest)]
 
 
 @pytest.mark.filterwarnings("ignore::fp8_iree.SlowPathWarning")
@@ -118,7 +118,7 @@ def test_a_gated_mlp(device, recipe):
         assert_close(fused(x.to(device)), expected_of_mlp(mlp, RECIPES[recipe], x), 1e-2)
 
 
-@pytest.mark.on_request
+@pytest.mark.usually()
 def test_a_gated_mlp_with_stored_input_scales(device):
     mlp, x, weights = Mlp(), uneven(5, K), Recipe("e4m3", "row")
     layers = [Linear.from_float(each) for each in (mlp.w1, mlp.w3, mlp.w2)]
@@ -144,7 +144,7 @@ def test_only_a_gated_mlp_is_fused(compute, activation):
     assert getattr(quantize_model(Mlp(compute)), "activation", None) == activation
 
 
-@pytest.mark.on_request
+@pytest.mark.usually()
 def test_a_model_under_torch_compile(device, request):
     mlp = Mlp()
     model = quantize_model(copy.deepcopy(mlp), "block").to(device)
