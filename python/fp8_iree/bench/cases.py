@@ -5,6 +5,7 @@ from itertools import product
 
 from compiler_plugin.layers import SCALE_FORMS, Linear
 from fp8_iree import api
+from fp8_iree.bench.tables import Row
 from fp8_iree.layers import layer_source as layer_source
 from fp8_iree.program import Program
 
@@ -68,6 +69,10 @@ class Case:
     @property
     def accumulate(self) -> str:
         return "fast" if self.form.endswith("-fast") else "precise"
+
+    @property
+    def label(self) -> Row:
+        return {"shape": "x".join(map(str, self.shape)), "form": self.form}
 
     @property
     def layer(self) -> Linear:

@@ -29,11 +29,6 @@ def mx(shape: Shape, format: str) -> Linear:
     return replace(plain(shape, format), scales=scales, scale_types=(E8M0, E8M0))
 
 
-def _label(layer: Linear) -> Row:
-    operands = {name: str(layer.arguments[name]) for name in "ab"}
-    return {"shape": f"{layer.m}x{layer.n}x{layer.k}", **operands}
-
-
 @dataclass(frozen=True)
 class Layouts(Section):
     """Each layout beside the K-major one: as the cost model has it, and as a single dispatch."""
@@ -52,7 +47,7 @@ class Layouts(Section):
         calls = [operands[each.layer].checked_call(each.compile(self.target)) for each in cases]
         k_major, ours, single = timing.kernel_microseconds(calls)
         times = {"k_major": k_major, "ours": ours, "one_dispatch": single}
-        return _label(cases[1].layer) | times | {"speed": k_major / ours}
+        return cases[1].label | times | {"speed": k_major / ours}
 
 
 @dataclass(frozen=True)
@@ -74,7 +69,7 @@ class Mx(Section):
         calls: list[Call] = [operands.checked_call(case.compile(self.target)), *peers]
         ours, *others = timing.kernel_microseconds(calls)
         peer = {"triton": min(others), "speedup": min(others) / ours} if others else {}
-        return _label(case.layer) | {"ours": ours} | peer
+        return case.label | {"ours": ours} | peer
 
 
 @dataclass(frozen=True)
@@ -94,4 +89,4 @@ class Integers(Section):
             lambda: torch._int_mm(a, b.T),
         ]
         ours, peer = timing.kernel_microseconds(calls)
-        return _label(case.layer) | {"ours": ours, "torch": peer, "speedup": peer / ours}
+        return case.label | {"ours": ours, "torch": peer, "speedup": peer / ours}

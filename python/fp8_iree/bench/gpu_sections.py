@@ -11,7 +11,8 @@ from typing import Any, Protocol
 
 from fp8_iree.bench import peers, timing
 from fp8_iree.bench.cases import FORMS, Case, Shape
-from fp8_iree.bench.operands import BoundCall, Operands
+from fp8_iree.bench.checking import BoundCall
+from fp8_iree.bench.operands import Operands
 from fp8_iree.bench.tables import Row
 
 
@@ -34,9 +35,7 @@ class Section(ABC):
         yield from ()
 
     def _checked(self, operands: Operands) -> BoundCall:
-        call = operands.bind(operands.case.compile(self.target))
-        operands.check(call(), "fp8_iree")
-        return call
+        return operands.checked_call(operands.case.compile(self.target))
 
     def _times(self, *cases: Case) -> list[float]:
         return timing.kernel_microseconds([self._checked(Operands(case)) for case in cases])
@@ -49,10 +48,6 @@ def speedups_over(peer: str, rows: Sequence[Row]) -> Row | None:
         return None
     mean = statistics.geometric_mean(ratios)
     return {"peer": peer, "cases": len(ratios), "geomean": mean, "worst": min(ratios)}
-
-
-def _label(case: Case) -> Row:
-    return {"shape": "x".join(map(str, case.shape)), "form": case.form}
 
 
 @dataclass(frozen=True)
@@ -76,10 +71,10 @@ class Speed(Section):
             "ours": self._checked(operands),
             **peers.available(operands, refused),
         }
-        times = dict(zip(calls, timing.kernel_microseconds(list(calls.values())), strict=True))
+        times = timing.microseconds_by_name(calls)
         operands.check(calls["ours"](), "fp8_iree, called again,")
         speedup = times[peers.TORCH] / times["ours"] if peers.TORCH in times else None
-        return _label(case) | {"floor": case.floor, "speedup": speedup} | times
+        return case.label | {"floor": case.floor, "speedup": speedup} | times
 
     def summary(self, rows: Sequence[Row]) -> Iterator[Row]:
         for form, peer in product((*self.forms, "all"), peers.NAMES):
@@ -98,7 +93,7 @@ class Accuracy(Section):
 
     def measure(self, *cases: Case) -> Row:
         (case,) = cases
-        row = _label(case)
+        row = case.label
         for name in ("normal", "uniform"):
             operands = Operands(case, uniform=name == "uniform")
             row[name] = operands.relative_error(operands.bind(case.compile(self.target))())
@@ -116,7 +111,7 @@ class Epilogue(Section):
     def measure(self, *cases: Case) -> Row:
         plain, tanh, erf = self._times(*cases)
         times = {"plain": plain, "gelu_tanh": tanh, "gelu_erf": erf}
-        return _label(cases[0]) | times | {"tanh_ratio": tanh / plain, "erf_ratio": erf / plain}
+        return cases[0].label | times | {"tanh_ratio": tanh / plain, "erf_ratio": erf / plain}
 
 
 @dataclass(frozen=True)
@@ -130,7 +125,7 @@ class DynamicRows(Section):
 
     def measure(self, *cases: Case) -> Row:
         static, dynamic = self._times(*cases)
-        return _label(cases[0]) | {"static": static, "dynamic": dynamic, "ratio": dynamic / static}
+        return cases[0].label | {"static": static, "dynamic": dynamic, "ratio": dynamic / static}
 
 
 @dataclass(frozen=True)
@@ -153,4 +148,4 @@ class Overhead(Section):
             walls.append((time.perf_counter() - start) * 1e6)
         # Back-to-back calls find their operands in L2, so the kernel is timed that way too.
         (kernel,), wall = timing.kernel_microseconds([call], cold=False), statistics.median(walls)
-        return _label(cases[0]) | {"kernel": kernel, "call": wall, "overhead": wall - kernel}
+        return cases[0].label | {"kernel": kernel, "call": wall, "overhead": wall - kernel}

@@ -83,7 +83,7 @@ class GroupedCase:
 
 
 def _timed(case: GroupedCase, calls: dict[str, Callable[[], Any]]) -> Row:
-    times = dict(zip(calls, timing.kernel_microseconds(list(calls.values())), strict=True))
+    times = timing.microseconds_by_name(calls)
     speedup = times[_PEER] / times["ours"] if _PEER in times else None
     rate = case.flops / times["ours"] / 1e6
     return {"form": case.form, "TFLOP/s": rate, "speedup": speedup} | times

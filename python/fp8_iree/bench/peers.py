@@ -11,8 +11,6 @@ from fp8_iree.bench.timing import torch_on_gpu
 Call = Callable[[], Any]
 
 TORCH = "torch"
-#: Enough to tell that a peer was called rightly. Some round their scales to bf16.
-MOST_ERROR = 1e-2
 
 
 def _column_major(matrix: Any) -> Any:
@@ -79,8 +77,7 @@ def available(operands: Operands, refused: Callable[[str, str], None]) -> dict[s
     for name, prepare in _PEERS.items():
         try:
             if call := prepare(operands):
-                if not (error := operands.relative_error(call())) < MOST_ERROR:
-                    raise ValueError(f"its relative error is {error:.1e}")
+                operands.check_peer(call(), name)
                 calls[name] = call
         except Exception as refusal:  # each library refuses in its own way
             refused(name, str(refusal).partition("\n")[0])

@@ -10,12 +10,13 @@ from compiler_plugin.layers import BLOCKS, Layer, Quantise
 from compiler_plugin.planning.problem import block_along
 from fp8_iree import api, arrays
 from fp8_iree.bench import peers, timing
-from fp8_iree.bench.cases import BYTES_A_MICROSECOND, Case, layer_source
+from fp8_iree.bench.cases import BYTES_A_MICROSECOND, Case
 from fp8_iree.bench.gpu_sections import Section
 from fp8_iree.bench.operands import Operands
 from fp8_iree.bench.tables import Row
 from fp8_iree.bench.timing import torch_on_gpu
 from fp8_iree.errors import Error
+from fp8_iree.layers import layer_source
 from fp8_iree.program import Program
 
 _LARGEST = 448.0
@@ -123,7 +124,7 @@ class QuantisingEpilogue(Section):
     def measure(self, *cases: Any) -> Row:
         torch, (fused, case) = torch_on_gpu(), cases
         operands, program = Operands(case), fused.compile(self.target)
-        inputs = [operands.a, operands.b, operands.a_scale, operands.b_scale, *operands.bias]
+        inputs = operands.inputs
 
         def in_torch(a: Any, b: Any, a_scale: Any, b_scale: Any, bias: Any) -> Any:
             options = {"out_dtype": torch.bfloat16, "use_fast_accum": case.accumulate == "fast"}
@@ -140,7 +141,7 @@ class QuantisingEpilogue(Section):
             _check(operands, call(), who)
         signature = program.signature()
         kernels = len(signature.matmuls) + len(signature.quantisers)
-        label = {"shape": "x".join(map(str, case.shape)), "form": case.form, "kernels": kernels}
+        label: Row = case.label | {"kernels": kernels}
         return label | {"bf16": plain, "ours": ours, peers.TORCH: theirs, "speedup": theirs / ours}
 
 

@@ -10,10 +10,10 @@ from typing import Any
 from compiler_plugin.layers import Linear
 from fp8_iree.bench import peers, timing
 from fp8_iree.bench.cases import Case
+from fp8_iree.bench.checking import BoundCall
 from fp8_iree.bench.gpu_sections import Section
-from fp8_iree.bench.operands import BoundCall, Operands
+from fp8_iree.bench.operands import Operands
 from fp8_iree.bench.tables import Row
-from fp8_iree.errors import Error
 from fp8_iree.program import Program
 from fp8_iree.sparsity import compress_2to4
 
@@ -43,9 +43,8 @@ class PrunedOperands(Operands):
         )
 
     def bind_sparse(self, program: Program) -> BoundCall:
-        out = self.a.new_full(self.case.shape[:2], float("nan"), dtype=self.dtype)
-        values = self.values.view(self.b.dtype)
-        return BoundCall(program, [self.a, values, self.a_scale, self.b_scale, self.metadata], out)
+        inputs = [self.a, self.values.view(self.b.dtype), self.a_scale, self.b_scale, self.metadata]
+        return BoundCall(program, inputs, self.unwritten_result())
 
 
 @dataclass(frozen=True)
@@ -72,9 +71,8 @@ class SparseWeights(Section):
         # It has no choice of accumulation mode, and the search takes seconds.
         if dense.accumulate == "fast" and (best := best_cusparselt(pruned)):
             calls["cusparselt"] = best
-        times = dict(zip(calls, timing.kernel_microseconds(list(calls.values())), strict=True))
-        label = {"shape": "x".join(map(str, dense.shape)), "form": dense.form}
-        return {**label, **times, "speedup": times["dense"] / times["ours"]}
+        times = timing.microseconds_by_name(calls)
+        return dense.label | times | {"speedup": times["dense"] / times["ours"]}
 
 
 def best_cusparselt(operands: PrunedOperands) -> peers.Call | None:
@@ -98,7 +96,5 @@ def best_cusparselt(operands: PrunedOperands) -> peers.Call | None:
         return None
     times = timing.kernel_microseconds(calls, launches=3)
     best = calls[times.index(min(times))]
-    scaled = best() * operands.a_scale[:, None] * operands.b_scale
-    if not (error := operands.relative_error(scaled)) < peers.MOST_ERROR:
-        raise Error(f"cuSPARSELt has a relative error of {error:.1e} on {operands.case}")
+    operands.check_peer(best() * operands.a_scale[:, None] * operands.b_scale, "cuSPARSELt")
     return best

@@ -1,7 +1,6 @@
 """Layers of any format and layout, with random operands on the GPU as they are stored."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import ml_dtypes
@@ -11,15 +10,12 @@ from compiler_plugin.formats import E8M0, FLOAT8, INTEGERS
 from compiler_plugin.layers import Linear
 from compiler_plugin.planning.problem import TensorSpec
 from fp8_iree import api
-from fp8_iree.bench.operands import BoundCall
+from fp8_iree.bench.checking import BoundCall, Checker
+from fp8_iree.bench.tables import Row
 from fp8_iree.bench.timing import torch_on_gpu
 from fp8_iree.dtypes import NUMPY_TYPES
-from fp8_iree.errors import Error
 from fp8_iree.layers import layer_source
 from fp8_iree.program import Program
-
-#: The error allowed an element beyond its rounding, relative to the typical size of such a sum.
-_TOLERANCE = 2e-3
 
 
 @dataclass(frozen=True)
@@ -30,16 +26,21 @@ class LayerCase:
     repack: bool = True
     config: str | None = None
 
+    @property
+    def label(self) -> Row:
+        layer = self.layer
+        operands = {name: str(layer.arguments[name]) for name in "ab"}
+        return {"shape": f"{layer.m}x{layer.n}x{layer.k}", **operands}
+
     def compile(self, target: str | None) -> Program:
         return api.compile(layer_source(self.layer), target, repack=self.repack, config=self.config)
 
 
-class StoredOperands:
+class StoredOperands(Checker):
     def __init__(self, layer: Linear) -> None:
-        torch = torch_on_gpu()
-        torch.manual_seed(0)
+        super().__init__(layer, _torch_type(layer.result))
+        torch_on_gpu().manual_seed(0)
         self.layer = layer
-        self.dtype = _torch_type(layer.result)
         drawn = {name: self._draw(spec) for name, spec in layer.arguments.items()}
         #: By argument: the tensors that are passed, and their values for each row and K.
         self.stored = {name: stored for name, (stored, _) in drawn.items()}
@@ -68,33 +69,14 @@ class StoredOperands:
         return stored, values if spec.axes[-1] == "k" else values.T
 
     def dequantised(self, name: str) -> Any:
-        """The operand "a" or "b" in float64, with a row for each of its own."""
         return self._values[name].double() * self._values.get(f"{name}_scale", 1)
 
-    @cached_property
-    def _expected(self) -> tuple[Any, Any]:
-        """The exact result, and the error that each element may have."""
-        a, b = map(self.dequantised, "ab")
-        exact = a @ b.T + self.stored.get("bias", 0)
-        if self.layer.result == "i32":
-            return exact, 0
-        typical = a.norm(dim=1)[:, None] * b.norm(dim=1) / a.shape[1] ** 0.5
-        return exact, exact.abs() * torch_on_gpu().finfo(self.dtype).eps / 2 + typical * _TOLERANCE
+    def epilogue(self, sums: Any) -> Any:
+        return sums + self.stored.get("bias", 0)
 
-    def relative_error(self, result: Any) -> float:
-        exact, _ = self._expected
-        return float((result - exact).norm() / exact.norm())
-
-    def check(self, result: Any, who: str) -> None:
-        exact, allowed = self._expected
-        if wrong := int((~((result - exact).abs() <= allowed)).sum()):
-            raise Error(f"{who} is wrong on {self.layer} in {wrong} elements")
-
-    def checked_call(self, program: Program) -> BoundCall:
+    def bind(self, program: Program) -> BoundCall:
         out = torch_on_gpu().full((self.layer.m, self.layer.n), -1, dtype=self.dtype, device="cuda")
-        call = BoundCall(program, list(self.stored.values()), out)
-        self.check(call(), "fp8_iree")
-        return call
+        return BoundCall(program, list(self.stored.values()), out)
 
 
 def _torch_type(element: str) -> Any:

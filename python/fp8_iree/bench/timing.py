@@ -3,7 +3,7 @@
 import json
 import statistics
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -61,6 +61,10 @@ def kernel_microseconds(
     if len(times) != len(calls) * launches or not all(times):
         raise DeviceError("the profiler lost track of some launches")
     return [statistics.median(times[number :: len(calls)]) for number in range(len(calls))]
+
+
+def microseconds_by_name(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    return dict(zip(calls, kernel_microseconds(list(calls.values())), strict=True))
 
 
 def _gpu_events(profile: Any) -> list[dict[str, Any]]:

@@ -11,7 +11,6 @@ from fp8_iree.bench.cases import Shape
 from fp8_iree.bench.gpu_sections import Section, speedups_over
 from fp8_iree.bench.stored import LayerCase, StoredOperands
 from fp8_iree.bench.tables import Row
-from fp8_iree.errors import Error
 
 #: The activations' type, the weights' type, and how the weights' scales are indexed.
 FORMS = {
@@ -44,18 +43,14 @@ class NarrowWeights(Section):
 
     def measure(self, *cases: LayerCase) -> Row:
         (case,) = cases
-        operands, made = StoredOperands(case.layer), case.layer
+        operands = StoredOperands(case.layer)
         others = {peers.TORCH: _cublas(operands)}
-        if find_spec("humming") and not made.bias:
+        if find_spec("humming") and not case.layer.bias:
             others["humming"] = _humming(operands)
         for name, call in others.items():
-            if not (error := operands.relative_error(call())) < peers.MOST_ERROR:
-                raise Error(f"{name} has a relative error of {error:.1e} on {made}")
+            operands.check_peer(call(), name)
         ours = operands.checked_call(case.compile(self.target))
-        calls: dict[str, peers.Call] = {"ours": ours, **others}
-        times = dict(zip(calls, timing.kernel_microseconds(list(calls.values())), strict=True))
-        operand_names = {name: str(made.arguments[name]) for name in "ab"}
-        return {"shape": f"{made.m}x{made.n}x{made.k}", **operand_names, **times}
+        return case.label | timing.microseconds_by_name({"ours": ours, **others})
 
     def summary(self, rows: Sequence[Row]) -> Iterator[Row]:
         if speedups := speedups_over("humming", rows):
