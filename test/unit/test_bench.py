@@ -1,8 +1,10 @@
 """The parts of the benchmark and the tuner that need no GPU."""
 
+import numpy as np
 import pytest
 
-from fp8_iree import Error
+from fp8_iree import Error, devices
+from fp8_iree.bench import memory
 from fp8_iree.bench.cases import Case
 from fp8_iree.bench.operands import Operands
 
@@ -19,3 +21,21 @@ def test_one_wrong_element_is_found(form, fault):
         operands.check(result, "ours")
     with pytest.raises(Error, match="theirs has a relative error"):
         operands.check_peer(result, "theirs")
+
+
+def test_memory_is_measured_for_each_way_of_calling_that_the_target_has():
+    assert len(memory.Memory("h100").trials()) == 4
+    section = memory.Memory("cpu", counts=(2, 5))
+    (trial,) = section.trials()
+    assert list(section.measure(*trial)) == ["device", "call", "host_mib_2", "host_mib_5"]
+
+
+def test_a_leak_shows_even_below_an_earlier_peak():
+    np.ones(128 << 20, np.uint8)
+    kept = []
+
+    def leak():
+        kept.append(np.ones(33 << 20, np.uint8))  # too large to come from freed memory
+
+    row, _ = memory._after_calls(leak, devices.get_device("cpu"), (1, 3))
+    assert row["host_mib_3"] - row["host_mib_1"] > 60

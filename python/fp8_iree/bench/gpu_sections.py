@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from fp8_iree.bench import peers, timing
 from fp8_iree.bench.cases import FORMS, Case, Shape
@@ -23,6 +23,7 @@ class Compilable(Protocol):
 @dataclass(frozen=True)
 class Section(ABC):
     target: str | None
+    needs_torch_on_gpu: ClassVar[bool] = True
 
     @abstractmethod
     def trials(self) -> Sequence[tuple[Compilable, ...]]:

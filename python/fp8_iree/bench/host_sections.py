@@ -1,7 +1,6 @@
 """The benchmark's measurements that need no GPU."""
 
 import os
-import resource
 import statistics
 import subprocess
 import sys
@@ -15,10 +14,11 @@ import ml_dtypes
 import numpy as np
 
 from compiler_plugin.layers import Linear
-from fp8_iree import api, arrays, examples
-from fp8_iree.bench.cases import Case, layer_source
+from fp8_iree import api, arrays
+from fp8_iree.bench.cases import Case
 from fp8_iree.bench.tables import Row
 from fp8_iree.errors import Error
+from fp8_iree.layers import layer_source
 
 _TIME_A_COMPILE = """
 import pathlib, sys, time, fp8_iree
@@ -82,17 +82,6 @@ def _chain(layers: int) -> bytes:
     body = "".join(call.format(i, i + 1) for i in range(layers)) + f"return %x{layers} : !codes"
     main = f"func.func @main(%x0: !codes{weights}) -> !codes {{ {body} }}"
     return (_LAYER + main).encode()
-
-
-def memory_growth(target: str | None) -> Iterator[Row]:
-    """The process's memory after so many calls, each of which uploads and allocates."""
-    program = api.compile(layer_source(Linear(64, 64, 128)), target)
-    inputs = list(examples.arguments(program.signature(), 0))
-    for done in range(1, 10_001):
-        program(*inputs)
-        if done in (1000, 10_000):
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-            yield {"target": program.target, "calls": done, "peak_mib": peak}
 
 
 def cpu_times(target: str | None) -> Iterator[Row]:

@@ -23,7 +23,7 @@ def _in_turns(contenders: Sequence[Any], time_one: Callable[[Any], float]) -> li
 
 
 @dataclass(frozen=True)
-class _OpCase:
+class OpCase:
     case: Case
 
     def compile(self, target: str | None) -> None:
@@ -37,11 +37,11 @@ class _OpCase:
 class HostTime(Section):
     """The host's time for a call that allocates its result, while the GPU keeps up."""
 
-    def trials(self) -> Sequence[tuple[_OpCase]]:
+    def trials(self) -> Sequence[tuple[OpCase]]:
         forms = "tensor-precise", "row-precise", "block"
-        return [(_OpCase(Case((16, 1024, 1024), form)),) for form in forms]
+        return [(OpCase(Case((16, 1024, 1024), form)),) for form in forms]
 
-    def measure(self, *cases: _OpCase) -> Row:
+    def measure(self, *cases: OpCase) -> Row:
         from fp8_iree.torch import scaled_mm
 
         torch, operands = torch_on_gpu(), Operands(cases[0].case)

@@ -19,6 +19,7 @@ from fp8_iree.bench import (
     gpu_sections,
     grouped_sections,
     host_sections,
+    memory,
     quantising_sections,
     sparse_sections,
     tables,
@@ -32,6 +33,7 @@ from fp8_iree.bench.tables import Row
 from fp8_iree.bench.tuner import Tuner
 from fp8_iree.cli import flags
 from fp8_iree.errors import Error
+from fp8_iree.layers import layer_source
 from fp8_iree.request import Request
 
 T = TypeVar("T")
@@ -52,11 +54,11 @@ _FIXED_SECTIONS: dict[str, Callable[[str | None], Section]] = {
     "quantise-fused": quantising_sections.QuantisingEpilogue,
     "torch-call": torch_sections.HostTime,
     "torch-mlp": torch_sections.Mlp,
+    "memory": memory.Memory,
 }
 _HOST_SECTIONS = {
     "compile": host_sections.compile_times,
     "cpu": host_sections.cpu_times,
-    "memory": host_sections.memory_growth,
 }
 _SECTIONS = ("speed", *_FIXED_SECTIONS, *_HOST_SECTIONS)
 _PREPARE = "only compile into the cache, to be timed on another machine (needs --target)"
@@ -135,18 +137,18 @@ def _bench(arguments: argparse.Namespace) -> int:
         "speed": partial(Speed, shapes=shapes, forms=arguments.forms or cases.FORMS),
         **_FIXED_SECTIONS,
     }
-    on_gpu = {name: makers[name](target) for name in names if name in makers}
-    if on_gpu and not arguments.prepare:
+    sections = {name: makers[name](target) for name in names if name in makers}
+    if not arguments.prepare and any(each.needs_torch_on_gpu for each in sections.values()):
         torch = timing.torch_on_gpu()
         print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}; times in microseconds")
-    needed = [case for section in on_gpu.values() for trial in section.trials() for case in trial]
+    needed = [case for each in sections.values() for trial in each.trials() for case in trial]
     _compile_all(partial(_compile_case, target), list(dict.fromkeys(needed)))
     if arguments.prepare:
         return 0
 
     written: list[Row] = []
     for name in names:
-        if section := on_gpu.get(name):
+        if section := sections.get(name):
             rows = [section.measure(*trial) for trial in progress.bar(section.trials(), name)]
             shown = [rows, list(section.summary(rows))]
         else:
@@ -165,11 +167,7 @@ def _tune(arguments: argparse.Namespace) -> int:
     if arguments.config:
         raise Error("--config pins a kernel, which leaves nothing to tune")
     shape = _shape(arguments.file)
-    source = (
-        cases.layer_source(Case(shape, arguments.scales).layer)
-        if shape
-        else flags.source(arguments)
-    )
+    source = layer_source(Case(shape, arguments.scales).layer) if shape else flags.source(arguments)
     if not (arguments.list or arguments.prepare):
         timing.torch_on_gpu()
     request = Request.of(source, arguments.target, None, flags.options(arguments))
