@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fp8_iree import Error, devices
-from fp8_iree.bench import memory
+from fp8_iree.bench import memory, tuner
 from fp8_iree.bench.cases import Case
 from fp8_iree.bench.operands import Operands
 
@@ -39,3 +39,14 @@ def test_a_leak_shows_even_below_an_earlier_peak():
 
     row, _ = memory._after_calls(leak, devices.get_device("cpu"), (1, 3))
     assert row["host_mib_3"] - row["host_mib_1"] > 60
+
+
+@pytest.mark.parametrize("fault", [np.nan, np.inf])
+def test_the_tuner_refuses_a_kernel_that_alone_is_not_finite(fault):
+    want = np.ones(4096, np.float32)
+    got = want * 1.01
+    assert tuner._agrees(want, got)
+    got[7] = fault
+    assert not tuner._agrees(want, got)
+    want[7] = fault
+    assert tuner._agrees(want, got)

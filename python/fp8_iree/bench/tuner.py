@@ -101,5 +101,8 @@ def _as_tuple(results: Any) -> tuple[Any, ...]:
 
 
 def _agrees(want: np.ndarray[Any, Any], got: np.ndarray[Any, Any]) -> bool:
-    want, got = (np.nan_to_num(each.astype(np.float64), posinf=0, neginf=0) for each in (want, got))
+    want, got = want.astype(np.float64), got.astype(np.float64)
+    # Where some results overflow, two right kernels may differ in which do.
+    if not np.isfinite(want).all():
+        want, got = (np.nan_to_num(each, posinf=0, neginf=0) for each in (want, got))
     return bool(np.linalg.norm(got - want) <= _AGREEMENT * np.linalg.norm(want))
