@@ -82,10 +82,12 @@ class WaveBarriers:
         barrier.arrive(len(waves), knowledge)
         return barrier
 
-    def arrive_in_teams(self, size: int, waves: Array, is_relaxed: bool = False) -> None:
-        """At the barrier of each wave's workgroup or cluster. It awaits no wave that has ended."""
+    def arrive_in_teams(
+        self, size: int, waves: Array, is_relaxed: bool = False, number: int = 0
+    ) -> None:
+        """At a barrier of each wave's workgroup or cluster. It awaits no wave that has ended."""
         for team, arriving in grouped((waves // size).tolist(), waves).items():
-            barrier = self.arrive(team, size, arriving, is_relaxed)
+            barrier = self.arrive((team, number), size, arriving, is_relaxed)
             self._members[barrier] = slice(team * size, (team + 1) * size)
 
     def try_to_pass(self, waves: Array) -> list[int]:

@@ -18,6 +18,8 @@ from fp8_iree.sim.types import Array
 
 #: The agent of bytes that have never been written. No wave ever hears from it.
 NOBODY = 0
+#: The time of the write that makes an mbarrier of some bytes, after which no access may touch them.
+NEVER = np.iinfo(np.int32).max
 
 _GROUPS = 64
 _BARRIERS_A_WORKGROUP = 96
@@ -51,15 +53,13 @@ class Clocks:
         self.agent = 1 + np.array([q * self._cluster_waves for q in Queue])[:, None]
         self.agent = self.agent + waves % self._cluster_waves
         self.now = np.zeros((len(Queue), batch.waves), np.int32)
-        #: By wave and agent: the last time that the wave knows to be over.
-        agents = self._wave_agents + batch.cluster * _BARRIERS_A_WORKGROUP
-        self.known = np.zeros((batch.waves, agents), np.int32)
+        self._agents = self._wave_agents + batch.cluster * _BARRIERS_A_WORKGROUP
+        #: By wave and agent: the last time that the wave knows to be over. Further columns have the
+        #: last time that it knows a proxy fence to have followed, which is handed on the same way.
+        self.known = np.zeros((batch.waves, self._agents + self._wave_agents), np.int32)
         self.known[:, NOBODY] = -1
         # By queue and wave, the times at which groups were closed, the latest first.
         self._groups = np.zeros((len(Queue), batch.waves, _GROUPS), np.int32)
-        #: By cluster and agent: the last time whose writes wgmma and TMA can see.
-        self.fenced = np.zeros((len(self._barriers), agents), np.int32)
-        self.fenced[:, self._wave_agents :] = np.iinfo(np.int32).max
         self._tick(waves)
 
     def _tick(self, waves: Array | list[int]) -> None:
@@ -83,8 +83,12 @@ class Clocks:
         self.known[waves] = np.maximum(self.known[waves], knowledge)
 
     def fence_for_async(self, waves: Array) -> None:
-        np.maximum.at(self.fenced, waves // self._cluster_waves, self.known[waves])
+        self.known[waves, self._agents :] = self.known[waves, : self._wave_agents]
         self._tick(waves)
+
+    def fenced(self, agents: Array) -> Array:
+        """The columns of `known` with the writes that wgmma and TMA see. TMA's need no fence."""
+        return np.where(agents < self._wave_agents, agents + self._agents, agents)
 
     def issue(self, queue: Queue, waves: Array) -> None:
         """Before an asynchronous access."""
@@ -122,7 +126,7 @@ class Clocks:
     def new_barrier_agent(self, workgroup: int) -> int:
         cluster = workgroup // self._batch.cluster
         agent = self._wave_agents + self._barriers[cluster]
-        if agent == self.known.shape[1]:
+        if agent == self._agents:
             raise Fault(f"the simulator has room for {_BARRIERS_A_WORKGROUP} mbarriers a workgroup")
         self._barriers[cluster] += 1
         return agent
@@ -131,6 +135,8 @@ class Clocks:
         """Why `wave` may not touch bytes that `agent` "wrote" or "read" at `time`."""
         if agent == NOBODY:
             return "which is unwritten"
+        if time == NEVER:
+            return "which holds an mbarrier"
         if agent >= self._wave_agents:
             return "without waiting for the async copy that fills it, at its mbarrier"
         queue, number = divmod(int(agent) - 1, self._cluster_waves)

@@ -49,7 +49,7 @@ class GlobalMemory:
         is_word = size == _WORD and not np.bitwise_or.reduce(addresses) % _WORD
         for buffer, chosen, offsets in self._resolve(waves, addresses, size, (size - 1) * is_word):
             if not is_atomic:
-                self.handovers.check_read(buffer.name, waves[chosen], offsets)
+                self.handovers.check_read(buffer.name, waves[chosen], offsets, size)
             stored = buffer.data
             if is_word and offsets.max() + _WORD > len(stored):
                 stored = np.pad(stored, (0, _WORD), constant_values=0xFF)
@@ -65,7 +65,9 @@ class GlobalMemory:
                 raise Fault(f"{self._batch.describe(waves[chosen][0])} writes to {buffer.name}")
             windows(buffer.data, size)[offsets] = items[chosen]
             if buffer.written is None:
-                self.handovers.note_write(buffer.name, len(buffer.data), waves[chosen], offsets)
+                self.handovers.note_write(
+                    buffer.name, len(buffer.data), waves[chosen], offsets, size
+                )
             else:
                 windows(buffer.written, size)[offsets] = np.void(b"\1" * size)
         self._statistics.global_bytes_written += items.nbytes

@@ -17,7 +17,7 @@ class Handovers:
 
     def __init__(self, batch: Batch, clocks: Clocks) -> None:
         self._batch, self._clocks = batch, clocks
-        # By variable, for the word at which each write began: the wave, and its time.
+        # By variable, for each word: the wave that last wrote to it, and its time.
         self._writes: dict[str, Array] = {}
         # The time of every wave that is known to a flag, by its address, and to a workgroup.
         self._released: dict[int, Array] = defaultdict(lambda: np.zeros(batch.waves, np.int32))
@@ -35,15 +35,18 @@ class Handovers:
         for workgroup, flag in set(zip(workgroups.tolist(), flags.tolist(), strict=True)):
             self._acquired[workgroup] = np.maximum(self._acquired[workgroup], self._released[flag])
 
-    def note_write(self, variable: str, size: int, waves: Array, offsets: Array) -> None:
+    def note_write(
+        self, variable: str, length: int, waves: Array, offsets: Array, size: int
+    ) -> None:
         if variable not in self._writes:
-            self._writes[variable] = np.zeros((size // _WORD + 1, 2), np.int32)
-        stamps = np.stack([waves, self._clocks.now[Queue.LANES][waves]], axis=1)
-        self._writes[variable][offsets // _WORD] = stamps
+            self._writes[variable] = np.zeros((length // _WORD + 1, 2), np.int32)
+        waves, words = _by_word(waves, offsets, size)
+        self._writes[variable][words] = np.stack([waves, self._clocks.now[Queue.LANES][waves]], 1)
 
-    def check_read(self, variable: str, waves: Array, offsets: Array) -> None:
+    def check_read(self, variable: str, waves: Array, offsets: Array, size: int) -> None:
         if variable in self._writes:
-            batch, (writers, times) = self._batch, self._writes[variable][offsets // _WORD].T
+            waves, words = _by_word(waves, offsets, size)
+            batch, (writers, times) = self._batch, self._writes[variable][words].T
             unseen = times > self._acquired[waves // batch.workgroup_waves, writers]
             unseen &= writers // batch.cluster_waves != waves // batch.cluster_waves
             if unseen.any():
@@ -52,3 +55,9 @@ class Handovers:
                     f"{reader} reads {variable} in a race with {writer}, which wrote it with no "
                     "release and acquire between them"
                 )
+
+
+def _by_word(waves: Array, offsets: Array, size: int) -> tuple[Array, Array]:
+    """Accesses as one for each of their words."""
+    words = (offsets[:, None] + np.arange(0, size, _WORD)) // _WORD
+    return waves.repeat(words.shape[1]), words.reshape(-1)

@@ -29,7 +29,7 @@ class SharedMemory:
         records = self._records.covering(places, size)
         agents, times = self._check_writers(waves, places, records, "reads")
         if queue != Queue.LANES:
-            unfenced = times > _look_up(clocks.fenced, waves // batch.cluster_waves, agents)
+            unfenced = times > _look_up(clocks.known, waves, clocks.fenced(agents))
             if unfenced.any():
                 row, reason = np.argwhere(unfenced)[0, 0], "with no proxy fence since its write"
                 raise self._fault(waves[row], "reads", places[row], reason)

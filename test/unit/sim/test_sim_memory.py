@@ -5,7 +5,12 @@ import pytest
 from planting import at, small_kernel
 
 from fp8_iree.sim import scheduler
-from fp8_iree.sim.errors import SimulationError
+from fp8_iree.sim.clocks import Clocks, Queue
+from fp8_iree.sim.errors import Fault, SimulationError
+from fp8_iree.sim.global_memory import Buffer, GlobalMemory, address_of
+from fp8_iree.sim.shared_memory import SharedMemory
+from fp8_iree.sim.statistics import Statistics
+from fp8_iree.sim.threads import Batch
 
 WORDS = np.arange(128, dtype=np.uint32) + 1000
 BARRIER = "rocdl.s.barrier\n"
@@ -100,6 +105,54 @@ def test_faults(name):
 def test_a_barrier_that_too_few_reach_is_a_deadlock():
     with pytest.raises(SimulationError, match=r"deadlock: wave 0 of workgroup 0 waits at nvvm.bar"):
         run("nvvm.barrier id = %c1 number_of_threads = %c160", "sm_89")
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("%wave = llvm.udiv %thread, %c64 : i32\nnvvm.barrier id = %wave", "deadlock"),
+        ("nvvm.barrier id = %c16 number_of_threads = %c128", "barrier 16 of 16"),
+        ("nvvm.barrier id = %c1 number_of_threads = %c130", "not whole warps"),
+    ],
+)
+def test_a_barriers_number_and_count_are_checked(body, message):
+    with pytest.raises(SimulationError, match=message):
+        run(body, "sm_89", results=0)
+
+
+def test_data_may_not_overlap_an_mbarrier():
+    def body(word):
+        return f"""nvvm.mbarrier.init %shared, %c1 : !llvm.ptr<3>, i32
+          {at("%p", "%shared", word)} llvm.store %thread, %p : i32, !llvm.ptr<3>"""
+
+    run(body("%c2"), "sm_90a", threads=1, results=0)
+    with pytest.raises(SimulationError, match="writes shared memory at 4, which holds an mbarrier"):
+        run(body("%c1"), "sm_90a", threads=1, results=0)
+
+
+@pytest.mark.parametrize(("written", "read"), [((0, 16), (8, 4)), ((8, 4), (0, 16))])
+def test_a_race_on_a_workspace_shows_in_any_word_of_an_access(written, read):
+    batch, waves = Batch(range(2), 32, 32, 1), np.arange(2)
+    buffers = [Buffer("workspace", np.zeros(64, np.uint8))]
+    memory = GlobalMemory(batch, Clocks(batch), buffers, Statistics("small", 2))
+    start = np.array([address_of(0)])
+    memory.write(waves[:1], start + written[0], np.ones((1, written[1]), np.uint8))
+    memory.read(waves[1:], start + 16, 16)
+    with pytest.raises(Fault, match="no release and acquire"):
+        memory.read(waves[1:], start + read[0], read[1])
+
+
+def test_a_proxy_fence_counts_only_for_waves_that_have_heard_of_it():
+    batch, (writer, reader) = Batch(range(1), 64, 32, 1), np.arange(2)[:, None]
+    clocks, address = Clocks(batch), np.array([16])
+    shared = SharedMemory(batch, clocks, range(16, 32))
+    shared.write(writer, address, np.ones((1, 16), np.uint8))
+    clocks.acquire([1], clocks.release([0]))
+    clocks.fence_for_async(writer)
+    with pytest.raises(Fault, match="no proxy fence"):
+        shared.read(reader, address, 16, Queue.WGMMA)
+    clocks.acquire([1], clocks.release([0]))
+    assert shared.read(reader, address, 16, Queue.WGMMA).all()
 
 
 def test_a_relaxed_arrival_orders_no_data():

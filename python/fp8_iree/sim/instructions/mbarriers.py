@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fp8_iree.sim.barriers import Barrier, WaveBarriers, grouped
-from fp8_iree.sim.clocks import Queue
+from fp8_iree.sim.clocks import NEVER, Queue
 from fp8_iree.sim.decoder import Decoder, Op, Symbol, decodes, elements
 from fp8_iree.sim.errors import Fault
 from fp8_iree.sim.instructions.memory import addresses_of
@@ -21,7 +21,7 @@ decodes("nvvm.setmaxregister")(ignore)
 
 
 class MBarriers:
-    """A batch's mbarriers. Their state is kept here, not in the bytes that they occupy."""
+    """A batch's mbarriers. Their state is kept here, and their bytes are only set aside."""
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
@@ -43,6 +43,10 @@ class MBarriers:
             agent = clocks.new_barrier_agent(wave // machine.batch.workgroup_waves)
             stamp = clocks.agent[queue, wave], clocks.now[queue, wave]
             self._barriers[place] = (Barrier.new(clocks, int(count), agent), *stamp)
+        agents = clocks.agent[queue, waves][:, None]
+        machine.shared.write_as(
+            agents, NEVER, waves, addresses, np.zeros((len(waves), 1), np.int64)
+        )
 
     def find(self, waves: Array, addresses: Array) -> dict[Barrier, list[int]]:
         """The barriers at these addresses, and for each the waves that named it."""

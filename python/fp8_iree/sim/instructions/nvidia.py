@@ -5,6 +5,7 @@ import numpy as np
 from fp8_iree.sim.barriers import grouped
 from fp8_iree.sim.clocks import Queue
 from fp8_iree.sim.decoder import Aggregate, Decoder, Op, Symbol, as_struct, decodes, elements
+from fp8_iree.sim.errors import Fault
 from fp8_iree.sim.instructions.memory import addresses_of
 from fp8_iree.sim.instructions.structure import ignore
 from fp8_iree.sim.machine import Machine
@@ -12,6 +13,7 @@ from fp8_iree.sim.threads import Lanes
 from fp8_iree.sim.types import Array, reinterpret
 
 WARP = 32
+_BARRIERS = 16
 
 # A warp's lanes are always in step here.
 decodes("nvvm.bar.warp.sync", "nvvm.prefetch")(ignore)
@@ -27,13 +29,18 @@ def _barrier(decoder: Decoder, op: Op) -> None:
     def arrive(machine: Machine, name: Array, count: Array) -> None:
         lanes, size = machine.lanes, machine.batch.workgroup_waves
         lanes.require_whole_waves()
-        if not is_counted:
-            machine.barriers.arrive_in_teams(size, lanes.waves)
-            return
         names, counts = (lanes.uniform(each, "the barrier")[:, 0] for each in (name, count))
         keys = zip((lanes.waves // size).tolist(), names.tolist(), counts.tolist(), strict=True)
         for (workgroup, number, threads), waves in grouped(keys, lanes.waves).items():
-            machine.barriers.arrive((workgroup, number), threads // WARP, waves)
+            who = machine.batch.describe(waves[0])
+            if number >= _BARRIERS:
+                raise Fault(f"{who} names barrier {number} of {_BARRIERS}")
+            if threads % WARP:
+                raise Fault(f"{who} counts {threads} threads, which are not whole warps")
+            if is_counted:
+                machine.barriers.arrive((workgroup, number), threads // WARP, waves)
+            else:
+                machine.barriers.arrive_in_teams(size, np.array(waves), number=number)
 
     decoder.act(arrive, name, count)
     if waits:
