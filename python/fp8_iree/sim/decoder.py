@@ -7,7 +7,7 @@ resolved here and cost nothing later: a vector is put together only if something
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
@@ -240,6 +240,11 @@ def elements(symbol: Symbol, count: int) -> tuple[int | Element, ...]:
     if isinstance(symbol, Element) or count == 1:
         return (symbol,)
     return tuple(Element(symbol, index) for index in range(count))
+
+
+def joined(symbols: Iterable[Symbol], count: int = 1) -> tuple[int | Element, ...]:
+    """Several values, of `count` elements each, as one vector."""
+    return tuple(part for each in symbols for part in elements(each, count))
 
 
 def as_struct(register: int, count: int) -> Aggregate:

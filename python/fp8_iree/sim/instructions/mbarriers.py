@@ -7,7 +7,7 @@ import numpy as np
 
 from fp8_iree.sim.barriers import Barrier, WaveBarriers, grouped
 from fp8_iree.sim.clocks import NEVER, Queue
-from fp8_iree.sim.decoder import Decoder, Op, Symbol, decodes, elements
+from fp8_iree.sim.decoder import Decoder, Op, Symbol, decodes, joined
 from fp8_iree.sim.errors import Fault
 from fp8_iree.sim.instructions.memory import addresses_of
 from fp8_iree.sim.instructions.structure import ignore
@@ -166,7 +166,7 @@ def store_async(decoder: Decoder, op: Op, _: object) -> None:
         ).items():
             machine.unit(MBarriers).deliver(wave, barrier, addresses[rows], vectors[rows])
 
-    decoder.act(store, pointers, tuple(elements(each, 1)[0] for each in values), barriers)
+    decoder.act(store, pointers, joined(values), barriers)
 
 
 def _cluster_barriers(machine: Machine) -> WaveBarriers:

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from fp8_iree.sim.code import MACHINE
-from fp8_iree.sim.decoder import Aggregate, Decoder, Op, Symbol, as_struct, decodes, elements
+from fp8_iree.sim.decoder import Aggregate, Decoder, Op, Symbol, as_struct, decodes, joined
 from fp8_iree.sim.errors import Fault
 from fp8_iree.sim.instructions import matrices
 from fp8_iree.sim.instructions.matrices import Layout
@@ -52,6 +52,10 @@ def with_zeros(machine: Machine, values: Array, metadata: Array) -> Array:
     return full.reshape(-1, 16, 64)
 
 
+def _product(decoder: Decoder, a: Symbol, b: Symbol, sums: Symbol) -> Aggregate:
+    return as_struct(matrices.product(decoder, fragment_layout(16, 8, 2), a, b, sums), 4)
+
+
 @decodes("nvvm.mma.sp.sync")
 def _mma_sparse(decoder: Decoder, op: Op) -> Aggregate:
     a, b, sums, (metadata,), (selector,) = op.groups()
@@ -60,14 +64,11 @@ def _mma_sparse(decoder: Decoder, op: Op) -> Aggregate:
     form = op.word("shape"), len(sums), decoder.known(selector)
     op.require(form == ("m = 16, n = 8, k = 64", 4, 0), "this form")
     op.require(op.word("intOverflowBehavior") != "satfinite", "saturation")
-    values, right, initial = (
-        tuple(part for each in group for part in elements(each, 1)) for group in (a, b, sums)
-    )
+    values, right, initial = map(joined, (a, b, sums))
     stored = matrices.operand(decoder, fragment_layout(16, 32, 4), FORMATS[names[0]], values)
     left = decoder.compute_once(with_zeros, MACHINE, stored, metadata)
     columns = matrices.operand(decoder, fragment_layout(8, 64, 4), FORMATS[names[1]], right)
-    layout = fragment_layout(16, 8, 2)
-    return as_struct(matrices.product(decoder, layout, left, columns, initial), 4)
+    return _product(decoder, left, columns, initial)
 
 
 @decodes("nvvm.mma.sync")
@@ -81,16 +82,10 @@ def _mma(decoder: Decoder, op: Op) -> Aggregate:
     op.require(form == (f"m = 16, n = 8, k = {k}", "row", "col", 4), "this form")
     op.require(op.word("intOverflowBehavior") != "satfinite", "saturation")
 
-    def joined(registers: list[Symbol], first: int) -> Symbol:
-        count = op.operand_type(first).count
-        return tuple(part for each in registers for part in elements(each, count))
-
-    left = matrices.operand(decoder, fragment_layout(16, k, run), FORMATS[names[0]], joined(a, 0))
-    right = matrices.operand(
-        decoder, fragment_layout(8, k, run), FORMATS[names[1]], joined(b, len(a))
-    )
-    layout = fragment_layout(16, 8, 2)
-    return as_struct(matrices.product(decoder, layout, left, right, joined(sums, -1)), 4)
+    a_codes, b_codes = joined(a, op.operand_type(0).count), joined(b, op.operand_type(len(a)).count)
+    left = matrices.operand(decoder, fragment_layout(16, k, run), FORMATS[names[0]], a_codes)
+    right = matrices.operand(decoder, fragment_layout(8, k, run), FORMATS[names[1]], b_codes)
+    return _product(decoder, left, right, joined(sums, op.operand_type(-1).count))
 
 
 #: For `kind::mxf8f6f4`, where each code has a byte: its type, and its lowest bit and its width.
@@ -121,17 +116,15 @@ def _mma_block_scale(decoder: Decoder, op: Op) -> Aggregate:
     def scaled(side: str, rows: int, registers: list[Symbol], scale: list[list[Symbol]]) -> int:
         name, layout = op.word(f"multiplicand{side}PtxType"), fragment_layout(rows, k, k // 8)
         op.require(name in (_IN_A_BYTE if k == 32 else ["e2m1"]), f"{form[0]} on {name}")
-        data = tuple(part for each in registers for part in elements(each, 1))
         (words,), (byte,), (thread,) = scale
         selectors = decoder.known(byte), decoder.known(thread)
         is_valid = selectors[0] in range(0, 4, count) and selectors[1] in range(32 // rows)
         op.require(is_valid, f"the selector {selectors} for {side} with {count} scales a row")
         read = _scaled_reader(layout, name, form[2], count, *selectors)
-        return decoder.compute_once(read, MACHINE, data, words)
+        return decoder.compute_once(read, MACHINE, joined(registers), words)
 
     left, right = scaled("A", 16, a, scaling[:3]), scaled("B", 8, b, scaling[3:])
-    initial = tuple(part for each in sums for part in elements(each, 1))
-    return as_struct(matrices.product(decoder, fragment_layout(16, 8, 2), left, right, initial), 4)
+    return _product(decoder, left, right, joined(sums))
 
 
 @cache

@@ -4,7 +4,7 @@ import numpy as np
 
 from fp8_iree.sim.barriers import grouped
 from fp8_iree.sim.clocks import Queue
-from fp8_iree.sim.decoder import Aggregate, Decoder, Op, Symbol, as_struct, decodes, elements
+from fp8_iree.sim.decoder import Aggregate, Decoder, Op, Symbol, as_struct, decodes, joined
 from fp8_iree.sim.errors import Fault
 from fp8_iree.sim.instructions.memory import addresses_of
 from fp8_iree.sim.instructions.structure import ignore
@@ -128,7 +128,7 @@ def _store_matrices(decoder: Decoder, op: Op) -> None:
             rows = reinterpret(matrices.swapaxes(1, 2), np.uint32).reshape(-1, 4)
         machine.shared.write(lanes.wave, addresses, rows)
 
-    decoder.act(store, pointers, tuple(elements(each, 1)[0] for each in registers))
+    decoder.act(store, pointers, joined(registers))
 
 
 @decodes("nvvm.elect.sync")

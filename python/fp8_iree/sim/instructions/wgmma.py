@@ -12,7 +12,16 @@ import numpy as np
 
 from fp8_iree.sim.clocks import Queue
 from fp8_iree.sim.code import MACHINE, Code, Step
-from fp8_iree.sim.decoder import Aggregate, Decoder, Op, Symbol, as_struct, decodes, elements
+from fp8_iree.sim.decoder import (
+    Aggregate,
+    Decoder,
+    Op,
+    Symbol,
+    as_struct,
+    decodes,
+    elements,
+    joined,
+)
 from fp8_iree.sim.errors import Fault
 from fp8_iree.sim.instructions import matrices, nvidia
 from fp8_iree.sim.instructions.mma import FORMATS, fragment_layout, with_zeros
@@ -75,13 +84,13 @@ def multiply(decoder: Decoder, op: Op, found: re.Match[str]) -> Aggregate:
     count, layout = n // 2, fragment_layout(_WARP_ROWS, n, 2)
     op.require(found["a"] in FORMATS and found["b"] in FORMATS, "this type")
     types = FORMATS[found["a"]], FORMATS[found["b"]]
-    sums = tuple(elements(each, 1)[0] for each in op.operands[:count])
+    sums = joined(op.operands[:count])
     is_held, is_sparse = (bool(found.groupdict().get(form)) for form in ("held", "sparse"))
     words = 4 if is_held else 1 + is_sparse
     b, accumulates, *modifiers = op.operands[count + words :]
     a: Symbol = op.operands[count]
     if is_held:
-        held = tuple(elements(each, 1)[0] for each in op.operands[count : count + words])
+        held = joined(op.operands[count : count + words])
         run = 4 // np.dtype(types[0]).itemsize
         a = matrices.operand(decoder, fragment_layout(_WARP_ROWS, 8 * run, run), types[0], held)
     is_plain = [decoder.known(each) for each in modifiers] == [1, 1, 0, 0][: len(modifiers)]
