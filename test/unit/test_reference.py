@@ -111,3 +111,11 @@ def test_an_op_that_it_lacks_is_an_error():
     source = "func.func @main(%x: i32) -> i32 { %y = math.ctlz %x : i32 return %y : i32 }"
     with pytest.raises(fp8_iree.Error, match=r"<mlir>:1:\d+: .* cannot evaluate math.ctlz"):
         evaluate(source, 1)
+
+
+def test_another_rounding_mode_is_not_taken_for_the_usual_one():
+    source = """func.func @main(%x: f32) -> bf16 {
+      %y = arith.truncf %x to_nearest_even : f32 to bf16 return %y : bf16 }"""
+    assert evaluate(source, 1.007)[0].value == 1 + 2**-7
+    with pytest.raises(fp8_iree.Error, match="does not round to nearest"):
+        evaluate(source.replace("to_nearest_even", "toward_zero"), 1.007)

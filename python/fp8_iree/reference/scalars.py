@@ -103,6 +103,8 @@ def apply(op: Op, operands: Sequence[Estimate]) -> Estimate:
     name, element = op.name.partition(".")[2], op.elements[0]
     if not all(each in NUMPY_TYPES or each.startswith("i") for each in (*op.given, element)):
         raise op.unsupported(f"{op.name} on {', '.join({*op.given, element})}")
+    if op.attributes.get("roundingmode"):
+        raise op.unsupported(f"{op.name} that does not round to nearest, ties to even")
     if name.startswith("scaling_"):
         return _scaled(op, *operands)
     function = _function(op, name)
