@@ -41,6 +41,14 @@ def test_a_dropped_term_or_a_wrong_scale_is_caught(mode):
         assert not compare((a @ b * 1.03).astype(type), each).passed
 
 
+def test_a_match_says_when_its_ranges_are_too_wide_to_mean_much():
+    a, b, (expected, *_) = layer(1024, Accumulation.PRECISE)
+    result = (a @ b).astype(np.float32)
+    assert compare(result, expected).summary.endswith(")")
+    wide = Estimate.of(result, "f32").widened(np.abs(result) / 4)
+    assert compare(result, wide).summary.endswith("could be 25% off and still match")
+
+
 def test_sums_that_cancel_may_keep_their_rounding_error():
     a, b = np.array([[448, 2**-9, -448]]), np.array([[448], [2**-9], [448]])
     expected, *_ = evaluate(LAYER, a, b, np.zeros((1, 1)))

@@ -7,6 +7,9 @@ import numpy as np
 from fp8_iree.dtypes import MLIR_NAMES
 from fp8_iree.reference.estimates import Array, Estimate
 
+#: Ranges that reach further than this from a typical value could hide a wrong scale.
+_WIDE = 0.02
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -29,7 +32,10 @@ def compare(actual: Array, expected: Estimate) -> Comparison:
         error = np.linalg.norm((got - expected.value)[finite])
         relative = float(error and error / np.linalg.norm(expected.value[finite]))
     if right.all():
-        return Comparison(True, relative, f"matches float64 (relative error {relative:.1e})")
+        summary = f"matches float64 (relative error {relative:.1e})"
+        if (reach := _typical_reach(expected)) > _WIDE:
+            summary += f", but a typical element could be {reach:.0%} off and still match"
+        return Comparison(True, relative, summary)
     first = tuple(map(int, np.argwhere(~right)[0]))
     return Comparison(
         False,
@@ -38,3 +44,12 @@ def compare(actual: Array, expected: Estimate) -> Comparison:
         f"(relative error {relative:.1e}); {list(first)} is {got[first]:.9g}, "
         f"outside {low[first]:.9g} to {high[first]:.9g}",
     )
+
+
+def _typical_reach(expected: Estimate) -> float:
+    """The median of each element's radius over its value."""
+    counted = np.isfinite(expected.value) & (expected.value != 0)
+    if expected.is_exact or not counted.any():
+        return 0.0
+    with np.errstate(all="ignore"):
+        return float(np.median(expected.radius[counted] / np.abs(expected.value[counted])))

@@ -23,7 +23,8 @@ class Estimate:
     """Floats are held as float64, and integers, i1 too, as sign-extended int64.
 
     `value` rounds only where the program casts. Any right implementation gives something from
-    `low` to `high`. A NaN at one end means that a NaN is right too, as next to FP8's overflow.
+    `low` to `high`. A NaN at one end leaves that end open, and means that a NaN is right too, as
+    next to FP8's overflow.
     """
 
     value: Array
