@@ -11,7 +11,9 @@ from fp8_iree.dtypes import NUMPY_TYPES
 from fp8_iree.errors import ArgumentError
 from fp8_iree.reference import estimates, scalars, syntax, tensors
 from fp8_iree.reference.estimates import Estimate
-from fp8_iree.reference.loops import Loops, affine
+from fp8_iree.reference.loops import Loops
+from fp8_iree.reference.matmuls import scaled_matmul
+from fp8_iree.reference.nests import affine
 from fp8_iree.reference.sums import Accumulation, sum_of_products
 from fp8_iree.reference.syntax import Block, Op
 from fp8_iree.signature import Parameter, ValueType
@@ -73,13 +75,9 @@ class _Interpreter:
         attributes = op.attributes
         match op.name:
             case "linalg.generic":
-                mode = self.accumulation
-                if mode is Accumulation.PRECISE and "fp8.fast_accumulation" in attributes:
-                    mode = Accumulation.FAST
-                return Loops(self.values, self.execute, mode).generic(op, operands)
+                return Loops(self.values, self.execute, self._mode(op)).generic(op, operands)
             case "fp8.scaled_matmul":
-                loops = Loops(self.values, self.execute, self.accumulation)
-                return loops.scaled_matmul(op, operands)
+                return scaled_matmul(op, operands, self.values, self.execute, self._mode(op))
             case "linalg.softmax":
                 return [self._softmax(operands[0], attributes["dimension"], op.elements[0])]
             case "arith.constant" | "flow.tensor.constant" | "util.unfoldable_constant":
@@ -117,6 +115,12 @@ class _Interpreter:
         if op.name.startswith(("arith.", "math.")) and len(op.results) == 1:
             return [scalars.apply(op, operands)]
         raise op.unsupported()
+
+    def _mode(self, op: Op) -> Accumulation:
+        """One op may ask for fast accumulation, in a program that is otherwise precise."""
+        asks = "fp8.fast_accumulation" in op.attributes or op.attributes.get("accumulate") == "fast"
+        is_precise = self.accumulation is Accumulation.PRECISE
+        return Accumulation.FAST if asks and is_precise else self.accumulation
 
     def _constant(self, value: Any, op: Op) -> Estimate:
         name = parameter_name(value) if isinstance(value, str) else None

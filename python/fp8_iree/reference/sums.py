@@ -8,7 +8,7 @@ from enum import Enum, auto
 
 import numpy as np
 
-from fp8_iree.reference.estimates import Array, Estimate
+from fp8_iree.reference.estimates import Array, Estimate, at_corners
 
 #: How much of K a tensor core sums before a precise kernel moves the sum to f32.
 _PROMOTION_INTERVAL = 128
@@ -25,6 +25,20 @@ class Accumulation(Enum):
     @staticmethod
     def of(target: str, accumulate: str = "precise") -> Accumulation:
         return Accumulation.F32 if target == "cpu" else Accumulation[accumulate.upper()]
+
+
+def merged(factors: Sequence[Estimate]) -> list[Estimate]:
+    """Multiply each scale into an operand that covers it, which leaves BLAS a plain matmul."""
+    largest_first = sorted(factors, key=lambda each: -each.value.size)
+    kept = largest_first[:1]
+    for factor in largest_first[1:]:
+        covers = [np.broadcast_shapes(each.shape, factor.shape) == each.shape for each in kept]
+        if any(covers) and len(kept) > 1:
+            at = covers.index(True)
+            kept[at] = at_corners(np.multiply, [kept[at], factor])
+        else:
+            kept.append(factor)
+    return kept
 
 
 def sum_of_products(
