@@ -41,6 +41,14 @@ def test_a_dropped_term_or_a_wrong_scale_is_caught(mode):
         assert not compare((a @ b * 1.03).astype(type), each).passed
 
 
+def test_a_match_says_when_its_ranges_are_too_wide_to_mean_much():
+    a, b, (expected, *_) = layer(1024, Accumulation.PRECISE)
+    result = (a @ b).astype(np.float32)
+    assert compare(result, expected).summary.endswith(")")
+    wide = Estimate.of(result, "f32").widened(np.abs(result) / 4)
+    assert compare(result, wide).summary.endswith("could be 25% off and still match")
+
+
 def test_sums_that_cancel_may_keep_their_rounding_error():
     a, b = np.array([[448, 2**-9, -448]]), np.array([[448], [2**-9], [448]])
     expected, *_ = evaluate(LAYER, a, b, np.zeros((1, 1)))
@@ -111,3 +119,11 @@ def test_an_op_that_it_lacks_is_an_error():
     source = "func.func @main(%x: i32) -> i32 { %y = math.ctlz %x : i32 return %y : i32 }"
     with pytest.raises(fp8_iree.Error, match=r"<mlir>:1:\d+: .* cannot evaluate math.ctlz"):
         evaluate(source, 1)
+
+
+def test_another_rounding_mode_is_not_taken_for_the_usual_one():
+    source = """func.func @main(%x: f32) -> bf16 {
+      %y = arith.truncf %x to_nearest_even : f32 to bf16 return %y : bf16 }"""
+    assert evaluate(source, 1.007)[0].value == 1 + 2**-7
+    with pytest.raises(fp8_iree.Error, match="does not round to nearest"):
+        evaluate(source.replace("to_nearest_even", "toward_zero"), 1.007)
