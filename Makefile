@@ -22,8 +22,9 @@ lit: .venv/installed
 wheel: .venv/installed
 	test/install.sh
 
+# Each worker has a core, and numpy's threads would only take turns on it.
 pytest: .venv/installed
-	$(BIN)/pytest --numprocesses auto --dist loadgroup --quiet
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist loadgroup --quiet
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

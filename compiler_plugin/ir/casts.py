@@ -7,6 +7,8 @@ f32, so they stay exact where the hardware flushes those to zero.
 import struct
 from dataclasses import dataclass
 
+from iree.compiler import ir
+
 from compiler_plugin.formats import Minifloat, Specials
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.values import Val
@@ -26,6 +28,13 @@ class _Ieee:
 
 _F32 = _Ieee("f32", "i32", width=32, mantissa_bits=23, bias=127)
 _F64 = _Ieee("f64", "i64", width=64, mantissa_bits=52, bias=1023)
+
+
+def require_nearest(cast: ir.Operation) -> None:
+    """IREE ignores any other rounding mode, and so would the casts here."""
+    mode = ops.attributes_of(cast).get("roundingmode")
+    if mode is not None and mode.value != 0:
+        raise ops.error_at(cast, f"{cast.name} can only round to nearest, ties to even")
 
 
 def decode(byte: Val, format: Minifloat) -> Val:

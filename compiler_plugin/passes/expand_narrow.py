@@ -6,7 +6,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith
 
 from compiler_plugin.formats import E8M0
-from compiler_plugin.ir import ops, packing, tensors
+from compiler_plugin.ir import casts, ops, packing, tensors
 from compiler_plugin.ir.values import Val, apply
 from compiler_plugin.matching.tracing import BITCASTS
 from compiler_plugin.passes.base import Pass
@@ -53,9 +53,7 @@ def _scaled(op: ir.Operation) -> Val:
     value, scale, element = value.to("f32"), scale.to("f32"), ops.element_name(op.result)
     if op.name == "arith.scaling_extf":
         return (value * scale).to(element)
-    mode = ops.attributes_of(op).get("roundingmode")
-    if mode is not None and mode.value != 0:
-        raise ops.error_at(op, "arith.scaling_truncf can only round to nearest, ties to even")
+    casts.require_nearest(op)
     if is_e8m0:
         # A CPU takes 2^-127, the scale of a block of zeros, for zero.
         smallest = scale.like(_SMALLEST_NORMAL)

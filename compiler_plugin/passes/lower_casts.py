@@ -36,6 +36,8 @@ class LowerCasts(Pass):
                         codes = conversions.saturate(Val(op.operands[0]), format, self.target)
                         ops.replace(op, [codes.bitcast(format.name).raw])
             for op in ops.walk(top):
+                if op.name in _RESIZES:
+                    casts.require_nearest(op)
                 if _computes_on_narrow(op):
                     with ops.before(op):
                         ops.replace(op, _through_f32(op, encode))
@@ -65,9 +67,6 @@ def _through_f32(op: ir.Operation, encode: Callable[[Val, Minifloat], Val]) -> l
     """Decode the operands, compute in f32, and round once."""
     operands = [_decoded(Val(each)) for each in op.operands]
     if op.name in _RESIZES:
-        mode = ops.attributes_of(op).get("roundingmode")
-        if mode is not None and mode.value != 0:
-            raise ops.error_at(op, "a cast to FP8 can only round to nearest, ties to even")
         values = operands
     else:
         f32 = ops.type_named("f32")

@@ -44,14 +44,15 @@ def _compile(mlir, target, device, **options):
     except fp8_iree.Error as error:
         return error  # kept, so that the other cases of a module do not compile it again
     source = mlir if isinstance(mlir, bytes) else mlir.encode()
-    return Compiled(program, Reference(source), options.get("accumulate", "precise"))
+    rounding = Accumulation.of(target, options.get("accumulate", "precise"), device)
+    return Compiled(program, Reference(source), rounding)
 
 
 @dataclass(frozen=True)
 class Compiled:
     program: fp8_iree.Program
     reference: Reference
-    accumulate: str
+    rounding: Accumulation
 
     def run(self, function, inputs, shapes):
         """The results, written over a NaN or an unlikely integer, so that a gap shows."""
@@ -61,8 +62,7 @@ class Compiled:
 
     def check(self, function, inputs, exact=False):
         """With `exact`, sums may have no error. Gives the results and how each compares."""
-        rounding = Accumulation.of(self.program.target, self.accumulate)
-        expected = self.reference(function, inputs, Accumulation.EXACT if exact else rounding)
+        expected = self.reference(function, inputs, Accumulation.EXACT if exact else self.rounding)
         if exact:
             results = self.run(function, inputs, [each.shape for each in expected])
         else:

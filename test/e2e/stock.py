@@ -85,7 +85,8 @@ class Module:
         except DeviceError as error:
             raise (self.simulation and self.simulation.failure) or error from None
         results = results if isinstance(results, tuple) else (results,)
-        rounding = Accumulation.EXACT if exact else Accumulation.of(self.backend.target, "precise")
+        usual = Accumulation.of(self.backend.target, device=self.backend.device)
+        rounding = Accumulation.EXACT if exact else usual
         for pair in zip(results, self.reference(function, inputs, rounding), strict=True):
             comparison = compare(*pair)
             assert comparison.passed, comparison.summary

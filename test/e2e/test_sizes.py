@@ -109,6 +109,17 @@ def test_long_sums_stay_accurate_and_repeat_their_bits(backend, data, limit):
 
 
 @pytest.mark.hardware
+def test_running_out_of_memory_leaves_the_program_usable(backend):
+    compiled = backend.compile(dynamic.text)
+    function, rng = dynamic.cases[0].function, np.random.default_rng(0)
+    a_terabyte_of_results = function.inputs({"M": 2**20, "N": 2**19, "K": 16}, True, rng)
+    for _ in range(2):
+        with pytest.raises(fp8_iree.DeviceError, match="memory"):
+            compiled.program(*a_terabyte_of_results)
+        compiled.check(function.name, function.inputs({"M": 70, "N": 40, "K": 32}, True, rng))
+
+
+@pytest.mark.hardware
 def test_result_of_more_than_32_bits_of_offset(backend):
     m, n, k = 32769, 65536, 16
     compiled = backend.compile(str(Function("main", lambda f: plain(m, n, k)(f).to("f16"))))

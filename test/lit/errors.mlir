@@ -42,8 +42,16 @@ func.func private @hidden() {
 
 // -----
 
+func.func @rounding_mode_of_a_wide_cast(%x: f32) -> bf16 {
+  // CHECK: errors.mlir:[[# @LINE + 1]]:8: arith.truncf can only round to nearest, ties to even
+  %y = arith.truncf %x upward : f32 to bf16
+  return %y : bf16
+}
+
+// -----
+
 func.func @rounding_mode(%x: f32) -> f8E5M2 {
-  // CHECK: errors.mlir:[[# @LINE + 1]]:8: a cast to FP8 can only round to nearest, ties to even
+  // CHECK: errors.mlir:[[# @LINE + 1]]:8: arith.truncf can only round to nearest, ties to even
   %y = arith.truncf %x toward_zero : f32 to f8E5M2
   return %y : f8E5M2
 }

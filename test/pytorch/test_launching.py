@@ -139,3 +139,14 @@ def test_k_of_zero_and_mixed_devices(device):
     if device.type == "cuda":
         with pytest.raises(fp8_iree.ArgumentError, match="on one device"):
             scaled_mm(*arguments[:3], arguments[3].cpu(), out_dtype=BF16)
+
+
+@pytest.mark.hardware
+@pytest.mark.filterwarnings("ignore::fp8_iree.SlowPathWarning")
+@pytest.mark.parametrize("shape", [(8352, 1536, 4096), (7, 35, 99)], ids=str)
+def test_buffers_of_exactly_their_size(device, shape):
+    """For `compute-sanitizer`, with PyTorch's allocator off."""
+    arguments = row_scaled(device, *shape)
+    result = scaled_mm(*arguments, out_dtype=BF16)
+    a, b, scale_a, scale_b = arguments
+    assert_equal(result[-7:], product(a[-7:], b, scale_a[-7:], scale_b))

@@ -6,7 +6,7 @@ from itertools import product
 from compiler_plugin.layers import SCALE_FORMS, Linear
 from fp8_iree import api
 from fp8_iree.bench.tables import Row
-from fp8_iree.layers import layer_source as layer_source
+from fp8_iree.layers import layer_source
 from fp8_iree.program import Program
 
 Shape = tuple[int, int, int]

@@ -1,6 +1,7 @@
 """The float64 result that every timed call is checked against."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -18,14 +19,22 @@ _MOST_PEER_ERROR = 1e-2
 class BoundCall:
     """Runs a program on tensors that are wrapped once."""
 
-    def __init__(self, program: Program, inputs: list[Any], out: Any) -> None:
-        self._program, self._result = program, out
-        self._inputs = [arrays.to_device(each) for each in inputs]
-        self._out = arrays.to_device(out)
+    def __init__(self, program: Program, inputs: Sequence[Any], *results: Any) -> None:
+        self._program, self._results = program, results
+        self._inputs, self._out = (tuple(map(arrays.to_device, each)) for each in (inputs, results))
 
     def __call__(self) -> Any:
         self._program(*self._inputs, out=self._out)
-        return self._result
+        return self._results if len(self._results) > 1 else self._results[0]
+
+    def afresh(self) -> Any:
+        """Over bytes of all ones, which are NaN in any float, so that a gap shows."""
+        torch = import_torch()
+        for each in self._results:
+            each.view(-1).view(torch.uint8).fill_(0xFF)
+            if each.is_cuda:
+                torch.cuda.synchronize()
+        return self()
 
 
 class Checker(ABC):
@@ -78,5 +87,5 @@ class Checker(ABC):
 
     def checked_call(self, program: Program) -> BoundCall:
         call = self.bind(program)
-        self.check(call(), "fp8_iree")
+        self.check(call.afresh(), "fp8_iree")
         return call

@@ -68,12 +68,9 @@ class Speed(Section):
         def refused(peer: str, reason: str) -> None:
             print(f"{peer} is left out of {case.shape} {case.form}: {reason}", file=sys.stderr)
 
-        calls: dict[str, peers.Call] = {
-            "ours": self._checked(operands),
-            **peers.available(operands, refused),
-        }
-        times = timing.microseconds_by_name(calls)
-        operands.check(calls["ours"](), "fp8_iree, called again,")
+        ours = self._checked(operands)
+        times = timing.microseconds_by_name({"ours": ours, **peers.available(operands, refused)})
+        operands.check(ours.afresh(), "fp8_iree, called again,")
         speedup = times[peers.TORCH] / times["ours"] if peers.TORCH in times else None
         return case.label | {"floor": case.floor, "speedup": speedup} | times
 

@@ -1,16 +1,17 @@
 """The benchmark's measurements of dynamic quantisation, alone and in a matmul's epilogue."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from typing import Any
 
 from compiler_plugin.layers import BLOCKS, Layer, Quantise
 from compiler_plugin.planning.problem import block_along
-from fp8_iree import api, arrays
+from fp8_iree import api
 from fp8_iree.bench import peers, timing
 from fp8_iree.bench.cases import BYTES_A_MICROSECOND, Case
+from fp8_iree.bench.checking import BoundCall
 from fp8_iree.bench.gpu_sections import Section
 from fp8_iree.bench.operands import Operands
 from fp8_iree.bench.tables import Row
@@ -43,20 +44,11 @@ def _quantised(x: Any, block: str) -> tuple[Any, Any]:
     return codes.reshape(x.shape), scale
 
 
-def _bound(program: Program, layer: Layer, inputs: Sequence[Any]) -> peers.Call:
-    """Gives the codes and the scales, in storage that starts as NaN."""
+def _bound(program: Program, layer: Layer, inputs: Sequence[Any]) -> BoundCall:
+    """Gives the codes and the scales."""
     torch = torch_on_gpu()
-    codes, scales = (
-        torch.full(layer.shape(each), math.nan, device="cuda") for each in layer.results.values()
-    )
-    results = codes.to(torch.float8_e4m3fn), scales
-    given, out = (tuple(map(arrays.to_device, each)) for each in (inputs, results))
-
-    def call() -> Any:
-        program(*given, out=out)
-        return results
-
-    return call
+    codes, scales = (torch.empty(layer.shape(e), device="cuda") for e in layer.results.values())
+    return BoundCall(program, inputs, codes.to(torch.float8_e4m3fn), scales)
 
 
 @dataclass(frozen=True)
@@ -87,7 +79,7 @@ class Quantising(Section):
         ).bfloat16()
         call = _bound(case.compile(self.target), case.layer, [x])
         ours, cast = timing.kernel_microseconds([call, lambda: x.to(torch.float8_e4m3fn)])
-        for result, expected in zip(call(), _quantised(x, case.block), strict=True):
+        for result, expected in zip(call.afresh(), _quantised(x, case.block), strict=True):
             if not torch.equal(*(each.flatten().view(torch.uint8) for each in (result, expected))):
                 raise Error(f"fp8_iree's bits differ from PyTorch's on {case}")
         # No scale of a whole tensor is known until all of it has been read.
@@ -132,13 +124,10 @@ class QuantisingEpilogue(Section):
             return _quantised(torch.nn.functional.gelu(y, approximate="tanh"), "1x128")
 
         compiled = torch.compile(in_torch, fullgraph=True, dynamic=False)
-        calls: dict[str, peers.Call] = {
-            "fp8_iree": _bound(program, fused.layer, inputs),
-            "torch": lambda: compiled(*inputs),
-        }
-        ours, theirs, plain = timing.kernel_microseconds([*calls.values(), self._checked(operands)])
-        for who, call in calls.items():
-            _check(operands, call(), who)
+        call, peer = _bound(program, fused.layer, inputs), partial(compiled, *inputs)
+        ours, theirs, plain = timing.kernel_microseconds([call, peer, self._checked(operands)])
+        _check(operands, call.afresh(), "fp8_iree")
+        _check(operands, peer(), "torch")
         signature = program.signature()
         kernels = len(signature.matmuls) + len(signature.quantisers)
         label: Row = case.label | {"kernels": kernels}

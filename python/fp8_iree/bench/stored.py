@@ -75,7 +75,7 @@ class StoredOperands(Checker):
         return sums + self.stored.get("bias", 0)
 
     def bind(self, program: Program) -> BoundCall:
-        out = torch_on_gpu().full((self.layer.m, self.layer.n), -1, dtype=self.dtype, device="cuda")
+        out = torch_on_gpu().empty((self.layer.m, self.layer.n), dtype=self.dtype, device="cuda")
         return BoundCall(program, list(self.stored.values()), out)
 
 

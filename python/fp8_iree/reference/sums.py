@@ -23,8 +23,10 @@ class Accumulation(Enum):
     FAST = auto()
 
     @staticmethod
-    def of(target: str, accumulate: str = "precise") -> Accumulation:
-        return Accumulation.F32 if target == "cpu" else Accumulation[accumulate.upper()]
+    def of(target: str, accumulate: str = "precise", device: str | None = None) -> Accumulation:
+        """The simulator's instructions round no more than a CPU's."""
+        is_plain = target == "cpu" or device == "sim"
+        return Accumulation.F32 if is_plain else Accumulation[accumulate.upper()]
 
 
 def merged(factors: Sequence[Estimate]) -> list[Estimate]:

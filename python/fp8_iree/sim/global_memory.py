@@ -13,7 +13,6 @@ from fp8_iree.sim.types import Array, reinterpret, windows
 
 # Buffers lie so far apart that no stray index reaches from one into another.
 _SPACING = 44
-_WORD = 4
 
 
 def address_of(buffer: int) -> int:
@@ -44,16 +43,11 @@ class GlobalMemory:
         return buffer.data[offsets[0] : offsets[0] + size]
 
     def read(self, waves: Array, addresses: Array, size: int, is_atomic: bool = False) -> Array:
-        """An aligned word may pass a buffer's end, as no page ends in one. That part is 0xFF."""
         data = np.empty(len(addresses), f"V{size}")
-        is_word = size == _WORD and not np.bitwise_or.reduce(addresses) % _WORD
-        for buffer, chosen, offsets in self._resolve(waves, addresses, size, (size - 1) * is_word):
+        for buffer, chosen, offsets in self._resolve(waves, addresses, size):
             if not is_atomic:
                 self.handovers.check_read(buffer.name, waves[chosen], offsets, size)
-            stored = buffer.data
-            if is_word and offsets.max() + _WORD > len(stored):
-                stored = np.pad(stored, (0, _WORD), constant_values=0xFF)
-            data[chosen] = windows(stored, size)[offsets]
+            data[chosen] = windows(buffer.data, size)[offsets]
         self._statistics.global_bytes_read += data.nbytes
         return data.view(np.uint8).reshape(-1, size)
 
@@ -73,7 +67,7 @@ class GlobalMemory:
         self._statistics.global_bytes_written += items.nbytes
 
     def _resolve(
-        self, waves: Array, addresses: Array, size: int, overhang: int = 0
+        self, waves: Array, addresses: Array, size: int
     ) -> list[tuple[Buffer, Array | slice, Array]]:
         """For each buffer that is accessed: which of the accesses, and their offsets in it."""
         if not len(addresses):
@@ -88,7 +82,7 @@ class GlobalMemory:
                 who, address = self._batch.describe(waves[chosen][0]), addresses[chosen][0]
                 raise Fault(f"{who} is out of bounds: no buffer has the address {address:#x}")
             buffer = self._buffers[number]
-            outside = (offsets < 0) | (offsets > len(buffer.data) - (size - overhang))
+            outside = (offsets < 0) | (offsets > len(buffer.data) - size)
             if outside.any():
                 first = outside.argmax()
                 raise Fault(
