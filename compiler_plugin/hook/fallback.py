@@ -9,6 +9,8 @@ from compiler_plugin.formats import NARROW_FLOATS
 from compiler_plugin.hook import bindings
 from compiler_plugin.ir import ops
 from compiler_plugin.passes import expand_blocks, expand_narrow
+from compiler_plugin.passes.expand_math import ExpandMath
+from compiler_plugin.passes.keep_nans import KeepNans
 from compiler_plugin.passes.lower_casts import LowerCasts
 from compiler_plugin.passes.store_as_bytes import StoreAsBytes
 from compiler_plugin.targets import Target
@@ -39,7 +41,9 @@ def lower_casts(module: ir.Operation, target: Target) -> None:
     for op in ops.walk(module, "linalg.generic"):
         expand_blocks.gather_in_body(op)
     expand_narrow.expand_scaling_casts(module)
+    ExpandMath().run(module)
     LowerCasts(target).run(module)
+    KeepNans(target).run(module)
     if any(bindings.is_packed(each.type) for op in ops.walk(module) for each in op.results):
         return  # `store-as-bytes` would give each element a byte of its own
     for subspan in ops.walk(module, bindings.SUBSPAN):

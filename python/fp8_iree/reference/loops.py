@@ -12,7 +12,7 @@ from fp8_iree.reference.nests import AffineMap, Execute, Nest, counters_of
 from fp8_iree.reference.sums import Accumulation, merged, sum_of_products
 from fp8_iree.reference.syntax import Op
 
-_SUMS = ("arith.addf", "arith.addi", "math.fma")
+_SUMS = ("arith.addf", "arith.addi", "arith.subf", "math.fma")
 _EXTREMES = {
     "arith.maximumf": partial(np.maximum.reduce, initial=-np.inf),
     "arith.minimumf": partial(np.minimum.reduce, initial=np.inf),
@@ -61,9 +61,10 @@ class Loops:
                 return None
             terms = [each for each in update.operands if nest.uncast(each) != own]
             is_scaled = update.name == "math.fma" and terms != update.operands[:2]
-            if is_scaled or len(terms) != len(update.operands) - 1 or estimates.is_narrow(element):
+            alternates = update.name == "arith.subf" and terms != update.operands[1:]
+            if is_scaled or alternates or len(terms) != len(update.operands) - 1:
                 return None
-            if any(nest.depends_on(each, running) for each in terms):
+            if estimates.is_narrow(element) or any(nest.depends_on(t, running) for t in terms):
                 return None
             if update.name in _SUMS:
                 factors = merged([factor for each in terms for factor in nest.factors(each)])
