@@ -9,7 +9,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from fp8_iree.cli import main, running
+from fp8_iree.cli import main, npy, running
+from fp8_iree.dtypes import MLIR_NAMES
 from fp8_iree.reference import Reference
 
 SAMPLES = Path(__file__).parents[2] / "samples" / "mlir"
@@ -64,6 +65,28 @@ def test_fp8_comes_from_npy_files_in_any_labelling(cli, stored):
     np.save("x.npy", stored)
     assert cli("run scale.mlir --target cpu -o y.npy x.npy 0.5")[0] == 0
     assert np.load("y.npy").view(ml_dtypes.bfloat16).tolist() == [0.5, -1, 3]
+
+
+@pytest.mark.parametrize(
+    ("saved", "wanted", "message"),
+    [
+        ("float8_e5m2", "float8_e4m3fn", "has dtype float8_e5m2"),
+        ("float8_e4m3fn", "float8_e5m2", "saved from another format than float8_e5m2"),
+        ("bfloat16", "float16", "has dtype bfloat16"),
+    ],
+)
+def test_a_file_of_another_format_is_not_read_as_bits(cli, saved, wanted, message):
+    type = f"tensor<3x{MLIR_NAMES[np.dtype(wanted)]}>"
+    Path("same.mlir").write_text(f"func.func @f(%x: {type}) -> {type} {{ return %x : {type} }}")
+    np.save("x.npy", X.astype(np.float32).astype(saved))
+    status, _, errors = cli("run same.mlir --target cpu x.npy")
+    assert status == 1 and message in errors
+
+
+def test_the_bits_of_bf16_in_either_byte_order(tmp_path):
+    for order in "<>":
+        np.save(tmp_path / "x.npy", np.array([0x3F80, 0xC0C0], f"{order}u2"))
+        assert npy.read(tmp_path / "x.npy", np.dtype(ml_dtypes.bfloat16)).tolist() == [1, -6]
 
 
 def test_a_compiled_file_runs_here_and_in_iree_run_module(cli):

@@ -1,7 +1,6 @@
 """The command `run`."""
 
 import argparse
-import io
 import re
 import sys
 from pathlib import Path
@@ -10,15 +9,13 @@ from typing import Any
 import numpy as np
 
 from fp8_iree import api, examples, files, parameters, progress
-from fp8_iree.cli import flags
-from fp8_iree.dtypes import MLIR_NAMES
+from fp8_iree.arrays import Array
+from fp8_iree.cli import flags, npy
 from fp8_iree.errors import ArgumentError, Error
 from fp8_iree.program import Program
 from fp8_iree.reference import Accumulation, Reference, compare
 from fp8_iree.request import read_source
 from fp8_iree.signature import Signature, ValueType
-
-Array = np.ndarray[Any, Any]
 
 
 def register(subparsers: Any) -> None:
@@ -83,7 +80,7 @@ def _run(arguments: argparse.Namespace) -> int:
         actual = type if type.shape is None else ValueType(type.element, result.shape)
         print(f"result {number}: {actual} on {program.target}")
         if arguments.output:
-            _save(arguments.output[number], result)
+            files.write_output(arguments.output[number], npy.to_bytes(result))
         else:
             shown = result if result.dtype.kind in "biu" else result.astype(np.float64)
             print(np.array2string(shown, precision=5, threshold=64, max_line_width=100))
@@ -132,37 +129,9 @@ def _inputs(arguments: argparse.Namespace, signature: Signature) -> list[Array]:
         try:
             number = int(text) if text.lstrip("-").isdecimal() else float(text)
         except ValueError:
-            return _load(Path(text), type)
+            return npy.read(Path(text), type.dtype)
         if not type.holds(number):
             raise ArgumentError(f"{text} does not fit {type}", signature.location)
         return np.full(shape, np.asarray(number).astype(type.dtype))
 
     return list(map(make, given, signature.arguments))
-
-
-def _load(path: Path, type: ValueType) -> Array:
-    """A .npy file has no names for bf16 and FP8, so those come as integers or as raw bytes."""
-    try:
-        array: Array = np.lib.format.read_array(io.BytesIO(_relabelled(path.read_bytes())))
-    except OSError as error:
-        raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, EOFError) as error:
-        raise ArgumentError(f"{path} is not a whole .npy file of numbers: {error}") from None
-    is_raw = array.dtype.kind == "V" or (array.dtype.kind in "iu" and _has_no_npy_name(type.dtype))
-    return array.view(type.dtype) if is_raw and array.itemsize == type.dtype.itemsize else array
-
-
-def _relabelled(npy: bytes) -> bytes:
-    """`numpy.save` calls E5M2 "<f1", which `numpy.load` then refuses."""
-    header, newline, data = npy.partition(b"\n")
-    return header.replace(b"'<f1'", b"'|V1'") + newline + data
-
-
-def _has_no_npy_name(dtype: np.dtype[Any]) -> bool:
-    return MLIR_NAMES[dtype].startswith(("f8", "bf"))
-
-
-def _save(path: Path, array: Array) -> None:
-    buffer = io.BytesIO()
-    np.save(buffer, array.view(f"u{array.itemsize}") if _has_no_npy_name(array.dtype) else array)
-    files.write_output(path, buffer.getvalue())
