@@ -4,6 +4,7 @@ import io
 import os
 import zipfile
 import zlib
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from fp8_iree.errors import DeviceError, LoadError, from_compiler
 from fp8_iree.parameters import Sources
 from fp8_iree.program import Program
 from fp8_iree.request import Mlir, Request
+
+VMFB_MAGIC = b"PK"
 
 
 def compile(
@@ -38,21 +41,22 @@ def compile_request(
     function: str | None = None,
     parameters: Sources | None = None,
 ) -> Program:
+    if devices.is_simulator(device):
+        with from_compiler():
+            from fp8_iree.sim.program import SimulatedProgram
+
+        return SimulatedProgram(request, function, partial(vmfb_for, request), parameters)
+    return Program(vmfb_for(request), device, function, parameters)
+
+
+def vmfb_for(request: Request) -> bytes:
     def build() -> bytes:
         with from_compiler():
             from compiler_plugin import driver
 
             return driver.compile(request.source, request.name, request.options)
 
-    def fetch() -> bytes:
-        return cache.fetch((request.name, request.options), request.source, build)
-
-    if devices.is_simulator(device):
-        with from_compiler():
-            from fp8_iree.sim.program import SimulatedProgram
-
-        return SimulatedProgram(request, function, fetch, parameters)
-    return Program(fetch(), device, function, parameters)
+    return cache.fetch((request.name, request.options), request.source, build)
 
 
 def compile_and_run(
@@ -79,24 +83,32 @@ def load(
     parameters: Sources | None = None,
 ) -> Program:
     """The program that `Program.save` wrote. This needs IREE's runtime, and not its compiler."""
-    if devices.is_simulator(device):
-        raise DeviceError(
-            f"cannot simulate {path}, whose kernels are machine code; "
-            "compile its MLIR with device 'sim'"
-        )
     try:
-        program = Program(_undamaged(Path(path).read_bytes()), device, function, parameters)
+        vmfb = Path(path).read_bytes()
     except OSError as error:
         raise LoadError(f"cannot read {path}: {error.strerror}") from None
-    except LoadError as error:
-        raise LoadError(f"{path}: {error}") from None
+    program = load_vmfb(vmfb, str(path), device, function, parameters)
     program.warn_of_slow_paths()
     return program
 
 
+def load_vmfb(
+    vmfb: bytes, name: str, device: str | None, function: str | None, parameters: Sources | None
+) -> Program:
+    if devices.is_simulator(device):
+        raise DeviceError(
+            f"cannot simulate {name}, whose kernels are machine code; "
+            "compile its MLIR with device 'sim'"
+        )
+    try:
+        return Program(_undamaged(vmfb), device, function, parameters)
+    except LoadError as error:
+        raise LoadError(f"{name}: {error}") from None
+
+
 def _undamaged(vmfb: bytes) -> bytes:
     """A module is a ZIP file, whose checksums IREE does not read. Damaged code would crash it."""
-    if vmfb.startswith(b"PK"):
+    if vmfb.startswith(VMFB_MAGIC):
         try:
             damaged = zipfile.ZipFile(io.BytesIO(vmfb)).testzip()
         except (zipfile.BadZipFile, EOFError, RuntimeError, ValueError, zlib.error) as error:

@@ -53,9 +53,7 @@ class Function:
 
     def __call__(self, inputs: Sequence[Any], out: Any) -> Any:
         signature = self._signature
-        if len(inputs) != len(signature.arguments):
-            count = f"takes {len(signature.arguments)} arguments, but was given {len(inputs)}"
-            raise ArgumentError(f"{signature} {count}", signature.location)
+        signature.check_count(len(inputs))
         arguments = runtime.VmVariantList(len(inputs) + len(signature.results))
         passed = []
         for number, (given, type) in enumerate(zip(inputs, signature.arguments, strict=True)):

@@ -111,6 +111,11 @@ class Signature:
             ),
         )
 
+    def check_count(self, given: int) -> None:
+        if given != len(self.arguments):
+            count = f"takes {len(self.arguments)} arguments, but was given {given}"
+            raise ArgumentError(f"{self} {count}", self.location)
+
     def warn_of_slow_paths(self) -> None:
         for op in (*self.matmuls, *self.quantisers):
             for warning in op["warnings"]:

@@ -137,7 +137,11 @@ def test_targets(cli):
         ("run scale.mlir --target cpu wide.npy 1", "has dtype float64"),
         ("run scale.mlir --target cpu random:2x2 1", "has shape (2, 2)"),
         ("run scale.mlir --target cpu -o a.npy -o b.npy", "once for each result"),
-        ("run scale.vmfb --check", "need the MLIR"),
+        ("run scale.mlir --target cpu random:2,2 1", "as in random:8x512"),
+        (f"run scale.mlir --target cpu random:{10**20} 1", "cannot make tensor<?xf8E5M2>"),
+        ("run scale.mlir --target cpu -o scale.mlir", "would overwrite"),
+        ("run empty.vmfb", "empty.vmfb: not a whole IREE module"),
+        ("run empty.vmfb --check", "need the MLIR"),
         ("compile scale.mlir --target cpu -o absent/x.vmfb", "cannot write absent/x.vmfb"),
         ("compile scale.mlir --target cpu -o scale.mlir", "would overwrite"),
         ("lower scale.mlir --stop-after tea", "unknown stage 'tea'"),
@@ -145,6 +149,7 @@ def test_targets(cli):
 )
 def test_an_error_is_one_line(cli, command, message):
     Path("bad.mlir").write_text("nonsense")
+    Path("empty.vmfb").touch()
     np.save("wide.npy", np.ones(3))
     status, output, errors = cli(command)
     (line,) = errors.splitlines()

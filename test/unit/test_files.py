@@ -1,6 +1,7 @@
 """Programs as people have them on disk, and files that are no programs."""
 
 import io
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -54,6 +55,21 @@ def test_a_path_with_spaces_and_a_fortran_array(encode, tmp_path):
 def test_standard_input():
     command = [sys.executable, "-m", "fp8_iree", "run", "-", "3", "--target", "cpu"]
     assert b"[[6. 6. 6.]" in subprocess.check_output(command, input=MAIN.encode())
+
+
+def test_every_file_may_be_a_pipe(capsysbinary):
+    def piped(command, data, *words):
+        reader, writer = os.pipe()
+        os.write(writer, data)
+        os.close(writer)
+        assert main([command, f"/dev/fd/{reader}", *words, "-o", "-"]) == 0
+        os.close(reader)
+        return capsysbinary.readouterr().out
+
+    checked = piped("run", MAIN.encode(), "3", "--target=cpu", "--check")
+    loaded = piped("run", piped("compile", MAIN.encode(), "--target=cpu"), "3")
+    for result in (checked, loaded):
+        np.testing.assert_array_equal(np.load(io.BytesIO(result)), np.full((2, 3), 6))
 
 
 def test_names_that_ptx_does_not_allow(tmp_path):

@@ -2,15 +2,13 @@
 
 import argparse
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
 from compiler_plugin.targets import TARGETS, Gpu
-from fp8_iree import api, devices, explanation, files, hardware, progress
+from fp8_iree import api, devices, explanation, hardware, progress
 from fp8_iree.cli import flags
-from fp8_iree.errors import Error
-from fp8_iree.request import Request
+from fp8_iree.program import Program
 
 
 def register(subparsers: Any) -> None:
@@ -20,7 +18,7 @@ def register(subparsers: Any) -> None:
     parser.set_defaults(handler=_compile)
 
     parser = flags.add_command(subparsers, "lower", "print MLIR that iree-compile takes as it is")
-    parser.add_argument("-o", "--output", type=Path, metavar="OUT", help="write it to this file")
+    parser.add_argument("-o", "--output", type=Path, default="-", metavar="OUT", help=written)
     parser.add_argument(
         "--stop-after", metavar="STAGE", help="print the IR after a stage of 'fp8-opt --help'"
     )
@@ -34,36 +32,29 @@ def register(subparsers: Any) -> None:
     parser.set_defaults(handler=_targets)
 
 
-def _refuse_to_overwrite_the_source(arguments: argparse.Namespace) -> None:
-    source, output = Path(arguments.file), arguments.output
-    if output and output.is_file() and source.exists() and output.samefile(source):
-        raise Error(f"the output would overwrite the program {source}")
-
-
 def _compile(arguments: argparse.Namespace) -> int:
-    _refuse_to_overwrite_the_source(arguments)
-    source = flags.source(arguments)
+    flags.refuse_to_overwrite_the_source(arguments, arguments.output)
+    request = flags.request(arguments)
     with progress.clock("compiling"):
-        program = api.compile(source, arguments.target, **flags.options(arguments))
-    program.save("/dev/stdout" if str(arguments.output) == "-" else arguments.output)
+        vmfb = api.vmfb_for(request)
+    Program(vmfb).warn_of_slow_paths()
+    flags.write(arguments.output, vmfb)
     return 0
 
 
 def _lower(arguments: argparse.Namespace) -> int:
-    _refuse_to_overwrite_the_source(arguments)
+    flags.refuse_to_overwrite_the_source(arguments, arguments.output)
     source, options = flags.source(arguments), flags.options(arguments)
     with progress.clock("lowering"):
         text = api.lower(source, arguments.target, stop_after=arguments.stop_after, **options)
-    if arguments.output and str(arguments.output) != "-":
-        files.write_output(arguments.output, text.encode())
-    else:
-        sys.stdout.write(text)
+    flags.write(arguments.output, text.encode())
     return 0
 
 
 def _explain(arguments: argparse.Namespace) -> int:
-    request = Request.of(flags.source(arguments), arguments.target, None, flags.options(arguments))
-    functions = explanation.signatures(request)
+    request = flags.request(arguments)
+    with progress.clock("planning"):
+        functions = explanation.signatures(request)
     if arguments.json:
         print(json.dumps({each.name: each.matmuls for each in functions}, indent=2))
     else:

@@ -1,11 +1,15 @@
-"""The flags that every compiling command takes."""
+"""The flags that every compiling command takes, and the files that they name."""
 
 import argparse
 import sys
 from pathlib import Path
 from typing import Any
 
-from fp8_iree.request import Mlir, read_program
+from fp8_iree import files
+from fp8_iree.errors import Error
+from fp8_iree.request import Mlir, Request, read_program
+
+STANDARD_OUTPUT = Path("-")
 
 _OPTIONS = ("accumulate", "batch_invariant", "config", "processors", "cpu", "repack")
 
@@ -71,6 +75,23 @@ def source(arguments: argparse.Namespace) -> Mlir:
 
 def options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
+
+
+def request(arguments: argparse.Namespace, device: str | None = None) -> Request:
+    return Request.of(source(arguments), arguments.target, device, options(arguments))
+
+
+def refuse_to_overwrite_the_source(arguments: argparse.Namespace, *outputs: Path) -> None:
+    source = Path(arguments.file)
+    if source.is_file() and any(each.exists() and each.samefile(source) for each in outputs):
+        raise Error(f"the output would overwrite the program {source}")
+
+
+def write(output: Path, data: bytes) -> None:
+    if output == STANDARD_OUTPUT:
+        sys.stdout.buffer.write(data)
+    else:
+        files.write_output(output, data)
 
 
 def natural(text: str) -> int:

@@ -58,7 +58,7 @@ def _flags(arguments: argparse.Namespace) -> int:
         quoted = (re.sub(r'["\\]', r"\\\g<0>", each) for each in iree_flags(target, command))
     text = "".join(f'"{each}"\n' for each in quoted).encode()
     if arguments.output:
-        files.write_output(arguments.output, text)
+        flags.write(arguments.output, text)
         return 0
 
     path = cache.directory().absolute() / "flags" / hashlib.sha256(text).hexdigest()[:24]

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from fp8_iree import api, examples, files, parameters, progress
+from fp8_iree import api, examples, parameters, progress
 from fp8_iree.arrays import Array
 from fp8_iree.cli import flags, npy
 from fp8_iree.errors import ArgumentError, Error
 from fp8_iree.program import Program
 from fp8_iree.reference import Accumulation, Reference, compare
-from fp8_iree.request import read_source
 from fp8_iree.signature import Signature, ValueType
 
 
@@ -26,13 +25,16 @@ def register(subparsers: Any) -> None:
         "inputs",
         nargs="*",
         metavar="INPUT",
-        help="for each argument: a .npy file; a number, to fill it with; or random:SHAPE, such as "
-        "random:8x512, or plain random (default: all random)",
+        help="for each argument: a .npy file, which may hold FP8 and bf16 as their bits; a number, "
+        "to fill it with; or random:SHAPE, such as random:8x512, or plain random "
+        "(default: all random)",
     )
     parser.add_argument(
         "--check", action="store_true", help="compare with a float64 evaluation of the MLIR"
     )
-    parser.add_argument("--function", help="(default: the only public one, or else main)")
+    parser.add_argument(
+        "--function", help="the one to call (default: the only public one, or else main)"
+    )
     parser.add_argument(
         "--parameters",
         type=_archive,
@@ -40,14 +42,18 @@ def register(subparsers: Any) -> None:
         metavar="[SCOPE=]FILE",
         help="a .irpa, .safetensors or .gguf file of the weights that the program names",
     )
-    parser.add_argument("--device", help="cpu, cuda[:N], hip[:N] or sim (default: the target's)")
+    parser.add_argument(
+        "--device",
+        help="cpu, cuda[:N], hip[:N], or sim, which simulates the GPU that --target names "
+        "(default: the target's)",
+    )
     parser.add_argument(
         "-o",
         "--output",
         type=Path,
         action="append",
         metavar="OUT.npy",
-        help="save a result instead of printing it; give one for each result",
+        help="save a result instead of printing it; one for each result; - for standard output",
     )
     parser.add_argument(
         "--seed", type=flags.natural, default=0, metavar="N", help="of random inputs (default: 0)"
@@ -68,19 +74,23 @@ def _archive(text: str) -> parameters.Source:
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    outputs = arguments.output or []
+    flags.refuse_to_overwrite_the_source(arguments, *outputs)
     program, reference = _open(arguments)
+    program.warn_of_slow_paths()
     signature = program.signature()
-    if arguments.output and len(arguments.output) != len(signature.results):
+    if outputs and len(outputs) != len(signature.results):
         raise ArgumentError(f"-o must be given once for each result of {signature}")
     inputs = _inputs(arguments, signature)
     returned = program(*inputs)
     results = list(map(np.asarray, returned if isinstance(returned, tuple) else [returned]))
 
+    log = sys.stderr if flags.STANDARD_OUTPUT in outputs else sys.stdout
     for number, (result, type) in enumerate(zip(results, signature.results, strict=True)):
         actual = type if type.shape is None else ValueType(type.element, result.shape)
-        print(f"result {number}: {actual} on {program.target}")
-        if arguments.output:
-            files.write_output(arguments.output[number], npy.to_bytes(result))
+        print(f"result {number}: {actual} on {program.target}", file=log)
+        if outputs:
+            flags.write(outputs[number], npy.to_bytes(result))
         else:
             shown = result if result.dtype.kind in "biu" else result.astype(np.float64)
             print(np.array2string(shown, precision=5, threshold=64, max_line_width=100))
@@ -90,48 +100,51 @@ def _run(arguments: argparse.Namespace) -> int:
     rounding = Accumulation.of(program.target, arguments.accumulate or "precise")
     comparisons = list(map(compare, results, reference(signature.name, inputs, rounding)))
     for number, each in enumerate(comparisons):
-        print(f"check: result {number} {each.summary}", file=None if each.passed else sys.stderr)
+        print(f"check: result {number} {each.summary}", file=log if each.passed else sys.stderr)
     return int(not all(each.passed for each in comparisons))
 
 
 def _open(arguments: argparse.Namespace) -> tuple[Program, Reference | None]:
-    where = {
-        "device": arguments.device,
-        "function": arguments.function,
-        "parameters": arguments.parameters,
-    }
-    options = flags.options(arguments)
-    if arguments.file.endswith(".vmfb"):
-        if arguments.check or arguments.target or options:
+    """The file is read once, since it may be a pipe."""
+    where = arguments.device, arguments.function, arguments.parameters
+    request = flags.request(arguments, arguments.device)
+    if request.name.endswith(".vmfb") or request.source.startswith(api.VMFB_MAGIC):
+        if arguments.check or arguments.target or flags.options(arguments):
             raise Error("--check and the compile options need the MLIR, not a .vmfb")
-        return api.load(arguments.file, **where), None
-    source = flags.source(arguments)
+        return api.load_vmfb(request.source, request.name, *where), None
     with progress.clock("compiling"):
-        program = api.compile(source, arguments.target, **where, **options)
+        program = api.compile_request(request, *where)
     if not arguments.check:
         return program, None
     weights = parameters.find(program.signature().parameters, arguments.parameters or ())
-    return program, Reference(*read_source(source), weights)
+    return program, Reference(request.source, request.name, weights)
 
 
 def _inputs(arguments: argparse.Namespace, signature: Signature) -> list[Array]:
     given = arguments.inputs or ["random"] * len(signature.arguments)
-    if len(given) != len(signature.arguments):
-        count = f"takes {len(signature.arguments)} arguments, but was given {len(given)}"
-        raise ArgumentError(f"{signature} {count}", signature.location)
+    signature.check_count(len(given))
     rng = np.random.default_rng(arguments.seed)
 
     def make(text: str, type: ValueType) -> Array:
-        shape = examples.shape_of(type, arguments.dynamic_size)
-        if found := re.fullmatch(r"random(?::(\d+(?:x\d+)*))?", text):
-            shape = tuple(map(int, found[1].split("x"))) if found[1] else shape
-            return examples.random(type, shape, rng)
         try:
-            number = int(text) if text.lstrip("-").isdecimal() else float(text)
-        except ValueError:
-            return npy.read(Path(text), type.dtype)
-        if not type.holds(number):
-            raise ArgumentError(f"{text} does not fit {type}", signature.location)
-        return np.full(shape, np.asarray(number).astype(type.dtype))
+            return _input(text, type, examples.shape_of(type, arguments.dynamic_size), rng)
+        except (ValueError, OverflowError) as error:
+            raise ArgumentError(f"cannot make {type} from '{text}': {error}") from None
 
     return list(map(make, given, signature.arguments))
+
+
+def _input(text: str, type: ValueType, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+    if text == "random":
+        return examples.random(type, shape, rng)
+    if text.startswith("random:"):
+        if not re.fullmatch(r"random:\d+(x\d+)*", text):
+            raise ValueError("a shape is written as in random:8x512")
+        return examples.random(type, tuple(map(int, re.findall(r"\d+", text))), rng)
+    try:
+        number = int(text) if text.lstrip("-").isdecimal() else float(text)
+    except ValueError:
+        return npy.read(Path(text), type.dtype)
+    if not type.holds(number):
+        raise ValueError("the number does not fit")
+    return np.full(shape, np.asarray(number).astype(type.dtype))
