@@ -12,7 +12,7 @@ from compiler_plugin.backend import FOR_THE_CPU, iree_compile
 from compiler_plugin.dialects import scaled_matmul
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
 from compiler_plugin.errors import CompileError
-from compiler_plugin.importing import sources
+from compiler_plugin.importing import limits, sources
 from compiler_plugin.ir import ops
 from compiler_plugin.options import Options
 from compiler_plugin.passes.base import Pass
@@ -46,16 +46,18 @@ def parsed(source: bytes, name: str) -> Iterator[ir.Operation]:
         module = sources.parse(source)
         for op in ops.walk(module.operation):
             op.location = _named(op.location, name)
+        limits.check_calls(module.operation)
         yield module.operation
 
 
 def _named(location: ir.Location, name: str) -> ir.Location:
-    """The bindings' parser calls every file "-"."""
+    """The bindings' parser calls every file "-", and starts an implicit module at line 0."""
     if location.typeid != ir.FileLineColLoc.static_typeid:
         return location
     position = ir.FileLineColLoc(location)
     file = name if position.filename == "-" else position.filename
-    return ir.Location.file(file, position.start_line, position.start_col)
+    line, column = (position.start_line, position.start_col) if position.start_line else (1, 1)
+    return ir.Location.file(file, line, column)
 
 
 def stages(stop_after: str | None = None) -> Sequence[type[Pass]]:

@@ -1,10 +1,14 @@
-"""What is refused before MLIR's parser sees it, since that would crash or give no useful reason."""
+"""What is refused at once, since MLIR or IREE would crash, hang or give no useful reason."""
 
+import graphlib
 import re
 
 import numpy as np
+from iree.compiler import ir
 
 from compiler_plugin.errors import CompileError
+from compiler_plugin.ir import ops
+from compiler_plugin.passes.describe import FUNCTIONS
 
 #: The parser recurses for each bracket, and overflows its stack after some thousands.
 MOST_NESTING = 256
@@ -27,3 +31,22 @@ def check_text(source: bytes) -> None:
     brackets = np.frombuffer(_NOT_BRACKETS.sub(b"", source).translate(None, _ALL_ELSE), np.uint8)
     if np.where(np.isin(brackets, list(_OPENING)), 1, -1).cumsum().max(initial=0) > MOST_NESTING:
         raise CompileError(f"the program's brackets nest more than {MOST_NESTING} deep")
+
+
+def check_calls(module: ir.Operation) -> None:
+    """IREE never finishes compiling a recursive function."""
+    functions = {
+        op.attributes["sym_name"].value: op
+        for op in ops.children(ops.body(module))
+        if op.name in FUNCTIONS
+    }
+    callees = {
+        name: [call.attributes["callee"].value for call in ops.walk(op, "func.call", "util.call")]
+        for name, op in functions.items()
+    }
+    try:
+        graphlib.TopologicalSorter(callees).prepare()
+    except graphlib.CycleError as error:
+        cycle = error.args[1][::-1]
+        message = f"IREE cannot compile recursion, and {' calls '.join(cycle)}"
+        raise ops.error_at(functions[cycle[0]], message) from None

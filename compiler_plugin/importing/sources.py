@@ -9,7 +9,6 @@ from compiler_plugin.errors import CompileError
 from compiler_plugin.importing import limits, onnx_files
 
 _BYTECODE_MAGIC = b"ML\xefR"
-_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 #: The torch dialect's verifier refuses calls that PyTorch exports, such as those with no swizzles.
 #: They are printed in the generic form, and parse in a dialect that nothing knows.
@@ -27,7 +26,9 @@ def parse(source: bytes) -> ir.Module:
                 raise
         source = _unverified_text(source)
     limits.check_text(source)
-    return ir.Module.parse(source.removeprefix(_BYTE_ORDER_MARK).replace(_VERIFIED, _UNVERIFIED))
+    if not source.isascii():  # the bindings abort on a name that is not UTF-8
+        source = source.decode("utf-8-sig", errors="replace").encode()
+    return ir.Module.parse(source.replace(_VERIFIED, _UNVERIFIED))
 
 
 def _unverified_text(bytecode: bytes) -> bytes:

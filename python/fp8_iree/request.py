@@ -73,7 +73,8 @@ def read_source(mlir: Mlir) -> tuple[bytes, str]:
         raise CompileError(f"cannot read {path}: {error.strerror}") from None
     if onnx_files.is_onnx(source):
         source = onnx_files.self_contained(source, path)
-    return source, str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    return source, bytes(shown).decode(errors="replace")
 
 
 @cache

@@ -25,6 +25,8 @@ DOUBLE = """func.func @NAME(%x: tensor<2x3xf8E4M3FN>) -> tensor<2x3xf32> {
 }
 """
 MAIN = DOUBLE.replace("NAME", "main")
+CALLS_ITSELF = b"""func.func @f() { call @g() : () -> () return }
+func.func @g() { call @f() : () -> () return }"""
 X = np.arange(6).reshape(2, 3).astype(ml_dtypes.float8_e4m3fn)
 DOUBLED = [[0, 2, 4], [6, 8, 10]]
 
@@ -50,6 +52,14 @@ def test_a_path_with_spaces_and_a_fortran_array(encode, tmp_path):
     np.save(given, np.asfortranarray(X))
     assert main(["run", str(program), str(given), "--target", "cpu", "-o", str(made)]) == 0
     np.testing.assert_array_equal(np.load(made), DOUBLED)
+
+
+def test_latin_1_in_a_location_and_in_the_files_name(tmp_path):
+    path = tmp_path / os.fsdecode("größe.mlir".encode("latin-1"))
+    path.write_text(MAIN.replace("}", '} loc("größe.py":7:1)'), "latin-1")
+    program = fp8_iree.compile(path, "cpu")
+    np.testing.assert_array_equal(program(X), DOUBLED)
+    assert program.signature().location.endswith("e.py:7:1")
 
 
 def test_standard_input():
@@ -89,7 +99,8 @@ def npy():
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (b"", "no public function"),
+        (b"", "<mlir>:1:1: the program has no public function"),
+        (CALLS_ITSELF, "recursion, and (f calls g calls f|g calls f calls g)"),
         (MAIN[:90].encode(), "<mlir>:2:"),
         (MAIN.encode("utf-16"), "UTF-16 text; save it as UTF-8"),
         (npy(), "but a numpy array"),
