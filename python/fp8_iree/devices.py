@@ -1,6 +1,7 @@
 """Opens devices, and moves bytes to and from them."""
 
 import ctypes
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,9 @@ from fp8_iree.errors import DeviceError
 from fp8_iree.hardware import LocalGpu
 
 _VENDORS = {"cuda": "NVIDIA", "hip": "AMD"}
+
+#: The devices that were open when this process was forked. IREE's threads stayed in the parent.
+_inherited: set["Device"] = set()
 
 
 @cache
@@ -51,6 +55,14 @@ class Device:
         """Before using the device: CUDA keeps a current context for each thread."""
         if self.gpu and self.gpu.driver == "cuda" and (driver := hardware.cuda_driver()):
             driver.cuCtxSetCurrent(_primary_context(self.gpu.index))
+
+    def check_process(self) -> None:
+        """Before running anything, which would otherwise wait for ever."""
+        if self in _inherited:
+            raise DeviceError(
+                f"{self.name} was opened before this process was forked; "
+                "start processes with multiprocessing's 'spawn' or 'forkserver'"
+            )
 
     def wait_for_other_libraries(self) -> None:
         """IREE has a stream of its own, which does not wait for theirs."""
@@ -91,9 +103,8 @@ class Device:
         memory, usage = int(runtime.MemoryType.DEVICE_LOCAL), int(runtime.BufferUsage.DEFAULT)
         if self.gpu:
             return memory, usage
-        return memory | int(runtime.MemoryType.HOST_VISIBLE), usage | int(
-            runtime.BufferUsage.MAPPING
-        )
+        visible, mapping = int(runtime.MemoryType.HOST_VISIBLE), int(runtime.BufferUsage.MAPPING)
+        return memory | visible, usage | mapping
 
 
 @cache
@@ -149,5 +160,9 @@ def _open(gpu: LocalGpu | None) -> Device:
     with device_errors(f"opening {name}"):
         driver = runtime.get_driver(gpu.driver if gpu else Cpu.driver)
         if gpu is None:
-            return Device(name, driver.create_default_device(), gpu)
-        return Device(name, driver.create_device(driver.query_available_devices()[gpu.index]), gpu)
+            hal = driver.create_default_device()
+        else:
+            hal = driver.create_device(driver.query_available_devices()[gpu.index])
+    device = Device(name, hal, gpu)
+    os.register_at_fork(after_in_child=lambda: _inherited.add(device))
+    return device

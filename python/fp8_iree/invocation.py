@@ -33,6 +33,7 @@ class Loaded:
 
     @staticmethod
     def on(device: Device, module: runtime.VmModule, *imports: runtime.VmModule) -> "Loaded":
+        device.check_process()
         device.enter()
         with device_errors(f"loading the program on {device.name}"):
             hal = runtime.create_hal_module(vm_instance(), device.hal)
@@ -145,6 +146,7 @@ class Function:
 
     def _invoke(self, function: runtime.VmFunction, arguments: Any) -> Any:
         loaded = self._loaded
+        loaded.device.check_process()
         results = runtime.VmVariantList(len(self._signature.results))
         try:
             with loaded.lock:

@@ -1,5 +1,6 @@
 """Whatever goes wrong around a compile or a call gives a clear error, and harms nothing."""
 
+import multiprocessing
 import os
 import pty
 import random
@@ -69,6 +70,24 @@ def test_running_out_of_memory_leaves_the_program_usable():
     with pytest.raises(DeviceError, match=f"allocating {1 << 52} bytes"):
         fp8_iree.empty((1 << 25, 1 << 25), np.float32, "cpu")
     np.testing.assert_array_equal(program(2), np.ones((2, 2)))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_process_is_refused_and_does_not_hang():
+    used, unused = (fp8_iree.compile(SAMPLE, "cpu") for _ in "ab")
+    used(CODES)
+
+    def child():
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(60)
+        for program in (used, unused):
+            with pytest.raises(DeviceError, match="before this process was forked"):
+                program(CODES)
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    assert process.exitcode == 0 and used(CODES)[0] == 2
 
 
 def test_progress_shows_on_a_terminal_alone(monkeypatch, capsys):
