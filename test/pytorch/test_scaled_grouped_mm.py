@@ -67,6 +67,12 @@ def test_a_graph_replays_with_other_offsets(device):
         assert_equal(result, exact(*arguments, ends))
 
 
+def test_a_shape_that_fits_columns_and_blocks_is_refused():
+    a, b = codes("cpu", 3, 256), codes("cpu", 1, 256, 2)
+    with pytest.raises(ArgumentError, match="scale_b could be for columns or for 128x128 blocks"):
+        scaled_grouped_mm(a, b, torch.ones(3), torch.ones(1, 2, 1), integers("cpu", 3))
+
+
 def test_it_traces_with_dynamic_rows():
     arguments = *row_scaled("cpu", M), integers("cpu", 1, 2, 3, M)
 

@@ -72,6 +72,16 @@ def test_block_scales_in_pytorchs_layouts(device):
     assert_equal(result, product(a, b, spread_a, spread_b))
 
 
+def test_a_shape_that_fits_rows_and_blocks(device):
+    a, b, scale_a, scale_b = row_scaled(device, 2, n=2, k=256)
+    for pair in [(scale_a.t(), scale_b), (scale_a, scale_b.t()), (scale_a.t(), scale_b.t())]:
+        with pytest.raises(ArgumentError, match="or for 128x128 blocks; give it as a vector"):
+            scaled_mm(a, b, *pair, out_dtype=BF16)
+    scale_a, scale_b = scales(device, 2, 2), scales(device, 2, 1)
+    spread = scale_a.repeat_interleave(128, 1), scale_b.repeat_interleave(128, 0)
+    assert_equal(scaled_mm(a, b, scale_a, scale_b, out_dtype=torch.float32), product(a, b, *spread))
+
+
 def swizzle(plain):
     """From the description of the layout in cuBLAS's manual."""
     rows, blocks = plain.shape

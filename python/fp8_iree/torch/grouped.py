@@ -105,6 +105,7 @@ def _describe(
         _scale("scale_b", scale_b, "n", g, n, k),
         strict=True,
     )
+    scales.check_pair(specs[2].indexing, specs[3].indexing, m, n, k)
     layer = Grouped(
         g,
         m,

@@ -81,6 +81,7 @@ def _describe(
     (a, a_layout), (b, b_layout) = as_operand(a, "m"), as_operand(b.t(), "n")
     scale_a, a_blocks = scales.interpret("scale_a", scale_a, "m", m, k)
     scale_b, b_blocks = scales.interpret("scale_b", scale_b, "n", n, k)
+    scales.check_pair(a_blocks, b_blocks, m, n, k)
     inputs = [a, b, scale_a, scale_b]
     if bias is not None:
         if bias.shape not in ((n,), (1, n), (n, 1)):

@@ -25,7 +25,7 @@ def as_stored(matrix: Tensor, indexing: Indexing) -> tuple[Tensor, Indexing]:
 
 
 def interpret(name: str, scale: Tensor, axis: str, rows: int, k: int) -> tuple[Tensor, Indexing]:
-    """A view of an operand's scale, and its indexing. Where several fit, they mean the same."""
+    """A view of an operand's scale, and its indexing. `check_pair` settles what is ambiguous."""
     shape = tuple(scale.shape)
     if width := _NARROW_BLOCKS.get(scale.dtype):
         if shape != (wanted := (rows, ceil_div(k, width))):
@@ -45,6 +45,24 @@ def interpret(name: str, scale: Tensor, axis: str, rows: int, k: int) -> tuple[T
         f"{name} has shape {shape}, which with {axis.upper()} = {rows} and K = {k} is not for the "
         f"tensor, its {'rows' if axis == 'm' else 'columns'}, or 1x128 or 128x128 blocks"
     )
+
+
+def check_pair(a: Indexing, b: Indexing, m: int, n: int, k: int) -> None:
+    """With as many rows as K has blocks, a scale for each row has the shape of 128x128 blocks.
+
+    PyTorch's reading holds beside other blocks. Anywhere else either might be meant.
+    """
+    in_blocks = [Dim("k", _BLOCK) in each for each in (a, b)]
+    in_doubt = [
+        is_blocked and Dim(axis, _BLOCK) in each and 1 < rows == ceil_div(k, _BLOCK) <= _BLOCK
+        for each, is_blocked, axis, rows in zip((a, b), in_blocks, "mn", (m, n), strict=True)
+    ]
+    if all(in_doubt) or (any(in_doubt) and not all(in_blocks)):
+        name, lines = ("scale_a", "rows") if in_doubt[0] else ("scale_b", "columns")
+        raise ArgumentError(
+            f"with K = {k}, {name} could be for {lines} or for 128x128 blocks; "
+            f"give it as a vector for {lines}, or repeat it as 1x128 blocks"
+        )
 
 
 def unswizzled(name: str, scale: Tensor, rows: int, k: int, swizzled: bool | None) -> Tensor:
