@@ -84,6 +84,17 @@ def test_state_survives_a_change_of_type_and_a_round_trip(recipe):
         restored.load_state_dict(float_layer().state_dict(), strict=False)
 
 
+def test_the_bits_of_scales_are_not_loaded_as_numbers():
+    layer = Linear(K, N, recipe="mxfp4-weights")
+    with pytest.raises(ArgumentError, match=r"weight_scale must be torch\.float8_e8m0fnu"):
+        layer.load_state_dict({"weight_scale": layer.weight_scale.view(torch.uint8)}, strict=False)
+
+
+def test_weights_that_were_never_loaded_give_no_numbers():
+    layer = Linear(K, N, device="meta", recipe=Recipe("s8", np.int64(128)))
+    assert layer(uneven(3, K)).is_meta
+
+
 def test_quantize_model_swaps_each_use_of_a_layer_and_nothing_else():
     shared, attention = nn.Linear(32, 32), nn.MultiheadAttention(32, 2)
     model = nn.Sequential(shared, nn.Sequential(nn.Linear(32, 32)), attention, shared)
@@ -213,6 +224,8 @@ def test_a_stored_input_scale_saturates(device, tmp_path):
     [
         ({"0.weight_scale": None}, "has no weight_scale"),
         ({"0.weight_scale": torch.ones(7, 3)}, r"shape \(7, 3\)"),
+        ({"0.weight_scale": torch.full((N, 2), 127, dtype=torch.uint8)}, "store E8M0 scales as"),
+        ({"0.bias": torch.ones(N, dtype=torch.int16)}, r"of torch\.int16"),
         ({"0.bias": None}, r"no tensor 0\.bias"),
         ({"0.input_scale": torch.ones(2)}, r"0\.input_scale is \(2,\)"),
         ({"0.weight": torch.ones(N, K, dtype=torch.int8)}, r"of torch\.int8"),

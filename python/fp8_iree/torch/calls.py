@@ -63,10 +63,16 @@ _specialised: set[tuple[Layer, str]] = set()
 
 def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], how: Describe) -> Any:
     """Register an op. `torch.library.custom_op` would cost more host time than a launch does."""
+
+    def without_data(first: torch.Tensor, *rest: Any) -> Any:
+        """Meta weights give a meta result, and not uninitialised memory on the input's device."""
+        is_meta = any(isinstance(each, torch.Tensor) and each.is_meta for each in rest)
+        return fake(first.to("meta") if is_meta else first, *rest)
+
     name = LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
     for key in ("CPU", "CUDA"):
         LIBRARY.impl(name, kernel, key)
-    torch.library.register_fake(f"{LIBRARY.ns}::{name}", fake, lib=LIBRARY)
+    torch.library.register_fake(f"{LIBRARY.ns}::{name}", without_data, lib=LIBRARY)
     op = getattr(torch.ops.fp8_iree, name).default
     DESCRIPTIONS[op] = how
     return op

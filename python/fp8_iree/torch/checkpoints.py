@@ -11,7 +11,7 @@ from torch.nn import Module
 from compiler_plugin.rounding import ceil_div
 from fp8_iree.errors import LoadError
 from fp8_iree.torch import models
-from fp8_iree.torch.dtypes import FP8
+from fp8_iree.torch.dtypes import FP8, can_load, text_of
 from fp8_iree.torch.linear import Linear, float_weight
 from fp8_iree.torch.recipes import Recipe
 
@@ -96,9 +96,13 @@ def _layer_for(module: Module, state: State, prefix: str, accumulate: str) -> Li
 
 
 def _take(state: State, prefix: str, names: tuple[str, ...]) -> Tensor | None:
-    return next(
-        (state.pop(prefix + name).float() for name in names if prefix + name in state), None
-    )
+    """The scale that has one of these names, as f32."""
+    key = next((prefix + name for name in names if prefix + name in state), None)
+    if key is None:
+        return None
+    if not state[key].is_floating_point():
+        raise LoadError(f"{key} is {state[key].dtype}; store E8M0 scales as torch.float8_e8m0fnu")
+    return state.pop(key).float()
 
 
 def _recipe_for(scale: Tensor, n: int, k: int, format: str, prefix: str) -> Recipe:
@@ -125,15 +129,12 @@ def _fitted(state: State, wanted: State, path: object) -> State:
         found = next((state[each] for each in (name, *ties[id(tensor)]) if each in state), None)
         if found is None:
             raise LoadError(f"{path} has no tensor {name}")
-        is_narrow = min(found.itemsize, tensor.itemsize) == 1
-        if found.shape != tensor.shape or (is_narrow and found.dtype != tensor.dtype):
-            raise LoadError(f"{name} is {_text(found)} in {path}, but {_text(tensor)} in the model")
+        if found.shape != tensor.shape or not can_load(found.dtype, tensor.dtype):
+            raise LoadError(
+                f"{name} is {text_of(found)} in {path}, but {text_of(tensor)} in the model"
+            )
         loaded[name] = found.to(tensor.dtype)
     if unused := state.keys() - wanted.keys():
         message = f"the model has no place for {len(unused)} tensors of {path}, such as"
         warnings.warn(f"{message} {min(unused)}", RuntimeWarning, stacklevel=3)
     return loaded
-
-
-def _text(tensor: Tensor) -> str:
-    return f"{tuple(tensor.shape)} of {tensor.dtype}"

@@ -31,6 +31,17 @@ def element(what: str, dtype: torch.dtype, allowed: dict[torch.dtype, str]) -> s
     return allowed[dtype]
 
 
+def text_of(tensor: torch.Tensor) -> str:
+    return f"{tuple(tensor.shape)} of {tensor.dtype}"
+
+
+def can_load(stored: torch.dtype, wanted: torch.dtype) -> bool:
+    """Whether a cast keeps the meaning. Bytes are codes, and integers may be the bits of floats."""
+    is_narrow = min(stored.itemsize, wanted.itemsize) == 1
+    is_bits = wanted.is_floating_point and not stored.is_floating_point
+    return stored == wanted or not (is_narrow or is_bits)
+
+
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
     """A view as integers, which every op and every library takes."""
     return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.itemsize])

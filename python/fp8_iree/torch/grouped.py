@@ -9,8 +9,8 @@ from compiler_plugin.layers import Grouped
 from compiler_plugin.planning.problem import G, TensorSpec
 from fp8_iree.errors import ArgumentError
 from fp8_iree.torch import calls, scales
-from fp8_iree.torch.dtypes import FLOATS, FP4, FP8, SCALES, element
-from fp8_iree.torch.matmul import as_operand, sizes_of, text_of
+from fp8_iree.torch.dtypes import FLOATS, FP4, FP8, SCALES, element, text_of
+from fp8_iree.torch.matmul import as_operand, sizes_of
 
 
 def scaled_grouped_mm(

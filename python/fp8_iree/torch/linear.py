@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fp8_iree.errors import ArgumentError
 from fp8_iree.torch import layer_ops
-from fp8_iree.torch.dtypes import FLOATS, as_bits, element
+from fp8_iree.torch.dtypes import FLOATS, as_bits, can_load, element
 from fp8_iree.torch.recipes import Extents, Recipe, extents_of, find_recipe
 
 
@@ -58,7 +58,7 @@ class Linear(torch.nn.Module):
         """A quantised copy of a `torch.nn.Linear`, or of `transformers`' `Conv1D`."""
         weight = float_weight(linear)
         if weight is None:
-            raise ArgumentError(f"a {type(linear).__name__} is not a linear layer")
+            raise ArgumentError(f"{type(linear)} is not torch.nn.Linear or transformers' Conv1D")
         element("the weights", weight.dtype, FLOATS | {torch.float64: "f64"})
         out_features, in_features = weight.shape
         layer = cls(in_features, out_features, False, "meta", recipe=recipe, accumulate=accumulate)
@@ -129,10 +129,11 @@ class Linear(torch.nn.Module):
         return super()._apply(keeping_type, recurse)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
-        """PyTorch would cast float weights to codes, without their scales."""
-        given = state.get(f"{prefix}weight", self.weight).dtype
-        if given != self.weight.dtype:
-            raise ArgumentError(f"{prefix}weight must be {self.weight.dtype}, but is {given}")
+        """PyTorch would cast float weights to codes, and the bits of a scale to their number."""
+        for name, own in self.named_buffers():
+            given = state.get(prefix + name, own).dtype
+            if not can_load(given, own.dtype):
+                raise ArgumentError(f"{prefix}{name} must be {own.dtype}, but is {given}")
         super()._load_from_state_dict(state, prefix, *rest)
 
 

@@ -9,7 +9,7 @@ from compiler_plugin.layers import Linear
 from compiler_plugin.planning.problem import Dim, Indexing
 from fp8_iree.errors import ArgumentError
 from fp8_iree.torch import calls, scales
-from fp8_iree.torch.dtypes import F32, FLOATS, FP4, FP8, SCALES, element
+from fp8_iree.torch.dtypes import F32, FLOATS, FP4, FP8, SCALES, element, text_of
 
 
 def scaled_mm(
@@ -104,10 +104,6 @@ def _describe(
         result=element("out_dtype", out_dtype, FLOATS | FP8),
     )
     return calls.Call(layer, inputs, "fast" if fast else "precise")
-
-
-def text_of(tensor: Tensor) -> str:
-    return f"{tuple(tensor.shape)} of {tensor.dtype}"
 
 
 def _kernel(*arguments: Any) -> Tensor:

@@ -70,7 +70,8 @@ class Recipe:
 def extents_of(block: Block) -> Extents:
     if isinstance(block, str):
         return (0, 0) if block == "tensor" else (1, 0)
-    return (1, block) if isinstance(block, int) else (block[0], block[1])
+    height, width = block if isinstance(block, tuple | list) else (1, block)
+    return int(height), int(width)
 
 
 def _as_grid(scales: torch.Tensor) -> torch.Tensor:
