@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -31,8 +32,6 @@ class DeviceArray:
         dtype: np.dtype[Any],
         address: int | None = None,
     ) -> None:
-        if dtype not in HAL_TYPES:
-            raise ArgumentError(f"arrays of {dtype} are not supported")
         self.shape = tuple(shape)
         self.dtype = dtype
         self.nbytes = math.prod(self.shape) * dtype.itemsize
@@ -50,7 +49,7 @@ class DeviceArray:
 
     def view(self, dtype: DTypeLike) -> "DeviceArray":
         """The same memory as another type of the same width."""
-        dtype = np.dtype(dtype)
+        dtype = _supported(dtype)
         if dtype.itemsize != self.dtype.itemsize:
             raise ArgumentError(f"cannot view {self.dtype} as {dtype}, which has another width")
         return DeviceArray(self._device, self._buffer, self.shape, dtype, self._address)
@@ -89,10 +88,21 @@ class DeviceArray:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device='{self.device}')"
 
 
-def empty(shape: Sequence[int], dtype: DTypeLike, device: str | None = None) -> DeviceArray:
+def empty(shape: int | Sequence[int], dtype: DTypeLike, device: str | None = None) -> DeviceArray:
     """Uninitialised storage, for a program's `out`. The device defaults to the local GPU."""
-    opened, dtype = get_device(device), np.dtype(dtype)
-    return DeviceArray(opened, opened.allocate(math.prod(shape) * dtype.itemsize), shape, dtype)
+    opened, dtype = get_device(device), _supported(dtype)
+    sizes = np.atleast_1d(np.asarray(shape, object)).tolist()
+    if not all(isinstance(size, int | np.integer) and size >= 0 for size in sizes):
+        raise ArgumentError(f"a shape must be whole numbers, not {shape}")
+    sizes = list(map(int, sizes))
+    return DeviceArray(opened, opened.allocate(math.prod(sizes) * dtype.itemsize), sizes, dtype)
+
+
+def _supported(dtype: DTypeLike) -> np.dtype[Any]:
+    with suppress(TypeError):
+        if np.dtype(dtype) in HAL_TYPES:
+            return np.dtype(dtype)
+    raise ArgumentError(f"arrays of {dtype} are not supported")
 
 
 def to_device(array: Any, device: str | None = None) -> DeviceArray:
@@ -107,23 +117,21 @@ def to_device(array: Any, device: str | None = None) -> DeviceArray:
         wrapped = _wrap(array)
     else:
         host = to_numpy(array)
-        opened = get_device(device)
-        return DeviceArray(
-            opened, opened.upload(np.ascontiguousarray(host)), host.shape, host.dtype
-        )
+        opened, dtype = get_device(device), _supported(host.dtype)
+        return DeviceArray(opened, opened.upload(np.ascontiguousarray(host)), host.shape, dtype)
     if device is not None and get_device(device) is not wrapped._device:
         raise ArgumentError(f"the array is on {wrapped.device}, not on {get_device(device).name}")
     return wrapped
 
 
 def is_on_gpu(array: Any) -> bool:
-    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in dlpack.DRIVERS
+    return dlpack.gpu_of(array) is not None
 
 
 def to_numpy(array: Any) -> Array:
     """A host array in native byte order, also of the bf16 and FP8 that numpy cannot import."""
     if not isinstance(array, np.ndarray | DeviceArray) and hasattr(array, "__dlpack__"):
-        capsule = dlpack.Capsule(array.__dlpack__())
+        capsule = dlpack.Capsule.of(array)
         dtype = capsule.dtype
         capsule.label_as_unsigned()
         return _writable(np.from_dlpack(capsule)).view(dtype)
@@ -141,9 +149,7 @@ def _writable(array: Array) -> Array:
 
 
 def _wrap(tensor: Any) -> DeviceArray:
-    kind, index = tensor.__dlpack_device__()
-    device = get_device(f"{dlpack.DRIVERS[kind]}:{index}")
-    capsule = dlpack.Capsule(tensor.__dlpack__())
+    device, capsule = get_device(dlpack.gpu_of(tensor)), dlpack.Capsule.of(tensor)
     shape, dtype, address = capsule.shape, capsule.dtype, capsule.address
     if not capsule.is_contiguous:
         raise ArgumentError("a GPU tensor must be contiguous and row-major")

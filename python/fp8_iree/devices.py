@@ -129,14 +129,15 @@ def default_name() -> str:
 
 
 def is_simulator(name: str | None) -> bool:
-    return name is not None and name.lower() == "sim"
+    return str(name).lower() == "sim"
 
 
 def find_gpu(name: str) -> LocalGpu | None:
     """The GPU that a device name such as "cuda" or "hip:1" means; `None` for "cpu" and "sim"."""
-    if name.lower() in ("cpu", "local-task") or is_simulator(name):
+    text = str(name).lower()  # it may be a `torch.device`
+    if text in ("cpu", "local-task") or is_simulator(name):
         return None
-    found = re.fullmatch(r"(cuda|hip)(?::(\d+))?", name.lower())
+    found = re.fullmatch(r"(cuda|hip)(?::(\d+))?", text)
     if not found:
         raise DeviceError(f"unknown device '{name}'; there are cpu, cuda[:N], hip[:N] and sim")
     gpus = [gpu for gpu in hardware.local_gpus() if gpu.driver == found[1]]

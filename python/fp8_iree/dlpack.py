@@ -1,6 +1,8 @@
 """Reads and relabels DLPack capsules. IREE's importer refuses FP8, so it is handed the bytes."""
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,9 +47,35 @@ _get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_cha
 )
 
 
+@contextmanager
+def _exporting() -> Iterator[None]:
+    try:
+        yield
+    except (BufferError, RuntimeError, ValueError) as error:
+        raise ArgumentError(f"the tensor cannot be read through DLPack: {error}") from None
+
+
+def gpu_of(array: Any) -> str | None:
+    """The name of the GPU that holds an array, if one does."""
+    if not hasattr(array, "__dlpack_device__") or isinstance(array, np.ndarray):
+        return None
+    with _exporting():
+        kind, index = array.__dlpack_device__()
+    return f"{DRIVERS[kind]}:{index}" if kind in DRIVERS else None
+
+
 @dataclass(frozen=True)
 class Capsule:
     handle: Any
+
+    @staticmethod
+    def of(tensor: Any) -> "Capsule":
+        """PyTorch refuses to export a parameter, and exports a negated view without its sign."""
+        if hasattr(tensor, "is_neg") and tensor.is_neg():
+            raise ArgumentError("DLPack cannot describe a negated view; call resolve_neg() on it")
+        with _exporting():
+            plain = tensor.detach() if getattr(tensor, "requires_grad", False) else tensor
+            return Capsule(plain.__dlpack__())
 
     @property
     def _tensor(self) -> _Tensor:

@@ -1,12 +1,9 @@
 """Seeded random arguments, for trying a program that comes with none."""
 
-from typing import Any
-
 import numpy as np
 
+from fp8_iree.arrays import Array
 from fp8_iree.signature import Signature, ValueType
-
-Array = np.ndarray[Any, Any]
 
 
 def arguments(signature: Signature, dynamic_size: int, seed: int = 0) -> list[Array]:

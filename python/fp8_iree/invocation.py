@@ -66,7 +66,7 @@ class Function:
 
         if out is None:
             results = self._invoke(self._allocating, arguments)
-            stay = any(isinstance(each, DeviceArray) or arrays.is_on_gpu(each) for each in inputs)
+            stay = any(map(_is_on_device, inputs))
             values = [self._result(results, number, stay) for number in range(len(results))]
             return values[0] if len(values) == 1 else tuple(values)
         self._fill(out if isinstance(out, (tuple, list)) else (out,), arguments, passed)
@@ -81,7 +81,7 @@ class Function:
         to_copy = []
         for number, (given, type) in enumerate(zip(outs, signature.results, strict=True)):
             array = self._array(given, type, ~number)
-            is_in_place = isinstance(given, DeviceArray) or arrays.is_on_gpu(given)
+            is_in_place = _is_on_device(given)
             if not (is_in_place or _is_writable(given)):
                 raise self._mismatch(~number, type, "cannot be written to")
             if any(map(array.overlaps, inputs + storage)):
@@ -97,8 +97,8 @@ class Function:
                 sizes = f"has shape {storage[number].shape}, but the result has {shape}"
                 raise ArgumentError(f"out {number} {sizes}", signature.location)
         for given, array in to_copy:
-            host = arrays.to_numpy(given)
-            np.copyto(host, array.to_host().view(host.dtype))
+            host = given if isinstance(given, np.ndarray) else arrays.to_numpy(given)
+            np.copyto(host, array.to_host().view(host.dtype.newbyteorder("=")))
 
     def _array(self, given: Any, type: ValueType, number: int) -> DeviceArray:
         """`given` on the device, as `type`. Results are numbered from -1 down."""
@@ -174,6 +174,10 @@ class Function:
         view = results.get_as_object(number, runtime.HalBufferView)
         array = DeviceArray(self._loaded.device, view.get_buffer(), view.shape, type.dtype)
         return array if stay_on_device else array.to_host()
+
+
+def _is_on_device(array: Any) -> bool:
+    return isinstance(array, DeviceArray) or arrays.is_on_gpu(array)
 
 
 def _is_writable(out: Any) -> bool:

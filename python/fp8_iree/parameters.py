@@ -15,11 +15,11 @@ from iree import runtime
 
 from compiler_plugin.rounding import ceil_div
 from fp8_iree import arrays, devices
+from fp8_iree.arrays import Array
 from fp8_iree.dtypes import can_pass
 from fp8_iree.errors import ArgumentError, LoadError
 from fp8_iree.signature import Parameter
 
-Array = np.ndarray[Any, Any]
 Archive = str | os.PathLike[str]
 #: An archive; a mapping of keys to arrays, and of scopes to archives; or a list of those.
 Source = Archive | Mapping[str, Any]

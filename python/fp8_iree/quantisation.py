@@ -256,9 +256,14 @@ def _affine_scales(values: Array, blocks: _Blocks, spec: _Format) -> dict[str, A
 
 def _whole_scale(quantized: Quantized, blocks: _Blocks) -> Array:
     stored, wanted = to_numpy(quantized.scale), _find_format(quantized.format).scale
-    is_bits = stored.dtype == np.uint8 and wanted is not np.float32
+    is_bits = stored.dtype in (np.uint8, np.int8) and wanted is not np.float32
     scale = blocks.spread(blocks.check("scale", stored.view(wanted) if is_bits else stored))
-    return scale if quantized.tensor_scale is None else scale * _as_f32(quantized.tensor_scale)
+    if quantized.tensor_scale is None:
+        return scale
+    whole = _as_f32(quantized.tensor_scale)
+    if whole.size != 1:
+        raise ArgumentError(f"tensor_scale must be one number, but has shape {whole.shape}")
+    return np.asarray(scale * whole.reshape(()))
 
 
 def _whole_zero_point(quantized: Quantized, blocks: _Blocks) -> Array:

@@ -55,12 +55,25 @@ def test_results_stay_on_the_device_with_the_arguments(program):
 
 
 @pytest.mark.parametrize(
-    "make", [lambda: fp8_iree.empty((2, 4), np.float32, "cpu"), lambda: np.zeros((4, 2), "f4").T]
+    "make",
+    [
+        lambda: fp8_iree.empty((2, 4), np.float32, "cpu"),
+        lambda: np.zeros((4, 2), "f4").T,
+        lambda: np.zeros((2, 4), ">f4"),
+    ],
 )
 def test_results_go_into_the_callers_storage(program, make):
     out = make()
     assert program(A, B, C, out=out) is out
     np.testing.assert_array_equal(np.asarray(out), EXPECTED)
+
+
+def test_empty_takes_the_shapes_that_numpy_does():
+    for shape in (3, (), [2, 0], np.array([2, 3])):
+        assert fp8_iree.empty(shape, FP8, "cpu").to_host().shape == np.empty(shape).shape
+    for shape in [(None, 2), (-2, -2), (2.0,)]:
+        with pytest.raises(ArgumentError, match="a shape must be whole numbers"):
+            fp8_iree.empty(shape, FP8, "cpu")
 
 
 def test_scalars_keep_their_values(program):

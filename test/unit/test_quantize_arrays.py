@@ -102,9 +102,10 @@ def test_mx_scales_are_the_power_of_two_below_amax():
     assert quantize(x[:1], "mxfp6").data[0, :3].tolist() == [0b011111, 0b100100, 0b001010]
 
 
-def test_e8m0_bytes():
+@pytest.mark.parametrize("bits", [np.uint8, np.int8])
+def test_e8m0_bytes(bits):
     ones = np.full((3, 1), 0x38, np.uint8)
-    stored = Quantized("mxfp8", (3, 1), 32, ones, np.uint8([[0], [127], [255]]))
+    stored = Quantized("mxfp8", (3, 1), 32, ones, np.uint8([[0], [127], [255]]).view(bits))
     np.testing.assert_array_equal(dequantize(stored)[:, 0], [2.0**-127, 1, np.nan])
 
 
@@ -142,6 +143,7 @@ def test_unsigned_codes_are_centred_without_a_zero_point():
         (lambda x: quantize(x, scale=0), "finite and positive"),
         (lambda x: quantize(x, block="row", scale=1), r"needs \(2,\)"),
         (lambda x: quantize(x * np.nan, "s8", scale=1), "holds a NaN"),
+        (lambda x: dequantize(replace(quantize(x, "nvfp4"), tensor_scale=x[0])), "one number"),
         (lambda x: dequantize(x), "takes a Quantized"),
         (lambda x: dequantize(replace(quantize(x, "s4"), shape=(2, 32))), r"of shape \(2, 16\)"),
     ],
