@@ -13,14 +13,19 @@ from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.targets import find_target
 
 _SEPARATOR = "// -----"
+_AS_THERE = "as in 'fp8-iree compile'"
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="fp8-opt", description=__doc__, allow_abbrev=False)
     parser.add_argument("file", nargs="?", default="-", help="MLIR text; standard input by default")
-    parser.add_argument("--target", default="sm_90a")
-    parser.add_argument("--accumulate", choices=("precise", "fast"), default="precise")
-    parser.add_argument("--batch-invariant", action="store_true")
+    parser.add_argument(
+        "--target", default="sm_90a", help="one of 'fp8-iree targets' (default: sm_90a)"
+    )
+    parser.add_argument(
+        "--accumulate", choices=("precise", "fast"), default="precise", help=_AS_THERE
+    )
+    parser.add_argument("--batch-invariant", action="store_true", help=_AS_THERE)
     parser.add_argument("--config", help="pin the kernel: name=value,name=value")
     parser.add_argument(
         "--split-input-file",

@@ -1,6 +1,5 @@
 """Writes files so that no reader, and no crash, ever sees half of one."""
 
-import os
 import secrets
 from pathlib import Path
 
@@ -8,7 +7,7 @@ from fp8_iree.errors import Error
 
 
 def write_atomically(path: Path, *parts: bytes) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}.{secrets.token_hex(4)}.partial")
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         with partial.open("wb") as file:
             file.writelines(parts)

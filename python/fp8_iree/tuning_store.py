@@ -34,8 +34,10 @@ def save(target: Gpu, problem: str, config: KernelConfig, microseconds: float) -
 
 def load(target: Gpu) -> dict[str, KernelConfig]:
     """Every stored winner for the target, by problem."""
-    winners = {}
-    for path in sorted(_directory(target).glob("*.json")):
+    winners, paths = {}, []
+    with contextlib.suppress(OSError):  # a cache that cannot be read has none
+        paths = sorted(_directory(target).glob("*.json"))
+    for path in paths:
         try:
             record = json.loads(path.read_bytes())
             if record["version"] > FORMAT_VERSION:

@@ -64,6 +64,13 @@ def test_a_cache_that_cannot_be_written_only_warns(folder):
         assert cache.fetch("key", b"", lambda: b"result") == b"result"
 
 
+def test_a_cache_that_cannot_be_searched_does_not_stop_a_gpu_compile(monkeypatch, tmp_path):
+    """Too long a name fails as a lack of permission does, and for root too."""
+    monkeypatch.setenv("FP8_IREE_CACHE", str(tmp_path / ("x" * 300)))
+    with pytest.warns(RuntimeWarning, match="FP8_IREE_CACHE moves it"):
+        assert fp8_iree.compile(SAMPLE, "sm_90a").target == "sm_90a"
+
+
 WITHOUT_THE_COMPILER = """
 import sys
 sys.modules["iree.compiler"] = None

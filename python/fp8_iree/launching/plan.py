@@ -186,7 +186,7 @@ class _Evaluation:
             case "move", _:
                 return operands
             case "allocate", [size]:
-                start = _UNSIGNED["align"](self.scratch_bytes, _SCRATCH_ALIGNMENT)
+                start = round_up(self.scratch_bytes, _SCRATCH_ALIGNMENT)
                 self.scratch_bytes = start + max(size, 1)
                 return [(len(self._shapes) << _OFFSET_BITS) + start]
             case "assert", [holds]:
