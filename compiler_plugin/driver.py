@@ -31,6 +31,7 @@ def _diagnostics_as_errors(name: str) -> Iterator[None]:
         first = next(iter(error.error_diagnostics), None)
         if first is None:
             raise CompileError(str(error)) from None
+        limits.check_printed(str(first.location).encode())
         raise CompileError(
             first.message, ops.describe_location(_named(first.location, name))
         ) from None

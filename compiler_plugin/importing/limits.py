@@ -13,6 +13,8 @@ from compiler_plugin.passes.describe import FUNCTIONS
 #: The parser recurses for each bracket, and overflows its stack after some thousands.
 MOST_NESTING = 256
 
+NOT_UTF_8 = "the program has a name or a string that is not UTF-8, and may be damaged"
+
 _FOREIGN = {
     b"PK\x03\x04": "an archive, such as a compiled .vmfb or a PyTorch checkpoint",
     b"\x93NUMPY": "a numpy array",
@@ -20,6 +22,7 @@ _FOREIGN = {
     b"\xfe\xff": "UTF-16 text; save it as UTF-8",
 }
 _NOT_BRACKETS = re.compile(rb'"[^"\\\n]*(?:\\.[^"\\\n]*)*"|//[^\n]*|->|[<>]=')
+_ESCAPE = re.compile(rb"\\\\|\\([0-9A-F]{2})")
 _OPENING, _CLOSING = b"([{<", b")]}>"
 _ALL_ELSE = bytes(set(range(256)) - {*_OPENING, *_CLOSING})
 
@@ -31,6 +34,25 @@ def check_text(source: bytes) -> None:
     brackets = np.frombuffer(_NOT_BRACKETS.sub(b"", source).translate(None, _ALL_ELSE), np.uint8)
     if np.where(np.isin(brackets, list(_OPENING)), 1, -1).cumsum().max(initial=0) > MOST_NESTING:
         raise CompileError(f"the program's brackets nest more than {MOST_NESTING} deep")
+
+
+def check_strings(module: ir.Operation) -> None:
+    printed = module.get_asm(
+        binary=True,
+        large_elements_limit=0,
+        large_resource_limit=0,
+        enable_debug_info=True,
+        print_generic_op_form=True,
+    )
+    check_printed(printed)
+
+
+def check_printed(printed: bytes) -> None:
+    """The bindings abort on reading a name that is not UTF-8, but can print it with escapes."""
+    try:
+        _ESCAPE.sub(lambda found: bytes.fromhex((found[1] or b"").decode()), printed).decode()
+    except UnicodeDecodeError:
+        raise CompileError(NOT_UTF_8) from None
 
 
 def check_calls(module: ir.Operation) -> None:

@@ -18,6 +18,15 @@ _VERIFIED, _UNVERIFIED = b'"torch.aten._scaled_mm', b'"model.aten._scaled_mm'
 def parse(source: bytes) -> ir.Module:
     if onnx_files.is_onnx(source):
         return onnx_files.to_module(source)
+    try:
+        module = _parse_mlir(source)
+    except RuntimeError:  # the bindings cannot decode a diagnostic that quotes such a name
+        raise CompileError(limits.NOT_UTF_8) from None
+    limits.check_strings(module.operation)
+    return module
+
+
+def _parse_mlir(source: bytes) -> ir.Module:
     if source.startswith(_BYTECODE_MAGIC):
         try:
             return ir.Module.parse(source)
@@ -26,7 +35,7 @@ def parse(source: bytes) -> ir.Module:
                 raise
         source = _unverified_text(source)
     limits.check_text(source)
-    if not source.isascii():  # the bindings abort on a name that is not UTF-8
+    if not source.isascii():  # such as a byte-order mark, or Latin-1 in a location
         source = source.decode("utf-8-sig", errors="replace").encode()
     return ir.Module.parse(source.replace(_VERIFIED, _UNVERIFIED))
 

@@ -82,6 +82,11 @@ def test_every_file_may_be_a_pipe(capsysbinary):
         np.testing.assert_array_equal(np.load(io.BytesIO(result)), np.full((2, 3), 6))
 
 
+def test_escapes_in_a_location():
+    source = MAIN.replace("}", r'} loc("C:\\Dev\\gr\C3\B6.py":7:1)')
+    assert fp8_iree.compile(source, "cpu").signature().location == r"C:\Dev\grö.py:7:1"
+
+
 def test_names_that_ptx_does_not_allow(tmp_path):
     names = ["1st", "my.layer-é"]
     source = "".join(DOUBLE.replace("NAME", f'"{name}"') for name in names)
@@ -102,6 +107,10 @@ def npy():
         (b"", "<mlir>:1:1: the program has no public function"),
         (CALLS_ITSELF, "recursion, and (f calls g calls f|g calls f calls g)"),
         (MAIN[:90].encode(), "<mlir>:2:"),
+        (MAIN.replace("}", r'} loc("\F6.py":1:1)').encode(), "not UTF-8"),
+        (bytecode(MAIN).replace(b"program", b"pr\xf6gram"), "not UTF-8"),
+        (bytecode(MAIN).replace(b"return", b"r\xe9turn"), "not UTF-8"),
+        (bytecode(MAIN).replace(b"#arith", b"#\xe4rith"), "not UTF-8"),
         (MAIN.encode("utf-16"), "UTF-16 text; save it as UTF-8"),
         (npy(), "but a numpy array"),
         (b"PK\x03\x04", "but an archive, such as a compiled .vmfb"),
