@@ -31,13 +31,16 @@ class Request:
     def of(
         mlir: Mlir, target: str | None, device: str | None, options: dict[str, Any]
     ) -> "Request":
-        known = list(inspect.signature(_options).parameters)[1:]
-        if unknown := options.keys() - set(known):
-            raise CompileError(
-                f"unknown option '{min(unknown)}'; the options are {', '.join(known)}"
-            )
-        with from_compiler():
-            return Request(*read_source(mlir), _options(_target(target, device), **options))
+        return Request(*read_source(mlir), resolve_options(target, device, options))
+
+
+def resolve_options(target: str | None, device: str | None, options: dict[str, Any]) -> Options:
+    """What was asked for, with this machine's defaults for the rest."""
+    known = list(inspect.signature(_options).parameters)[1:]
+    if unknown := options.keys() - set(known):
+        raise CompileError(f"unknown option '{min(unknown)}'; the options are {', '.join(known)}")
+    with from_compiler():
+        return _options(_target(target, device), **options)
 
 
 def read_program(file: BinaryIO) -> bytes:
@@ -72,7 +75,8 @@ def read_source(mlir: Mlir) -> tuple[bytes, str]:
     except OSError as error:
         raise CompileError(f"cannot read {path}: {error.strerror}") from None
     if onnx_files.is_onnx(source):
-        source = onnx_files.self_contained(source, path)
+        with from_compiler():
+            source = onnx_files.self_contained(source, path)
     shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
     return source, bytes(shown).decode(errors="replace")
 

@@ -9,8 +9,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from fp8_iree import hardware
 from fp8_iree.cli import main, npy, running
 from fp8_iree.dtypes import MLIR_NAMES
+from fp8_iree.hardware import LocalGpu
 from fp8_iree.reference import Reference
 
 SAMPLES = Path(__file__).parents[2] / "samples" / "mlir"
@@ -94,6 +96,12 @@ def test_a_compiled_file_runs_here_and_in_iree_run_module(cli):
     assert "[6.]" in cli("run scale.vmfb --dynamic-size 1 2 3")[1]
     flags = ["--module=scale.vmfb", "--function=main", "--input=2xf8E5M2=1 2", "--input=4"]
     assert b"2xbf16=4 8" in subprocess.check_output([TOOLS / "iree-run-module", *flags])
+
+
+def test_a_compiled_file_needs_no_target_for_the_local_gpu(cli, monkeypatch):
+    assert cli("compile scale.mlir --target cpu -o scale.vmfb")[0] == 0
+    monkeypatch.setattr(hardware, "local_gpus", lambda: (LocalGpu("cuda", 0, "X", "sm_990", 1),))
+    assert "compiled for cpu, and cannot run on X" in cli("run scale.vmfb --device cuda")[2]
 
 
 @pytest.mark.parametrize("target", ["cpu", "sm_90a"])

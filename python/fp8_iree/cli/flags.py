@@ -77,8 +77,8 @@ def options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
 
 
-def request(arguments: argparse.Namespace, device: str | None = None) -> Request:
-    return Request.of(source(arguments), arguments.target, device, options(arguments))
+def request(arguments: argparse.Namespace) -> Request:
+    return Request.of(source(arguments), arguments.target, None, options(arguments))
 
 
 def refuse_to_overwrite_the_source(arguments: argparse.Namespace, *outputs: Path) -> None:

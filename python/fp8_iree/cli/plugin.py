@@ -12,7 +12,7 @@ from compiler_plugin.targets import Gpu
 from fp8_iree import cache, files
 from fp8_iree.cli import flags
 from fp8_iree.errors import Error, from_compiler
-from fp8_iree.request import Request
+from fp8_iree.request import resolve_options
 
 
 def register(subparsers: Any) -> None:
@@ -37,7 +37,7 @@ def register(subparsers: Any) -> None:
 
 
 def _options(arguments: argparse.Namespace) -> Options:
-    return Request.of(b"", arguments.target, None, flags.options(arguments)).options
+    return resolve_options(arguments.target, None, flags.options(arguments))
 
 
 def _flags(arguments: argparse.Namespace) -> int:

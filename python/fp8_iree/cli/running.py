@@ -14,6 +14,7 @@ from fp8_iree.cli import flags, npy
 from fp8_iree.errors import ArgumentError, Error
 from fp8_iree.program import Program
 from fp8_iree.reference import Accumulation, Reference, compare
+from fp8_iree.request import Request, read_source, resolve_options
 from fp8_iree.signature import Signature, ValueType
 
 
@@ -107,17 +108,19 @@ def _run(arguments: argparse.Namespace) -> int:
 def _open(arguments: argparse.Namespace) -> tuple[Program, Reference | None]:
     """The file is read once, since it may be a pipe."""
     where = arguments.device, arguments.function, arguments.parameters
-    request = flags.request(arguments, arguments.device)
-    if request.name.endswith(".vmfb") or request.source.startswith(api.VMFB_MAGIC):
-        if arguments.check or arguments.target or flags.options(arguments):
+    source, name = read_source(flags.source(arguments))
+    options = flags.options(arguments)
+    if name.endswith(".vmfb") or source.startswith(api.VMFB_MAGIC):
+        if arguments.check or arguments.target or options:
             raise Error("--check and the compile options need the MLIR, not a .vmfb")
-        return api.load_vmfb(request.source, request.name, *where), None
+        return api.load_vmfb(source, name, *where), None
+    request = Request(source, name, resolve_options(arguments.target, arguments.device, options))
     with progress.clock("compiling"):
         program = api.compile_request(request, *where)
     if not arguments.check:
         return program, None
     weights = parameters.find(program.signature().parameters, arguments.parameters or ())
-    return program, Reference(request.source, request.name, weights)
+    return program, Reference(source, name, weights)
 
 
 def _inputs(arguments: argparse.Namespace, signature: Signature) -> list[Array]:
