@@ -67,5 +67,9 @@ def block_scaled_dot(call: ir.Operation) -> None:
 
 def _block(call: ir.Operation, scale: ir.Value) -> int:
     text = getattr(ops.attributes_of(call).get("backend_config"), "value", None) or "{}"
-    given = json.loads(text).get("block_scaled_dot_backend_config", {}).get("block_size")
-    return int(given or max(1, call.operands[0].type.shape[-1] // max(1, scale.type.shape[-1])))
+    try:
+        config = json.loads(text).get("block_scaled_dot_backend_config", {})
+        given = int(config.get("block_size") or 0)
+    except (AttributeError, TypeError, ValueError):
+        raise ops.error_at(call, f"cannot read the backend_config of {_BLOCK_SCALED_DOT}") from None
+    return given or int(max(1, call.operands[0].type.shape[-1] // max(1, scale.type.shape[-1])))

@@ -143,7 +143,8 @@ def find_gpu(name: str) -> LocalGpu | None:
     gpus = [gpu for gpu in hardware.local_gpus() if gpu.driver == found[1]]
     if not gpus:
         raise DeviceError(
-            f"no GPU: this machine has no {_VENDORS[found[1]]} GPU, or no driver for it"
+            f"no GPU: this machine has no {_VENDORS[found[1]]} GPU, or no driver for it; "
+            "device 'sim' simulates one"
         )
     if int(found[2] or 0) >= len(gpus):
         raise DeviceError(f"there is no device '{name}': this machine has {len(gpus)} of that kind")

@@ -394,6 +394,12 @@ def test_weights_are_never_printed(form, monkeypatch):
     assert form == "onnx" or program().tobytes().hex() == data
 
 
+def test_a_backend_config_that_is_no_json_is_refused():
+    source = (EXPORTS / "jax_scaled_matmul.mlir").read_text().replace('config = "{', 'config = "')
+    with pytest.raises(fp8_iree.CompileError, match="cannot read the backend_config"):
+        fp8_iree.explain(source, "cpu")
+
+
 def test_a_damaged_onnx_model_is_refused():
     with pytest.raises(fp8_iree.CompileError, match="cannot read the ONNX model"):
         fp8_iree.compile(onnx_layer(9)[0].SerializeToString()[:-99], "cpu")
