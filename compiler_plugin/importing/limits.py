@@ -13,7 +13,7 @@ from compiler_plugin.passes.describe import FUNCTIONS
 #: The parser recurses for each bracket, and overflows its stack after some thousands.
 MOST_NESTING = 256
 
-NOT_UTF_8 = "the program has a name or a string that is not UTF-8, and may be damaged"
+NOT_UTF_8 = "the program has a name that is not UTF-8, and may be damaged"
 
 _FOREIGN = {
     b"PK\x03\x04": "an archive, such as a compiled .vmfb or a PyTorch checkpoint",
@@ -21,7 +21,10 @@ _FOREIGN = {
     b"\xff\xfe": "UTF-16 text; save it as UTF-8",
     b"\xfe\xff": "UTF-16 text; save it as UTF-8",
 }
-_NOT_BRACKETS = re.compile(rb'"[^"\\\n]*(?:\\.[^"\\\n]*)*"|//[^\n]*|->|[<>]=')
+_STRING = rb'"[^"\\\n]*(?:\\.[^"\\\n]*)*"'
+#: In the generic form. Unless it names a symbol, it may hold any bytes.
+_STRING_ATTRIBUTE = re.compile(rb"(?<!sym_name) = " + _STRING + rb"(?!\()")
+_NOT_BRACKETS = re.compile(_STRING + rb"|//[^\n]*|->|[<>]=")
 _ESCAPE = re.compile(rb"\\\\|\\([0-9A-F]{2})")
 _OPENING, _CLOSING = b"([{<", b")]}>"
 _ALL_ELSE = bytes(set(range(256)) - {*_OPENING, *_CLOSING})
@@ -36,7 +39,7 @@ def check_text(source: bytes) -> None:
         raise CompileError(f"the program's brackets nest more than {MOST_NESTING} deep")
 
 
-def check_strings(module: ir.Operation) -> None:
+def check_names(module: ir.Operation) -> None:
     printed = module.get_asm(
         binary=True,
         large_elements_limit=0,
@@ -44,7 +47,7 @@ def check_strings(module: ir.Operation) -> None:
         enable_debug_info=True,
         print_generic_op_form=True,
     )
-    check_printed(printed)
+    check_printed(_STRING_ATTRIBUTE.sub(b"", printed))
 
 
 def check_printed(printed: bytes) -> None:

@@ -22,7 +22,7 @@ def parse(source: bytes) -> ir.Module:
         module = _parse_mlir(source)
     except RuntimeError:  # the bindings cannot decode a diagnostic that quotes such a name
         raise CompileError(limits.NOT_UTF_8) from None
-    limits.check_strings(module.operation)
+    limits.check_names(module.operation)
     return module
 
 

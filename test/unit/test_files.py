@@ -82,8 +82,9 @@ def test_every_file_may_be_a_pipe(capsysbinary):
         np.testing.assert_array_equal(np.load(io.BytesIO(result)), np.full((2, 3), 6))
 
 
-def test_escapes_in_a_location():
+def test_escapes_in_a_location_and_any_bytes_in_an_attribute():
     source = MAIN.replace("}", r'} loc("C:\\Dev\\gr\C3\B6.py":7:1)')
+    source = source.replace(" {", r' attributes {model.proto = "\08\FF"} {')
     assert fp8_iree.compile(source, "cpu").signature().location == r"C:\Dev\grö.py:7:1"
 
 
