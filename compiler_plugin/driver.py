@@ -12,7 +12,7 @@ from compiler_plugin.abi import REFLECTION_KEY
 from compiler_plugin.backend import FOR_THE_CPU, SERIAL_REDUCTIONS, iree_compile
 from compiler_plugin.dialects.matmul_reader import matmuls_in
 from compiler_plugin.errors import CompileError
-from compiler_plugin.importing import sources
+from compiler_plugin.importing import limits, sources
 from compiler_plugin.ir import ops
 from compiler_plugin.options import Options
 from compiler_plugin.passes.base import Pass
@@ -31,6 +31,7 @@ def _diagnostics_as_errors(name: str) -> Iterator[None]:
         first = next(iter(error.error_diagnostics), None)
         if first is None:
             raise CompileError(str(error)) from None
+        limits.check_printed(str(first.location).encode())
         raise CompileError(
             first.message, ops.describe_location(_named(first.location, name))
         ) from None
@@ -46,16 +47,18 @@ def parsed(source: bytes, name: str) -> Iterator[ir.Operation]:
         module = sources.parse(source)
         for op in ops.walk(module.operation):
             op.location = _named(op.location, name)
+        limits.check_calls(module.operation)
         yield module.operation
 
 
 def _named(location: ir.Location, name: str) -> ir.Location:
-    """The bindings' parser calls every file "-"."""
+    """The bindings' parser calls every file "-", and starts an implicit module at line 0."""
     if location.typeid != ir.FileLineColLoc.static_typeid:
         return location
     position = ir.FileLineColLoc(location)
     file = name if position.filename == "-" else position.filename
-    return ir.Location.file(file, position.start_line, position.start_col)
+    line, column = (position.start_line, position.start_col) if position.start_line else (1, 1)
+    return ir.Location.file(file, line, column)
 
 
 def stages(stop_after: str | None = None) -> Sequence[type[Pass]]:

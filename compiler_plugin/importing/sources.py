@@ -9,7 +9,6 @@ from compiler_plugin.errors import CompileError
 from compiler_plugin.importing import limits, onnx_files
 
 _BYTECODE_MAGIC = b"ML\xefR"
-_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 #: The torch dialect's verifier refuses calls that PyTorch exports, such as those with no swizzles.
 #: They are printed in the generic form, and parse in a dialect that nothing knows.
@@ -19,6 +18,15 @@ _VERIFIED, _UNVERIFIED = b'"torch.aten._scaled_mm', b'"model.aten._scaled_mm'
 def parse(source: bytes) -> ir.Module:
     if onnx_files.is_onnx(source):
         return onnx_files.to_module(source)
+    try:
+        module = _parse_mlir(source)
+    except RuntimeError:  # the bindings cannot decode a diagnostic that quotes such a name
+        raise CompileError(limits.NOT_UTF_8) from None
+    limits.check_names(module.operation)
+    return module
+
+
+def _parse_mlir(source: bytes) -> ir.Module:
     if source.startswith(_BYTECODE_MAGIC):
         try:
             return ir.Module.parse(source)
@@ -27,7 +35,9 @@ def parse(source: bytes) -> ir.Module:
                 raise
         source = _unverified_text(source)
     limits.check_text(source)
-    return ir.Module.parse(source.removeprefix(_BYTE_ORDER_MARK).replace(_VERIFIED, _UNVERIFIED))
+    if not source.isascii():  # such as a byte-order mark, or Latin-1 in a location
+        source = source.decode("utf-8-sig", errors="replace").encode()
+    return ir.Module.parse(source.replace(_VERIFIED, _UNVERIFIED))
 
 
 def _unverified_text(bytecode: bytes) -> bytes:

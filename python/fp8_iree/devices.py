@@ -1,6 +1,7 @@
 """Opens devices, and moves bytes to and from them."""
 
 import ctypes
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,9 @@ from fp8_iree.errors import DeviceError
 from fp8_iree.hardware import LocalGpu
 
 _VENDORS = {"cuda": "NVIDIA", "hip": "AMD"}
+
+#: The devices that were open when this process was forked. IREE's threads stayed in the parent.
+_inherited: set["Device"] = set()
 
 
 @cache
@@ -51,6 +55,14 @@ class Device:
         """Before using the device: CUDA keeps a current context for each thread."""
         if self.gpu and self.gpu.driver == "cuda" and (driver := hardware.cuda_driver()):
             driver.cuCtxSetCurrent(_primary_context(self.gpu.index))
+
+    def check_process(self) -> None:
+        """Before running anything, which would otherwise wait for ever."""
+        if self in _inherited:
+            raise DeviceError(
+                f"{self.name} was opened before this process was forked; "
+                "start processes with multiprocessing's 'spawn' or 'forkserver'"
+            )
 
     def wait_for_other_libraries(self) -> None:
         """IREE has a stream of its own, which does not wait for theirs."""
@@ -91,9 +103,8 @@ class Device:
         memory, usage = int(runtime.MemoryType.DEVICE_LOCAL), int(runtime.BufferUsage.DEFAULT)
         if self.gpu:
             return memory, usage
-        return memory | int(runtime.MemoryType.HOST_VISIBLE), usage | int(
-            runtime.BufferUsage.MAPPING
-        )
+        visible, mapping = int(runtime.MemoryType.HOST_VISIBLE), int(runtime.BufferUsage.MAPPING)
+        return memory | visible, usage | mapping
 
 
 @cache
@@ -118,20 +129,22 @@ def default_name() -> str:
 
 
 def is_simulator(name: str | None) -> bool:
-    return name is not None and name.lower() == "sim"
+    return str(name).lower() == "sim"
 
 
 def find_gpu(name: str) -> LocalGpu | None:
     """The GPU that a device name such as "cuda" or "hip:1" means; `None` for "cpu" and "sim"."""
-    if name.lower() in ("cpu", "local-task") or is_simulator(name):
+    text = str(name).lower()  # it may be a `torch.device`
+    if text in ("cpu", "local-task") or is_simulator(name):
         return None
-    found = re.fullmatch(r"(cuda|hip)(?::(\d+))?", name.lower())
+    found = re.fullmatch(r"(cuda|hip)(?::(\d+))?", text)
     if not found:
         raise DeviceError(f"unknown device '{name}'; there are cpu, cuda[:N], hip[:N] and sim")
     gpus = [gpu for gpu in hardware.local_gpus() if gpu.driver == found[1]]
     if not gpus:
         raise DeviceError(
-            f"no GPU: this machine has no {_VENDORS[found[1]]} GPU, or no driver for it"
+            f"no GPU: this machine has no {_VENDORS[found[1]]} GPU, or no driver for it; "
+            "device 'sim' simulates one"
         )
     if int(found[2] or 0) >= len(gpus):
         raise DeviceError(f"there is no device '{name}': this machine has {len(gpus)} of that kind")
@@ -149,5 +162,9 @@ def _open(gpu: LocalGpu | None) -> Device:
     with device_errors(f"opening {name}"):
         driver = runtime.get_driver(gpu.driver if gpu else Cpu.driver)
         if gpu is None:
-            return Device(name, driver.create_default_device(), gpu)
-        return Device(name, driver.create_device(driver.query_available_devices()[gpu.index]), gpu)
+            hal = driver.create_default_device()
+        else:
+            hal = driver.create_device(driver.query_available_devices()[gpu.index])
+    device = Device(name, hal, gpu)
+    os.register_at_fork(after_in_child=lambda: _inherited.add(device))
+    return device

@@ -9,7 +9,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from fp8_iree.cli import main, running
+from fp8_iree import hardware
+from fp8_iree.cli import main, npy, running
+from fp8_iree.dtypes import MLIR_NAMES
+from fp8_iree.hardware import LocalGpu
 from fp8_iree.reference import Reference
 
 SAMPLES = Path(__file__).parents[2] / "samples" / "mlir"
@@ -66,11 +69,39 @@ def test_fp8_comes_from_npy_files_in_any_labelling(cli, stored):
     assert np.load("y.npy").view(ml_dtypes.bfloat16).tolist() == [0.5, -1, 3]
 
 
+@pytest.mark.parametrize(
+    ("saved", "wanted", "message"),
+    [
+        ("float8_e5m2", "float8_e4m3fn", "has dtype float8_e5m2"),
+        ("float8_e4m3fn", "float8_e5m2", "saved from another format than float8_e5m2"),
+        ("bfloat16", "float16", "has dtype bfloat16"),
+    ],
+)
+def test_a_file_of_another_format_is_not_read_as_bits(cli, saved, wanted, message):
+    type = f"tensor<3x{MLIR_NAMES[np.dtype(wanted)]}>"
+    Path("same.mlir").write_text(f"func.func @f(%x: {type}) -> {type} {{ return %x : {type} }}")
+    np.save("x.npy", X.astype(np.float32).astype(saved))
+    status, _, errors = cli("run same.mlir --target cpu x.npy")
+    assert status == 1 and message in errors
+
+
+def test_the_bits_of_bf16_in_either_byte_order(tmp_path):
+    for order in "<>":
+        np.save(tmp_path / "x.npy", np.array([0x3F80, 0xC0C0], f"{order}u2"))
+        assert npy.read(tmp_path / "x.npy", np.dtype(ml_dtypes.bfloat16)).tolist() == [1, -6]
+
+
 def test_a_compiled_file_runs_here_and_in_iree_run_module(cli):
     assert cli("compile scale.mlir --target cpu -o scale.vmfb")[0] == 0
     assert "[6.]" in cli("run scale.vmfb --dynamic-size 1 2 3")[1]
     flags = ["--module=scale.vmfb", "--function=main", "--input=2xf8E5M2=1 2", "--input=4"]
     assert b"2xbf16=4 8" in subprocess.check_output([TOOLS / "iree-run-module", *flags])
+
+
+def test_a_compiled_file_needs_no_target_for_the_local_gpu(cli, monkeypatch):
+    assert cli("compile scale.mlir --target cpu -o scale.vmfb")[0] == 0
+    monkeypatch.setattr(hardware, "local_gpus", lambda: (LocalGpu("cuda", 0, "X", "sm_990", 1),))
+    assert "compiled for cpu, and cannot run on X" in cli("run scale.vmfb --device cuda")[2]
 
 
 @pytest.mark.parametrize("target", ["cpu", "sm_90a"])
@@ -114,7 +145,11 @@ def test_targets(cli):
         ("run scale.mlir --target cpu wide.npy 1", "has dtype float64"),
         ("run scale.mlir --target cpu random:2x2 1", "has shape (2, 2)"),
         ("run scale.mlir --target cpu -o a.npy -o b.npy", "once for each result"),
-        ("run scale.vmfb --check", "need the MLIR"),
+        ("run scale.mlir --target cpu random:2,2 1", "as in random:8x512"),
+        (f"run scale.mlir --target cpu random:{10**20} 1", "cannot make tensor<?xf8E5M2>"),
+        ("run scale.mlir --target cpu -o scale.mlir", "would overwrite"),
+        ("run empty.vmfb", "empty.vmfb: not a whole IREE module"),
+        ("run empty.vmfb --check", "need the MLIR"),
         ("compile scale.mlir --target cpu -o absent/x.vmfb", "cannot write absent/x.vmfb"),
         ("compile scale.mlir --target cpu -o scale.mlir", "would overwrite"),
         ("lower scale.mlir --stop-after tea", "unknown stage 'tea'"),
@@ -122,6 +157,7 @@ def test_targets(cli):
 )
 def test_an_error_is_one_line(cli, command, message):
     Path("bad.mlir").write_text("nonsense")
+    Path("empty.vmfb").touch()
     np.save("wide.npy", np.ones(3))
     status, output, errors = cli(command)
     (line,) = errors.splitlines()

@@ -1,6 +1,7 @@
 """Programs as people have them on disk, and files that are no programs."""
 
 import io
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -24,6 +25,8 @@ DOUBLE = """func.func @NAME(%x: tensor<2x3xf8E4M3FN>) -> tensor<2x3xf32> {
 }
 """
 MAIN = DOUBLE.replace("NAME", "main")
+CALLS_ITSELF = b"""func.func @f() { call @g() : () -> () return }
+func.func @g() { call @f() : () -> () return }"""
 X = np.arange(6).reshape(2, 3).astype(ml_dtypes.float8_e4m3fn)
 DOUBLED = [[0, 2, 4], [6, 8, 10]]
 
@@ -51,9 +54,38 @@ def test_a_path_with_spaces_and_a_fortran_array(encode, tmp_path):
     np.testing.assert_array_equal(np.load(made), DOUBLED)
 
 
+def test_latin_1_in_a_location_and_in_the_files_name(tmp_path):
+    path = tmp_path / os.fsdecode("größe.mlir".encode("latin-1"))
+    path.write_text(MAIN.replace("}", '} loc("größe.py":7:1)'), "latin-1")
+    program = fp8_iree.compile(path, "cpu")
+    np.testing.assert_array_equal(program(X), DOUBLED)
+    assert program.signature().location.endswith("e.py:7:1")
+
+
 def test_standard_input():
     command = [sys.executable, "-m", "fp8_iree", "run", "-", "3", "--target", "cpu"]
     assert b"[[6. 6. 6.]" in subprocess.check_output(command, input=MAIN.encode())
+
+
+def test_every_file_may_be_a_pipe(capsysbinary):
+    def piped(command, data, *words):
+        reader, writer = os.pipe()
+        os.write(writer, data)
+        os.close(writer)
+        assert main([command, f"/dev/fd/{reader}", *words, "-o", "-"]) == 0
+        os.close(reader)
+        return capsysbinary.readouterr().out
+
+    checked = piped("run", MAIN.encode(), "3", "--target=cpu", "--check")
+    loaded = piped("run", piped("compile", MAIN.encode(), "--target=cpu"), "3")
+    for result in (checked, loaded):
+        np.testing.assert_array_equal(np.load(io.BytesIO(result)), np.full((2, 3), 6))
+
+
+def test_escapes_in_a_location_and_any_bytes_in_an_attribute():
+    source = MAIN.replace("}", r'} loc("C:\\Dev\\gr\C3\B6.py":7:1)')
+    source = source.replace(" {", r' attributes {model.proto = "\08\FF"} {')
+    assert fp8_iree.compile(source, "cpu").signature().location == r"C:\Dev\grö.py:7:1"
 
 
 def test_names_that_ptx_does_not_allow(tmp_path):
@@ -73,8 +105,13 @@ def npy():
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (b"", "no public function"),
+        (b"", "<mlir>:1:1: the program has no public function"),
+        (CALLS_ITSELF, "recursion, and (f calls g calls f|g calls f calls g)"),
         (MAIN[:90].encode(), "<mlir>:2:"),
+        (MAIN.replace("}", r'} loc("\F6.py":1:1)').encode(), "not UTF-8"),
+        (bytecode(MAIN).replace(b"program", b"pr\xf6gram"), "not UTF-8"),
+        (bytecode(MAIN).replace(b"return", b"r\xe9turn"), "not UTF-8"),
+        (bytecode(MAIN).replace(b"#arith", b"#\xe4rith"), "not UTF-8"),
         (MAIN.encode("utf-16"), "UTF-16 text; save it as UTF-8"),
         (npy(), "but a numpy array"),
         (b"PK\x03\x04", "but an archive, such as a compiled .vmfb"),

@@ -1,7 +1,6 @@
 """The command `run`."""
 
 import argparse
-import io
 import re
 import sys
 from pathlib import Path
@@ -9,16 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from fp8_iree import api, examples, files, parameters, progress
-from fp8_iree.cli import flags
-from fp8_iree.dtypes import MLIR_NAMES
+from fp8_iree import api, examples, parameters, progress
+from fp8_iree.arrays import Array
+from fp8_iree.cli import flags, npy
 from fp8_iree.errors import ArgumentError, Error
 from fp8_iree.program import Program
 from fp8_iree.reference import Accumulation, Reference, compare
-from fp8_iree.request import read_source
+from fp8_iree.request import Request, read_source, resolve_options
 from fp8_iree.signature import Signature, ValueType
-
-Array = np.ndarray[Any, Any]
 
 
 def register(subparsers: Any) -> None:
@@ -29,13 +26,16 @@ def register(subparsers: Any) -> None:
         "inputs",
         nargs="*",
         metavar="INPUT",
-        help="for each argument: a .npy file; a number, to fill it with; or random:SHAPE, such as "
-        "random:8x512, or plain random (default: all random)",
+        help="for each argument: a .npy file, which may hold FP8 and bf16 as their bits; a number, "
+        "to fill it with; or random:SHAPE, such as random:8x512, or plain random "
+        "(default: all random)",
     )
     parser.add_argument(
         "--check", action="store_true", help="compare with a float64 evaluation of the MLIR"
     )
-    parser.add_argument("--function", help="(default: the only public one, or else main)")
+    parser.add_argument(
+        "--function", help="the one to call (default: the only public one, or else main)"
+    )
     parser.add_argument(
         "--parameters",
         type=_archive,
@@ -43,14 +43,18 @@ def register(subparsers: Any) -> None:
         metavar="[SCOPE=]FILE",
         help="a .irpa, .safetensors or .gguf file of the weights that the program names",
     )
-    parser.add_argument("--device", help="cpu, cuda[:N], hip[:N] or sim (default: the target's)")
+    parser.add_argument(
+        "--device",
+        help="cpu, cuda[:N], hip[:N], or sim, which simulates the GPU that --target names "
+        "(default: the target's)",
+    )
     parser.add_argument(
         "-o",
         "--output",
         type=Path,
         action="append",
         metavar="OUT.npy",
-        help="save a result instead of printing it; give one for each result",
+        help="save a result instead of printing it; one for each result; - for standard output",
     )
     parser.add_argument(
         "--seed", type=flags.natural, default=0, metavar="N", help="of random inputs (default: 0)"
@@ -71,19 +75,23 @@ def _archive(text: str) -> parameters.Source:
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    outputs = arguments.output or []
+    flags.refuse_to_overwrite_the_source(arguments, *outputs)
     program, reference = _open(arguments)
+    program.warn_of_slow_paths()
     signature = program.signature()
-    if arguments.output and len(arguments.output) != len(signature.results):
+    if outputs and len(outputs) != len(signature.results):
         raise ArgumentError(f"-o must be given once for each result of {signature}")
     inputs = _inputs(arguments, signature)
     returned = program(*inputs)
     results = list(map(np.asarray, returned if isinstance(returned, tuple) else [returned]))
 
+    log = sys.stderr if flags.STANDARD_OUTPUT in outputs else sys.stdout
     for number, (result, type) in enumerate(zip(results, signature.results, strict=True)):
         actual = type if type.shape is None else ValueType(type.element, result.shape)
-        print(f"result {number}: {actual} on {program.target}")
-        if arguments.output:
-            _save(arguments.output[number], result)
+        print(f"result {number}: {actual} on {program.target}", file=log)
+        if outputs:
+            flags.write(outputs[number], npy.to_bytes(result))
         else:
             shown = result if result.dtype.kind in "biu" else result.astype(np.float64)
             print(np.array2string(shown, precision=5, threshold=64, max_line_width=100))
@@ -93,76 +101,53 @@ def _run(arguments: argparse.Namespace) -> int:
     rounding = Accumulation.of(program.target, arguments.accumulate or "precise")
     comparisons = list(map(compare, results, reference(signature.name, inputs, rounding)))
     for number, each in enumerate(comparisons):
-        print(f"check: result {number} {each.summary}", file=None if each.passed else sys.stderr)
+        print(f"check: result {number} {each.summary}", file=log if each.passed else sys.stderr)
     return int(not all(each.passed for each in comparisons))
 
 
 def _open(arguments: argparse.Namespace) -> tuple[Program, Reference | None]:
-    where = {
-        "device": arguments.device,
-        "function": arguments.function,
-        "parameters": arguments.parameters,
-    }
+    """The file is read once, since it may be a pipe."""
+    where = arguments.device, arguments.function, arguments.parameters
+    source, name = read_source(flags.source(arguments))
     options = flags.options(arguments)
-    if arguments.file.endswith(".vmfb"):
+    if name.endswith(".vmfb") or source.startswith(api.VMFB_MAGIC):
         if arguments.check or arguments.target or options:
             raise Error("--check and the compile options need the MLIR, not a .vmfb")
-        return api.load(arguments.file, **where), None
-    source = flags.source(arguments)
+        return api.load_vmfb(source, name, *where), None
+    request = Request(source, name, resolve_options(arguments.target, arguments.device, options))
     with progress.clock("compiling"):
-        program = api.compile(source, arguments.target, **where, **options)
+        program = api.compile_request(request, *where)
     if not arguments.check:
         return program, None
     weights = parameters.find(program.signature().parameters, arguments.parameters or ())
-    return program, Reference(*read_source(source), weights)
+    return program, Reference(source, name, weights)
 
 
 def _inputs(arguments: argparse.Namespace, signature: Signature) -> list[Array]:
     given = arguments.inputs or ["random"] * len(signature.arguments)
-    if len(given) != len(signature.arguments):
-        count = f"takes {len(signature.arguments)} arguments, but was given {len(given)}"
-        raise ArgumentError(f"{signature} {count}", signature.location)
+    signature.check_count(len(given))
     rng = np.random.default_rng(arguments.seed)
 
     def make(text: str, type: ValueType) -> Array:
-        shape = examples.shape_of(type, arguments.dynamic_size)
-        if found := re.fullmatch(r"random(?::(\d+(?:x\d+)*))?", text):
-            shape = tuple(map(int, found[1].split("x"))) if found[1] else shape
-            return examples.random(type, shape, rng)
         try:
-            number = int(text) if text.lstrip("-").isdecimal() else float(text)
-        except ValueError:
-            return _load(Path(text), type)
-        if not type.holds(number):
-            raise ArgumentError(f"{text} does not fit {type}", signature.location)
-        return np.full(shape, np.asarray(number).astype(type.dtype))
+            return _input(text, type, examples.shape_of(type, arguments.dynamic_size), rng)
+        except (ValueError, OverflowError) as error:
+            raise ArgumentError(f"cannot make {type} from '{text}': {error}") from None
 
     return list(map(make, given, signature.arguments))
 
 
-def _load(path: Path, type: ValueType) -> Array:
-    """A .npy file has no names for bf16 and FP8, so those come as integers or as raw bytes."""
+def _input(text: str, type: ValueType, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+    if text == "random":
+        return examples.random(type, shape, rng)
+    if text.startswith("random:"):
+        if not re.fullmatch(r"random:\d+(x\d+)*", text):
+            raise ValueError("a shape is written as in random:8x512")
+        return examples.random(type, tuple(map(int, re.findall(r"\d+", text))), rng)
     try:
-        array: Array = np.lib.format.read_array(io.BytesIO(_relabelled(path.read_bytes())))
-    except OSError as error:
-        raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, EOFError) as error:
-        raise ArgumentError(f"{path} is not a whole .npy file of numbers: {error}") from None
-    is_raw = array.dtype.kind == "V" or (array.dtype.kind in "iu" and _has_no_npy_name(type.dtype))
-    return array.view(type.dtype) if is_raw and array.itemsize == type.dtype.itemsize else array
-
-
-def _relabelled(npy: bytes) -> bytes:
-    """`numpy.save` calls E5M2 "<f1", which `numpy.load` then refuses."""
-    header, newline, data = npy.partition(b"\n")
-    return header.replace(b"'<f1'", b"'|V1'") + newline + data
-
-
-def _has_no_npy_name(dtype: np.dtype[Any]) -> bool:
-    return MLIR_NAMES[dtype].startswith(("f8", "bf"))
-
-
-def _save(path: Path, array: Array) -> None:
-    buffer = io.BytesIO()
-    np.save(buffer, array.view(f"u{array.itemsize}") if _has_no_npy_name(array.dtype) else array)
-    files.write_output(path, buffer.getvalue())
+        number = int(text) if text.lstrip("-").isdecimal() else float(text)
+    except ValueError:
+        return npy.read(Path(text), type.dtype)
+    if not type.holds(number):
+        raise ValueError("the number does not fit")
+    return np.full(shape, np.asarray(number).astype(type.dtype))

@@ -9,7 +9,7 @@ from compiler_plugin.layers import Linear
 from compiler_plugin.planning.problem import Dim, Indexing
 from fp8_iree.errors import ArgumentError
 from fp8_iree.torch import calls, scales
-from fp8_iree.torch.dtypes import F32, FLOATS, FP4, FP8, SCALES, element
+from fp8_iree.torch.dtypes import F32, FLOATS, FP4, FP8, SCALES, element, text_of
 
 
 def scaled_mm(
@@ -81,6 +81,7 @@ def _describe(
     (a, a_layout), (b, b_layout) = as_operand(a, "m"), as_operand(b.t(), "n")
     scale_a, a_blocks = scales.interpret("scale_a", scale_a, "m", m, k)
     scale_b, b_blocks = scales.interpret("scale_b", scale_b, "n", n, k)
+    scales.check_pair(a_blocks, b_blocks, m, n, k)
     inputs = [a, b, scale_a, scale_b]
     if bias is not None:
         if bias.shape not in ((n,), (1, n), (n, 1)):
@@ -103,10 +104,6 @@ def _describe(
         result=element("out_dtype", out_dtype, FLOATS | FP8),
     )
     return calls.Call(layer, inputs, "fast" if fast else "precise")
-
-
-def text_of(tensor: Tensor) -> str:
-    return f"{tuple(tensor.shape)} of {tensor.dtype}"
 
 
 def _kernel(*arguments: Any) -> Tensor:
