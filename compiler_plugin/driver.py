@@ -16,7 +16,7 @@ from compiler_plugin.importing import limits, sources
 from compiler_plugin.ir import ops
 from compiler_plugin.options import Options
 from compiler_plugin.passes.base import Pass
-from compiler_plugin.passes.describe import Describe, entry_points
+from compiler_plugin.passes.describe import Describe
 from compiler_plugin.passes.merge import Merge
 from compiler_plugin.pipeline import PIPELINE
 from compiler_plugin.planning.problem import Problem
@@ -88,7 +88,7 @@ def describe(source: bytes, name: str, options: Options) -> dict[str, str]:
         run_passes(module, stages(Describe.name), options)
         tables = {
             op.attributes["sym_name"].value: op.attributes["iree.reflection"]
-            for op in entry_points(module)
+            for op in ops.entry_points(module)
         }
         return {function: table[REFLECTION_KEY].value for function, table in tables.items()}
 

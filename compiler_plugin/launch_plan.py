@@ -22,7 +22,6 @@ from compiler_plugin.errors import CompileError
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.memory import GLOBAL
 from compiler_plugin.options import Options
-from compiler_plugin.passes.describe import entry_points
 from compiler_plugin.pipeline import PIPELINE
 
 _MAIN = "main"
@@ -62,7 +61,7 @@ def build(source: bytes, name: str, options: Options) -> dict[str, Any]:
         iree_compile(scheduled, *phases, f"--iree-hal-dump-executable-binaries-to={directory}")
         ops.run_upstream(module, "lower-affine")
         exports = {_symbol(op): op for op in ops.walk(module, "hal.executable.export")}
-        (main,) = entry_points(module)
+        (main,) = ops.entry_points(module)
         return {
             "version": LAUNCH_PLAN_VERSION,
             "record": record,
@@ -77,7 +76,7 @@ def _symbol(op: ir.Operation) -> str:
 
 def _keep_only_in_place_main(module: ir.Operation) -> str:
     """Gives the function's reflection record."""
-    functions = {_symbol(op): op for op in entry_points(module)}
+    functions = {_symbol(op): op for op in ops.entry_points(module)}
     if _MAIN + INTO_SUFFIX not in functions:
         raise CompileError(f"a launch plan needs a function '{_MAIN}' that returns only tensors")
     record = str(functions[_MAIN].attributes["iree.reflection"][REFLECTION_KEY].value)

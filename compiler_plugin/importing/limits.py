@@ -8,7 +8,6 @@ from iree.compiler import ir
 
 from compiler_plugin.errors import CompileError
 from compiler_plugin.ir import ops
-from compiler_plugin.passes.describe import FUNCTIONS
 
 #: The parser recurses for each bracket, and overflows its stack after some thousands.
 MOST_NESTING = 256
@@ -63,7 +62,7 @@ def check_calls(module: ir.Operation) -> None:
     functions = {
         op.attributes["sym_name"].value: op
         for op in ops.children(ops.body(module))
-        if op.name in FUNCTIONS
+        if op.name in ops.FUNCTIONS
     }
     callees = {
         name: [call.attributes["callee"].value for call in ops.walk(op, "func.call", "util.call")]

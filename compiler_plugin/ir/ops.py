@@ -10,6 +10,8 @@ from iree.compiler.passmanager import PassManager
 
 from compiler_plugin.errors import CompileError
 
+FUNCTIONS = ("func.func", "util.func")
+
 
 def type_named(name: str) -> ir.Type:
     return ir.Type.parse(name)
@@ -140,6 +142,14 @@ def walk_host(module: ir.Operation, *names: str) -> list[ir.Operation]:
     """As `walk`, over what is not inside a kernel."""
     tops = [op for op in children(body(module)) if op.name != "hal.executable"]
     return [op for top in tops for op in walk(top, *names)]
+
+
+def entry_points(module: ir.Operation) -> list[ir.Operation]:
+    def is_public(op: ir.Operation) -> bool:
+        visibility = attributes_of(op).get("sym_visibility")
+        return visibility is None or visibility.value == "public"
+
+    return [op for op in children(body(module)) if op.name in FUNCTIONS and is_public(op)]
 
 
 def producer(value: ir.Value, *names: str) -> ir.Operation | None:

@@ -12,7 +12,6 @@ from compiler_plugin.ir import ops
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.targets import Cpu, Target
 
-FUNCTIONS = ("func.func", "util.func")
 _RESERVED_NAMES = ("__init", "__deinit", "__notify")
 
 
@@ -24,11 +23,13 @@ class Describe(Pass):
     target: Target
 
     def run(self, module: ir.Operation) -> None:
-        if not entry_points(module):
-            raise ops.error_at(module, "the program has no public function")
+        if not ops.entry_points(module):
+            is_nested = len(ops.walk(module, "builtin.module")) > 1
+            hint = " in its outermost module, and a file holds one program" * is_nested
+            raise ops.error_at(module, f"the program has no public function{hint}")
         parameters = list(_parameters(module))
-        for function in entry_points(module):
-            _check_name(function)
+        for function in ops.entry_points(module):
+            _check(function)
             type = function.attributes["function_type"].value
             record = {
                 "version": FORMAT_VERSION,
@@ -47,18 +48,14 @@ class Describe(Pass):
             function.attributes["iree.reflection"] = ops.attribute(table)
 
 
-def entry_points(module: ir.Operation) -> list[ir.Operation]:
-    def is_public(op: ir.Operation) -> bool:
-        visibility = ops.attributes_of(op).get("sym_visibility")
-        return visibility is None or visibility.value == "public"
-
-    return [op for op in ops.children(ops.body(module)) if op.name in FUNCTIONS and is_public(op)]
-
-
-def _check_name(function: ir.Operation) -> None:
+def _check(function: ir.Operation) -> None:
     name = function.attributes["sym_name"].value
     if name in _RESERVED_NAMES or name.endswith(INTO_SUFFIX):
         raise ops.error_at(function, f"a compiled module needs the name '{name}' for itself")
+    signature = function.attributes["function_type"].value
+    for type in (*signature.inputs, *signature.results):
+        if isinstance(type, ir.ShapedType) and not isinstance(type, ir.RankedTensorType):
+            raise ops.error_at(function, f"a public function takes ranked tensors, not {type}")
 
 
 def _parameters(module: ir.Operation) -> Iterator[dict[str, object]]:

@@ -7,7 +7,6 @@ from iree.compiler import ir
 from compiler_plugin.abi import INTO_SUFFIX
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.passes.base import Pass
-from compiler_plugin.passes.describe import entry_points
 from compiler_plugin.targets import Target, iree_attributes
 
 _NEVER_INLINE = "#util.inline.never"
@@ -22,12 +21,12 @@ class Export(Pass):
 
     def run(self, module: ir.Operation) -> None:
         module.attributes["hal.device.targets"] = iree_attributes.device_targets(self.target)
-        for function in entry_points(module):
+        for function in ops.entry_points(module):
             results = function.attributes["function_type"].value.results
             if results and all(isinstance(each, ir.RankedTensorType) for each in results):
                 with ops.before(function):
                     _add_storage_arguments(function.clone().operation)
-        for function in entry_points(module):
+        for function in ops.entry_points(module):
             if function.attributes["sym_name"].value[:1].isdigit():
                 with ops.before(function):
                     _outline_body(function)

@@ -17,7 +17,6 @@ from compiler_plugin.importing import (
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.values import Val
 from compiler_plugin.passes.base import Pass
-from compiler_plugin.passes.describe import FUNCTIONS, entry_points
 
 #: The operators that are not left to IREE's importers.
 _CONVERTERS: dict[str, Callable[[ir.Operation], None]] = {
@@ -49,7 +48,9 @@ class Import(Pass):
 
     def run(self, module: ir.Operation) -> None:
         dialects = {op.name.partition(".")[0] for op in ops.walk(module)}
-        signatures = (str(op.attributes["function_type"]) for op in ops.walk(module, *FUNCTIONS))
+        signatures = (
+            str(op.attributes["function_type"]) for op in ops.walk(module, *ops.FUNCTIONS)
+        )
         if "torch" in dialects or any("!torch." in each for each in signatures):
             _import_torch(module)
         elif dialects & {"stablehlo", "chlo"}:
@@ -59,7 +60,7 @@ class Import(Pass):
 
 
 def _import_torch(module: ir.Operation) -> None:
-    functions = ops.walk(module, *FUNCTIONS)
+    functions = ops.walk(module, *ops.FUNCTIONS)
     is_onnx = any("torch.onnx_meta.opset_version" in each.attributes for each in functions)
     if not is_onnx:
         # An element of `torch.float4_e2m1fn_x2` is a byte that holds two codes.
@@ -68,7 +69,7 @@ def _import_torch(module: ir.Operation) -> None:
         each.attributes["sym_name"].value: list(
             map(torch_values.is_unsigned, each.attributes["function_type"].value.results)
         )
-        for each in entry_points(module)
+        for each in ops.entry_points(module)
     }
     # These hints about dynamic sizes become ops on each tensor, through which nothing would fuse.
     for hint in ops.walk(module, "torch.bind_symbolic_shape"):
@@ -96,7 +97,7 @@ def _import_torch(module: ir.Operation) -> None:
     if not is_onnx:
         torch_casts.saturate(module)
         torch_casts.keep_special_values(module)
-    for function in entry_points(module):
+    for function in ops.entry_points(module):
         _restore_unsigned(function, unsigned.get(function.attributes["sym_name"].value, []))
 
 

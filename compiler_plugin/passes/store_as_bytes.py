@@ -10,7 +10,6 @@ from compiler_plugin.ir import constants, ops, tensors
 from compiler_plugin.ir.values import Val
 from compiler_plugin.matching.tracing import BITCASTS
 from compiler_plugin.passes.base import Pass
-from compiler_plugin.passes.describe import FUNCTIONS
 
 #: IREE's runtime has no element type for these, so callers pass their codes as i8.
 _UNKNOWN_TO_RUNTIME = ("f8E4M3B11FNUZ", "f8E8M0FNU", "f6E3M2FN", "f6E2M3FN", "f4E2M1FN")
@@ -33,7 +32,7 @@ class StoreAsBytes(Pass):
         for op in ops.walk_host(module):
             if op in weights:
                 continue
-            if op.name in FUNCTIONS:
+            if op.name in ops.FUNCTIONS:
                 _keep_external_types(op)
             with op.location:
                 _retype_attributes(op)

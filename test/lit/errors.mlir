@@ -35,6 +35,24 @@ func.func @f64(%x: tensor<4xf64>) -> tensor<4xf64> {
 
 // -----
 
+// CHECK: a public function takes ranked tensors, not memref<3xf32>
+func.func @buffer(%x: memref<3xf32>) {
+  return
+}
+
+// -----
+
+// CHECK: no public function in its outermost module
+module @first {
+  func.func @main() {
+    return
+  }
+}
+module @second {
+}
+
+// -----
+
 // CHECK: the program has no public function
 func.func private @hidden() {
   return

@@ -98,7 +98,7 @@ def _run(arguments: argparse.Namespace) -> int:
     if reference is None:
         return 0
 
-    rounding = Accumulation.of(program.target, arguments.accumulate or "precise")
+    rounding = Accumulation.of(program.target, arguments.accumulate or "precise", arguments.device)
     comparisons = list(map(compare, results, reference(signature.name, inputs, rounding)))
     for number, each in enumerate(comparisons):
         print(f"check: result {number} {each.summary}", file=log if each.passed else sys.stderr)
