@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+from iree.compiler.dialects import arith
+
 from compiler_plugin.dialects.indexed import spec
 from compiler_plugin.dialects.scaled_matmul import Operand
-from compiler_plugin.formats import INTEGERS, MINIFLOATS, packing, storage_type
+from compiler_plugin.formats import E8M0, INTEGERS, MINIFLOATS, packing, storage_type
 from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Apply, Expr, Load, Position, binary, literal
 
@@ -38,8 +40,14 @@ def dequantised(operand: Operand, element: str) -> Expr:
     """`(code - zero) * scale`."""
     if operand.scale is None:
         return centred(operand, element)
-    product = binary("arith.mulf", centred(operand, "f32"), number(operand.scale, "f32"))
-    return expressions.resize(product, element)
+    value, scale = centred(operand, "f32"), number(operand.scale, "f32")
+    if str(operand.scale.type) == E8M0:
+        # A CPU takes the smallest scale, 2^-127, for zero, so that is applied in two steps.
+        normal, half, one = (literal(each, scale.type) for each in (2.0**-126, 0.5, 1.0))
+        is_smallest = expressions.compare(arith.CmpFPredicate.OLT, scale, normal)
+        value = binary("arith.mulf", value, expressions.select(is_smallest, half, one))
+        scale = expressions.select(is_smallest, normal, scale)
+    return expressions.resize(binary("arith.mulf", value, scale), element)
 
 
 def _cast(name: str, value: Expr, element: str) -> Expr:

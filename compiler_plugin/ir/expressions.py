@@ -104,6 +104,17 @@ def binary(name: str, left: Expr, right: Expr) -> Apply:
     return Apply(left.type, name, (left, right))
 
 
+def compare(predicate: int, left: Expr, right: Expr) -> Apply:
+    """By one of `arith`'s predicates, for floats or for integers."""
+    name = "arith.cmpf" if isinstance(left.type, ir.FloatType) else "arith.cmpi"
+    attributes = {"predicate": ops.attribute(int(predicate))}
+    return Apply(ops.type_named("i1"), name, (left, right), attributes)
+
+
+def select(condition: Expr, if_true: Expr, if_false: Expr) -> Apply:
+    return Apply(if_true.type, "arith.select", (condition, if_true, if_false))
+
+
 def resize(expr: Expr, element: str) -> Expr:
     """A float as another float type, or as itself."""
     type = ops.type_named(element)

@@ -149,11 +149,10 @@ class _OperandTracer(Tracer):
         if len(expressions.loads(parts)) != 1:
             return None
         place = Position(ops.type_named("index"), index[along])
-        equal = {"predicate": ops.attribute(int(arith.CmpIPredicate.eq))}
         for number, part in enumerate(rest, start=1):
-            compared = (place, expressions.literal(number, place.type))
-            is_here = Apply(ops.type_named("i1"), "arith.cmpi", compared, equal)
-            chosen = Apply(part.type, "arith.select", (is_here, part, chosen))
+            here = expressions.literal(number, place.type)
+            is_here = expressions.compare(arith.CmpIPredicate.eq, place, here)
+            chosen = expressions.select(is_here, part, chosen)
         return chosen
 
     def _partial_sum(self, generic: Generic, index: Index) -> Expr:

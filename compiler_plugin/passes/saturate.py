@@ -101,15 +101,14 @@ def _quotient(expr: Expr) -> Expr:
     if maxima.spans([divisor])[divisor][1] == 1:
         return expr
 
-    def op(name: str, *operands: Expr | float, **attributes: int) -> Expr:
-        values = [each if isinstance(each, Expr) else literal(each, expr.type) for each in operands]
-        type = ops.type_named("i1") if name == "arith.cmpf" else expr.type
-        return Apply(
-            type, name, tuple(values), {k: ops.attribute(v) for k, v in attributes.items()}
-        )
+    def number(value: Expr | float) -> Expr:
+        return value if isinstance(value, Expr) else literal(value, expr.type)
+
+    def op(name: str, *operands: Expr | float) -> Expr:
+        return Apply(expr.type, name, tuple(map(number, operands)))
 
     def where(predicate: int, a: Expr, b: Expr | float, *choices: Expr | float) -> Expr:
-        return op("arith.select", op("arith.cmpf", a, b, predicate=int(predicate)), *choices)
+        return op("arith.select", expressions.compare(predicate, a, number(b)), *choices)
 
     # The factor also makes the divisor positive, without which a zero could lose its sign.
     size = op("math.absf", divisor)

@@ -129,10 +129,8 @@ def _half_of_one_plus_erf(x: Expr) -> Expr:
     coefficients: list[Expr] = [literal(each, x.type) for each in _ERFC_EXPONENT]
     slope = reduce(lambda total, each: _fma(total, bounded, each), coefficients)
     tail = _approximate("math.exp2", _fma(slope, size, literal(-1.0, x.type)))
-    less_than = {"predicate": ops.attribute(int(arith.CmpFPredicate.OLT))}
-    is_negative = Apply(ops.type_named("i1"), "arith.cmpf", (x, literal(0.0, x.type)), less_than)
-    complement = binary("arith.subf", literal(1.0, x.type), tail)
-    return Apply(x.type, "arith.select", (is_negative, tail, complement))
+    is_negative = expressions.compare(arith.CmpFPredicate.OLT, x, literal(0.0, x.type))
+    return expressions.select(is_negative, tail, binary("arith.subf", literal(1.0, x.type), tail))
 
 
 def _contracted(roots: list[Expr]) -> list[Expr]:

@@ -6,6 +6,7 @@ from itertools import product
 import ml_dtypes
 import numpy as np
 import pytest
+from harness import GPUS_ONLY
 from programs import E4M3, E4M3_B11, E4M3_FNUZ, E5M2, E5M2_FNUZ
 
 import fp8_iree
@@ -237,6 +238,7 @@ def test_hopper_unpacks_a_narrow_operand_in_registers(layer, config, backend):
         mxfp4=("", mx(E2M1, E2M1, (None, 24, None))),
     ),
 )
+@GPUS_ONLY
 def test_dynamic_sizes(layer, backend):
     program = build(
         backend,
@@ -289,6 +291,7 @@ def test_every_code_in_every_place_of_a_word(format, other, backend):
 @pytest.mark.parametrize(
     "format", [on("sm_90a", E2M1), on("sm_89", E4M3), on("", E2M3), on("", E3M2), on("", E5M2)]
 )
+@GPUS_ONLY
 def test_scales_at_the_ends_of_e8m0(format, backend):
     """Row i has the scale byte i, and its products are brought back into range by the other's."""
     one = mx(format, format, (256, 8, 32))
@@ -324,6 +327,7 @@ def test_operands_are_repacked_for_a_kernel_that_cannot_convert(layer, dispatche
 
 
 @pytest.mark.usually("sm_80")
+@GPUS_ONLY
 def test_constant_nibbles_become_k_major_at_compile_time(backend):
     rng, maps = (
         np.random.default_rng(0),

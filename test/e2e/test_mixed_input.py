@@ -1,7 +1,7 @@
 """Narrow weights against wider activations, zero points, and integer sums."""
 
 import pytest
-from harness import Suite, cases_of
+from harness import GPUS_ONLY, Suite, cases_of
 from programs import E2M1, E4M3, E8M0, product, type_text
 
 M, N, K = 9, 24, 256
@@ -228,6 +228,7 @@ def test_mixed_input(case, backend):
 
 
 @pytest.mark.usually("sm_89")
+@GPUS_ONLY
 @cases_of(sharing)
 def test_sharing_a_kernel(case, backend):
     case.run(backend)

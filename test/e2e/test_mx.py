@@ -92,6 +92,4 @@ def test_the_ends_of_e8m0(backend):
     a_scale.view(np.uint8)[2, 5] = 255
     (result,) = compiled.run(function.name, [a, a_scale, b, b_scale], [(40, 24)])
     expected = a_scale.astype(np.float64).sum(1, keepdims=True) * 4 * 32 * 2.0**27
-    if backend.target == "cpu":
-        expected[0] = 0  # it flushes subnormals
     np.testing.assert_array_equal(result, np.tile(expected, 24))

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import stock
+from harness import GPUS_ONLY
 from programs import E4M3, Function, module_text
 
 from fp8_iree import ArgumentError, examples
@@ -79,7 +80,7 @@ def four_bit_weights(f):
 @pytest.mark.parametrize(
     "build",
     [
-        pytest.param(rows_of_larger_tensors, marks=pytest.mark.usually("gfx942")),
+        pytest.param(rows_of_larger_tensors, marks=[GPUS_ONLY, pytest.mark.usually("gfx942")]),
         pytest.param(four_bit_weights, marks=pytest.mark.usually("sm_89")),
         pytest.param(intermediates_in_one_binding, marks=pytest.mark.targets("sm_90a")),
     ],
