@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 
 from compiler_plugin.formats import CHUNK_BYTES
@@ -116,7 +117,18 @@ class PipelinedPlanner(Planner[PipelinedPlan]):
                 )
 
     def objections(self, config: KernelConfig) -> Iterator[str]:
-        plan, target = self.plan(config), self.target
+        return self._objections(self.plan(config), self._is_short_of_registers)
+
+    @cached_property
+    def _is_short_of_registers(self) -> bool:
+        """Whether no kernel for any size fits the usual limit. One that is merged need not."""
+        if self.problem.weights > 1 or self.problem.maxima:
+            return False
+        general = (self.plan(each) for each in self.candidates() if not self.requirements(each))
+        return all(any(self._objections(each, takes_all_registers=False)) for each in general)
+
+    def _objections(self, plan: PipelinedPlan, takes_all_registers: bool) -> Iterator[str]:
+        config, target = plan.config, self.target
         if foreign := config.changes().keys() - _FIELDS:
             yield f"{target.name} kernels have no choice of {min(foreign)}"
         if plan.row_bytes not in _ROW_BYTES:
@@ -139,5 +151,6 @@ class PipelinedPlanner(Planner[PipelinedPlan]):
             yield f"it needs {plan.shared_bytes} bytes of shared memory, of {target.shared_bytes}"
         if plan.chunks > _MAX_CHUNKS:
             yield f"a thread copies at most {_MAX_CHUNKS * CHUNK_BYTES} bytes of a stage"
-        if plan.registers > plan.register_limit:
-            yield f"it needs about {plan.registers} registers a thread, of {plan.register_limit}"
+        limit = plan.owned_registers if takes_all_registers else plan.register_limit
+        if plan.registers > limit:
+            yield f"it needs about {plan.registers} registers a thread, of {limit}"

@@ -21,7 +21,7 @@ LARGEST_TILE = 256
 LONGEST_BUFFER_ROW = (1 << 31) // LARGEST_TILE
 #: A processor has four of these, each with its own matrix unit and 512 registers for each lane.
 SIMDS = 4
-_SIMD_REGISTERS = 512
+_SIMD_REGISTERS, _NAMED_REGISTERS = 512, 256
 #: For addresses, indices and the compiler's own temporaries.
 _BOOKKEEPING_REGISTERS = 24
 
@@ -232,9 +232,15 @@ class PipelinedPlan:
         return sums + operands + loading + scales + _BOOKKEEPING_REGISTERS
 
     @property
+    def owned_registers(self) -> int:
+        """An AMD wave that is alone on its SIMD has twice `register_limit`."""
+        share = _SIMD_REGISTERS // ceil_div(self.config.groups, SIMDS)
+        return share if self.target.driver == "hip" else min(_NAMED_REGISTERS, share)
+
+    @property
     def register_limit(self) -> int:
-        """Arithmetic can name only 256, though an AMD wave alone on its SIMD may own twice that."""
-        return min(256, _SIMD_REGISTERS // ceil_div(self.config.groups, SIMDS))
+        """What arithmetic can name. A value in any other register costs a move each way."""
+        return min(_NAMED_REGISTERS, self.owned_registers)
 
     @cached_property
     def resident(self) -> int:

@@ -135,3 +135,15 @@ def test_all_candidates_add_in_one_order(name, block):
         plans = map(planner.plan, selection.legal_configs(planner))
         orders |= {(each.instruction, each.promotes and each.interval) for each in plans}
     assert len(orders) == 1
+
+
+@pytest.mark.parametrize("name", ["gfx942", "gfx950"])
+@pytest.mark.parametrize(
+    ("m", "n", "k", "block"), [(1, 257, 48, 16), (17, 520, 100, 64), (1, 2, 1024, 32)]
+)
+def test_transposed_operands_with_many_scales_have_a_kernel(name, m, n, k, block):
+    lhs, rhs = (TensorSpec("f8E4M3FN", (Dim("k"), Dim(axis))) for axis in "mn")
+    scales = (TensorSpec("f32", (Dim(axis), Dim("k", block))) for axis in "mn")
+    hungry = Problem(m, n, k, lhs, rhs, *scales, (), (TensorSpec("f32", MN),), True, 1)
+    (variant,) = selection.select(hungry, Options(find_target(name)))
+    assert variant.config.groups <= 4
