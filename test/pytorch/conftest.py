@@ -46,7 +46,8 @@ def simulate(monkeypatch, tmp_path):
     """Sends calls on CPU tensors down the CUDA path, for a target."""
 
     def start(target):
-        from simulated_cuda import SimulatedCuda  # a machine with a GPU may have no compiler
+        pytest.importorskip("iree.compiler", reason="the simulator needs the compiler")
+        from simulated_cuda import SimulatedCuda
 
         monkeypatch.setenv("FP8_IREE_CACHE", str(tmp_path))
         return SimulatedCuda(target, monkeypatch)

@@ -58,6 +58,7 @@ def test_a_plan_launches_what_the_module_would(simulate):
 
 
 def test_a_kernel_that_keeps_state_is_refused():
+    pytest.importorskip("iree.compiler")
     from compiler_plugin import launch_plan
 
     config = "tile_m=64,tile_n=64,tile_k=128,stages=4,loader=tma,scheduler=dynamic"
