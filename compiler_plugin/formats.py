@@ -85,6 +85,8 @@ FLOAT8 = {name: format for name, format in MINIFLOATS.items() if format.width ==
 
 #: The scale of the MX formats: a byte `e` is 2^(e - 127), and 255 is NaN.
 E8M0 = "f8E8M0FNU"
+#: A CPU takes any smaller f32 for zero, such as 2^-127, the smallest E8M0.
+SMALLEST_NORMAL_F32 = 2.0**-126
 
 #: The floats that IREE is never shown: they become bytes and integer code.
 NARROW_FLOATS = (*MINIFLOATS, E8M0)

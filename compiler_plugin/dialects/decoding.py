@@ -6,7 +6,14 @@ from iree.compiler.dialects import arith
 
 from compiler_plugin.dialects.indexed import spec
 from compiler_plugin.dialects.scaled_matmul import Operand
-from compiler_plugin.formats import E8M0, INTEGERS, MINIFLOATS, packing, storage_type
+from compiler_plugin.formats import (
+    E8M0,
+    INTEGERS,
+    MINIFLOATS,
+    SMALLEST_NORMAL_F32,
+    packing,
+    storage_type,
+)
 from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Apply, Expr, Load, Position, binary, literal
 
@@ -43,7 +50,7 @@ def dequantised(operand: Operand, element: str) -> Expr:
     value, scale = centred(operand, "f32"), number(operand.scale, "f32")
     if str(operand.scale.type) == E8M0:
         # A CPU takes the smallest scale, 2^-127, for zero, so that is applied in two steps.
-        normal, half, one = (literal(each, scale.type) for each in (2.0**-126, 0.5, 1.0))
+        normal, half, one = (literal(each, scale.type) for each in (SMALLEST_NORMAL_F32, 0.5, 1.0))
         is_smallest = expressions.compare(arith.CmpFPredicate.OLT, scale, normal)
         value = binary("arith.mulf", value, expressions.select(is_smallest, half, one))
         scale = expressions.select(is_smallest, normal, scale)

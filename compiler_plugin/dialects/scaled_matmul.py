@@ -20,12 +20,7 @@ from compiler_plugin.ir.expressions import Accumulator, Apply, Expr, Load, Posit
 from compiler_plugin.ir.values import Int
 from compiler_plugin.planning import problem
 from compiler_plugin.planning.config import Variant
-from compiler_plugin.planning.problem import (
-    AXES,
-    BATCHED_AXES,
-    Grouping,
-    Problem,
-)
+from compiler_plugin.planning.problem import AXES, BATCHED_AXES, Grouping, Problem
 
 NAME = "fp8.scaled_matmul"
 #: On a `linalg.generic`: the matmul that is raised from it accumulates in the fast mode.

@@ -92,10 +92,8 @@ def load_nibbles_as_bytes(function: ir.Operation) -> None:
             load.result.set_type(stored)
             with ir.InsertionPoint.after(load), load.location:
                 sizes = _mixed(type.shape, ops.operand_groups(load)[3])
-                users = [(use.owner, use.operand_number) for use in load.result.uses]
-                nibbles = tensors.bitcast(load.result, sizes, str(type.element_type))
-            for user, number in users:
-                user.operands[number] = nibbles
+                uses = ops.uses(load.result)
+                ops.redirect(uses, tensors.bitcast(load.result, sizes, str(type.element_type)))
 
 
 def is_packed(type: ir.Type) -> bool:

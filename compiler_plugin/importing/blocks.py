@@ -8,6 +8,7 @@ from iree.compiler import ir
 
 from compiler_plugin.formats import MINIFLOATS
 from compiler_plugin.ir import ops, tensors
+from compiler_plugin.ir.control import check
 from compiler_plugin.ir.values import Int, Val, apply, as_val, ceil_div
 
 #: What one dimension of a tensor follows: a loop and its steps to an element, or nothing at size 1.
@@ -38,10 +39,8 @@ class Blocked:
             raise ops.error_at(user, f"{self.name} must be {_text(want)}, not {_text(have)}")
         for dimension, (a, b) in enumerate(pairs):
             if isinstance(a, Val) or isinstance(b, Val):
-                where = ops.describe_location(user.location)
-                message = f"{where}: size {dimension} of {self.name} does not match the other sizes"
-                agrees = as_val(a, "index").equals(as_val(b, "index"))
-                ops.create("cf.assert", [agrees.raw], msg=message)
+                message = f"size {dimension} of {self.name} does not match the other sizes"
+                check(as_val(a, "index").equals(as_val(b, "index")), user, message)
         results = [
             ir.AffineExpr.get_floor_div(ir.AffineDimExpr.get(step[0]), step[1])
             if step

@@ -11,6 +11,8 @@ from iree.compiler.passmanager import PassManager
 from compiler_plugin.errors import CompileError
 
 FUNCTIONS = ("func.func", "util.func")
+#: An op, and the number of one of its operands.
+Use = tuple[ir.OpView, int]
 
 
 def type_named(name: str) -> ir.Type:
@@ -162,6 +164,16 @@ def producer(value: ir.Value, *names: str) -> ir.Operation | None:
 
 def users(value: ir.Value) -> list[ir.Operation]:
     return [use.owner.operation for use in value.uses]
+
+
+def uses(value: ir.Value) -> list[Use]:
+    """As they are now, so that ops built from `value` afterwards are not redirected too."""
+    return [(use.owner, use.operand_number) for use in value.uses]
+
+
+def redirect(uses: Sequence[Use], value: ir.Value) -> None:
+    for user, number in uses:
+        user.operands[number] = value
 
 
 def replace(op: ir.Operation, values: Sequence[ir.Value]) -> None:

@@ -34,11 +34,9 @@ class Align(Pass):
                     with ops.before(op):
                         op.operands[number] = tensors.barrier(operand)
             for result in filter(_is_joined_unevenly, op.results):
-                uses = [(use.owner, use.operand_number) for use in result.uses]
+                uses = ops.uses(result)
                 with ir.InsertionPoint.after(op), op.location:
-                    copy = tensors.barrier(result)
-                for user, number in uses:
-                    user.operands[number] = copy
+                    ops.redirect(uses, tensors.barrier(result))
 
 
 def _is_cut_unevenly(value: ir.Value) -> bool:

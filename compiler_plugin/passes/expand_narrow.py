@@ -5,13 +5,11 @@ from dataclasses import dataclass
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
-from compiler_plugin.formats import E8M0
+from compiler_plugin.formats import E8M0, SMALLEST_NORMAL_F32
 from compiler_plugin.ir import casts, ops, packing, tensors
 from compiler_plugin.ir.values import Val, apply
 from compiler_plugin.matching.tracing import BITCASTS
 from compiler_plugin.passes.base import Pass
-
-_SMALLEST_NORMAL = 2.0**-126
 
 
 @dataclass(frozen=True)
@@ -55,8 +53,8 @@ def _scaled(op: ir.Operation) -> Val:
         return (value * scale).to(element)
     casts.require_nearest(op)
     if is_e8m0:
-        # A CPU takes 2^-127, the scale of a block of zeros, for zero.
-        smallest = scale.like(_SMALLEST_NORMAL)
+        # The scale of a block of zeros is 2^-127.
+        smallest = scale.like(SMALLEST_NORMAL_F32)
         is_subnormal = Val(arith.cmpf(arith.CmpFPredicate.OLT, scale.raw, smallest.raw))
         value, scale = is_subnormal.select(value * 2.0, value), is_subnormal.select(smallest, scale)
     return apply("arith.divf", value, scale).to(element)

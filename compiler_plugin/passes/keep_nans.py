@@ -73,7 +73,7 @@ def _reduce_keys(combiner: ir.Operation) -> None:
     (*_, initial), (*_, running) = reduction.operands, combiner.block.arguments
     (term,) = (Val(each) for each in combiner.operands if each != running)
     on_keys, nan_key, identity = _ON_KEYS[name]
-    uses = [(use.owner, use.operand_number) for use in reduction.result.uses]
+    uses = ops.uses(reduction.result)
 
     with ops.before(reduction):
         start, shape = _flipped(constant(identity, "f32").bitcast("i32")), tensors.shape_of(initial)
@@ -94,5 +94,4 @@ def _reduce_keys(combiner: ir.Operation) -> None:
         empty = tensors.empty(shape, ops.type_named(element))
         inputs = [(reduction.result, whole), (initial, whole)]
         (result,) = tensors.generic(inputs, [(empty, whole)], finish)
-    for user, number in uses:
-        user.operands[number] = result
+    ops.redirect(uses, result)

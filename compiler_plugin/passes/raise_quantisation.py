@@ -170,11 +170,9 @@ class _Raising:
         for op in self.dependents[: self.dependents.index(last)]:
             op.move_before(last)
         for old, result in self.stored.items():
-            uses = [(use.owner, use.operand_number) for use in old.uses]
+            uses = ops.uses(old)
             with ir.InsertionPoint.after(self.near[old]), self.near[old].location:
-                new = tensors.reshape(values[result], tensors.shape_of(old))
-            for user, number in uses:
-                user.operands[number] = new
+                ops.redirect(uses, tensors.reshape(values[result], tensors.shape_of(old)))
         neighbours.erase_unused(set(self.near.values()))
 
 
