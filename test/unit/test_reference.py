@@ -49,6 +49,11 @@ def test_a_match_says_when_its_ranges_are_too_wide_to_mean_much():
     assert compare(result, wide).summary.endswith("could be 25% off and still match")
 
 
+def test_the_simulator_is_held_to_f32_however_it_is_spelt():
+    found = [Accumulation.of("sm_90a", "fast", device) for device in ("sim", "SIM", "cuda")]
+    assert found == [Accumulation.F32, Accumulation.F32, Accumulation.FAST]
+
+
 def test_sums_that_cancel_may_keep_their_rounding_error():
     a, b = np.array([[448, 2**-9, -448]]), np.array([[448], [2**-9], [448]])
     expected, *_ = evaluate(LAYER, a, b, np.zeros((1, 1)))

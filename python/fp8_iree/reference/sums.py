@@ -8,6 +8,7 @@ from enum import Enum, auto
 
 import numpy as np
 
+from fp8_iree.devices import is_simulator
 from fp8_iree.reference.estimates import Array, Estimate, at_corners
 
 #: How much of K a tensor core sums before a precise kernel moves the sum to f32.
@@ -25,7 +26,7 @@ class Accumulation(Enum):
     @staticmethod
     def of(target: str, accumulate: str = "precise", device: str | None = None) -> Accumulation:
         """The simulator's instructions round no more than a CPU's."""
-        is_plain = target == "cpu" or device == "sim"
+        is_plain = target == "cpu" or is_simulator(device)
         return Accumulation.F32 if is_plain else Accumulation[accumulate.upper()]
 
 
