@@ -3,7 +3,6 @@
 import io
 import os
 import zipfile
-import zlib
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -111,7 +110,7 @@ def _undamaged(vmfb: bytes) -> bytes:
     if vmfb.startswith(VMFB_MAGIC):
         try:
             damaged = zipfile.ZipFile(io.BytesIO(vmfb)).testzip()
-        except (zipfile.BadZipFile, EOFError, RuntimeError, ValueError, zlib.error) as error:
+        except Exception as error:  # a bad offset or method of compression has its own kind
             raise LoadError(f"not a whole IREE module: {error}") from None
         if damaged is not None:
             raise LoadError(f"not a whole IREE module: the checksum of {damaged} is wrong")

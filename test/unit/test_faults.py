@@ -47,13 +47,17 @@ def test_damage_anywhere_in_a_module_is_refused_or_harmless(tmp_path):
     path, generator, refused = tmp_path / "a.vmfb", random.Random(0), 0
     fp8_iree.compile(SAMPLE, "cpu").save(path)
     whole = path.read_bytes()
-    for at in range(0, len(whole), 97):
-        path.write_bytes(whole[:at] + generator.randbytes(8) + whole[at + 8 :])
+    damage = [(at, generator.randbytes(8)) for at in range(0, len(whole), 97)]
+    # In the ZIP file's directory, these name bzip2 and LZMA, and make offsets huge.
+    directory = range(whole.index(b"PK\1\2"), len(whole))
+    damage += [(at, bytes([byte])) for at in directory for byte in (12, 14, 255)]
+    for at, wrong in damage:
+        path.write_bytes(whole[:at] + wrong + whole[at + len(wrong) :])
         try:
             assert fp8_iree.load(path)(CODES)[0] == 2
         except LoadError:
             refused += 1
-    assert refused > len(whole) // 97 // 2
+    assert refused > len(damage) // 2
 
 
 def test_running_out_of_memory_leaves_the_program_usable():
