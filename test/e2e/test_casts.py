@@ -59,6 +59,14 @@ def hard_values(element):
     return np.resize(np.concatenate([steps, ties, *sides, np.float32(others)]), SHAPE)
 
 
+def nearest(values, dtype):
+    """Before 0.7, ml_dtypes rounds anything above E8M0's smallest value up to the next."""
+    wide = values.astype(np.float32)
+    if dtype == NUMPY_TYPES[E8M0]:
+        wide[(wide > 2.0**-127) & (wide < 1.5 * 2.0**-127)] = 2.0**-127
+    return wide.astype(dtype)
+
+
 def assert_same_bits(actual, expected):
     """Any NaN stands for a NaN."""
     bits = f"u{actual.itemsize}"
@@ -90,7 +98,7 @@ def test_truncation_rounds_once_and_does_not_saturate(backend):
     inputs = [hard_values(each).astype(NUMPY_TYPES[wide]) for each in NARROW for wide in WIDE]
     results = compiled.run("truncate", inputs, [SHAPE] * len(inputs))
     for result, given in zip(results, inputs, strict=True):
-        assert_same_bits(result, given.astype(np.float32).astype(result.dtype))
+        assert_same_bits(result, nearest(given, result.dtype))
 
 
 def test_truncation_in_an_epilogue(backend):

@@ -143,6 +143,8 @@ def test_under_torch_compile(device, request):
 )
 @pytest.mark.xdist_group(__name__)
 def test_bad_arguments(changes, message):
+    if "out" in changes:
+        pytest.importorskip("iree.compiler", reason="the call is compiled for this CPU first")
     arguments = dict(
         zip(("input", "mat2", "scale_a", "scale_b"), row_scaled("cpu", 4), strict=True)
     )

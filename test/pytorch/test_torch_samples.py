@@ -5,10 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 SAMPLE = Path(__file__).parents[2] / "samples" / "torch" / "tensor_parallel.py"
 
 
 def test_two_ranks_agree_with_the_whole_layer(tmp_path):
+    pytest.importorskip("iree.compiler", reason="the ranks compile for this CPU")
     command = [sys.executable, SAMPLE, "--rendezvous", (tmp_path / "ranks").as_uri()]
     shared = os.environ | {
         "WORLD_SIZE": "2",
