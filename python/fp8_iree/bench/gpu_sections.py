@@ -94,7 +94,7 @@ class Accuracy(Section):
         row = case.label
         for name in ("normal", "uniform"):
             operands = Operands(case, uniform=name == "uniform")
-            row[name] = operands.relative_error(operands.bind(case.compile(self.target))())
+            row[name] = operands.relative_error(operands.bind(case.compile(self.target)).afresh())
         return row
 
 

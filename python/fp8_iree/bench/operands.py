@@ -53,8 +53,8 @@ class Operands(Checker):
     def inputs(self) -> list[Any]:
         return [self.a, self.b, self.a_scale, self.b_scale, *self.bias]
 
-    def unwritten_result(self) -> Any:
-        return self.a.new_full(self.case.shape[:2], float("nan"), dtype=self.dtype)
+    def empty_result(self) -> Any:
+        return self.a.new_empty(self.case.shape[:2], dtype=self.dtype)
 
     def bind(self, program: Program) -> BoundCall:
-        return BoundCall(program, self.inputs, self.unwritten_result())
+        return BoundCall(program, self.inputs, self.empty_result())

@@ -44,7 +44,7 @@ class PrunedOperands(Operands):
 
     def bind_sparse(self, program: Program) -> BoundCall:
         inputs = [self.a, self.values.view(self.b.dtype), self.a_scale, self.b_scale, self.metadata]
-        return BoundCall(program, inputs, self.unwritten_result())
+        return BoundCall(program, inputs, self.empty_result())
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class SparseWeights(Section):
         sparse, dense = cases
         pruned = PrunedOperands(dense)
         ours = pruned.bind_sparse(sparse.compile(self.target))
-        pruned.check(ours(), "fp8_iree's sparse kernel")
+        pruned.check(ours.afresh(), "fp8_iree's sparse kernel")
         calls: dict[str, peers.Call] = {
             "ours": ours,
             "dense": self._checked(Operands(dense)),
