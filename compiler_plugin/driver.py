@@ -12,7 +12,7 @@ from compiler_plugin.abi import REFLECTION_KEY
 from compiler_plugin.backend import FOR_THE_CPU, SERIAL_REDUCTIONS, iree_compile
 from compiler_plugin.dialects.matmul_reader import matmuls_in
 from compiler_plugin.errors import CompileError
-from compiler_plugin.importing import limits, sources
+from compiler_plugin.importing import sources
 from compiler_plugin.ir import ops
 from compiler_plugin.options import Options
 from compiler_plugin.passes.base import Pass
@@ -31,7 +31,6 @@ def _diagnostics_as_errors(name: str) -> Iterator[None]:
         first = next(iter(error.error_diagnostics), None)
         if first is None:
             raise CompileError(str(error)) from None
-        limits.check_printed(str(first.location).encode())
         raise CompileError(
             first.message, ops.describe_location(_named(first.location, name))
         ) from None
@@ -47,7 +46,7 @@ def parsed(source: bytes, name: str) -> Iterator[ir.Operation]:
         module = sources.parse(source)
         for op in ops.walk(module.operation):
             op.location = _named(op.location, name)
-        limits.check_calls(module.operation)
+        sources.refuse_recursion(module.operation)
         yield module.operation
 
 

@@ -1,14 +1,23 @@
 """A file's bytes as a module: MLIR text, MLIR bytecode or an ONNX model."""
 
+import graphlib
 import subprocess
 
 from iree.compiler import ir
 from iree.compiler.tools import binaries
 
 from compiler_plugin.errors import CompileError
-from compiler_plugin.importing import limits, onnx_files
+from compiler_plugin.importing import onnx_files
+from compiler_plugin.ir import ops
 
 _BYTECODE_MAGIC = b"ML\xefR"
+#: What users pass by mistake, by its first bytes.
+_FOREIGN = {
+    b"PK\x03\x04": "an archive, such as a compiled .vmfb or a PyTorch checkpoint",
+    b"\x93NUMPY": "a numpy array",
+    b"\xff\xfe": "UTF-16 text; save it as UTF-8",
+    b"\xfe\xff": "UTF-16 text; save it as UTF-8",
+}
 
 #: The torch dialect's verifier refuses calls that PyTorch exports, such as those with no swizzles.
 #: They are printed in the generic form, and parse in a dialect that nothing knows.
@@ -18,15 +27,6 @@ _VERIFIED, _UNVERIFIED = b'"torch.aten._scaled_mm', b'"model.aten._scaled_mm'
 def parse(source: bytes) -> ir.Module:
     if onnx_files.is_onnx(source):
         return onnx_files.to_module(source)
-    try:
-        module = _parse_mlir(source)
-    except RuntimeError:  # the bindings cannot decode a diagnostic that quotes such a name
-        raise CompileError(limits.NOT_UTF_8) from None
-    limits.check_names(module.operation)
-    return module
-
-
-def _parse_mlir(source: bytes) -> ir.Module:
     if source.startswith(_BYTECODE_MAGIC):
         try:
             return ir.Module.parse(source)
@@ -34,10 +34,31 @@ def _parse_mlir(source: bytes) -> ir.Module:
             if "'torch.aten._scaled_mm" not in str(error):
                 raise
         source = _unverified_text(source)
-    limits.check_text(source)
+    kinds = (kind for magic, kind in _FOREIGN.items() if source.startswith(magic))
+    if kind := next(kinds, "binary data" if b"\0" in source[:1024] else None):
+        raise CompileError(f"the program is neither MLIR nor ONNX, but {kind}")
     if not source.isascii():  # such as a byte-order mark, or Latin-1 in a location
         source = source.decode("utf-8-sig", errors="replace").encode()
     return ir.Module.parse(source.replace(_VERIFIED, _UNVERIFIED))
+
+
+def refuse_recursion(module: ir.Operation) -> None:
+    """IREE never finishes compiling a recursive function."""
+    functions = {
+        op.attributes["sym_name"].value: op
+        for op in ops.children(ops.body(module))
+        if op.name in ops.FUNCTIONS
+    }
+    callees = {
+        name: [call.attributes["callee"].value for call in ops.walk(op, "func.call", "util.call")]
+        for name, op in functions.items()
+    }
+    try:
+        graphlib.TopologicalSorter(callees).prepare()
+    except graphlib.CycleError as error:
+        cycle = error.args[1][::-1]
+        message = f"IREE cannot compile recursion, and {' calls '.join(cycle)}"
+        raise ops.error_at(functions[cycle[0]], message) from None
 
 
 def _unverified_text(bytecode: bytes) -> bytes:

@@ -49,12 +49,7 @@ def compile_request(
 
 
 def vmfb_for(request: Request) -> bytes:
-    def build() -> bytes:
-        with from_compiler():
-            from compiler_plugin import driver
-
-            return driver.compile(request.source, request.name, request.options)
-
+    build = partial(request.run, "compiler_plugin.driver:compile")
     return cache.fetch((request.name, request.options), request.source, build)
 
 
@@ -122,10 +117,7 @@ def lower(
 ) -> str:
     """Self-contained MLIR that `iree-compile` takes with no flags, or the IR after one stage."""
     request = Request.of(mlir, target, None, options)
-    with from_compiler():
-        from compiler_plugin import driver
-
-        return driver.lower(request.source, request.name, request.options, stop_after)
+    return str(request.run("compiler_plugin.driver:lower", stop_after))
 
 
 def explain(mlir: Mlir, target: str | None = None, **options: Any) -> str:

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 from compiler_plugin import errors
 
+NO_COMPILER = "this program is not in the compile cache, and iree-base-compiler is not installed"
+
 
 class Error(Exception):
     """The base of every error. `location` is `file:line:column` in the MLIR, where there is one."""
@@ -45,6 +47,4 @@ def from_compiler() -> Iterator[None]:
     except ModuleNotFoundError as error:
         if not (error.name or "").startswith("iree.compiler"):
             raise
-        raise CompileError(
-            "this program is not in the compile cache, and iree-base-compiler is not installed"
-        ) from None
+        raise CompileError(NO_COMPILER) from None

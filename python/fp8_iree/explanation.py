@@ -4,17 +4,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fp8_iree.errors import from_compiler
 from fp8_iree.request import Request
 from fp8_iree.signature import Signature
 
 
 def signatures(request: Request) -> list[Signature]:
     """Each function's record, without building any kernel."""
-    with from_compiler():
-        from compiler_plugin import driver
-
-        records = driver.describe(request.source, request.name, request.options)
+    records = request.run("compiler_plugin.driver:describe")
     return [Signature.parse(name, text) for name, text in records.items()]
 
 

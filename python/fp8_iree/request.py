@@ -12,7 +12,7 @@ from compiler_plugin.importing import onnx_files
 from compiler_plugin.options import Options
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.targets import TARGETS, Cpu, Target, find_target, notice_for
-from fp8_iree import devices, hardware, tuning_store
+from fp8_iree import devices, hardware, tuning_store, workers
 from fp8_iree.errors import CompileError, DeviceError, from_compiler
 
 Mlir = str | bytes | os.PathLike[str]
@@ -32,6 +32,10 @@ class Request:
         mlir: Mlir, target: str | None, device: str | None, options: dict[str, Any]
     ) -> "Request":
         return Request(*read_source(mlir), resolve_options(target, device, options))
+
+    def run(self, function: str, *more: Any) -> Any:
+        """Call the compiler's `function(source, name, options, *more)` in a worker process."""
+        return workers.run(function, self.source, self.name, self.options, *more)
 
 
 def resolve_options(target: str | None, device: str | None, options: dict[str, Any]) -> Options:

@@ -1,6 +1,7 @@
 """Stands in for the CUDA driver: kernels run in the simulator, on the memory of CPU tensors."""
 
 import ctypes
+import pkgutil
 import re
 from functools import cache
 from types import SimpleNamespace
@@ -9,6 +10,8 @@ import numpy as np
 import torch
 
 from compiler_plugin import launch_plan
+from fp8_iree import workers
+from fp8_iree.errors import from_compiler
 from fp8_iree.launching import cuda
 from fp8_iree.sim import kernel as simulator
 from fp8_iree.sim.global_memory import Buffer
@@ -47,6 +50,7 @@ class SimulatedCuda:
 
         for owner, name, value in [
             (launch_plan, "_kernel", keep_lowered),
+            (workers, "run", _in_this_process),
             (torch.Tensor, "data_ptr", note_extent),
             (torch._C, "_cuda_getCurrentRawStream", lambda _: STREAM),
             (calls, "_compiled", for_target),
@@ -98,6 +102,12 @@ class SimulatedCuda:
         """From there to the end of its tensor."""
         end = self._ends.get(address) or max(e for s, e in self._ends.items() if s <= address < e)
         return np.ctypeslib.as_array((ctypes.c_uint8 * (end - address)).from_address(address))
+
+
+def _in_this_process(function, *arguments):
+    """A worker process would not see the patch that keeps each lowered kernel."""
+    with from_compiler():
+        return pkgutil.resolve_name(function)(*arguments)
 
 
 def _writable(name, data, *_):

@@ -13,7 +13,6 @@ from assembly import assemble
 
 import fp8_iree
 from compiler_plugin import driver
-from compiler_plugin.importing.limits import MOST_NESTING
 from compiler_plugin.targets import find_target
 from fp8_iree import CompileError, request
 from fp8_iree.cli import main
@@ -41,7 +40,7 @@ def bytecode(text):
     [
         lambda text: ("\ufeff// größe 倍\n" + text).replace("\n", "\r\n").encode(),
         lambda text: f"module @m {{ {text} {DOUBLE.replace('NAME', 'other')} }}".encode(),
-        lambda text: f"// größe {'(' * 2 * MOST_NESTING}\n{text}".encode("latin-1"),
+        lambda text: f"// größe {'(' * 512}\n{text}".encode("latin-1"),
         bytecode,
     ],
     ids=["windows", "two_functions_in_a_module", "latin_1_comment_of_brackets", "bytecode"],
@@ -116,7 +115,9 @@ def npy():
         (npy(), "but a numpy array"),
         (b"PK\x03\x04", "but an archive, such as a compiled .vmfb"),
         (Path(sys.executable).read_bytes()[:4096], "but binary data"),
-        (b"module {" * 20_000 + b"}" * 20_000, f"nest more than {MOST_NESTING} deep"),
+        (b"module {" * 20_000 + b"}" * 20_000, "crashed .* may nest too deeply"),
+        (b"#map = affine_map<(i) -> (" + b"- " * 200_000 + b"i)>", "may nest too deeply"),
+        (DOUBLE.replace("NAME", r'"\F6"').encode(), "not UTF-8"),
         (DOUBLE.replace("NAME", "__init").encode(), "needs the name '__init'"),
         (DOUBLE.replace("NAME", "f$into").encode(), r"needs the name 'f\$into'"),
     ],

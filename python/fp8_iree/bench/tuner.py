@@ -14,7 +14,7 @@ from compiler_plugin.targets import Gpu
 from fp8_iree import api, arrays, cache, examples, progress, tuning_store
 from fp8_iree.bench import timing
 from fp8_iree.bench.tables import Row
-from fp8_iree.errors import CompileError, Error, from_compiler
+from fp8_iree.errors import CompileError, Error
 from fp8_iree.program import Program
 from fp8_iree.request import Request
 from fp8_iree.signature import Signature
@@ -41,10 +41,7 @@ class Tuner:
         request, options = self.request, replace(self.request.options, target=self.target, tuned={})
 
         def build() -> bytes:
-            with from_compiler():
-                from compiler_plugin import driver
-
-                problems = driver.problems(request.source, request.name, options)
+            problems = replace(request, options=options).run("compiler_plugin.driver:problems")
             return json.dumps({p.key: selection.rank(p, options) for p in problems}).encode()
 
         ranked = json.loads(cache.fetch(("ranked", options), request.source, build))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from compiler_plugin.abi import LAUNCH_PLAN_VERSION
 from compiler_plugin.rounding import ceil_div, round_up
 from fp8_iree import cache
-from fp8_iree.errors import ArgumentError, LoadError, from_compiler
+from fp8_iree.errors import ArgumentError, LoadError
 from fp8_iree.request import Request
 from fp8_iree.signature import Signature
 
@@ -90,15 +90,13 @@ class Plan:
     @staticmethod
     def compile(request: Request) -> "Plan":
         """From the cache if it is there, which needs no compiler."""
-        options = replace(request.options, reentrant=True)
+        request = replace(request, options=replace(request.options, reentrant=True))
 
         def build() -> bytes:
-            with from_compiler():
-                from compiler_plugin import launch_plan
+            return json.dumps(request.run("compiler_plugin.launch_plan:build")).encode()
 
-                return json.dumps(launch_plan.build(request.source, request.name, options)).encode()
-
-        return Plan(cache.fetch(("launch plan", request.name, options), request.source, build))
+        description = "launch plan", request.name, request.options
+        return Plan(cache.fetch(description, request.source, build))
 
     def schedule(self, arguments: Sequence[Shape], results: Sequence[Shape]) -> Schedule:
         """Raises unless the buffers, whose shapes these are, hold all that will be accessed."""

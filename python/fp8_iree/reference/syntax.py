@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fp8_iree import cache
-from fp8_iree.errors import Error, from_compiler
+from fp8_iree import cache, workers
+from fp8_iree.errors import Error
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,8 @@ def parse(source: bytes, name: str) -> list[Op]:
     """The top-level ops of a module."""
 
     def read() -> bytes:
-        with from_compiler():
-            from fp8_iree.reference import reading
-
-            return zlib.compress(json.dumps(reading.read(source, name)).encode())
+        records = workers.run("fp8_iree.reference.reading:read", source, name)
+        return zlib.compress(json.dumps(records).encode())
 
     reader = Path(__file__).with_name("reading.py").read_bytes()
     return list(map(_op, json.loads(zlib.decompress(cache.fetch((name, reader), source, read)))))

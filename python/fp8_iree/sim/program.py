@@ -48,8 +48,8 @@ class SimulatedProgram(Program):
         cpu = Cpu(hardware.cpu_models()[-1])
 
         def build() -> bytes:
-            with from_compiler():
-                return host.split(request.source, request.name, request.options, cpu).to_bytes()
+            split: host.SplitProgram = request.run("fp8_iree.sim.host:split", cpu)
+            return split.to_bytes()
 
         description = _HOST_VERSION, request.name, request.options, cpu
         split = host.SplitProgram.from_bytes(cache.fetch(description, request.source, build))

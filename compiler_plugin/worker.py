@@ -1,0 +1,56 @@
+"""The main loop of a worker process, which runs the compiler for `fp8_iree.workers`."""
+
+import faulthandler
+import pickle
+import pkgutil
+import traceback
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from typing import Any
+
+from compiler_plugin.errors import CompileError
+
+#: A worker that has had no job for this long exits, which gives its memory back.
+IDLE_SECONDS = 60
+
+
+@dataclass
+class Reply:
+    """What a job returned or raised, and the warnings that it gave."""
+
+    result: Any = None
+    error: Exception | None = None
+    warnings: list[Warning | str] = field(default_factory=list)
+
+
+def serve(descriptor: int) -> None:
+    """Answer jobs on a socket, each a function's `module:name` and its arguments."""
+    faulthandler.enable()
+    with Connection(descriptor) as connection, suppress(EOFError, ConnectionError):
+        while connection.poll(IDLE_SECONDS):
+            connection.send(_run(*connection.recv()))
+
+
+def _run(function: str, arguments: tuple[Any, ...]) -> Reply:
+    reply = Reply()
+    with warnings.catch_warnings(record=True) as caught:
+        try:
+            reply.result = pkgutil.resolve_name(function)(*arguments)
+        except CompileError as error:
+            reply.error = error
+        except Exception as error:
+            reply.error = _with_traceback(error)
+    reply.warnings = [warning.message for warning in caught]
+    return reply
+
+
+def _with_traceback(error: Exception) -> Exception:
+    """A copy of the error that can be pickled, with its traceback as a note."""
+    try:
+        copy: Exception = pickle.loads(pickle.dumps(error))
+    except Exception:
+        copy = RuntimeError(f"{type(error).__name__}: {error}")
+    copy.add_note(f"In the compiler's process:\n{''.join(traceback.format_exception(error))}")
+    return copy
