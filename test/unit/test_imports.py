@@ -13,7 +13,7 @@ from iree.compiler.tools import binaries
 from onnx import TensorProto, helper, numpy_helper
 
 import fp8_iree
-from compiler_plugin import driver
+from compiler_plugin import driver, errors
 from compiler_plugin.options import Options
 from compiler_plugin.targets import Cpu
 from fp8_iree.reference import Accumulation, Reference, compare
@@ -408,8 +408,8 @@ def test_a_damaged_onnx_model_is_refused():
 def test_a_missing_onnx_package_is_named(monkeypatch):
     source = onnx_layer(10)[0].SerializeToString()
     monkeypatch.setitem(sys.modules, "onnx", None)
-    with pytest.raises(fp8_iree.CompileError, match="pip install onnx"):
-        fp8_iree.compile(source, "cpu")
+    with pytest.raises(errors.CompileError, match="pip install onnx"):
+        driver.compile(source, "model", Options(Cpu()))
 
 
 @pytest.mark.parametrize(
