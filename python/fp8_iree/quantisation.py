@@ -195,6 +195,12 @@ def element_of(format: str) -> str:
     return MLIR_NAMES[np.dtype(spec.element)]
 
 
+def code_type(format: str) -> tuple[Any, int]:
+    """The numpy type of a format's codes, and their width in bits."""
+    spec = _find_format(format)
+    return spec.element, spec.info.bits
+
+
 def _find_format(name: str) -> _Format:
     if not isinstance(name, str) or name not in _FORMATS:
         raise ArgumentError(f"unknown format {name!r}; the formats are {', '.join(_FORMATS)}")

@@ -113,6 +113,49 @@ def test_mx_scales_plain_and_swizzled(device):
         assert_equal(scaled_mm(*data, *stored, out_dtype=torch.float32), exact)
 
 
+def mx_ones(device, m):
+    """Operands of ones with K = 256, plain scales, and their product."""
+    powers = [2.0 ** torch.randint(-2, 3, (rows, 8)) for rows in (m, 128)]
+    a, b = (torch.ones(rows, 256, device=device).to(E4M3) for rows in (m, 128))
+    stored = [table.to(torch.float8_e8m0fnu).to(device) for table in powers]
+    return a, b.t(), *stored, 32 * powers[0] @ powers[1].T
+
+
+def test_mx_scales_that_fit_both_layouts_need_the_choice(device):
+    a, b, *plain, exact = mx_ones(device, 128)
+    tiled = [swizzle(table.view(torch.uint8).cpu().numpy()).reshape(128, 8) for table in plain]
+    tiled = [torch.from_numpy(bits).to(device).view(torch.float8_e8m0fnu) for bits in tiled]
+    with pytest.raises(ArgumentError, match="say which with swizzled="):
+        scaled_mm(a, b, *tiled, out_dtype=torch.float32)
+    for stored, swizzled in [(plain, False), (tiled, True)]:
+        assert_equal(scaled_mm(a, b, *stored, out_dtype=torch.float32, swizzled=swizzled), exact)
+
+
+def test_rocm_pads_mx_scales_and_does_not_swizzle_them(monkeypatch):
+    pytest.importorskip("iree.compiler", reason="the call is compiled for this CPU")
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    a, b, scale_a, scale_b, exact = mx_ones("cpu", 32)
+    padded = torch.cat([scale_a.float(), torch.ones(96, 8)]).to(scale_a.dtype)
+    for stored in (scale_a, padded, padded.flatten()):
+        assert_equal(scaled_mm(a, b, stored, scale_b, out_dtype=torch.float32), exact)
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_backward_is_an_error(device, compiled):
+    def function(a, b, scale_a, scale_b):
+        return scaled_mm(a, b, scale_a, scale_b, out_dtype=BF16) + scale_a
+
+    arguments = row_scaled(device, 3)
+    arguments[2].requires_grad_()
+    function = (
+        torch.compile(function, fullgraph=True, backend="aot_eager") if compiled else function
+    )
+    with torch.enable_grad():
+        result = function(*arguments)
+        with pytest.raises(ArgumentError, match="has no derivative"):
+            result.sum().backward()
+
+
 def test_under_torch_compile(device, request):
     def function(*arguments):
         return scaled_mm(*arguments, out_dtype=BF16).float().relu()

@@ -19,7 +19,7 @@ _MOST_ERROR = 5e-2
 def ours(recipe: str, accumulate: str, device: str) -> GatedMLP:
     def layer(k: int, n: int) -> Linear:
         linear = Linear(k, n, False, device, recipe=recipe, accumulate=accumulate)
-        linear.weight = torch.randn(n, k, device=device).to(_FP8)
+        linear.weight_codes = torch.randn(n, k, device=device).to(_FP8)
         linear.weight_scale = (torch.rand_like(linear.weight_scale) + 0.5) * k**-0.5
         return linear
 
@@ -34,7 +34,7 @@ def _quantised(x: Tensor, width: int) -> tuple[Tensor, Tensor]:
 
 
 def _width(layer: Linear) -> int:
-    return layer.input_extents[1] or layer.in_features
+    return int(layer.weight.scheme.input_extents[1] or layer.in_features)
 
 
 def on_scaled_mm(block: GatedMLP) -> dict[str, Callable[[Tensor], Tensor]]:
@@ -51,8 +51,8 @@ def on_scaled_mm(block: GatedMLP) -> dict[str, Callable[[Tensor], Tensor]]:
         return _quantised(silu(gated) * plain, _width(down))
 
     def multiply(codes: Tensor, scale: Tensor, layer: Linear) -> Tensor:
-        scale = scale if layer.input_extents[1] else scale.reshape(-1)[:, None]
-        operands = codes.flatten(1), layer.weight.T, scale, layer.weight_scale.T
+        scale = scale if layer.weight.scheme.input_extents[1] else scale.reshape(-1)[:, None]
+        operands = codes.flatten(1), layer.weight_codes.T, scale, layer.weight_scale.T
         is_fast = layer.accumulate == "fast"
         return torch._scaled_mm(*operands, out_dtype=torch.bfloat16, use_fast_accum=is_fast)
 
@@ -78,7 +78,9 @@ def check(block: GatedMLP, x: Tensor, results: Mapping[str, Tensor]) -> None:
             scale = scale.repeat_interleave(codes.shape[axis] // scale.shape[axis], axis)
         return codes.double() * scale
 
-    gate, up, down = (dequantised(each.weight, each.weight_scale).T for each in block.children())
+    gate, up, down = (
+        dequantised(each.weight_codes, each.weight_scale).T for each in block.children()
+    )
     codes, scale = _quantised(x, _width(next(block.children())))
     x = dequantised(codes.flatten(1), scale)
     exact = (silu(x @ gate) * (x @ up)) @ down

@@ -22,6 +22,17 @@ def _in_turns(contenders: Sequence[Any], time_one: Callable[[Any], float]) -> li
     return list(map(statistics.median, zip(*rounds, strict=True)))
 
 
+def _host_time(
+    function: Callable[..., Any], *arguments: Any, calls: int = 200
+) -> tuple[float, Any]:
+    """The microseconds that a call takes to return, and the last call's result."""
+    torch_on_gpu().cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        result = function(*arguments)
+    return (time.perf_counter() - start) / calls * 1e6, result
+
+
 @dataclass(frozen=True)
 class OpCase:
     case: Case
@@ -47,19 +58,54 @@ class HostTime(Section):
         torch, operands = torch_on_gpu(), Operands(cases[0].case)
         arguments = peers.scaled_mm_arguments(operands)
 
-        def time_one(op: Callable[..., Any], calls: int = 200) -> float:
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(calls):
-                result = op(*arguments)
-            elapsed = time.perf_counter() - start
+        def time_one(op: Callable[..., Any]) -> float:
+            microseconds, result = _host_time(op, *arguments)
             if op is scaled_mm:
                 operands.check(result, "fp8_iree")
-            return elapsed / calls * 1e6
+            return microseconds
 
         ours, theirs = _in_turns([scaled_mm, torch._scaled_mm], time_one)
         times = {"ours": ours, peers.TORCH: theirs, "ratio": ours / theirs}
         return {"form": operands.case.form} | times
+
+
+@dataclass(frozen=True)
+class _LayerCase:
+    recipe: str
+
+    def build(self, device: str) -> tuple[Any, Any]:
+        """A float layer, and an input for it."""
+        torch = import_torch()
+        like = {"device": device, "dtype": torch.bfloat16}
+        return torch.nn.Linear(1024, 1024, **like), torch.randn(16, 1024, **like)
+
+    def compile(self, target: str | None) -> None:
+        from fp8_iree.torch import compile_ahead, quantize_model
+
+        compile_ahead(quantize_model(self.build("meta")[0], self.recipe), target=target)
+
+
+@dataclass(frozen=True)
+class LayerHostTime(Section):
+    """The host's time for a quantised layer: called, through its weight, and as a float layer."""
+
+    def trials(self) -> Sequence[tuple[_LayerCase]]:
+        return [(_LayerCase(recipe),) for recipe in ("row", "int4-weights")]
+
+    def measure(self, *cases: _LayerCase) -> Row:
+        from fp8_iree.torch import Linear
+
+        torch, (case,) = torch_on_gpu(), cases
+        plain, x = case.build("cuda")
+        layer = Linear.from_float(plain, case.recipe)
+        contenders = {
+            "layer": layer,
+            "through_weight": lambda x: torch.nn.functional.linear(x, layer.weight, layer.bias),
+            "bf16": plain,
+        }
+        with torch.no_grad():
+            times = _in_turns([*contenders.values()], lambda call: _host_time(call, x)[0])
+        return {"recipe": case.recipe} | dict(zip(contenders, times, strict=True))
 
 
 @dataclass(frozen=True)

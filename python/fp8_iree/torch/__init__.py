@@ -1,4 +1,4 @@
-"""Our kernels as PyTorch ops and modules, for inference. See docs/torch.md."""
+"""Our kernels as PyTorch ops and modules. See docs/torch.md."""
 
 from fp8_iree.torch.ahead import compile_ahead
 from fp8_iree.torch.checkpoints import load_safetensors
@@ -6,7 +6,7 @@ from fp8_iree.torch.gated import GatedMLP
 from fp8_iree.torch.grouped import scaled_grouped_mm
 from fp8_iree.torch.linear import Linear
 from fp8_iree.torch.matmul import scaled_mm
-from fp8_iree.torch.models import quantize_model
+from fp8_iree.torch.models import quantization_report, quantize_model
 from fp8_iree.torch.recipes import Recipe
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "Recipe",
     "compile_ahead",
     "load_safetensors",
+    "quantization_report",
     "quantize_model",
     "scaled_grouped_mm",
     "scaled_mm",

@@ -1,16 +1,17 @@
 """Compiles kernels before the first call, perhaps for another machine."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8_iree.errors import ArgumentError
-from fp8_iree.torch import calls
+from fp8_iree.torch import calls, fusion, gated, products
 from fp8_iree.torch.dtypes import FLOATS
-from fp8_iree.torch.gated import GatedMLP
-from fp8_iree.torch.linear import Linear
+from fp8_iree.torch.linear import quantized_weight
 
 #: Any M would do, since the kernels are then built for all.
 _SOME_ROWS = 2
@@ -55,28 +56,34 @@ def compile_ahead(
             with Compiling(target):
                 model(*examples)
             return
-        for layer in _our_layers(model):
-            device = next(layer.buffers()).device
-            hollow = {name: each.to("meta") for name, each in layer.named_buffers()}
+        for weight, call in _hollow_calls(model):
+            device = None if weight.is_meta else weight.device
             for count in (None, *counts):
-                shape = count or _SOME_ROWS, layer.in_features
-                x = torch.empty(shape, dtype=dtype or _input_type(model), device="meta")
-                with Compiling(target, None if device.type == "meta" else device, bool(count)):
-                    torch.func.functional_call(layer, hollow, x)
+                shape = count or _SOME_ROWS, weight.scheme.in_features
+                x = torch.empty(shape, dtype=dtype or _input_type(model, weight), device="meta")
+                with Compiling(target, device, bool(count)):
+                    call(x)
 
 
-def _our_layers(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    if isinstance(module, Linear | GatedMLP):
-        yield module
-    else:
-        for child in module.children():
-            yield from _our_layers(child)
+def _hollow_calls(module: torch.nn.Module) -> Iterator[tuple[Any, Callable[..., Any]]]:
+    """For each quantised layer or fused MLP: its first weight, and its call on meta tensors."""
+    if parts := fusion.fused_parts(module):
+        gate, up, down = map(_hollow, parts[:3])
+        fused = partial(gated.fused, gate=gate, up=up, down=down, activation=parts[3])
+        yield parts[0].weight, fused
+        return
+    if (weight := quantized_weight(module)) is not None:
+        yield weight, partial(products.linear, **vars(_hollow(module)))
+    for child in module.children():
+        yield from _hollow_calls(child)
 
 
-def _input_type(model: torch.nn.Module) -> torch.dtype:
-    """That of the model's float parameters."""
-    biases = [each.bias for each in model.modules() if isinstance(each, Linear)]
-    for each in (*model.parameters(), *biases):
-        if each is not None and each.dtype in FLOATS:
-            return each.dtype
-    raise ArgumentError("the model has no float parameter to tell its inputs' type by; give dtype")
+def _hollow(layer: torch.nn.Module) -> SimpleNamespace:
+    bias = None if layer.bias is None else layer.bias.to("meta")
+    return SimpleNamespace(weight=layer.weight.map(lambda part: part.to("meta")), bias=bias)
+
+
+def _input_type(model: torch.nn.Module, weight: torch.Tensor) -> torch.dtype:
+    """The type of the model's first plain float parameter, or else that which the weight shows."""
+    plain = (p for p in model.parameters() if type(p) is torch.nn.Parameter and p.dtype in FLOATS)
+    return next(plain, weight).dtype

@@ -38,8 +38,8 @@ def text_of(tensor: torch.Tensor) -> str:
 def can_load(stored: torch.dtype, wanted: torch.dtype) -> bool:
     """Whether a cast keeps the meaning. Bytes are codes, and integers may be the bits of floats."""
     is_narrow = min(stored.itemsize, wanted.itemsize) == 1
-    is_bits = wanted.is_floating_point and not stored.is_floating_point
-    return stored == wanted or not (is_narrow or is_bits)
+    is_same_kind = stored.is_floating_point == wanted.is_floating_point
+    return stored == wanted or (is_same_kind and not is_narrow and not stored.is_complex)
 
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from compiler_plugin.layers import Grouped
 from compiler_plugin.planning.problem import G, TensorSpec
 from fp8_iree.errors import ArgumentError
-from fp8_iree.torch import calls, scales
+from fp8_iree.torch import calls, gradients, scales
 from fp8_iree.torch.dtypes import FLOATS, FP4, FP8, SCALES, element, text_of
 from fp8_iree.torch.matmul import as_operand, sizes_of
 
@@ -36,8 +36,8 @@ def scaled_grouped_mm(
     if scale_result is not None:
         raise ArgumentError("as in PyTorch, scale_result must be None")
     dtype = out_dtype or torch.bfloat16
-    result: Tensor = _OP(input, mat2, scale_a, scale_b, offs, counts, bias, dtype, use_fast_accum)
-    return result
+    tensors = input, mat2, scale_a, scale_b, offs, counts, bias
+    return gradients.refusing(_OP, *tensors, dtype, use_fast_accum)
 
 
 def _sizes(a: Tensor, b: Tensor, has_offsets: bool) -> tuple[int, int, int, int]:

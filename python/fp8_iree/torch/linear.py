@@ -1,19 +1,105 @@
-"""A linear layer with quantised weights."""
+"""Linear layers whose weight is quantised."""
 
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.overrides import has_torch_function_unary
 
 from fp8_iree.errors import ArgumentError
-from fp8_iree.torch import layer_ops
-from fp8_iree.torch.dtypes import FLOATS, as_bits, can_load, element
-from fp8_iree.torch.recipes import Extents, Recipe, extents_of, find_recipe
+from fp8_iree.torch import products, state
+from fp8_iree.torch.dtypes import FLOATS, as_bits, element
+from fp8_iree.torch.recipes import Recipe, find_recipe
+from fp8_iree.torch.schemes import Scheme
+from fp8_iree.torch.weights import QuantizedWeight
+
+#: The attribute of a layer that shows each part of its weight.
+_ATTRIBUTES = {key: part for part, key in state.KEYS.items()} | {"weight_codes": "codes"}
 
 
-class Linear(torch.nn.Module):
-    """`torch.nn.Linear` for inference. Its result has the type of its input.
+class QuantizedLayer(Module):
+    """What a float layer's class gains when its `weight` becomes a `QuantizedWeight`.
+
+    The float class alone would compute the same. This saves the weight as plain tensors, keeps it
+    quantised through `to`, and shortens a call. Given a float weight again, it does none of that.
+    """
+
+    weight: Any
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        if isinstance(weight, QuantizedWeight) and not has_torch_function_unary(input):
+            return products.linear(input, weight, self.bias)
+        return super().forward(input)
+
+    @property
+    def recipe(self) -> Recipe:
+        recipe: Recipe = self.weight.scheme.recipe
+        return recipe
+
+    @property
+    def accumulate(self) -> str:
+        return str(self.weight.scheme.accumulate)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _ATTRIBUTES and name != "weight":
+            return getattr(self.weight, _ATTRIBUTES[name])
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        weight = quantized_weight(self)
+        is_float_weight = name == "weight" and value is not None and value.itemsize > 1
+        if weight is not None and name in _ATTRIBUTES and not is_float_weight:
+            parts = weight.parts | {_ATTRIBUTES[name]: None if value is None else value.detach()}
+            name, value = "weight", QuantizedWeight(weight.scheme, parts, weight.dtype)
+        if name in self._parameters and not isinstance(value, Parameter | None):
+            value = Parameter(value, value.requires_grad)
+        super().__setattr__(name, value)
+
+    def extra_repr(self) -> str:
+        weight = quantized_weight(self)
+        recipe = "" if weight is None else f", recipe={weight.scheme.recipe}"
+        return f"{super().extra_repr()}{recipe}"
+
+    def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """`model.half()` and the like change the type that the weight shows, and not its parts."""
+        weight = quantized_weight(self)
+        if weight is None:
+            return super()._apply(convert, recurse)
+
+        def keeping_type(part: Tensor) -> Tensor:
+            bits = as_bits(part)
+            moved = convert(bits)
+            return (moved if moved.dtype == bits.dtype else bits.to(moved.device)).view(part.dtype)
+
+        converted = weight.map(keeping_type, convert(weight.new_empty(0)).dtype)
+        if converted.is_meta == weight.is_meta:
+            weight.data = converted  # so that layers which share the weight go on sharing it
+        else:
+            weight = Parameter(converted, weight.requires_grad)
+        self._parameters["weight"] = None
+        try:
+            return super()._apply(convert, recurse)
+        finally:
+            self._parameters["weight"] = weight
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if (weight := quantized_weight(self)) is not None:
+            destination.update(state.entries(weight, prefix))
+
+    def _load_from_state_dict(
+        self, entries: Any, prefix: str, metadata: Any, strict: bool, missing: Any, *rest: Any
+    ) -> None:
+        if (weight := quantized_weight(self)) is not None:
+            state.gather(weight, entries, prefix, missing)
+        super()._load_from_state_dict(entries, prefix, metadata, strict, missing, *rest)
+
+
+class Linear(QuantizedLayer, torch.nn.Linear):
+    """A `torch.nn.Linear` with a frozen, quantised weight. Its result has the type of its input.
 
     A new one holds zeros, for `load_state_dict` to replace. With `input_scale`, the input is
     quantised with that stored scale, and not with one that is computed at each call.
@@ -31,116 +117,77 @@ class Linear(torch.nn.Module):
         input_scale: bool = False,
         accumulate: str = "precise",
     ) -> None:
-        super().__init__()
-        if accumulate not in ("precise", "fast"):
-            raise ArgumentError(f"accumulate must be 'precise' or 'fast', not {accumulate!r}")
-        self.in_features, self.out_features = in_features, out_features
-        self.recipe, self.accumulate = find_recipe(recipe), accumulate
-        if input_scale and self.recipe.activations is None:
+        super().__init__(in_features, out_features, bias, "meta", dtype)
+        scheme = Scheme.of(find_recipe(recipe), accumulate, out_features, in_features)
+        if input_scale and scheme.recipe.activations is None:
             raise ArgumentError("a recipe that leaves activations as they are has no input scale")
-        self._extents = self.recipe.weight_extents
-
-        shapes = self.recipe.tensors(torch.empty(out_features, in_features, device="meta"))
-        for name, each in shapes.items():
-            stored = (
-                None if each is None else torch.zeros(each.shape, dtype=each.dtype, device=device)
-            )
-            self.register_buffer(name, stored)
-        one = torch.ones((), dtype=torch.float32, device=device)
-        self.register_buffer("input_scale", one if input_scale else None)
-        zeros = torch.zeros(out_features, dtype=dtype, device=device)
-        self.register_buffer("bias", zeros if bias else None)
+        self.weight = QuantizedWeight.zeros(scheme, self.weight.dtype, device)
+        if input_scale:
+            self.input_scale = torch.ones((), dtype=torch.float32, device=device)
+        if bias:
+            self.bias = torch.zeros(out_features, dtype=dtype, device=device)
 
     @classmethod
     def from_float(
         cls, linear: Any, recipe: str | Recipe = "row", *, accumulate: str = "precise"
     ) -> Self:
         """A quantised copy of a `torch.nn.Linear`, or of `transformers`' `Conv1D`."""
-        weight = float_weight(linear)
-        if weight is None:
+        if not is_float_layer(linear):
             raise ArgumentError(f"{type(linear)} is not torch.nn.Linear or transformers' Conv1D")
+        if reason := why_not_copyable(linear):
+            raise ArgumentError(f"a copy would lose something of this layer: {reason}")
+        weight = linear.weight.t() if is_conv1d(linear) else linear.weight
         element("the weights", weight.dtype, FLOATS | {torch.float64: "f64"})
-        out_features, in_features = weight.shape
-        layer = cls(in_features, out_features, False, "meta", recipe=recipe, accumulate=accumulate)
-        for name, stored in layer.recipe.tensors(weight).items():
-            setattr(layer, name, stored)
+        n, k = weight.shape
+        layer = cls(k, n, False, "meta", recipe=recipe, accumulate=accumulate)
+        layer.weight = QuantizedWeight.from_float(layer.weight.scheme, weight)
         layer.bias = None if linear.bias is None else linear.bias.detach().clone()
         return layer
 
-    @property
-    def input_extents(self) -> Extents:
-        is_dynamic = self._buffers["input_scale"] is None
-        return extents_of((is_dynamic and self.recipe.activations) or "tensor")
 
-    @property
-    def options(self) -> tuple[str, Extents, Extents, str]:
-        """What the ops need to know besides the tensors."""
-        return self.recipe.format, self.input_extents, self._extents, self.accumulate
-
-    def forward(self, input: Tensor) -> Tensor:
-        return self.multiply(*self.prepare(input), input)
-
-    def prepare(self, input: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The input as a matrix that `multiply` takes, and its scales."""
-        element("the input", input.dtype, FLOATS)
-        if input.shape[-1:] != (self.in_features,):
-            shape = tuple(input.shape)
-            raise ArgumentError(f"the input's last size must be {self.in_features}, in {shape}")
-        x = input.flatten(0, -2) if input.dim() > 1 else input[None]
-        x = x.contiguous()
-        if self.recipe.activations is None:
-            return x.bfloat16() if x.dtype == torch.float32 else x, None
-        given, dtype = self._buffers["input_scale"], self._buffers["weight"].dtype
-        codes, *computed = layer_ops.quantize(x, given, self.input_extents, dtype)
-        return codes, computed[0] if computed else given
-
-    def multiply(self, x: Tensor, x_scale: Tensor | None, like: Tensor) -> Tensor:
-        """The result has the type of `like`, and all its sizes but the last."""
-        stored = self._buffers  # as attributes, these would take as long as the launch
-        (result,) = layer_ops.linear(
-            x,
-            stored["weight"],
-            x_scale,
-            stored["weight_scale"],
-            stored["weight_zero_point"],
-            stored["weight_scale_2"],
-            stored["bias"],
-            *self.options,
-            like.dtype,
-        )
-        return result if like.dim() == 2 else result.view(*like.shape[:-1], self.out_features)
-
-    def extra_repr(self) -> str:
-        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}, recipe={self.recipe}"
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """`model.half()` and the like must not convert codes or scales, so they see integers."""
-
-        def keeping_type(tensor: Tensor) -> Tensor:
-            if tensor is self.bias:
-                return fn(tensor)
-            bits = as_bits(tensor)
-            moved = fn(bits)
-            return (moved if moved.dtype == bits.dtype else bits.to(moved.device)).view(
-                tensor.dtype
-            )
-
-        return super()._apply(keeping_type, recurse)
-
-    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
-        """PyTorch would cast float weights to codes, and the bits of a scale to their number."""
-        for name, own in self.named_buffers():
-            given = state.get(prefix + name, own).dtype
-            if not can_load(given, own.dtype):
-                raise ArgumentError(f"{prefix}{name} must be {own.dtype}, but is {given}")
-        super()._load_from_state_dict(state, prefix, *rest)
+def quantized_weight(module: Module) -> QuantizedWeight | None:
+    weight = vars(module).get("_parameters", {}).get("weight")
+    return weight if isinstance(weight, QuantizedWeight) else None
 
 
-def float_weight(module: Any) -> Tensor | None:
-    """N x K, if the module is a float linear layer. A subclass may compute anything."""
-    if type(module) is torch.nn.Linear:
-        return module.weight
+def is_conv1d(module: Module) -> bool:
+    """Whether this is the linear layer of GPT-2 and its like, whose weight is K x N."""
     kind = type(module)
-    is_conv1d = kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
-    return module.weight.t() if is_conv1d else None
+    is_known = kind.__module__.startswith(("transformers.", "fp8_iree."))
+    return is_known and kind.__name__ == "Conv1D"
+
+
+def is_float_layer(module: Module) -> bool:
+    """Whether this is a linear layer with a float weight. A subclass may compute anything."""
+    is_linear = type(module) in (torch.nn.Linear, Linear) or is_conv1d(module)
+    return is_linear and quantized_weight(module) is None
+
+
+def has_hooks(module: Module) -> bool:
+    """Whether calling the module does more than its class's `forward`."""
+    forward = module._forward_pre_hooks or module._forward_hooks or "forward" in vars(module)
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+
+
+def why_not_copyable(layer: Module) -> str | None:
+    if has_hooks(layer):
+        return "it has hooks or a forward of its own; quantize_model keeps those"
+    return None if "weight" in layer._parameters else "its weight is not a parameter"
+
+
+def scheme_for(layer: Module, recipe: Recipe, accumulate: str) -> Scheme:
+    """How a float layer's weight is quantised by this recipe."""
+    transposed = is_conv1d(layer)
+    n, k = layer.weight.shape[:: -1 if transposed else 1]
+    return Scheme.of(recipe, accumulate, n, k, transposed)
+
+
+def install(layer: Module, weight: QuantizedWeight) -> None:
+    """Give a float layer a quantised weight. It stays the same object, with all else it has."""
+    if is_conv1d(layer):
+        from fp8_iree.torch.conv1d import Conv1D
+
+        layer.__class__ = Conv1D
+    else:
+        layer.__class__ = Linear
+    layer.weight = weight

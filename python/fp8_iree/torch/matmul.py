@@ -8,7 +8,7 @@ from torch import Tensor
 from compiler_plugin.layers import Linear
 from compiler_plugin.planning.problem import Dim, Indexing
 from fp8_iree.errors import ArgumentError
-from fp8_iree.torch import calls, scales
+from fp8_iree.torch import calls, gradients, scales
 from fp8_iree.torch.dtypes import F32, FLOATS, FP4, FP8, SCALES, element, text_of
 
 
@@ -27,18 +27,20 @@ def scaled_mm(
 ) -> Tensor:
     """`(input * scale_a) @ (mat2 * scale_b) + bias`, as `torch._scaled_mm`.
 
-    `swizzled` names the layout of MX or NVFP4 scales, which by default follows from their shapes.
+    `swizzled` names the layout of MX or NVFP4 scales, where their shapes do not tell it.
     """
     if not isinstance(scale_a, Tensor) or not isinstance(scale_b, Tensor):
         raise ArgumentError("scale_a and scale_b must be tensors")
     if scale_a.dtype != torch.float32 or scale_b.dtype != torch.float32:
         m, n, k = sizes_of(input, mat2)
-        scale_a = scales.unswizzled("scale_a", scale_a, m, k, swizzled)
-        scale_b = scales.unswizzled("scale_b", scale_b, n, k, swizzled)
+        scale_a = scales.as_table("scale_a", scale_a, m, k, swizzled)
+        scale_b = scales.as_table("scale_b", scale_b, n, k, swizzled)
     out_dtype = out_dtype or (input if out is None else out).dtype
     # PyTorch ignores the result's scale unless the result is FP8.
     scale_result = scale_result if out_dtype in FP8 else None
-    result = _OP(input, mat2, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum)
+    result = gradients.refusing(
+        _OP, input, mat2, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum
+    )
     if out is None:
         return result
     if out.dtype != out_dtype or (out.numel() and out.shape != result.shape):

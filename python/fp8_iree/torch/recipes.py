@@ -1,5 +1,6 @@
 """How a layer's weights and activations are quantised."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,10 +16,14 @@ from fp8_iree.torch.dtypes import FP8, from_numpy
 #: The rows and the columns that share a scale. Zero stands for all of them.
 Extents = tuple[int, int]
 
+_TEXT = re.compile(
+    r"format=(\w+),block=(tensor|row|\d+x\d+)(?:,activations=(tensor|row|\d+))?(,zero_point)?"
+)
+
 
 @dataclass(frozen=True)
 class Recipe:
-    """`format`, `block` and `zero_point` are `fp8_iree.quantize`'s, for the weights."""
+    """A way to quantise a layer. The weights get `fp8_iree.quantize`'s arguments of these names."""
 
     format: str = "e4m3"
     block: Block | None = None
@@ -37,34 +42,58 @@ class Recipe:
     def quantize(self, weight: Array) -> Quantized:
         return quantisation.quantize(weight, self.format, self.block, zero_point=self.zero_point)
 
-    def tensors(self, weight: torch.Tensor) -> dict[str, torch.Tensor | None]:
-        """A `Linear`'s buffers for float weights. Of meta weights, only their shapes and types."""
+    def tensors(self, weight: torch.Tensor) -> dict[str, torch.Tensor]:
+        """The codes and scales of N x K float weights. Meta weights give meta tensors."""
         if weight.is_meta:
-            return self._empty_tensors(*weight.shape)
+            return self._meta_tensors(*weight.shape)
         stored = self.quantize(weight.detach().cpu().float().numpy())
         arrays = {
-            "weight": stored.data,
-            "weight_scale": stored.scale,
-            "weight_zero_point": stored.zero_point,
-            "weight_scale_2": stored.tensor_scale,
+            "codes": stored.data,
+            "scale": stored.scale,
+            "zero_point": stored.zero_point,
+            "tensor_scale": stored.tensor_scale,
         }
         return {
-            name: None if each is None else _as_grid(from_numpy(each)).to(weight.device)
-            for name, each in arrays.items()
+            name: _as_grid(from_numpy(array)).to(weight.device)
+            for name, array in arrays.items()
+            if array is not None
         }
 
-    def _empty_tensors(self, n: int, k: int) -> dict[str, torch.Tensor | None]:
+    def _meta_tensors(self, n: int, k: int) -> dict[str, torch.Tensor]:
         height, _ = self.weight_extents
         tensors = self.tensors(torch.zeros(1, k, device="cpu"))
         for name, row in tensors.items():
-            if row is not None:
-                shape = (n if name == "weight" else ceil_div(n, height), -1) if row.dim() else ()
-                tensors[name] = torch.empty_like(row.expand(shape), device="meta")
+            shape = (n if name == "codes" else ceil_div(n, height), -1) if row.dim() else ()
+            tensors[name] = torch.empty_like(row.expand(shape), device="meta")
         return tensors
 
     @property
     def weight_extents(self) -> Extents:
         return extents_of(self.quantize(np.zeros((1, 1))).block)
+
+    @property
+    def text(self) -> str:
+        """The recipe as a state dict records it. Recipes that mean the same have the same text."""
+        height, width = self.weight_extents
+        block = f"{height}x{width}" if width else "row" if height else "tensor"
+        activations = f",activations={self.activations}" if self.activations else ""
+        return f"format={self.format},block={block}{activations}{',zero_point' * self.zero_point}"
+
+    @staticmethod
+    def parse(text: str) -> "Recipe":
+        """The recipe whose `text` this is."""
+        found = _TEXT.fullmatch(text)
+        if not found:
+            raise ArgumentError(f"the recipe '{text}' is not one that this release can read")
+
+        def block(word: str) -> Block:
+            if word in ("tensor", "row"):
+                return "tensor" if word == "tensor" else "row"
+            *height, width = map(int, word.split("x"))
+            return (height[0], width) if height not in ([], [1]) else width
+
+        activations = block(found[3]) if found[3] else None
+        return Recipe(found[1], block(found[2]), activations, bool(found[4]))
 
 
 def extents_of(block: Block) -> Extents:

@@ -1,6 +1,5 @@
 """What a scale's shape says about its blocks, by `torch._scaled_mm`'s conventions."""
 
-import warnings
 from itertools import product
 
 import torch
@@ -65,24 +64,36 @@ def check_pair(a: Indexing, b: Indexing, m: int, n: int, k: int) -> None:
         )
 
 
-def unswizzled(name: str, scale: Tensor, rows: int, k: int, swizzled: bool | None) -> Tensor:
-    """MX or NVFP4 scales as rows by blocks. Without `swizzled`, their shape decides."""
+def as_table(name: str, scale: Tensor, rows: int, k: int, swizzled: bool | None) -> Tensor:
+    """MX or NVFP4 scales as rows by blocks.
+
+    PyTorch pads them to whole tiles, and on every vendor's GPUs but AMD's it swizzles them too.
+    """
     if scale.dtype not in _NARROW_BLOCKS:
         return scale
     blocks = ceil_div(k, _NARROW_BLOCKS[scale.dtype])
     down, across = ceil_div(rows, _TILE_ROWS), ceil_div(blocks, _TILE_BLOCKS)
-    size = down * across * _TILE_ROWS * _TILE_BLOCKS
+    padded = down * _TILE_ROWS, across * _TILE_BLOCKS
+    size = padded[0] * padded[1]
     if swizzled is None:
-        swizzled = scale.numel() == size and scale.shape != (rows, blocks)
-        may_be = scale.numel() == size and scale.is_cuda and not torch.version.hip
-        if may_be and not swizzled and not torch.compiler.is_compiling():
-            message = "is read as plain, where PyTorch would read it as swizzled; pass swizzled="
-            warnings.warn(f"{name} {message}", RuntimeWarning, stacklevel=3)
-    if not swizzled:
+        swizzled = scale.numel() == size > 0 and not torch.version.hip
+        if swizzled and scale.shape == (rows, blocks):
+            raise ArgumentError(
+                f"{name} has shape {(rows, blocks)}, which fits both the plain layout and "
+                "PyTorch's swizzled one; say which with swizzled=False or swizzled=True"
+            )
+    bits = scale.view(torch.uint8)
+    if swizzled:
+        if scale.numel() != size:
+            raise ArgumentError(f"swizzled, {name} has {size} elements, and not {scale.numel()}")
+        tiles = bits.reshape(down, across, _INTERLEAVED, _TILE_ROWS // _INTERLEAVED, _TILE_BLOCKS)
+        bits = tiles.permute(0, 3, 2, 1, 4).reshape(padded)
+    elif scale.shape == (rows, blocks):
         return scale
-    if scale.numel() != size:
-        raise ArgumentError(f"swizzled, {name} has {size} elements, and not {scale.numel()}")
-    inner = _INTERLEAVED, _TILE_ROWS // _INTERLEAVED, _TILE_BLOCKS
-    tiles = scale.view(torch.uint8).reshape(down, across, *inner)
-    padded = tiles.permute(0, 3, 2, 1, 4).reshape(down * _TILE_ROWS, across * _TILE_BLOCKS)
-    return padded[:rows, :blocks].contiguous().view(scale.dtype)
+    elif (
+        scale.dim() == 1 and torch.version.hip and len(scale) in (rows * blocks, padded[0] * blocks)
+    ):
+        bits = bits.unflatten(0, (-1, blocks))
+    elif scale.shape != padded:
+        return scale  # which `interpret` refuses
+    return bits[:rows, :blocks].contiguous().view(scale.dtype)

@@ -1,0 +1,195 @@
+"""`load_safetensors`, and state dicts that were saved before."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from float_layers import BF16, K, N, assert_close, expected, float_layer, rounded, uneven
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import fp8_iree
+from fp8_iree import LoadError
+from fp8_iree.torch import Linear, Recipe, load_safetensors, quantize_model
+from fp8_iree.torch.dtypes import from_numpy
+from fp8_iree.torch.recipes import RECIPES
+
+
+def checkpoint(linear, block, name="weight_scale"):
+    stored = fp8_iree.quantize(linear.weight.detach().float().numpy(), "e4m3", block)
+    tensors = {"weight": from_numpy(stored.data), name: from_numpy(stored.scale)}
+    return {f"0.{name}": each for name, each in (tensors | {"bias": linear.bias.data}).items()}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "name"), [("row", "weight_scale"), ("block", "weight_scale_inv")]
+)
+def test_an_fp8_checkpoint(device, tmp_path, recipe, name):
+    linear, x = float_layer(), uneven(5, K)
+    save_file(checkpoint(linear, RECIPES[recipe].block, name), tmp_path / "1.safetensors")
+    save_file({"1.weight": torch.full((N,), 2.0)}, tmp_path / "2.safetensors")
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(K, N), nn.RMSNorm(N)).to(BF16)
+    model = load_safetensors(model, tmp_path).to(device)
+    assert_close(model[0](x.to(device)), expected(linear, RECIPES[recipe], x))
+    assert model[1].weight.dtype == BF16 and (model[1].weight == 2).all()
+
+
+def test_a_stored_input_scale_saturates(device, tmp_path):
+    linear, x, path = float_layer(), uneven(5, K), tmp_path / "model.safetensors"
+    save_file(checkpoint(linear, "tensor") | {"0.input_scale": torch.tensor([0.001])}, path)
+    model = load_safetensors(nn.Sequential(float_layer()).to(device), path)
+    clipped = rounded(x, scale=0.001)
+    assert clipped.max() < x.max() / 2
+    assert_close(model(x.to(device)), expected(linear, Recipe("e4m3", "tensor"), clipped))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"0.weight_scale": None}, "has no weight_scale"),
+        ({"0.weight_scale": torch.ones(7, 3)}, r"shape \(7, 3\)"),
+        ({"0.weight_scale": torch.full((N, 2), 127, dtype=torch.uint8)}, "store E8M0 scales as"),
+        ({"0.bias": torch.ones(N, dtype=torch.int16)}, r"of torch\.int16"),
+        ({"0.weight_zero_point": torch.ones(N, 1)}, r"no place for 0\.weight_zero_point"),
+        ({"0.weight_scale_inv": torch.ones(N, 1)}, r"no place for 0\.weight_scale_inv"),
+        ({"0.weight": torch.ones(N, K)}, r"no place for 0\.weight_scale"),
+        ({"0.pre_quant_scale": torch.ones(K)}, r"no place for 0\.pre_quant_scale"),
+        ({"1.weight": torch.ones(N)}, r"no place for 1\.weight"),
+        ({"0.bias": torch.full([N], 3.4e38)}, "values that torch.bfloat16 cannot hold"),
+        ({"0.recipe:format=e4m3,shuffled": torch.empty(0)}, "not one that this release can read"),
+        ({"0.bias": None}, r"no tensor 0\.bias"),
+        ({"0.input_scale": torch.ones(2)}, r"0\.input_scale is \(2,\)"),
+        ({"0.weight": torch.ones(N, K, dtype=torch.int8)}, r"of torch\.int8"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path, changes, message):
+    tensors = checkpoint(float_layer(), "row") | changes
+    path = tmp_path / "model.safetensors"
+    save_file({name: each for name, each in tensors.items() if each is not None}, path)
+    model = nn.Sequential(layer := float_layer())
+    before = layer.weight.clone()
+    with pytest.raises(LoadError, match=message):
+        load_safetensors(model, path)
+    assert type(layer) is nn.Linear and torch.equal(layer.weight, before)
+
+
+def test_a_bias_that_the_layer_lacks_is_an_error(tmp_path):
+    save_file(checkpoint(float_layer(), "row"), tmp_path / "model.safetensors")
+    with pytest.raises(LoadError, match=r"no place for 0\.bias"):
+        load_safetensors(nn.Sequential(float_layer(bias=False)), tmp_path)
+    model = load_safetensors(nn.Sequential(float_layer(bias=False)), tmp_path, ignore="*.bias")
+    assert isinstance(model[0], Linear)
+
+
+def test_tensors_that_cannot_change_the_result_are_passed_over(tmp_path):
+    extras = {"0.k_scale": torch.ones(1), "0.weight_zero_point": torch.zeros(N, 1)}
+    extras["vision.weight"] = torch.ones(3)
+    save_file(checkpoint(float_layer(), "row") | extras, tmp_path / "model.safetensors")
+    with pytest.warns(RuntimeWarning, match=r"no place for 1 tensors .* vision\.weight"):
+        load_safetensors(nn.Sequential(float_layer()), tmp_path)
+
+
+def tied_model():
+    model = nn.Sequential(nn.Embedding(N, K, dtype=BF16), float_layer(bias=False))
+    model[1].weight = model[0].weight
+    return model
+
+
+def test_tied_tensors_must_agree(tmp_path):
+    path, table = tmp_path / "model.safetensors", uneven(N, K)
+    save_file({"0.weight": table, "1.weight": -table}, path)
+    with pytest.raises(LoadError, match=r"0\.weight and 1\.weight differ"):
+        load_safetensors(tied_model(), path)
+    save_file({"0.weight": table}, path)
+    with torch.device("meta"):
+        model = tied_model()
+    load_safetensors(model, path)
+    assert torch.equal(model[1].weight, table)
+    assert model[1].weight.data_ptr() == model[0].weight.data_ptr()
+
+
+def test_a_loaded_model_does_not_depend_on_its_file(tmp_path):
+    path, tensors = tmp_path / "model.safetensors", checkpoint(float_layer(), "row")
+    save_file(tensors, path)
+    model = load_safetensors(nn.Sequential(float_layer()).to("meta"), path)
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+    for name, tensor in tensors.items():
+        assert torch.equal(model.state_dict()[name].float().flatten(), tensor.float().flatten())
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_saved_model_comes_back_with_its_recipe(tmp_path, recipe):
+    saved = quantize_model(nn.Sequential(float_layer()), recipe)
+    save_file(saved.state_dict(), tmp_path / "model.safetensors")
+    (layer,) = load_safetensors(nn.Sequential(float_layer()), tmp_path)
+    assert layer.recipe.text == RECIPES[recipe].text
+    assert torch.equal(layer.weight.dequantize(), saved[0].weight.dequantize())
+    other = quantize_model(nn.Sequential(float_layer()), Recipe("e4m3", "row", "tensor"))
+    with pytest.raises(LoadError, match="has the recipe"):
+        load_safetensors(other, tmp_path)
+
+
+def compressed_tensors(inputs=None, **fields):
+    weights = {"type": "float", "num_bits": 8, "strategy": "channel"}
+    group = {
+        "targets": ["Linear"],
+        "weights": weights,
+        "input_activations": inputs and weights | inputs,
+    }
+    return {"quant_method": "compressed-tensors", "config_groups": {"all": group}} | fields
+
+
+@pytest.mark.parametrize(
+    ("block", "stated", "outcome"),
+    [
+        ("row", compressed_tensors(), "format=e4m3,block=row"),
+        (
+            "row",
+            compressed_tensors({"strategy": "tensor", "dynamic": True}),
+            "format=e4m3,block=row,activations=tensor",
+        ),
+        (
+            (96, 160),
+            {"quant_method": "fp8", "weight_block_size": [96, 160]},
+            "format=e4m3,block=96x160,activations=160",
+        ),
+        (
+            "row",
+            compressed_tensors({"strategy": "tensor", "dynamic": False}),
+            "input_scale is missing",
+        ),
+        ("row", compressed_tensors(transform_config={"config_groups": {}}), "a transform_config"),
+        ("row", compressed_tensors(config_groups=3), "malformed field"),
+        ("row", {"quant_method": "quark"}, "the quant_method 'quark'"),
+        ("row", {"quant_method": "fp8", "weight_block_size": [128, 128]}, "configuration states"),
+    ],
+)
+def test_the_configuration_beside_a_checkpoint_is_followed(tmp_path, block, stated, outcome):
+    save_file(checkpoint(float_layer(), block), tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": stated}), "utf-8-sig")
+    load = partial(load_safetensors, nn.Sequential(float_layer()), tmp_path)
+    if outcome.startswith("format="):
+        assert load()[0].recipe.text == outcome
+    else:
+        with pytest.raises(LoadError, match=outcome):
+            load()
+
+
+@pytest.mark.filterwarnings("ignore::fp8_iree.SlowPathWarning")
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_state_dict_that_records_no_recipe_loads(recipe):
+    """Version 0.1.0 saved this file, from a model whose head was tied and was quantised too."""
+    stored = load_file(Path(__file__).with_name("state_dicts_0.1.0.safetensors"))
+    state = {
+        k.removeprefix(f"{recipe}/"): v for k, v in stored.items() if k.startswith(f"{recipe}/")
+    }
+    model = nn.Sequential(nn.Embedding(4, 32), nn.Linear(32, 32), nn.Linear(32, 4, bias=False))
+    model[2].weight = model[0].weight
+    quantize_model(model, recipe).load_state_dict(state)
+    assert {key for key in model.state_dict() if ".recipe:" not in key} == state.keys()
+    for key, tensor in state.items():
+        assert torch.equal(model.state_dict()[key].float(), tensor.float())

@@ -1,0 +1,164 @@
+"""Gated MLPs: `GatedMLP`, and the modules that `fuse=True` finds."""
+
+import copy
+
+import pytest
+import torch
+from float_layers import (
+    BF16,
+    K,
+    N,
+    assert_close,
+    every_recipe,
+    expected,
+    float_layer,
+    rounded,
+    uneven,
+)
+from torch import nn
+from torch.nn import functional as F
+
+from fp8_iree.torch import (
+    GatedMLP,
+    Linear,
+    Recipe,
+    compile_ahead,
+    quantization_report,
+    quantize_model,
+)
+from fp8_iree.torch.recipes import RECIPES
+
+
+class Mlp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w1, self.w3 = (float_layer(n=2 * K, bias=False) for _ in "13")
+        self.w2, self.act = float_layer(k=2 * K), nn.SiLU()
+
+    def forward(self, x):
+        return self.w2(self.w3(x) * self.act(self.w1(x)))
+
+
+def expected_of_mlp(mlp, recipe, x, fused=True):
+    gate, up = (expected(layer, recipe, x) for layer in (mlp.w1, mlp.w3))
+    hidden = F.silu(gate) * up if fused else F.silu(gate.to(BF16)) * up.to(BF16)
+    return expected(mlp.w2, recipe, hidden.to(BF16))
+
+
+@pytest.mark.parametrize("recipe", every_recipe("block", among=("row", "block", "tensor")))
+def test_a_gated_mlp(device, recipe):
+    mlp = Mlp()
+    fused = quantize_model(nn.Sequential(copy.deepcopy(mlp)), recipe, fuse=True).to(device)
+    assert quantization_report(fused).fused == ("0",) and "0.w3.weight_scale" in fused.state_dict()
+    for x in (uneven(3, K), uneven(2, 70, K)):
+        assert_close(fused(x.to(device)), expected_of_mlp(mlp, RECIPES[recipe], x), 1e-2)
+
+
+def test_a_gated_mlp_with_unequal_input_scales(device):
+    mlp, x, weights = Mlp(), uneven(5, K), Recipe("e4m3", "row")
+    layers = [Linear.from_float(each) for each in (mlp.w1, mlp.w3, mlp.w2)]
+    for layer, scale in zip(layers, (0.004, 0.001, 0.05), strict=True):
+        layer.input_scale = torch.tensor(scale)
+    gate = expected(mlp.w1, weights, rounded(x, scale=0.004))
+    up = expected(mlp.w3, weights, rounded(x, scale=0.001))
+    exact = expected(mlp.w2, weights, rounded(F.gelu(gate.to(BF16)) * up.to(BF16), scale=0.05))
+    assert_close(GatedMLP(*layers, "gelu").to(device)(x.to(device)), exact, 1e-2)
+
+
+class Doubled(Mlp):
+    doubled = False
+
+    def forward(self, x):
+        y = self.w2(self.w3(x) * self.act(self.w1(x)))
+        return 2 * y if self.doubled else y
+
+
+class Switched(Mlp):
+    gelu = False
+
+    def forward(self, x):
+        return self.w2(self.w3(x) * (F.gelu if self.gelu else F.silu)(self.w1(x)))
+
+
+class Remembering(Mlp):
+    def forward(self, x):
+        self.last = self.w3(x) * self.act(self.w1(x))
+        return self.w2(self.last)
+
+
+class Summed(Mlp):
+    def forward(self, x):
+        return self.w2(self.w3(x) + self.act(self.w1(x)))
+
+
+class Functional(Mlp):
+    def forward(self, x):
+        return self.w2(F.gelu(self.w1(x), approximate="tanh") * self.w3(x))
+
+
+@pytest.mark.parametrize("kind", [Mlp, Functional, Doubled, Switched, Remembering, Summed])
+def test_only_a_module_that_can_do_nothing_else_is_fused(kind):
+    model = quantize_model(nn.Sequential(kind()), fuse=True)
+    assert type(model[0]) is kind
+    assert quantization_report(model).fused == (("0",) if kind in (Mlp, Functional) else ())
+    assert not quantization_report(quantize_model(kind())).fused
+
+
+def tripled(module, inputs, output):
+    return 3 * output
+
+
+CHANGES = {
+    "a hook on a layer": lambda mlp: mlp.w3.register_forward_hook(tripled),
+    "a hook on the activation": lambda mlp: mlp.act.register_forward_hook(tripled),
+    "a forward of its own": lambda mlp: setattr(mlp.w1, "forward", mlp.w3.forward),
+    "another activation": lambda mlp: setattr(mlp, "act", nn.ReLU()),
+    "another layer": lambda mlp: setattr(mlp, "w2", nn.Identity()),
+    "an input scale": lambda mlp: setattr(mlp.w3, "input_scale", mlp.w3.weight_scale[0, 0] / 9),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_later_change_to_a_fused_module_takes_effect(device, change):
+    mlp, x = Mlp().to(device), uneven(3, K).to(device)
+    fused, apart = (quantize_model(copy.deepcopy(mlp), "block", fuse=f) for f in (True, False))
+    for model in (fused, apart):
+        CHANGES[change](model)
+    assert torch.equal(fused(x), apart(x))
+
+
+def test_a_fused_module_takes_keywords_and_gradients(device):
+    mlp, x = Mlp().to(device), uneven(3, K).to(device).requires_grad_()
+    fused, apart = (quantize_model(copy.deepcopy(mlp), "block", fuse=f) for f in (True, False))
+    assert torch.equal(fused(x=x), apart(x))
+    with torch.enable_grad():
+        gradients = [torch.autograd.grad(model(x).sum(), x)[0] for model in (fused, apart)]
+    assert torch.equal(*gradients)
+
+
+def test_a_copy_of_a_fused_module_uses_its_own_layers(device):
+    fused, x = quantize_model(Mlp().to(device), "block", fuse=True), uneven(3, K).to(device)
+    twin = copy.deepcopy(fused)
+    twin.w2.weight_scale.zero_()
+    assert torch.equal(twin(x), twin.w2.bias.expand(3, N)) and not torch.equal(fused(x), twin(x))
+
+
+def test_a_fused_module_is_three_ops_and_compiles_ahead(simulate):
+    cuda, mlp, x = simulate("sm_90a"), Mlp(), uneven(3, K)
+    model = quantize_model(copy.deepcopy(mlp), "block", fuse=True)
+    compile_ahead(model, rows=[3], target="h100")
+    compiled, cuda.layers = set(cuda.layers), []
+    assert_close(model(x), expected_of_mlp(mlp, RECIPES["block"], x), 1e-2)
+    assert len(cuda.layers) == 3 and {*cuda.layers} <= compiled
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+def test_a_model_under_torch_compile(device, request, fuse):
+    mlp = Mlp()
+    model = quantize_model(copy.deepcopy(mlp), "block", fuse=fuse).to(device)
+    if not request.config.getoption("--prepare"):
+        backend = "inductor" if device.type == "cuda" else "aot_eager"
+        mode = "reduce-overhead" if device.type == "cuda" else None
+        model = torch.compile(model, fullgraph=True, dynamic=True, backend=backend, mode=mode)
+    for x in (uneven(2, rows, K) for rows in (3, 3, 3, 70)):
+        assert_close(model(x.to(device)), expected_of_mlp(mlp, RECIPES["block"], x, fuse), 2e-2)
