@@ -53,6 +53,7 @@ _FIXED_SECTIONS: dict[str, Callable[[str | None], Section]] = {
     "quantise": quantising_sections.Quantising,
     "quantise-fused": quantising_sections.QuantisingEpilogue,
     "torch-call": torch_sections.HostTime,
+    "torch-layer": torch_sections.LayerHostTime,
     "torch-mlp": torch_sections.Mlp,
     "memory": memory.Memory,
 }

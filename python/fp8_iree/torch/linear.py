@@ -52,6 +52,8 @@ class QuantizedLayer(Module):
         weight = quantized_weight(self)
         is_float_weight = name == "weight" and value is not None and value.itemsize > 1
         if weight is not None and name in _ATTRIBUTES and not is_float_weight:
+            if name == "input_scale" and value is not None and not self.recipe.activations:
+                raise ArgumentError("a recipe that leaves activations alone has no input scale")
             parts = weight.parts | {_ATTRIBUTES[name]: None if value is None else value.detach()}
             name, value = "weight", QuantizedWeight(weight.scheme, parts, weight.dtype)
         if name in self._parameters and not isinstance(value, Parameter | None):
@@ -119,8 +121,6 @@ class Linear(QuantizedLayer, torch.nn.Linear):
     ) -> None:
         super().__init__(in_features, out_features, bias, "meta", dtype)
         scheme = Scheme.of(find_recipe(recipe), accumulate, out_features, in_features)
-        if input_scale and scheme.recipe.activations is None:
-            raise ArgumentError("a recipe that leaves activations as they are has no input scale")
         self.weight = QuantizedWeight.zeros(scheme, self.weight.dtype, device)
         if input_scale:
             self.input_scale = torch.ones((), dtype=torch.float32, device=device)

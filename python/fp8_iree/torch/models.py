@@ -21,7 +21,7 @@ from fp8_iree.torch.recipes import Recipe, find_recipe
 from fp8_iree.torch.weights import QuantizedWeight
 
 _log = logging.getLogger("fp8_iree")
-_SKIPPED = "it was skipped"
+_SKIPPED = "it was skipped, or loaded as floats"
 
 
 @dataclass(frozen=True)

@@ -110,7 +110,10 @@ class QuantizedWeight(Tensor):
             if operands := _linear_operands(function, args, kwargs):
                 return products.linear(*operands)
             if function in _EXPORTS:
-                return function(args[0].dequantize(), *args[1:], **kwargs)
+                exported = function(args[0].dequantize(), *args[1:], **kwargs)
+                if function is Tensor.numpy:
+                    exported.flags.writeable = False  # a write would not reach the weight
+                return exported
             if function == Tensor.data.__set__:
                 return _set_data(*args)
             return function(*args, **kwargs)
@@ -226,7 +229,9 @@ def _set_data(weight: Tensor, value: Tensor) -> None:
     if not isinstance(weight, QuantizedWeight):
         weight.data = value.dequantize()
         return
-    if not isinstance(value, QuantizedWeight):
+    if value.dtype == weight.codes.dtype:
+        value = QuantizedWeight(weight.scheme, weight.parts | {"codes": value}, weight.dtype)
+    elif not isinstance(value, QuantizedWeight):
         if value.shape != weight.scheme.shape or value.itemsize == 1:
             raise ArgumentError(f"{weight} cannot take data that is {text_of(value)}")
         value, input_scale = QuantizedWeight.from_float(weight.scheme, value), weight.input_scale
