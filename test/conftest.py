@@ -1,5 +1,7 @@
 """Options of the test suite. They are here, at its root, so that any pytest command takes them."""
 
+pytest_plugins = ["selection"]
+
 
 def pytest_addoption(parser):
     group = parser.getgroup("fp8_iree", "the end-to-end suite")

@@ -1,8 +1,7 @@
 """Gives each test a `backend`: the CPU, and every GPU target on hardware and in the simulator."""
 
-import zlib
-
 import pytest
+from selection import EXTENDED, OTHER_TARGET, TOO_LARGE, deselect, is_default_run
 
 from compiler_plugin.targets import TARGETS, Gpu, find_target
 from fp8_iree import devices, hardware
@@ -12,7 +11,7 @@ pytest.register_assert_rewrite("harness")
 from harness import Backend, Case  # noqa: E402
 
 #: Simulating every case on every target takes too long for CI. Unless a target or a device is
-#: asked for, these stand for the rest, and they share out the suites about the front end.
+#: asked for, these stand for the rest, or those that a test's `usually` mark names.
 _SIMULATED = ("sm_90a", "sm_89", "gfx942", "gfx950")
 
 
@@ -23,7 +22,8 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
-    items[:] = [each for each in items if not _backend(each) or _is_wanted(each, config)]
+    items[:] = filter(_applies, items)
+    deselect(config, items, _why_left_out)
     for item in filter(_backend, items):
         # The cases of a suite share a module, which one worker should compile.
         case, backend = item.callspec.params.get("case"), _backend(item)
@@ -36,28 +36,26 @@ def _backend(item):
     return backend if isinstance(backend, Backend) else None
 
 
-def _is_wanted(item, config):
-    backend, only = _backend(item), item.get_closest_marker("targets")
-    if only and backend.target not in only.args:
-        return False
-    if backend.device not in ("cpu", "sim"):
-        return True
+def _applies(item):
+    only = item.get_closest_marker("targets")
+    return not (only and _backend(item)) or _backend(item).target in only.args
+
+
+def _why_left_out(item):
+    backend = _backend(item)
+    if not backend or backend.device not in ("cpu", "sim"):
+        return None
     if item.get_closest_marker("hardware"):
-        return False
-    if config.getoption("--target") or config.getoption("--device"):
-        return True
-    marker = item.get_closest_marker("usually") or only
-    usual = marker.args if marker else ("cpu", *_SIMULATED)
-    one = _SIMULATED[zlib.crc32(_program(item).encode()) % len(_SIMULATED)]
-    return backend.target in usual or ("any" in usual and backend.target == one)
-
-
-def _program(item):
-    """A name for what the test compiles, which is the same on every backend."""
-    case = item.callspec.params.get("case")
-    if isinstance(case, Case):
-        return case.suite.cases[0].function.name
-    return item.name.replace(f"{_backend(item).target}-sim", "")
+        return TOO_LARGE
+    if not is_default_run(item.config):
+        return None
+    marks = [mark for mark in item.iter_markers() if mark.name in ("extended", "usually")]
+    mark = marks[0] if marks else item.get_closest_marker("targets")
+    if mark and mark.name == "extended":
+        return EXTENDED
+    if mark and not mark.args:
+        raise pytest.UsageError(f"{item.nodeid} must name its targets, or be marked extended")
+    return None if backend.target in (mark.args if mark else ("cpu", *_SIMULATED)) else OTHER_TARGET
 
 
 def _backends(config):

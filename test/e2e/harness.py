@@ -13,10 +13,13 @@ import fp8_iree
 from compiler_plugin.targets import TARGETS, Gpu
 from fp8_iree.reference import Accumulation, Reference, compare
 
-#: For a test of what is matched and fused, more than of any one target's kernel.
-FRONT_END = pytest.mark.usually("cpu", "any")
 #: For a test that means nothing on the CPU.
 GPUS_ONLY = pytest.mark.targets(*(each.name for each in TARGETS if isinstance(each, Gpu)))
+
+
+def by_default_on(*targets):
+    """The mark for a table's row that a default run takes on these targets, or else leaves out."""
+    return pytest.mark.usually(*targets) if targets else pytest.mark.extended
 
 
 @dataclass(frozen=True)
@@ -156,7 +159,8 @@ class Suite:
     options: dict = field(default_factory=dict)
     #: Too large for the CPU and for the simulator.
     hardware_only: bool = False
-    front_end: bool = False
+    #: For cases about what is matched and fused: the one GPU that a default run simulates them on.
+    simulated_on: str | None = None
     cases: list = field(default_factory=list)
 
     def case(self, name=None, **expectations):
@@ -170,7 +174,8 @@ class Suite:
 
     @property
     def marks(self):
-        return [pytest.mark.hardware] * self.hardware_only + [FRONT_END] * self.front_end
+        usual = [pytest.mark.usually("cpu", self.simulated_on)] if self.simulated_on else []
+        return [pytest.mark.hardware] * self.hardware_only + usual
 
     @cached_property
     def text(self):

@@ -82,7 +82,7 @@ def test_batches(case, backend):
     case.run(backend)
 
 
-@pytest.mark.usually()
+@pytest.mark.extended
 @cases_of(more)
 def test_batches_with_other_features(case, backend):
     case.run(backend)

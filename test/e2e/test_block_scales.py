@@ -23,7 +23,7 @@ def indexed(f, m, n, k, lhs="m k/128", rhs="n/128 k/128", rhs_format=E4M3):
     return f.sum(f"m k, n k, {lhs}, {rhs} -> m n", inputs)
 
 
-spellings = Suite(front_end=True)
+spellings = Suite(simulated_on="sm_89")
 M, N, K = 24, 256, 384
 
 
@@ -102,7 +102,7 @@ def one_row_and_nine_blocks(f):
     return indexed(f, 1, 136, 1152)
 
 
-dynamic = Suite(front_end=True)
+dynamic = Suite(simulated_on="sm_90a")
 
 
 @dynamic.case(block_scales=INFERENCE, sizes=[{"M": m} for m in (1, 3, 5, 130)])

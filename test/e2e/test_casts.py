@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from harness import FRONT_END
 from programs import E2M1, E2M3, E3M2, E4M3, E4M3_FNUZ, E5M2, E8M0, FORMATS, Function, module_text
 
 from fp8_iree.dtypes import NUMPY_TYPES
@@ -82,7 +81,7 @@ def overflow_is_intended():
         yield
 
 
-@FRONT_END
+@pytest.mark.usually("cpu", "gfx942")
 def test_every_code_extends(backend):
     compiled = backend.compile(OUTSIDE)
     inputs = list(map(every_code, NARROW))
@@ -92,7 +91,7 @@ def test_every_code_extends(backend):
         assert_same_bits(*pair)
 
 
-@FRONT_END
+@pytest.mark.usually("cpu", "sm_89")
 def test_truncation_rounds_once_and_does_not_saturate(backend):
     compiled = backend.compile(OUTSIDE)
     inputs = [hard_values(each).astype(NUMPY_TYPES[wide]) for each in NARROW for wide in WIDE]

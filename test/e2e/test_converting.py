@@ -6,7 +6,7 @@ from itertools import product
 import ml_dtypes
 import numpy as np
 import pytest
-from harness import GPUS_ONLY
+from harness import GPUS_ONLY, by_default_on
 from programs import E4M3, E4M3_B11, E4M3_FNUZ, E5M2, E5M2_FNUZ
 
 import fp8_iree
@@ -94,7 +94,7 @@ def build(backend, layer, **options):
 
 def on(targets, *values, name=None):
     """A case that CI simulates on these targets. The others take it when they are asked for."""
-    return pytest.param(*values, id=name, marks=pytest.mark.usually(*targets.split()))
+    return pytest.param(*values, id=name, marks=by_default_on(*targets.split()))
 
 
 def mx(a, b, shape=(70, 72, 320), block=32, scale=E8M0):

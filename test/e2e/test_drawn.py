@@ -37,7 +37,7 @@ def test_a_few_small_ones(target, seed):
     check(backend, [draw(random.Random(seed), largest=272)])
 
 
-@pytest.mark.usually()
+@pytest.mark.extended
 @pytest.mark.parametrize("seed", range(24))
 def test_hundreds(seed, backend):
     """With seeds of their own, so that a machine with no compiler draws what was prepared."""

@@ -12,7 +12,7 @@ def sums(f, n=N, **how):
     return f.matmul(f.tensor(E4M3, M, K), f.tensor(E4M3, n, K), **how)
 
 
-scales = Suite(front_end=True)
+scales = Suite(simulated_on="sm_89")
 
 
 @scales.case(fused=["arith.mulf"])
@@ -162,7 +162,7 @@ def odd_width_of_bf16(f):
     return f.map("m n, n -> m n", [sums(f, n=37), f.scale(37)], lambda x, s: (x * s).to("bf16"))
 
 
-graphs = Suite(front_end=True)
+graphs = Suite(simulated_on="gfx950")
 
 
 @graphs.case(raised=2, fused=["math.exp"])

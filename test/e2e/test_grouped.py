@@ -78,20 +78,22 @@ def check(function, backend, every_bounds, sizes=None, **options):
     compiled.check("main", inputs)
 
 
-def on(*targets):
-    return pytest.mark.usually(*targets)
-
-
 FORMS = [
-    pytest.param({}, id="row", marks=on("gfx942")),
-    pytest.param({"scales": "block"}, id="block", marks=on()),
-    pytest.param({"scales": "int4"}, id="int4", marks=on("sm_90a")),
-    pytest.param({"kind": "counts"}, id="masked", marks=on("gfx950")),
-    pytest.param({"kind": "counts", "scales": "block"}, id="masked_block", marks=on()),
+    pytest.param({}, id="row", marks=pytest.mark.usually("gfx942")),
+    pytest.param({"scales": "block"}, id="block", marks=pytest.mark.extended),
+    pytest.param({"scales": "int4"}, id="int4", marks=pytest.mark.usually("sm_90a")),
+    pytest.param({"kind": "counts"}, id="masked", marks=pytest.mark.usually("gfx950")),
     pytest.param(
-        {"scales": "tall", "a": "k m", "result": "n m"}, id="by_columns", marks=on("sm_89")
+        {"kind": "counts", "scales": "block"}, id="masked_block", marks=pytest.mark.extended
     ),
-    pytest.param({"scales": "tensor", "sizes": {"n": 33, "k": 50}}, id="odd", marks=on()),
+    pytest.param(
+        {"scales": "tall", "a": "k m", "result": "n m"},
+        id="by_columns",
+        marks=pytest.mark.usually("sm_89"),
+    ),
+    pytest.param(
+        {"scales": "tensor", "sizes": {"n": 33, "k": 50}}, id="odd", marks=pytest.mark.extended
+    ),
 ]
 
 
@@ -100,7 +102,7 @@ def test_forms(form, backend):
     check(grouped(**form), backend, BOUNDS[form.get("kind", "offsets")])
 
 
-@on("cpu")
+@pytest.mark.usually("cpu")
 def test_dynamic_rows_and_groups(backend):
     function = grouped(sizes={"g": "G", "m": "M"})
     check(function, backend, BOUNDS["offsets"][:2], {"G": G, "M": M})
@@ -109,7 +111,7 @@ def test_dynamic_rows_and_groups(backend):
         check(function, backend, [[]], {"G": 0, "M": 4})
 
 
-@on()
+@pytest.mark.extended
 def test_a_gated_pair_of_experts(backend):
     def build(f):
         x, offsets = f.tensor(E4M3, M, K), f.argument("i32", (G,), tuple(BOUNDS["offsets"][0]))

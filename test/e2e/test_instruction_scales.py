@@ -56,7 +56,7 @@ def test_instruction_scales(layer, config, backend):
     check_natively(backend, layer, config)
 
 
-@pytest.mark.usually()
+@pytest.mark.extended
 def test_every_size_dynamic(backend):
     sizes = [{"m": 3, "n": 9, "k": 0}, {"m": 70, "n": 24, "k": 288}, {"m": 5, "n": 33, "k": 50}]
     check_natively(backend, mx(E4M3, E2M1, (None, None, None)), sizes=sizes)

@@ -7,7 +7,7 @@ from programs import E4M3, E5M2, Function, module_text, product
 
 M, N, K = 8, 16, 64
 
-suite = Suite(front_end=True)
+suite = Suite(simulated_on="gfx942")
 
 
 def operands(f):
@@ -67,7 +67,7 @@ def as_float(index):
     return index.cast("arith.index_cast", "i32").cast("arith.sitofp", "f32")
 
 
-hard_for_iree = Suite(front_end=True)
+hard_for_iree = Suite(simulated_on="gfx950")
 
 
 @hard_for_iree.case(raised=0, left="not a sum")
@@ -99,7 +99,7 @@ def products_that_wrap_in_a_byte(f):
     return f.reduce("m k, n k -> m n", [f.bits(M, K), f.bits(N, K)], update, out="i32")
 
 
-still_matmuls = Suite(front_end=True)
+still_matmuls = Suite(simulated_on="sm_89")
 
 
 @still_matmuls.case(fused=["arith.mulf", "arith.addf"])

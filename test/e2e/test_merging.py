@@ -5,7 +5,7 @@ from harness import Suite, cases_of
 from programs import E4M3, E5M2, product
 from quantisers import amax, by_blocks, by_rows, by_tensor, code
 
-kernels, front_end = Suite(), Suite(front_end=True)
+kernels, front_end = Suite(), Suite(simulated_on="sm_90a")
 large = Suite(hardware_only=True)
 #: One kernel serves any M, which is quick to compile.
 pinned = Suite({"config": "tile_m=64,tile_n=32,tile_k=128,stages=2"})

@@ -29,7 +29,7 @@ def bitcast_bytes(f):
     return f.matmul(f.bitcast_bytes(E4M3, M, K), f.bitcast_bytes(E5M2, N, K))
 
 
-layouts = Suite(front_end=True)
+layouts = Suite(simulated_on="gfx942")
 for nest in ["m k, k n -> m n", "k m, n k -> m n", "k m, k n -> n m"]:
 
     @layouts.case("_".join(nest.replace(" ", "").replace("->", ",").split(",")))
@@ -57,7 +57,7 @@ def activations_of_rank_three(f):
     return f.sum("b s k, n k -> b s n", [f.tensor(E4M3, 2, 20, K), f.tensor(E4M3, N, K)])
 
 
-spellings = Suite(front_end=True)
+spellings = Suite(simulated_on="sm_90a")
 
 
 @spellings.case()
@@ -106,7 +106,7 @@ def gram_matrix(f):
     return f.matmul(a, a)
 
 
-sources = Suite(front_end=True)
+sources = Suite(simulated_on="gfx950")
 
 
 def weights(element):

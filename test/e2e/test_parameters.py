@@ -6,7 +6,6 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
-from harness import FRONT_END
 from iree import runtime
 
 import fp8_iree
@@ -51,7 +50,7 @@ def safetensors(path, weights):
     return path
 
 
-@FRONT_END
+@pytest.mark.usually("cpu", "sm_90a")
 def test_parameters_come_from_archives_and_arrays(backend, tmp_path):
     backend.compile(PROGRAM)
     first, second = ({key: array} for key, array in WEIGHTS.items())

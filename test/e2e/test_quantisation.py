@@ -13,7 +13,7 @@ from fp8_iree.layers import layer_source
 
 BF16 = ml_dtypes.bfloat16
 
-kernels, spellings = Suite(), Suite(front_end=True)
+kernels, spellings = Suite(), Suite(simulated_on="gfx942")
 
 
 ALONE = {"raised": 0, "quantisers": 1}

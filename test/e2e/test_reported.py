@@ -5,7 +5,6 @@ from functools import partial
 import numpy as np
 import pytest
 import quantisers
-from harness import FRONT_END
 from programs import E4M3, Function, module_text, product
 
 import fp8_iree
@@ -14,7 +13,7 @@ from fp8_iree.dtypes import NUMPY_TYPES
 FP8 = NUMPY_TYPES[E4M3]
 
 
-@FRONT_END
+@pytest.mark.usually("cpu", "gfx942")
 def test_an_odd_count_of_k_tiles_and_an_output_scale(backend):
     def build(f):
         sums = f.matmul(f.tensor(E4M3, 16, 192), f.tensor(E4M3, 24, 192))
@@ -26,7 +25,7 @@ def test_an_odd_count_of_k_tiles_and_an_output_scale(backend):
         np.testing.assert_array_equal(result.astype(np.float32), np.full((16, 24), expected))
 
 
-@FRONT_END
+@pytest.mark.usually("cpu", "gfx942")
 def test_scales_that_are_zero_negative_or_infinite(backend):
     def rows(f):
         sums = f.matmul(f.tensor(E4M3, 4, 256), f.tensor(E4M3, 8, 256))
@@ -47,7 +46,7 @@ def test_scales_that_are_zero_negative_or_infinite(backend):
     np.testing.assert_array_equal(by_block.T, [[128, -128, np.inf, np.nan]] * 8)
 
 
-@FRONT_END
+@pytest.mark.usually("cpu", "gfx950")
 def test_an_infinite_scale_before_the_sum_spoils_only_its_row(backend):
     def build(f):
         a = f.map("m k, m -> m k", [f.tensor(E4M3, 3, 32), f.scale(3)], product)

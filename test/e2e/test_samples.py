@@ -3,15 +3,25 @@
 from pathlib import Path
 
 import pytest
-from harness import FRONT_END
 
 from fp8_iree import examples
 
 SAMPLES = sorted((Path(__file__).parents[2] / "samples" / "mlir").glob("*.mlir"))
+#: A default run simulates a sample on sm_90a, unless it is meant for another chip.
+MEANT_FOR = {
+    **dict.fromkeys(("gated", "int4_weights", "matmul_fnuz", "one_mfma"), "gfx942"),
+    "mxfp4": "gfx950",
+    "nvfp4": "sm_120a",
+    "grouped": "sm_89",
+}
 
 
-@FRONT_END
-@pytest.mark.parametrize("path", SAMPLES, ids=lambda path: path.stem)
+def sample(path):
+    mark = pytest.mark.usually("cpu", MEANT_FOR.get(path.stem, "sm_90a"))
+    return pytest.param(path, id=path.stem, marks=mark)
+
+
+@pytest.mark.parametrize("path", list(map(sample, SAMPLES)))
 def test_sample(path, backend):
     compiled = backend.compile(path.read_text())
     signature = compiled.program.signature()

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import FRONT_END, Suite, cases_of
+from harness import Suite, cases_of
 from programs import E4M3, Function, product
 
 import fp8_iree
@@ -37,7 +37,7 @@ def one_element_of_bitcast_bytes(f):
     return f.matmul(f.bitcast_bytes(E4M3, 1, 1), f.bitcast_bytes(E4M3, 1, 1))
 
 
-empty = Suite(front_end=True)
+empty = Suite(simulated_on="gfx942")
 add_cases(empty, layer, (8, 16, 0), (0, 16, 32), raised=0)
 
 dynamic = Suite()
@@ -46,7 +46,7 @@ dynamic.case(
     "all_dynamic", sizes=[dict(zip("MNK", each, strict=True)) for each in [*EVERYTHING, (4, 8, 0)]]
 )(layer("M", "N", "K"))
 
-batched = Suite(front_end=True)
+batched = Suite(simulated_on="sm_90a")
 
 
 @batched.case(sizes=[{"B": 1, "S": 1}, {"B": 3, "S": 7}], fused=["arith.mulf"])
@@ -84,7 +84,7 @@ def test_sizes(case, backend):
     case.run(backend)
 
 
-@FRONT_END
+@pytest.mark.usually("cpu", "gfx950")
 def test_sizes_that_disagree_are_refused(backend):
     compiled = backend.compile(dynamic.text)
     a, b, *rest = dynamic.cases[0].function.inputs(

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from harness import by_default_on
 
 import fp8_iree
 from compiler_plugin.formats import E8M0, ELEMENT_BYTES
@@ -53,7 +54,7 @@ def skips_zeros(record):
 
 def cases(table, **simulated):
     """A parameter for each row. By default it runs on the targets that are named for it."""
-    marks = {name: pytest.mark.usually(*simulated.get(name, ())) for name in table}
+    marks = {name: by_default_on(*simulated.get(name, ())) for name in table}
     return [pytest.param(*row, id=name, marks=marks[name]) for name, row in table.items()]
 
 
@@ -103,7 +104,7 @@ def test_dynamic_k(backend):
         check(backend, Sparse(20, 48, None), [{"k": 40}])
 
 
-@pytest.mark.usually()
+@pytest.mark.extended
 def test_dynamic_rows(backend):
     check(backend, Sparse(None, 136, 256), [{"m": m} for m in (0, 1, 70, 300)])
 
@@ -120,7 +121,7 @@ def test_compressed_weights_give_the_dense_product(backend):
     np.testing.assert_array_equal(program(a, values, a_scale, b_scale, metadata), expected)
 
 
-@pytest.mark.usually()
+@pytest.mark.extended
 @pytest.mark.parametrize("kind", [None, "offsets"])
 def test_experts(backend, kind):
     a, a_scale = (TensorSpec(*each, () if kind else G) for each in ((E4M3, (M, K)), ("f32", (M,))))

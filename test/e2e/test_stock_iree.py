@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import stock
-from harness import GPUS_ONLY
+from harness import GPUS_ONLY, by_default_on
 from programs import E4M3, Function, module_text
 
 from fp8_iree import ArgumentError, examples
@@ -24,7 +24,7 @@ def on_matrix_units(launch):
 
 
 def usually(path):
-    return pytest.param(path, id=path.stem, marks=pytest.mark.usually(*USUAL.get(path.stem, ())))
+    return pytest.param(path, id=path.stem, marks=by_default_on(*USUAL.get(path.stem, ())))
 
 
 @pytest.mark.parametrize("path", list(map(usually, SAMPLES)))

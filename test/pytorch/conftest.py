@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from selection import EXTENDED, deselect, is_default_run
 
 from fp8_iree.torch import calls
 from fp8_iree.torch.ahead import Compiling
@@ -23,14 +24,19 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("device", [pytest.param(k, marks=group) for k in kinds], indirect=True)
 
 
+def pytest_collection_modifyitems(config, items):
+    def why_left_out(item):
+        on_cpu = hasattr(item, "callspec") and item.callspec.params.get("device") == "cpu"
+        is_extended = on_cpu and item.get_closest_marker("extended")
+        return EXTENDED if is_extended and is_default_run(config) else None
+
+    deselect(config, items, why_left_out)
+
+
 @pytest.fixture
 def device(request, simulate):
     """With `--prepare`, a test runs on the CPU, and what it calls is compiled for the GPU too."""
     prepared = request.config.getoption("--prepare")
-    is_asked_for = request.param == "gpu" or request.config.getoption("--device")
-    usual = request.node.get_closest_marker("usually")
-    if usual and request.param not in usual.args and not is_asked_for:
-        pytest.skip("left to --device cpu")
     if request.param == "sim":
         simulate((request.config.getoption("--target") or ["sm_90a"])[0])
     on_gpu = request.param == "gpu" and not prepared

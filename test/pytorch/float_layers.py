@@ -45,4 +45,4 @@ def float_layer(bias=True, n=N, k=K):
 
 def every_recipe(*always, among=RECIPES):
     rest = [each for each in among if each not in always]
-    return [*always, *(pytest.param(each, marks=pytest.mark.usually()) for each in rest)]
+    return [*always, *(pytest.param(each, marks=pytest.mark.extended) for each in rest)]

@@ -32,7 +32,7 @@ def test_offsets(device):
         assert_equal(result[: ends[-1]], exact(*arguments, ends))
 
 
-@pytest.mark.usually()
+@pytest.mark.extended
 def test_counts_with_block_scales_and_a_bias(device):
     a, b, _, _ = row_scaled(device, G, M)
     scale_a, scale_b, bias = scales(device, G, M, 2), scales(device, G, 2, 1), scales(device, G, N)
@@ -45,7 +45,7 @@ def test_counts_with_block_scales_and_a_bias(device):
         assert_equal(ours[:count], whole[:count])
 
 
-@pytest.mark.usually()
+@pytest.mark.extended
 def test_a_batch_with_tensor_scales(device):
     a, b, _, _ = row_scaled(device, G, M)
     scale_a, scale_b = scales(device, 1), scales(device, G)
