@@ -10,6 +10,7 @@ from compiler_plugin.passes.expand_narrow import ExpandNarrow
 from compiler_plugin.passes.export import Export
 from compiler_plugin.passes.fuse_epilogue import FuseEpilogue
 from compiler_plugin.passes.import_models import Import
+from compiler_plugin.passes.keep_arguments import KeepArguments
 from compiler_plugin.passes.keep_nans import KeepNans
 from compiler_plugin.passes.lower_casts import LowerCasts
 from compiler_plugin.passes.lower_contract import LowerContract
@@ -59,6 +60,7 @@ PIPELINE: tuple[type[Pass], ...] = (
     KeepNans,
     StoreAsBytes,
     Export,
+    KeepArguments,
 )
 
 #: Stock `iree-compile`'s hook sees one dispatch, and so takes the stages that need no more.
@@ -72,6 +74,7 @@ _FOR_WHOLE_PROGRAMS = (
     ExpandBlocks,
     StoreAsBytes,
     Export,
+    KeepArguments,
 )
 PLANNING_A_DISPATCH, BUILDING_A_DISPATCH = (
     tuple(stage for stage in part if stage not in _FOR_WHOLE_PROGRAMS)
