@@ -12,7 +12,7 @@ from compiler_plugin.abi import REFLECTION_KEY
 from compiler_plugin.backend import FOR_THE_CPU, SERIAL_REDUCTIONS, iree_compile
 from compiler_plugin.dialects.matmul_reader import matmuls_in
 from compiler_plugin.errors import CompileError
-from compiler_plugin.importing import sources
+from compiler_plugin.importing import parameter_names, sources
 from compiler_plugin.ir import ops
 from compiler_plugin.options import Options
 from compiler_plugin.passes.base import Pass
@@ -47,6 +47,7 @@ def parsed(source: bytes, name: str) -> Iterator[ir.Operation]:
         for op in ops.walk(module.operation):
             op.location = _named(op.location, name)
         sources.refuse_recursion(module.operation)
+        parameter_names.escape_all(module.operation)
         yield module.operation
 
 

@@ -1,6 +1,5 @@
 """Finds the weights that a program names as IREE parameters, in archives or in arrays."""
 
-import json
 import math
 import os
 from collections import Counter
@@ -9,31 +8,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from iree import runtime
 
 from compiler_plugin.rounding import ceil_div
-from fp8_iree import arrays, devices
+from fp8_iree import archives, arrays, devices
+from fp8_iree.archives import StoredTensor
+from fp8_iree.archives.safetensors import PACKED_F4
 from fp8_iree.arrays import Array
 from fp8_iree.dtypes import can_pass
-from fp8_iree.errors import ArgumentError, LoadError
+from fp8_iree.errors import ArgumentError
 from fp8_iree.signature import Parameter
 
 Archive = str | os.PathLike[str]
 #: An archive; a mapping of keys to arrays, and of scopes to archives; or a list of those.
 Source = Archive | Mapping[str, Any]
 Sources = Source | Sequence[Source]
-
-_FORMATS = (".irpa", ".safetensors", ".gguf")
-_SAFETENSORS_TYPES: dict[str, Any] = {
-    **{f"{kind}{8 * n}": f"{kind.lower()}{n}" for kind in "IUF" for n in (1, 2, 4, 8)},
-    "BOOL": np.bool_,
-    "BF16": ml_dtypes.bfloat16,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E5M2": ml_dtypes.float8_e5m2,
-    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
-}
 
 
 @dataclass(frozen=True)
@@ -42,13 +32,12 @@ class _Entry:
     scope: str | None
     key: str
     origin: str
-    #: Mere bytes, unless the source says what they are.
-    data: Array
-    is_typed: bool
+    #: A `StoredTensor`, or the caller's array. It is read only if the program names it.
+    value: Any
 
 
 def find(wanted: Sequence[Parameter], sources: Sources) -> dict[Parameter, Array]:
-    """The bytes of each parameter. Archives are mapped, not read."""
+    """A copy of each parameter's bytes, which later changes to its source do not reach."""
     listed = [sources] if isinstance(sources, str) or not isinstance(sources, Sequence) else sources
     entries: dict[str, list[_Entry]] = {}
     for source in listed:
@@ -56,7 +45,7 @@ def find(wanted: Sequence[Parameter], sources: Sources) -> dict[Parameter, Array
             entries.setdefault(entry.key, []).append(entry)
     scopes = Counter(key for _, key in {(each.scope, each.key) for each in wanted})
     found = {}
-    for parameter in wanted:
+    for parameter in dict.fromkeys(wanted):
         fitting = [e for e in entries.get(parameter.key, ()) if e.scope in (None, parameter.scope)]
         if not fitting:
             raise ArgumentError(f"the program needs the parameter {parameter}, which was not given")
@@ -65,7 +54,8 @@ def find(wanted: Sequence[Parameter], sources: Sources) -> dict[Parameter, Array
             raise ArgumentError(f"the parameter {parameter} is in {origins}")
         if fitting[0].scope is None and scopes[parameter.key] > 1:
             raise ArgumentError(f"several scopes have '{parameter.key}', so each needs its archive")
-        found[parameter] = _checked(parameter, fitting[0])
+        read = _from_archive if isinstance(fitting[0].value, StoredTensor) else _from_array
+        found[parameter] = read(parameter, fitting[0])
     return found
 
 
@@ -78,21 +68,53 @@ def provider(found: Mapping[Parameter, Array]) -> runtime.VmModule:
     return runtime.create_io_parameters_module(devices.vm_instance(), *providers)
 
 
-def _checked(parameter: Parameter, entry: _Entry) -> Array:
+def _from_array(parameter: Parameter, entry: _Entry) -> Array:
+    array = arrays.to_numpy(entry.value)
+    _check_type(parameter, entry, array.dtype, array.shape)
+    _check_size(parameter, entry, array.nbytes)
+    return np.array(array, order="C").reshape(-1).view(np.uint8)
+
+
+def _from_archive(parameter: Parameter, entry: _Entry) -> Array:
+    tensor: StoredTensor = entry.value
+    type = parameter.type
+    is_packed_f4 = tensor.stated_type == PACKED_F4 and tensor.size * 2 == math.prod(tensor.shape)
+    if is_packed_f4 and type.element == "f4E2M1FN":
+        _check_type(parameter, entry, type.dtype, tensor.shape)
+        pairs = tensor.read()
+        return np.stack([pairs & 0xF, pairs >> 4], axis=-1).reshape(-1)
+    # A program takes a packed type as whole bytes or words, which it then decodes itself.
+    takes_packed = parameter.bits >= 8 and type.dtype.kind in "iu"
+    if tensor.dtype is not None:
+        _check_type(parameter, entry, tensor.dtype, tensor.shape)
+    elif tensor.stated_type is not None and not (tensor.is_packed and takes_packed):
+        raise _mismatch(parameter, entry, f"is {tensor.stated_type} of shape {tensor.shape}")
+    _check_size(parameter, entry, tensor.size)
+    return tensor.read()
+
+
+def _check_type(
+    parameter: Parameter, entry: _Entry, dtype: np.dtype[Any], shape: tuple[int, ...]
+) -> None:
+    if parameter.bits < 8:
+        fits = dtype.kind in "iu"  # four-bit integers come packed in wider ones
+    else:
+        fits = can_pass(dtype, parameter.type.dtype) and parameter.type.admits(shape)
+    if not fits:
+        raise _mismatch(parameter, entry, f"is {dtype} of shape {shape}")
+
+
+def _check_size(parameter: Parameter, entry: _Entry, given: int) -> None:
     """IREE would take the first bytes of anything that is long enough."""
-    type, data = parameter.type, entry.data
-    size = ceil_div(math.prod(n or 0 for n in type.shape or ()) * parameter.bits, 8)
-    problem = None
-    if entry.is_typed and parameter.bits >= 8:
-        if not can_pass(data.dtype, type.dtype) or not type.admits(data.shape):
-            problem = f"is {data.dtype} of shape {data.shape}"
-    elif data.nbytes != size:
-        problem = f"has {data.nbytes} bytes, not {size}"
-    if problem:
-        raise ArgumentError(
-            f"the parameter {parameter} must be {type}, but in {entry.origin} {problem}"
-        )
-    return np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+    size = ceil_div(math.prod(n or 0 for n in parameter.type.shape or ()) * parameter.bits, 8)
+    if given != size:
+        raise _mismatch(parameter, entry, f"has {given} bytes, not {size}")
+
+
+def _mismatch(parameter: Parameter, entry: _Entry, problem: str) -> ArgumentError:
+    return ArgumentError(
+        f"the parameter {parameter} must be {parameter.type}, but in {entry.origin} {problem}"
+    )
 
 
 def _entries(source: Source) -> Iterator[_Entry]:
@@ -103,34 +125,11 @@ def _entries(source: Source) -> Iterator[_Entry]:
             if isinstance(value, str | os.PathLike):
                 yield from _archive(Path(value), name)
             else:
-                yield _Entry(None, name, "the given arrays", arrays.to_numpy(value), True)
+                yield _Entry(None, name, "the given arrays", value)
     else:
         raise ArgumentError(f"parameters are paths and mappings, not {type(source).__name__}")
 
 
 def _archive(path: Path, scope: str | None) -> Iterator[_Entry]:
-    if path.suffix not in _FORMATS:
-        raise LoadError(f"{path} is no parameter archive; those are {', '.join(_FORMATS)} files")
-    index = runtime.ParameterIndex()
-    try:
-        with path.open("rb") as file:
-            index.load(str(path))
-            is_typed = path.suffix == ".safetensors"
-            header = (
-                json.loads(file.read(int.from_bytes(file.read(8), "little"))) if is_typed else {}
-            )
-    except OSError as error:
-        raise LoadError(f"cannot read {path}: {error.strerror}") from None
-    except (RuntimeError, ValueError, IndexError) as error:
-        raise LoadError(f"{path} is damaged: {devices.runtime_message(error)}") from None
-    for key, entry in index.items():
-        if entry.is_splat:
-            data = np.resize(np.frombuffer(entry.splat_pattern, np.uint8), entry.length)
-        else:
-            data = np.frombuffer(entry.file_view, np.uint8)
-        if dtype := _SAFETENSORS_TYPES.get(header.get(key, {}).get("dtype")):
-            try:
-                data = data.view(dtype).reshape(header[key]["shape"])
-            except (KeyError, TypeError, ValueError):
-                raise LoadError(f"{path} is damaged: '{key}' does not fill its shape") from None
-        yield _Entry(scope, key, str(path), data, bool(dtype))
+    for tensor in archives.list_tensors(path):
+        yield _Entry(scope, tensor.key, str(path), tensor)

@@ -1,4 +1,4 @@
-"""Reads and writes .npy files, which have no names for bf16 and FP8."""
+"""Reads and writes .npy files, which have no names for bf16 and the narrow floats."""
 
 import io
 import re
@@ -11,37 +11,60 @@ from fp8_iree.arrays import Array, to_numpy
 from fp8_iree.dtypes import MLIR_NAMES, NUMPY_TYPES
 from fp8_iree.errors import ArgumentError
 
-_E5M2 = NUMPY_TYPES["f8E5M2"]
 #: What `numpy.save` calls the types of `ml_dtypes`. Only these two have a label to themselves.
-_LABELLED = {b"<f1": _E5M2, b"<V2": NUMPY_TYPES["bf16"]}
-_OTHER_BYTE_FORMAT = b"<V1"
+_LABELLED = {b"f1": NUMPY_TYPES["f8E5M2"], b"V2": NUMPY_TYPES["bf16"]}
+_LABEL = re.compile(rb"'descr': '([<>])([fV]\d)'")
+#: We state the type after the data, where numpy and IREE's tools do not look. The name follows.
+_TRAILER = b"\nelement type: "
 
 
 def read(path: Path, wanted: np.dtype[Any]) -> Array:
-    """The file's array. Bits that it gives no type for are taken to be of the wanted one."""
+    """The file's array, in the type that the file states. Mere bits get the wanted type."""
     try:
         header, newline, data = path.read_bytes().partition(b"\n")
-        readable = header.replace(b"'<f1'", b"'|V1'")  # numpy cannot load what it saved
-        array = to_numpy(np.lib.format.read_array(io.BytesIO(readable + newline + data)))
+        readable = re.sub(b"'[<>]f1'", b"'|V1'", header)  # numpy cannot load what it saved
+        stream = io.BytesIO(readable + newline + data)
+        array = to_numpy(np.lib.format.read_array(stream))
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, EOFError) as error:
         raise ArgumentError(f"{path} is not a whole .npy file of numbers: {error}") from None
 
-    label = found[1] if (found := re.search(rb"'descr': '(...)'", header)) else b""
-    if label == _OTHER_BYTE_FORMAT and wanted == _E5M2:
+    order, label = found.groups() if (found := _LABEL.search(header)) else (b"", b"")
+    stated = _LABELLED.get(label, _type_in_trailer(stream.read()))
+    if stated is not None and stated.itemsize == array.itemsize:
+        if order == b">":
+            array = array.view(f">u{array.itemsize}").astype(f"=u{array.itemsize}")
+        return array.view(stated)
+    is_bits = array.dtype.kind in "iu" and _has_no_name(wanted)
+    is_untyped = array.dtype.kind == "V" and not array.dtype.names
+    if not (is_bits or is_untyped) or array.itemsize != wanted.itemsize:
+        return array
+    if (label and wanted in (*_LABELLED.values(), np.bool_)) or _has_stray_bits(array, wanted):
         raise ArgumentError(f"{path} was saved from another format than {wanted}")
-    if label in _LABELLED and wanted.kind not in "iu":
-        return array.view(_LABELLED[label])
-    is_raw = array.dtype.kind == "V" or (array.dtype.kind in "iu" and _has_no_name(wanted))
-    return array.view(wanted) if is_raw and array.itemsize == wanted.itemsize else array
+    return array.view(wanted)
 
 
-def to_bytes(array: Array) -> bytes:
-    buffer = io.BytesIO()
-    np.save(buffer, array.view(f"u{array.itemsize}") if _has_no_name(array.dtype) else array)
+def to_bytes(array: Array, state_type: bool = True) -> bytes:
+    """A .npy file. Without `state_type`, nothing follows the data, so another array may."""
+    buffer, is_bits = io.BytesIO(), _has_no_name(array.dtype)
+    np.save(buffer, array.view(f"u{array.itemsize}") if is_bits else array)
+    if is_bits and state_type:
+        buffer.write(_TRAILER + MLIR_NAMES[array.dtype].encode())
     return buffer.getvalue()
 
 
+def _type_in_trailer(rest: bytes) -> np.dtype[Any] | None:
+    name = rest.removeprefix(_TRAILER).decode(errors="replace")
+    return NUMPY_TYPES.get(name) if rest.startswith(_TRAILER) else None
+
+
+def _has_stray_bits(array: Array, wanted: np.dtype[Any]) -> bool:
+    """Whether bytes that should each hold a four- or six-bit code hold more."""
+    if not MLIR_NAMES[wanted].startswith(("f4", "f6E")):
+        return False
+    return bool((array.view(np.uint8) >> int(MLIR_NAMES[wanted][1])).any())
+
+
 def _has_no_name(dtype: np.dtype[Any]) -> bool:
-    return MLIR_NAMES[dtype].startswith(("f8", "bf"))
+    return MLIR_NAMES[dtype].startswith(("f4", "f6E", "f8", "bf"))
