@@ -16,6 +16,11 @@ def write_atomically(path: Path, *parts: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+def is_partial(path: Path) -> bool:
+    """Whether `write_atomically` is writing this file, or was killed while it did."""
+    return path.match(".*.partial")
+
+
 def write_output(path: Path, data: bytes) -> None:
     """Write a file that the user named, which may be a link, a pipe or a device."""
     try:

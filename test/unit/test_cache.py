@@ -1,5 +1,6 @@
 """The compile cache: whole entries or none, and hits that need no compiler."""
 
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,9 @@ from pathlib import Path
 import pytest
 
 import fp8_iree
-from fp8_iree import cache
+from compiler_plugin.planning.config import KernelConfig
+from compiler_plugin.targets import find_target
+from fp8_iree import cache, tuning_store
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "mlir" / "extend_fnuz.mlir"
 
@@ -69,6 +72,66 @@ def test_a_cache_that_cannot_be_searched_does_not_stop_a_gpu_compile(monkeypatch
     monkeypatch.setenv("FP8_IREE_CACHE", str(tmp_path / ("x" * 300)))
     with pytest.warns(RuntimeWarning, match="FP8_IREE_CACHE moves it"):
         assert fp8_iree.compile(SAMPLE, "sm_90a").target == "sm_90a"
+
+
+def store(key, size=968):
+    """An entry of 1000 bytes, with its digest. Gives whether it was a miss."""
+    missed = []
+    cache.fetch(key, b"", lambda: missed.append(key) or bytes(size))
+    return bool(missed)
+
+
+def test_the_least_recently_used_entries_go_first(folder, monkeypatch):
+    monkeypatch.setenv("FP8_IREE_CACHE_SIZE", "3K")
+    for key in "abcade":
+        store(key)
+        for entry in folder.iterdir():  # as if a minute passed
+            os.utime(entry, (0, entry.stat().st_mtime - 60))
+    assert [store(key) for key in "adebc"] == [False, False, False, True, True]
+    assert len(list(folder.iterdir())) == 3
+
+
+def test_eviction_spares_all_that_is_not_an_entry(folder, monkeypatch):
+    store("old")
+    tuned = tuning_store.save(find_target("sm_90a"), "problem", KernelConfig(64, 64, 64, 2), 1.0)
+    others = [folder / "notes.txt", folder / ".being_written.partial"]
+    for path in (*others, folder / ".abandoned.partial"):
+        path.write_text("text")
+    for path in (tuned, others[0], folder / ".abandoned.partial"):
+        os.utime(path, (0, 0))
+    monkeypatch.setenv("FP8_IREE_CACHE_SIZE", "0")
+    store("new")
+    assert set(folder.iterdir()) == set(others) and tuned.exists()
+
+
+def test_an_entry_over_the_limit_evicts_nothing(monkeypatch):
+    monkeypatch.setenv("FP8_IREE_CACHE_SIZE", "1.5 KiB")
+    assert [store("small"), store("huge", 5000), store("small")] == [True, True, False]
+
+
+def test_a_hit_does_not_list_the_cache(monkeypatch):
+    store("key")
+    monkeypatch.setattr(Path, "iterdir", lambda _: pytest.fail("the cache was listed"))
+    assert not store("key")
+
+
+@pytest.mark.filterwarnings("error")
+def test_writers_evict_under_each_other(folder, monkeypatch):
+    monkeypatch.setenv("FP8_IREE_CACHE_SIZE", "4K")
+
+    def fetch(number):
+        content = bytes([number % 9]) * 968
+        return cache.fetch(number % 9, b"", lambda: content) == content
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(fetch, range(500)))
+    assert len(list(folder.iterdir())) <= 4
+
+
+def test_a_bad_limit_is_named(monkeypatch):
+    monkeypatch.setenv("FP8_IREE_CACHE_SIZE", "plenty")
+    with pytest.raises(fp8_iree.Error, match="FP8_IREE_CACHE_SIZE must be a size"):
+        store("key")
 
 
 WITHOUT_THE_COMPILER = """
