@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from compiler_plugin.rounding import ceil_div
 from compiler_plugin.targets.instructions import BlockScale, Instruction
 
 
@@ -53,8 +54,11 @@ class Gpu:
     copies: Literal["cp.async", "buffer", "buffer.lds"] = "cp.async"
     #: The width of all of shared memory's banks together.
     bank_bytes: int = 128
-    #: Dies with an L2 each. Consecutive workgroups go to them in turn.
-    chiplets: int = 1
+    #: The processors that a chiplet has on each kind of card, the commonest first. Empty for a
+    #: chip with one L2.
+    chiplet_sizes: tuple[int, ...] = ()
+    #: Further names, each of a card with a known count of processors.
+    cards: tuple[tuple[str, int], ...] = field(default=(), repr=False)
     #: Formats that the loader turns into one of the chip's own, which differs in its bias.
     recoded: tuple[tuple[str, str], ...] = ()
     #: Names of chips that LLVM has no back end for, and that get this one's code with a notice.
@@ -64,12 +68,41 @@ class Gpu:
         """The type that the matrix instruction sees for an operand stored as `element`."""
         return dict(self.recoded).get(element, element)
 
+    @property
+    def chiplets(self) -> int:
+        """The dies with an L2 each, to which consecutive workgroups go in turn.
+
+        The count of processors gives it, also for a card that is partitioned into several devices.
+        """
+        if not self.chiplet_sizes:
+            return 1
+        whole = (size for size in self.chiplet_sizes if self.processors % size == 0)
+        return ceil_div(self.processors, next(whole, self.chiplet_sizes[0]))
+
+    @property
+    def ptx_version(self) -> str | None:
+        """Such as "8.4", or `None` for AMD."""
+        digits = self.features.removeprefix("+ptx")
+        return f"{digits[:-1]}.{digits[-1]}" if self.driver == "cuda" else None
+
+    def is_made_for(self, architecture: str) -> bool:
+        """Whether this is the target of the chip that a driver calls `architecture`."""
+        return architecture in (self.name, *self.aliases)
+
     def runs_on(self, architecture: str) -> bool:
-        """PTX also runs on every later chip, unless its target ends in "a"."""
-        if self.name.removesuffix("a") == architecture:
-            return True
-        own, other = self.name.removeprefix("sm_"), architecture.removeprefix("sm_")
-        return own.isdecimal() and other.isdecimal() and int(own) <= int(other)
+        """Whether a chip runs this code.
+
+        PTX runs on every later chip, unless its target has a suffix: "a" means that chip alone,
+        and "f" the later ones of its family, which share a major version.
+        """
+        if self.driver != "cuda" or not architecture.startswith("sm_"):
+            return architecture == self.name
+        own = int(self.name.removeprefix("sm_").rstrip("af"))
+        # Drivers before CUDA 13 call sm_110, which is a family of its own, sm_101.
+        other = int(architecture.replace("sm_101", "sm_110").removeprefix("sm_"))
+        if self.name.endswith("a"):
+            return own == other
+        return own <= other and (own // 10 == other // 10 or not self.name.endswith("f"))
 
     def instructions_for(
         self, lhs: str, rhs: str, block_scale: BlockScale | None = None, is_sparse: bool = False

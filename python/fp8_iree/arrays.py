@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,6 +22,14 @@ Array = np.ndarray[Any, Any]
 _ALIGNMENT = 16
 
 
+@dataclass
+class _Memory:
+    """What the views of one buffer have in common."""
+
+    #: Known once another library shares the memory, and so may write to it at any time.
+    address: int | None = None
+
+
 class DeviceArray:
     """A dense row-major array in a device's memory. `to_device` and `empty` make them."""
 
@@ -30,18 +39,22 @@ class DeviceArray:
         buffer: runtime.HalBuffer,
         shape: Sequence[int],
         dtype: np.dtype[Any],
-        address: int | None = None,
+        memory: _Memory | None = None,
     ) -> None:
+        self._device = device
         self.shape = tuple(shape)
         self.dtype = dtype
         self.nbytes = math.prod(self.shape) * dtype.itemsize
-        self._device = device
         #: All that a call checks.
         self._kind = self.shape, dtype, device
         self._buffer = buffer
         self._view = runtime.HalBufferView(buffer, self.shape, HAL_TYPES[dtype])
-        #: Known for memory that another library owns.
-        self._address = address
+        self._memory = memory or _Memory()
+
+    def __del__(self) -> None:
+        if self._device.gpu:
+            with self._device.selected():
+                vars(self).clear()
 
     @property
     def device(self) -> str:
@@ -52,19 +65,22 @@ class DeviceArray:
         dtype = _supported(dtype)
         if dtype.itemsize != self.dtype.itemsize:
             raise ArgumentError(f"cannot view {self.dtype} as {dtype}, which has another width")
-        return DeviceArray(self._device, self._buffer, self.shape, dtype, self._address)
+        return DeviceArray(self._device, self._buffer, self.shape, dtype, self._memory)
 
     def to_host(self) -> Array:
         """A copy as a numpy array."""
+        wait_for_writers([self])
         return self._device.download(self._buffer, self.nbytes).view(self.dtype).reshape(self.shape)
 
     def overlaps(self, other: "DeviceArray") -> bool:
-        if self._address is None or other._address is None:
-            return self._buffer is other._buffer
-        return (
-            self._address < other._address + other.nbytes
-            and other._address < self._address + self.nbytes
-        )
+        start, other_start = self._memory.address, other._memory.address
+        if start is None or other_start is None:
+            return self._memory is other._memory
+        return start < other_start + other.nbytes and other_start < start + self.nbytes
+
+    def _copy(self) -> "DeviceArray":
+        wait_for_writers([self])
+        return DeviceArray(self._device, self._device.copy(self._buffer), self.shape, self.dtype)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.asarray(self.to_host(), dtype)
@@ -74,18 +90,33 @@ class DeviceArray:
         kinds = {driver: kind for kind, driver in dlpack.DRIVERS.items()}
         return (kinds[gpu.driver], gpu.index) if gpu else (dlpack.CPU, 0)
 
-    def __dlpack__(self, **_: object) -> Any:
+    def __dlpack__(self, *, copy: bool | None = None, dl_device: Any = None, **_: object) -> Any:
         """Share the memory. IREE cannot export results that it allocated itself on a GPU."""
+        if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
+            raise BufferError(f"the array is on {self.device}; to_host() copies it from there")
+        if copy:
+            return self._copy().__dlpack__()
         relabel = dlpack.Capsule.needs_label(self.dtype)
         view = self.view(np.uint8)._view if relabel else self._view
-        with device_errors("exporting an array (results are shareable when passed as out=)"):
+        doing = "exporting an array (results are shareable when passed as out=)"
+        with self._device.selected(), device_errors(doing):
             handle = self._device.hal.create_dlpack_capsule(view, *self.__dlpack_device__())
+        capsule = dlpack.Capsule(handle)
+        self._memory.address = capsule.address
         if relabel:
-            dlpack.Capsule(handle).label_as(self.dtype)
+            capsule.label_as(self.dtype)
         return handle
 
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device='{self.device}')"
+
+
+def wait_for_writers(arrays: Sequence[DeviceArray]) -> None:
+    """Wait for other libraries' pending work, if they share any of these arrays of one device."""
+    for array in arrays:
+        if array._memory.address is not None:
+            array._device.wait_for_other_libraries()
+            return
 
 
 def empty(shape: int | Sequence[int], dtype: DTypeLike, device: str | None = None) -> DeviceArray:
@@ -106,11 +137,7 @@ def _supported(dtype: DTypeLike) -> np.dtype[Any]:
 
 
 def to_device(array: Any, device: str | None = None) -> DeviceArray:
-    """Copy a host array to a device, or wrap another library's GPU tensor with no copy.
-
-    Wrapping waits for the GPU's pending work. If that library writes to the tensor again, it must
-    synchronise before the next call that reads it.
-    """
+    """Copy a host array to a device, or wrap another library's GPU tensor with no copy."""
     if isinstance(array, DeviceArray):
         wrapped = array
     elif is_on_gpu(array):
@@ -130,6 +157,8 @@ def is_on_gpu(array: Any) -> bool:
 
 def to_numpy(array: Any) -> Array:
     """A host array in native byte order, also of the bf16 and FP8 that numpy cannot import."""
+    if is_on_gpu(array):
+        return to_device(array).to_host()
     if not isinstance(array, np.ndarray | DeviceArray) and hasattr(array, "__dlpack__"):
         capsule = dlpack.Capsule.of(array)
         dtype = capsule.dtype
@@ -149,16 +178,17 @@ def _writable(array: Array) -> Array:
 
 
 def _wrap(tensor: Any) -> DeviceArray:
-    device, capsule = get_device(dlpack.gpu_of(tensor)), dlpack.Capsule.of(tensor)
-    shape, dtype, address = capsule.shape, capsule.dtype, capsule.address
-    if not capsule.is_contiguous:
-        raise ArgumentError("a GPU tensor must be contiguous and row-major")
-    if address % _ALIGNMENT:
-        raise ArgumentError(f"a GPU tensor must start at a multiple of {_ALIGNMENT} bytes")
-    if 0 in shape:
-        return empty(shape, dtype, device.name)
-    device.wait_for_other_libraries()
-    capsule.label_as_unsigned()
-    with device_errors("importing a tensor"):
-        buffer = device.hal.from_dlpack_capsule(capsule.handle).get_buffer()
-    return DeviceArray(device, buffer, shape, dtype, address)
+    device = get_device(dlpack.gpu_of(tensor))
+    with device.selected():  # PyTorch exports only the tensors of the current device
+        capsule = dlpack.Capsule.of(tensor)
+        shape, dtype, address = capsule.shape, capsule.dtype, capsule.address
+        if not capsule.is_contiguous:
+            raise ArgumentError("a GPU tensor must be contiguous and row-major")
+        if address % _ALIGNMENT:
+            raise ArgumentError(f"a GPU tensor must start at a multiple of {_ALIGNMENT} bytes")
+        if 0 in shape:
+            return empty(shape, dtype, device.name)
+        capsule.label_as_unsigned()
+        with device_errors("importing a tensor"):
+            buffer = device.hal.from_dlpack_capsule(capsule.handle).get_buffer()
+    return DeviceArray(device, buffer, shape, dtype, _Memory(address))

@@ -1,10 +1,10 @@
 """Opens devices, and moves bytes to and from them."""
 
-import ctypes
 import os
 import re
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 from iree import runtime
 
-from compiler_plugin import errors
-from compiler_plugin.targets import Cpu, Target, find_target
+from compiler_plugin.targets import Cpu, Gpu, best_first
 from fp8_iree import hardware
-from fp8_iree.errors import DeviceError
+from fp8_iree.errors import DeviceError, SlowPathWarning
 from fp8_iree.hardware import LocalGpu
 
 _VENDORS = {"cuda": "NVIDIA", "hip": "AMD"}
@@ -51,10 +50,9 @@ class Device:
     hal: runtime.HalDevice
     gpu: LocalGpu | None
 
-    def enter(self) -> None:
-        """Before using the device: CUDA keeps a current context for each thread."""
-        if self.gpu and self.gpu.driver == "cuda" and (driver := hardware.cuda_driver()):
-            driver.cuCtxSetCurrent(_primary_context(self.gpu.index))
+    def selected(self) -> AbstractContextManager[None]:
+        """Make this the current device for a while. IREE needs that, even to free memory."""
+        return hardware.selected(self.gpu) if self.gpu else nullcontext()
 
     def check_process(self) -> None:
         """Before running anything, which would otherwise wait for ever."""
@@ -66,24 +64,19 @@ class Device:
 
     def wait_for_other_libraries(self) -> None:
         """IREE has a stream of its own, which does not wait for theirs."""
-        if self.gpu and self.gpu.driver == "cuda" and (driver := hardware.cuda_driver()):
-            self.enter()
-            driver.cuCtxSynchronize()
-        elif self.gpu and self.gpu.driver == "hip" and (hip := hardware.hip_runtime()):
-            hip.hipSetDevice(self.gpu.index)
-            hip.hipDeviceSynchronize()
+        if self.gpu:
+            with device_errors(f"waiting for {self.name}"):
+                hardware.synchronize(self.gpu)
 
     def allocate(self, size: int) -> runtime.HalBuffer:
-        self.enter()
-        with device_errors(f"allocating {size} bytes on {self.name}"):
+        with self.selected(), device_errors(f"allocating {size} bytes on {self.name}"):
             return self.hal.allocator.allocate_buffer(*self._kind(), max(size, 1))
 
     def upload(self, data: np.ndarray[Any, Any]) -> runtime.HalBuffer:
         """A copy of a contiguous array's bytes."""
         if data.size == 0:
             return self.allocate(0)
-        self.enter()
-        with device_errors(f"copying {data.nbytes} bytes to {self.name}"):
+        with self.selected(), device_errors(f"copying {data.nbytes} bytes to {self.name}"):
             raw = data.reshape(-1).view(np.uint8)
             return self.hal.allocator.allocate_buffer_copy(*self._kind(), self.hal, raw)
 
@@ -91,13 +84,23 @@ class Device:
         """A copy of a buffer's first bytes."""
         if size == 0:
             return np.empty(0, np.uint8)
-        self.enter()
-        with device_errors(f"copying {size} bytes from {self.name}"):
+        with self.selected(), device_errors(f"copying {size} bytes from {self.name}"):
             view = runtime.HalBufferView(
                 buffer, [buffer.byte_length()], runtime.HalElementType.UINT_8
             )
             mapped = runtime.DeviceArray(self.hal, view).to_host()
             return np.array(mapped[:size])
+
+    def copy(self, source: runtime.HalBuffer) -> runtime.HalBuffer:
+        """A new buffer on this device, with the same bytes."""
+        size = source.byte_length()
+        target = self.allocate(size)
+        with self.selected(), device_errors(f"copying {size} bytes on {self.name}"):
+            semaphore = self.hal.create_semaphore(0)
+            start, done = (runtime.HalFence.create_at(semaphore, step) for step in (0, 1))
+            self.hal.queue_copy(source, target, wait_semaphores=start, signal_semaphores=done)
+            done.wait()
+        return target
 
     def _kind(self) -> tuple[int, int]:
         memory, usage = int(runtime.MemoryType.DEVICE_LOCAL), int(runtime.BufferUsage.DEFAULT)
@@ -107,48 +110,77 @@ class Device:
         return memory | visible, usage | mapping
 
 
-@cache
-def _primary_context(index: int) -> ctypes.c_void_p:
-    context, driver = ctypes.c_void_p(), hardware.cuda_driver()
-    assert driver is not None
-    driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), index)
-    return context
+def target_of(gpu: LocalGpu) -> Gpu | None:
+    """The best target whose code both the card and its driver run."""
+    runnable = (target for target in best_first(gpu.architecture) if not why_not_on(gpu, target))
+    return next(runnable, None)
 
 
-def target_of(gpu: LocalGpu) -> Target | None:
-    try:
-        return find_target(gpu.architecture)
-    except errors.CompileError:
-        return None
+def why_not_on(gpu: LocalGpu, target: Gpu) -> str | None:
+    """Why a card cannot run a target's code, if it cannot."""
+    if not target.runs_on(gpu.architecture):
+        return "it is another chip"
+    if target.ptx_version and gpu.cuda_version is not None:
+        return hardware.why_driver_is_too_old(target.ptx_version, gpu.cuda_version)
+    return None
+
+
+def why_no_own_target(gpu: LocalGpu) -> str | None:
+    """Why a card does not get the code that was written for its chip, if it does not."""
+    best = next(iter(best_first(gpu.architecture)), None)
+    if best is None or not best.is_made_for(gpu.architecture):
+        return f"there is no target for {gpu}"
+    if reason := why_not_on(gpu, best):
+        return f"{gpu} cannot run {best.name} code, as {reason}"
+    return None
+
+
+def default_gpu(target: Gpu) -> LocalGpu | None:
+    """The card that a target's programs run on: the first that is made for it, or that runs it."""
+    gpus = [gpu for gpu in hardware.local_gpus() if not why_not_on(gpu, target)]
+    return min(gpus, key=lambda gpu: not target.is_made_for(gpu.architecture), default=None)
 
 
 def default_name() -> str:
-    """The first GPU that there is a target for, or else the CPU."""
-    gpus = [gpu for gpu in hardware.local_gpus() if target_of(gpu)]
-    return f"{gpus[0].driver}:{gpus[0].index}" if gpus else "cpu"
+    """The first GPU that runs a target's code, or else the CPU."""
+    gpus = hardware.local_gpus()
+    if usable := next(filter(target_of, gpus), None):
+        return usable.device
+    if gpus:
+        message = f"{why_no_own_target(gpus[0])}, so the CPU is used"
+        warnings.warn(message, SlowPathWarning, stacklevel=2)
+    return "cpu"
 
 
 def is_simulator(name: str | None) -> bool:
     return str(name).lower() == "sim"
 
 
-def find_gpu(name: str) -> LocalGpu | None:
-    """The GPU that a device name such as "cuda" or "hip:1" means; `None` for "cpu" and "sim"."""
+def parse_name(name: str) -> tuple[str, int] | None:
+    """The driver and index in a name such as "cuda" or "hip:1"; `None` for "cpu" and "sim"."""
     text = str(name).lower()  # it may be a `torch.device`
     if text in ("cpu", "local-task") or is_simulator(name):
         return None
     found = re.fullmatch(r"(cuda|hip)(?::(\d+))?", text)
     if not found:
         raise DeviceError(f"unknown device '{name}'; there are cpu, cuda[:N], hip[:N] and sim")
-    gpus = [gpu for gpu in hardware.local_gpus() if gpu.driver == found[1]]
+    return found[1], int(found[2] or 0)
+
+
+def find_gpu(name: str) -> LocalGpu | None:
+    """The GPU that a device name means; `None` for "cpu" and "sim"."""
+    if (parsed := parse_name(name)) is None:
+        return None
+    driver, index = parsed
+    gpus = [gpu for gpu in hardware.local_gpus() if gpu.driver == driver]
     if not gpus:
         raise DeviceError(
-            f"no GPU: this machine has no {_VENDORS[found[1]]} GPU, or no driver for it; "
+            f"no GPU: this machine has no {_VENDORS[driver]} GPU, or no driver for it; "
             "device 'sim' simulates one"
         )
-    if int(found[2] or 0) >= len(gpus):
+    if index >= len(gpus):
         raise DeviceError(f"there is no device '{name}': this machine has {len(gpus)} of that kind")
-    return gpus[int(found[2] or 0)]
+    return gpus[index]
 
 
 def get_device(name: str | None = None) -> Device:
@@ -157,14 +189,27 @@ def get_device(name: str | None = None) -> Device:
 
 @cache
 def _open(gpu: LocalGpu | None) -> Device:
-    name = f"{gpu.driver}:{gpu.index}" if gpu else "cpu"
+    name = gpu.device if gpu else "cpu"
     vm_instance()
     with device_errors(f"opening {name}"):
-        driver = runtime.get_driver(gpu.driver if gpu else Cpu.driver)
         if gpu is None:
-            hal = driver.create_default_device()
+            hal = runtime.get_driver(Cpu.driver).create_default_device()
         else:
-            hal = driver.create_device(driver.query_available_devices()[gpu.index])
+            with hardware.selected(gpu):
+                driver = _iree_driver(gpu.driver)
+                hal = driver.create_device(driver.query_available_devices()[gpu.index])
     device = Device(name, hal, gpu)
     os.register_at_fork(after_in_child=lambda: _inherited.add(device))
     return device
+
+
+def _iree_driver(name: str) -> runtime.HalDriver:
+    """Left alone, IREE looks only for the unversioned HIP library, which many installs lack."""
+    hip = hardware.hip_runtime() if name == "hip" else None
+    if hip is None or os.environ.get(hardware.HIP_PATH_VARIABLE):
+        return runtime.get_driver(name)
+    os.environ[hardware.HIP_PATH_VARIABLE] = f"file:{hip._name}"
+    try:
+        return runtime.get_driver(name)
+    finally:
+        os.environ.pop(hardware.HIP_PATH_VARIABLE, None)

@@ -63,7 +63,7 @@ def _facts(matmul: dict[str, Any]) -> Iterator[tuple[str, str]]:
     )
     if matmul["block_scales"]:
         yield "block scales", " x ".join(matmul["block_scales"])
-    if matmul.get("zero_points"):
+    if matmul["zero_points"]:
         yield "zero points", ", ".join(matmul["zero_points"])
     yield "accumulate", matmul["accumulate"]
     yield from _epilogue_facts(matmul)

@@ -11,7 +11,7 @@ from iree import runtime
 
 from compiler_plugin.abi import INTO_SUFFIX
 from fp8_iree import arrays
-from fp8_iree.arrays import DeviceArray
+from fp8_iree.arrays import Array, DeviceArray
 from fp8_iree.devices import Device, device_errors, runtime_message, vm_instance
 from fp8_iree.dtypes import HAL_TYPES, can_pass
 from fp8_iree.errors import ArgumentError, DeviceError
@@ -22,7 +22,7 @@ _ASSERTION = re.compile(r"<vm>:0: FAILED_PRECONDITION; (?:(.*?:\d+:\d+): )?([^;\
 _TOO_SMALL = re.compile(r"byte length (\d+) less than expected minimum (\d+)")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Loaded:
     """A module's code and state on one device. Its calls run one at a time."""
 
@@ -34,11 +34,14 @@ class Loaded:
     @staticmethod
     def on(device: Device, module: runtime.VmModule, *imports: runtime.VmModule) -> "Loaded":
         device.check_process()
-        device.enter()
-        with device_errors(f"loading the program on {device.name}"):
+        with device.selected(), device_errors(f"loading the program on {device.name}"):
             hal = runtime.create_hal_module(vm_instance(), device.hal)
             context = runtime.VmContext(vm_instance(), [hal, *imports, module])
         return Loaded(module, device, context, threading.Lock())
+
+    def __del__(self) -> None:
+        with self.device.selected():
+            del self.context
 
 
 class Function:
@@ -53,6 +56,11 @@ class Function:
         self._accepted: dict[int, tuple[Any, ...]] = {}
 
     def __call__(self, inputs: Sequence[Any], out: Any) -> Any:
+        self._loaded.device.check_process()
+        with self._loaded.device.selected():
+            return self._call(inputs, out)
+
+    def _call(self, inputs: Sequence[Any], out: Any) -> Any:
         signature = self._signature
         signature.check_count(len(inputs))
         arguments = runtime.VmVariantList(len(inputs) + len(signature.results))
@@ -65,9 +73,11 @@ class Function:
                 arguments.push_ref(array._view)
 
         if out is None:
-            results = self._invoke(self._allocating, arguments)
+            results = self._invoke(self._allocating, arguments, passed)
             stay = any(map(_is_on_device, inputs))
             values = [self._result(results, number, stay) for number in range(len(results))]
+            if stay:
+                values = _unaliased(values, passed)
             return values[0] if len(values) == 1 else tuple(values)
         self._fill(out if isinstance(out, (tuple, list)) else (out,), arguments, passed)
         return out
@@ -78,26 +88,27 @@ class Function:
             message = f"out needs an array for each result of {signature}, and all must be tensors"
             raise ArgumentError(message, signature.location)
         storage: list[DeviceArray] = []
-        to_copy = []
+        to_copy: list[tuple[Array, DeviceArray]] = []
         for number, (given, type) in enumerate(zip(outs, signature.results, strict=True)):
             array = self._array(given, type, ~number)
-            is_in_place = _is_on_device(given)
-            if not (is_in_place or _is_writable(given)):
+            if _is_on_device(given):
+                overlaps = any(map(array.overlaps, inputs + storage))
+            elif (host := _writable_view(given)) is not None:
+                overlaps = any(np.shares_memory(host, other) for other, _ in to_copy)
+                to_copy.append((host, array))
+            else:
                 raise self._mismatch(~number, type, "cannot be written to")
-            if any(map(array.overlaps, inputs + storage)):
+            if overlaps:
                 raise ArgumentError(f"out {number} shares memory with another array of the call")
             storage.append(array)
-            if not is_in_place:
-                to_copy.append((given, array))
             arguments.push_ref(array._buffer)
-        results = self._invoke(self._in_place, arguments)
+        results = self._invoke(self._in_place, arguments, inputs + storage)
         for number in self._dynamic_results:
             shape = tuple(results.get_as_object(number, runtime.HalBufferView).shape)
             if shape != storage[number].shape:
                 sizes = f"has shape {storage[number].shape}, but the result has {shape}"
                 raise ArgumentError(f"out {number} {sizes}", signature.location)
-        for given, array in to_copy:
-            host = given if isinstance(given, np.ndarray) else arrays.to_numpy(given)
+        for host, array in to_copy:
             np.copyto(host, array.to_host().view(host.dtype.newbyteorder("=")))
 
     def _array(self, given: Any, type: ValueType, number: int) -> DeviceArray:
@@ -144,13 +155,12 @@ class Function:
             f"{which} of {signature.name} must be {type}, but {problem}", signature.location
         )
 
-    def _invoke(self, function: runtime.VmFunction, arguments: Any) -> Any:
+    def _invoke(self, function: runtime.VmFunction, arguments: Any, used: list[DeviceArray]) -> Any:
         loaded = self._loaded
-        loaded.device.check_process()
+        arrays.wait_for_writers(used)
         results = runtime.VmVariantList(len(self._signature.results))
         try:
             with loaded.lock:
-                loaded.device.enter()
                 loaded.context.invoke(function, arguments, results)
         except (RuntimeError, ValueError, IndexError) as error:
             message = runtime_message(error)
@@ -180,6 +190,24 @@ def _is_on_device(array: Any) -> bool:
     return isinstance(array, DeviceArray) or arrays.is_on_gpu(array)
 
 
-def _is_writable(out: Any) -> bool:
-    """Anything else, such as a list, would be copied, and its caller would never see the result."""
-    return bool(out.flags.writeable) if isinstance(out, np.ndarray) else hasattr(out, "__dlpack__")
+def _writable_view(out: Any) -> Array | None:
+    """A host `out` as a numpy array, unless its caller would not see the whole result in it.
+
+    A list would be copied, and a broadcast array has fewer places than elements.
+    """
+    if not hasattr(out, "__dlpack__"):
+        return None
+    host = out if isinstance(out, np.ndarray) else arrays.to_numpy(out)
+    steps = [step for step, size in zip(host.strides, host.shape, strict=True) if size > 1]
+    return host if host.flags.writeable and (all(steps) or host.size == 0) else None
+
+
+def _unaliased(results: list[Any], arguments: list[DeviceArray]) -> list[Any]:
+    """The results, with copies of those for which IREE returned an argument or another result."""
+    taken = [argument._buffer.ref for argument in arguments]
+    for number, result in enumerate(results):
+        if isinstance(result, DeviceArray) and result.nbytes:
+            if (buffer := result._buffer.ref) in taken:
+                results[number] = result._copy()
+            taken.append(buffer)
+    return results

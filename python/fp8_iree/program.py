@@ -8,12 +8,13 @@ from typing import Any
 from iree import runtime
 
 from compiler_plugin.abi import REFLECTION_KEY
-from compiler_plugin.targets import Gpu, find_target
+from compiler_plugin.targets import Gpu, Target, find_target
 from fp8_iree import devices, files, hardware
+from fp8_iree.arrays import Array
 from fp8_iree.errors import ArgumentError, DeviceError, LoadError, SlowPathWarning, from_compiler
 from fp8_iree.invocation import Function, Loaded
 from fp8_iree.parameters import Sources, find, provider
-from fp8_iree.signature import Signature
+from fp8_iree.signature import Parameter, Signature
 
 
 class Program:
@@ -76,30 +77,40 @@ class Program:
     def _load(self) -> Loaded:
         with from_compiler():
             target = find_target(self.target)
-        gpu = devices.find_gpu(
-            self._device or (target.driver if isinstance(target, Gpu) else "cpu")
-        )
-        if not (gpu and target.runs_on(gpu.architecture) if isinstance(target, Gpu) else not gpu):
-            actual = f"{gpu.name} ({gpu.architecture})" if gpu else "the CPU"
-            raise DeviceError(
-                f"the program was compiled for {target.name}, and cannot run on {actual}"
-            )
-        if gpu and devices.target_of(gpu) != target:
-            message = f"{gpu.name} ({gpu.architecture}) is running older code, for {target.name}"
-            warnings.warn(message, SlowPathWarning, stacklevel=3)
+        gpu = self._choose_gpu(target)
         level = next(iter(self.functions.values())).cpu
         if level and level not in hardware.cpu_models():
             raise DeviceError(
                 f"the program needs a CPU of level {level}; compile it with cpu='generic'"
             )
-        return Loaded.on(
-            devices.get_device(f"{gpu.driver}:{gpu.index}" if gpu else "cpu"),
-            self._module,
-            *self._imports(),
-        )
+        device = devices.get_device(gpu.device if gpu else "cpu")
+        return Loaded.on(device, self._module, *self._imports())
+
+    def _choose_gpu(self, target: Target) -> hardware.LocalGpu | None:
+        """The card to run on, or `None` for the CPU. Raises unless it runs the target's code."""
+        refusal = f"the program was compiled for {target.name}, and cannot run on"
+        if not isinstance(target, Gpu):
+            if gpu := devices.find_gpu(self._device or "cpu"):
+                raise DeviceError(f"{refusal} {gpu}")
+            return None
+        gpu = None if self._device else devices.default_gpu(target)
+        gpu = gpu or devices.find_gpu(self._device or target.driver)
+        if gpu is None:
+            raise DeviceError(f"{refusal} the CPU")
+        if reason := devices.why_not_on(gpu, target):
+            raise DeviceError(f"{refusal} {gpu}: {reason}")
+        if devices.target_of(gpu) != target:
+            message = f"{gpu} is running older code, for {target.name}"
+            warnings.warn(message, SlowPathWarning, stacklevel=4)
+        return gpu
 
     def _imports(self) -> list[runtime.VmModule]:
-        return [provider(self._parameters or find(self._needs, ()))] if self._needs else []
+        return [provider(self._weights)] if self._needs else []
+
+    @property
+    def _weights(self) -> dict[Parameter, Array]:
+        """The bytes of each parameter, or an error that names one which was not given."""
+        return self._parameters or find(self._needs, ())
 
     def __repr__(self) -> str:
         return f"<Program for {self.target}: {'; '.join(map(str, self.functions.values()))}>"

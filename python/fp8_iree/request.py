@@ -11,13 +11,23 @@ from typing import Any, BinaryIO
 from compiler_plugin.importing import onnx_files
 from compiler_plugin.options import Options
 from compiler_plugin.planning.config import KernelConfig
-from compiler_plugin.targets import TARGETS, Cpu, Target, find_target, notice_for
+from compiler_plugin.targets import (
+    TARGETS,
+    Cpu,
+    Gpu,
+    Target,
+    find_target,
+    names_another_card,
+    notice_for,
+)
 from fp8_iree import devices, hardware, tuning_store, workers
-from fp8_iree.errors import CompileError, DeviceError, from_compiler
+from fp8_iree.errors import CompileError, DeviceError, SlowPathWarning, from_compiler
 
 Mlir = str | bytes | os.PathLike[str]
 
 MOST_SOURCE_BYTES = 8 << 30
+#: Protobuf reads no larger message.
+MOST_ONNX_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -49,25 +59,33 @@ def resolve_options(target: str | None, device: str | None, options: dict[str, A
 
 def read_program(file: BinaryIO) -> bytes:
     """A file's size is known beforehand, and a pipe's only as it is read."""
-    size, pieces = os.fstat(file.fileno()).st_size, []
-    while size <= MOST_SOURCE_BYTES and (piece := file.read(max(size, 1 << 24))):
+    size, pieces = os.fstat(file.fileno()).st_size, [file.read(1)]
+    _check_size(size, pieces[0])
+    while piece := file.read(max(size, 1 << 24)):
         pieces.append(piece)
-        size = max(size, sum(map(len, pieces)))
+        _check_size(sum(map(len, pieces)), pieces[0])
+    return b"".join(pieces)
+
+
+def _check_size(size: int, start: bytes) -> None:
+    """Refuse a program of `size` bytes that begins with `start`, if that is too large."""
+    if onnx_files.is_onnx(start) and size > MOST_ONNX_BYTES:
+        raise CompileError(f"an ONNX model may have at most {MOST_ONNX_BYTES >> 30} GiB")
     if size > MOST_SOURCE_BYTES:
         raise CompileError(
             f"a program may have at most {MOST_SOURCE_BYTES >> 30} GiB; make its weights parameters"
         )
-    return b"".join(pieces)
 
 
 def read_source(mlir: Mlir) -> tuple[bytes, str]:
     """The program, and what locations call it."""
-    if isinstance(mlir, bytes):
-        return mlir, "<mlir>"
     if isinstance(mlir, str):
         if mlir.endswith((".mlir", ".mlirbc", ".onnx")) and "\n" not in mlir:
             raise CompileError(f"a string is taken as MLIR text; for a file, pass Path({mlir!r})")
-        return mlir.encode(), "<mlir>"
+        mlir = mlir.encode()
+    if isinstance(mlir, bytes):
+        _check_size(len(mlir), mlir)
+        return mlir, "<mlir>"
     if not isinstance(mlir, os.PathLike):
         raise CompileError(
             f"the program must be MLIR text, bytes or a Path, not {type(mlir).__name__}"
@@ -93,18 +111,30 @@ def _give_notice(target: str) -> None:
 
 
 def _target(name: str | None, device: str | None) -> Target:
-    if name is not None:
-        _give_notice(name)
-        return find_target(name)
-    gpu = devices.find_gpu(device or devices.default_name())
-    if gpu is None:
-        return Cpu()
-    if target := devices.target_of(gpu):
+    """The target, sized for the card that will run it if that is in this machine."""
+    if name is None:
+        gpu = devices.find_gpu(device or devices.default_name())
+        return Cpu() if gpu is None else replace(_best_for(gpu), processors=gpu.processors)
+    _give_notice(name)
+    target = find_target(name)
+    if isinstance(target, Cpu):
         return target
-    supported = ", ".join(each.name for each in TARGETS)
-    raise DeviceError(
-        f"there is no target for {gpu.name} ({gpu.architecture}); there are {supported}"
-    )
+    gpus = [gpu for gpu in hardware.local_gpus() if target.is_made_for(gpu.architecture)]
+    if device is not None and not devices.is_simulator(device):
+        gpus = [gpu for gpu in gpus if (gpu.driver, gpu.index) == devices.parse_name(device)]
+    else:
+        gpus = [gpu for gpu in gpus if not names_another_card(name, gpu.name)]
+    return replace(target, processors=gpus[0].processors) if gpus else target
+
+
+def _best_for(gpu: hardware.LocalGpu) -> Gpu:
+    target, reason = devices.target_of(gpu), devices.why_no_own_target(gpu)
+    if target is None:
+        supported = ", ".join(target.name for target in TARGETS)
+        raise DeviceError(f"{reason}; the targets are {supported}")
+    if reason:
+        warnings.warn(f"{reason}, so it gets {target.name} code", SlowPathWarning, stacklevel=2)
+    return target
 
 
 def _options(
@@ -129,9 +159,7 @@ def _options(
         )
 
     if processors is None:
-        # Cards of one architecture differ in size, and a persistent grid must not exceed its card.
-        local = [gpu for gpu in hardware.local_gpus() if devices.target_of(gpu) == target]
-        processors = local[0].processors if local else target.processors
+        processors = target.processors
     if not isinstance(processors, int) or processors < 1:
         raise CompileError(f"processors must be a positive integer, not {processors!r}")
     target = replace(target, processors=processors)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import math
 import warnings
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from compiler_plugin.abi import FORMAT_VERSION
@@ -35,11 +37,22 @@ class ValueType:
         )
 
     def holds(self, number: Any) -> bool:
-        """Floats are rounded to fit. An integer must fit as it is, with or without a sign."""
-        if self.dtype.kind not in "biu":
-            return True
-        bits = 1 if self.dtype.kind == "b" else 8 * self.dtype.itemsize
-        return bool(-(1 << bits - 1) <= number < 1 << bits and number == int(number))
+        """Whether a number keeps its value in this type, but for the rounding of a float.
+
+        MLIR's plain integers have no sign, so they take the range of either.
+        """
+        dtype = self.dtype
+        if dtype.kind not in "biu":
+            with np.errstate(all="ignore"):
+                rounded = float(np.asarray(number).astype(dtype))
+            limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+            is_too_large = abs(number) > float(limits.max) * (1 + float(limits.eps) / 2)
+            saturates = is_too_large and math.isfinite(rounded)
+            return math.isnan(rounded) == math.isnan(number) and not saturates
+        bits = 1 if dtype.kind == "b" else 8 * dtype.itemsize
+        least = 0 if self.element.startswith("u") else -(1 << bits - 1)
+        limit = 1 << bits - self.element.startswith("s")
+        return bool(least <= number < limit and number == int(number))
 
     def __str__(self) -> str:
         if self.shape is None:
@@ -76,9 +89,9 @@ class Signature:
     results: tuple[ValueType, ...]
     #: docs/formats.md lists the fields.
     matmuls: tuple[dict[str, Any], ...]
-    quantisers: tuple[dict[str, Any], ...] = ()
+    quantisers: tuple[dict[str, Any], ...]
     #: Those of the whole module.
-    parameters: tuple[Parameter, ...] = ()
+    parameters: tuple[Parameter, ...]
 
     @staticmethod
     def parse(name: str, text: str) -> Signature:
@@ -95,7 +108,7 @@ class Signature:
                 for each in entries
             )
 
-        named = record.get("parameters", [])
+        named = record["parameters"]
         return Signature(
             name,
             record["location"],
@@ -104,7 +117,7 @@ class Signature:
             types(record["arguments"]),
             types(record["results"]),
             tuple(record["matmuls"]),
-            tuple(record.get("quantisers", ())),
+            tuple(record["quantisers"]),
             tuple(
                 Parameter(each["scope"], each["key"], type)
                 for each, type in zip(named, types(named), strict=True)

@@ -67,6 +67,9 @@ class SimulatedCuda:
 
     cuCtxPopCurrent = cuFuncSetAttribute = cuCtxPushCurrent
 
+    def cuDriverGetVersion(self):
+        return 0, 12090
+
     def cuModuleLoadData(self, ptx):
         return 0, ptx.decode().removesuffix("\0")
 

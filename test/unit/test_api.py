@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import fp8_iree
-from fp8_iree import ArgumentError, CompileError, DeviceError, LoadError, hardware
+from fp8_iree import ArgumentError, CompileError, DeviceError, LoadError, explanation, hardware
 from fp8_iree.hardware import LocalGpu
-from fp8_iree.signature import Signature
+from fp8_iree.signature import Signature, ValueType
 
 FP8 = ml_dtypes.float8_e4m3fn
 SAMPLES = Path(__file__).parents[2] / "samples" / "mlir"
@@ -160,6 +160,30 @@ def test_a_damaged_file_is_refused(program, tmp_path, damage):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(LoadError, match=r"saved\.vmfb"):
         fp8_iree.load(path)
+
+
+def test_a_record_from_release_0_1_still_loads():
+    record = Path(__file__).with_name("record_0_1.json").read_text()
+    signature = Signature.parse("main", record)
+    assert str(signature) == "main(tensor<?x64xf8E4M3FN>) -> (tensor<?x48xf32>)"
+    assert list(map(str, signature.parameters)) == ["'model::layer.weight'"]
+    assert "wgmma.m64" in explanation.render([signature])
+
+
+@pytest.mark.parametrize(
+    ("element", "fitting", "unfitting"),
+    [
+        ("i8", [-128, 255], [-129, 256, 0.5]),
+        ("si8", [-128, 127], [128]),
+        ("ui8", [0, 255], [-1]),
+        ("f16", [0.1, 1e9, -np.inf, np.nan], []),
+        ("f8E4M3FN", [460, np.nan], [500, np.inf]),
+        ("f8E8M0FNU", [4], [-4]),
+        ("f4E2M1FN", [-6.5], [8, np.inf, np.nan]),
+    ],
+)
+def test_a_number_is_only_rounded(element, fitting, unfitting):
+    assert list(filter(ValueType(element, ()).holds, fitting + unfitting)) == fitting
 
 
 def test_a_later_format_is_refused():

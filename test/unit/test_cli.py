@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from fp8_iree import hardware
+from fp8_iree import ArgumentError, hardware
 from fp8_iree.cli import main, npy, running
 from fp8_iree.dtypes import MLIR_NAMES
 from fp8_iree.hardware import LocalGpu
@@ -85,9 +85,36 @@ def test_a_file_of_another_format_is_not_read_as_bits(cli, saved, wanted, messag
     assert status == 1 and message in errors
 
 
+def test_a_result_file_states_its_format(cli):
+    for name in ("f8E4M3FNUZ", "f8E4M3FN"):
+        type = f"tensor<3x{name}>"
+        Path(name).write_text(f"func.func @f(%x: {type}) -> {type} {{ return %x : {type} }}")
+    assert cli("run f8E4M3FNUZ --target cpu 2 -o y.npy")[0] == 0
+    assert np.load("y.npy").tolist() == [0x48] * 3
+    assert "[2. 2. 2.]" in cli("run f8E4M3FNUZ --target cpu y.npy")[1]
+    assert "has dtype float8_e4m3fnuz" in cli("run f8E4M3FN --target cpu y.npy")[2]
+    assert "does not fit" in cli("run f8E4M3FN --target cpu 1000")[2]
+    assert "two results would be saved" in cli("run f8E4M3FN -o y.npy -o ./y.npy")[2]
+
+
+@pytest.mark.parametrize("wanted", ["float4_e2m1fn", "float6_e2m3fn", "bool"])
+def test_fp8_is_not_read_as_a_narrower_type(wanted, tmp_path):
+    np.save(tmp_path / "x.npy", X.astype(np.float32).astype(ml_dtypes.float8_e4m3fn))
+    with pytest.raises(ArgumentError, match="saved from another format"):
+        npy.read(tmp_path / "x.npy", np.dtype(wanted))
+
+
+def test_records_are_not_read_as_bits(cli):
+    np.save("x.npy", np.zeros(3, [("flag", "u1")]))
+    assert "has dtype [('flag'" in cli("run scale.mlir --target cpu x.npy 1")[2]
+
+
 def test_the_bits_of_bf16_in_either_byte_order(tmp_path):
     for order in "<>":
         np.save(tmp_path / "x.npy", np.array([0x3F80, 0xC0C0], f"{order}u2"))
+        assert npy.read(tmp_path / "x.npy", np.dtype(ml_dtypes.bfloat16)).tolist() == [1, -6]
+        labelled = (tmp_path / "x.npy").read_bytes().replace(b"u2", b"V2")
+        (tmp_path / "x.npy").write_bytes(labelled)
         assert npy.read(tmp_path / "x.npy", np.dtype(ml_dtypes.bfloat16)).tolist() == [1, -6]
 
 

@@ -1,6 +1,7 @@
 """Programs as people have them on disk, and files that are no programs."""
 
 import io
+import json
 import os
 import subprocess
 import sys
@@ -88,8 +89,8 @@ def test_escapes_in_a_location_and_any_bytes_in_an_attribute():
 
 
 def test_names_that_ptx_does_not_allow(tmp_path):
-    names = ["1st", "my.layer-é"]
-    source = "".join(DOUBLE.replace("NAME", f'"{name}"') for name in names)
+    names = ["1st", "my.layer-é", "a\\41", 'b"; %s']
+    source = "".join(DOUBLE.replace("NAME", json.dumps(name, ensure_ascii=False)) for name in names)
     program = fp8_iree.compile(source, "cpu")
     for name in names:
         np.testing.assert_array_equal(program(X, function=name), DOUBLED)
@@ -133,11 +134,23 @@ def test_truncated_bytecode():
         fp8_iree.compile(bytecode(MAIN)[:-20], "cpu")
 
 
-def test_a_file_over_the_limit_is_refused_unread(tmp_path):
-    with (tmp_path / "huge.mlir").open("wb") as file:
-        file.truncate(request.MOST_SOURCE_BYTES + 1)
-    with pytest.raises(CompileError, match="at most 8 GiB"):
-        fp8_iree.compile(tmp_path / "huge.mlir", "cpu")
+@pytest.mark.parametrize(
+    ("start", "gibibytes"), [(b"module", 8), (b"\x08", 2)], ids=["mlir", "onnx"]
+)
+def test_a_file_over_the_limit_is_refused_unread(start, gibibytes, tmp_path):
+    with (tmp_path / "huge").open("w+b") as file:
+        file.write(start)
+        file.truncate((gibibytes << 30) + 1)
+        file.seek(0)
+        with pytest.raises(CompileError, match=f"at most {gibibytes} GiB"):
+            request.read_program(file)
+        assert file.tell() == 1
+
+
+def test_text_over_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(request, "MOST_SOURCE_BYTES", 100)
+    with pytest.raises(CompileError, match="may have at most"):
+        fp8_iree.compile(MAIN, "cpu")
 
 
 def test_an_endless_stream_is_refused(monkeypatch):

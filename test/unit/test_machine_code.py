@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -57,6 +58,8 @@ ONLY_FOR = {
     "sparse_weights": ("sm_90a", "sm_120a"),
     **dict.fromkeys(("gated", "quantise"), ("gfx942",)),
 }
+#: A family's target has the same kernels as its first chip's.
+USUAL = [target.name for target in GPUS if not target.name.endswith("f")]
 
 
 def pytest_generate_tests(metafunc):
@@ -66,7 +69,7 @@ def pytest_generate_tests(metafunc):
             pytest.param(path, target, id=f"{path.stem}-{target.name}")
             for path in SAMPLES
             for target in GPUS
-            if (target in named if named else target.name in ONLY_FOR.get(path.stem, [target.name]))
+            if (target in named if named else target.name in ONLY_FOR.get(path.stem, USUAL))
         ]
         metafunc.parametrize(("path", "target"), cases)
 
@@ -78,6 +81,22 @@ def test_sample_reaches_its_instruction_without_spills(path, target, tmp_path):
     assert bool(patterns) == (b"matmul" in source or b'"reduction"' in source)
     for pattern in patterns:
         assert re.search(pattern, text), pattern
+
+
+@pytest.mark.parametrize(
+    ("name", "sample", "chip"),
+    [
+        ("sm_80", "one_mfma", "sm_86"),
+        ("sm_80", "one_mfma", "sm_87"),
+        ("sm_100f", "matmul_fnuz", "sm_103"),
+        ("sm_120f", "mxfp4", "sm_121"),
+    ],
+)
+def test_code_assembles_for_the_other_chips_that_get_it(name, sample, chip, tmp_path):
+    source = (ROOT / "samples" / "mlir" / f"{sample}.mlir").read_bytes()
+    assert find_target(chip).name == name
+    assert "mma.sync" in assemble(source, find_target(name), tmp_path)
+    check_ptx(next(tmp_path.glob("*.ptx")), replace(find_target(name), name=chip))
 
 
 def matmul(m, n, k, lhs, rhs):

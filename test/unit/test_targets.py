@@ -1,6 +1,5 @@
-"""Target names, local GPUs, and the rules of the MFMA and mma.sync planner."""
+"""Target names, and the rules of the MFMA and mma.sync planner."""
 
-import ctypes
 import warnings
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from compiler_plugin.options import Options
 from compiler_plugin.planning import selection
 from compiler_plugin.planning.problem import MN, Dim, Problem, TensorSpec
 from compiler_plugin.targets import find_target
-from fp8_iree import devices, hardware, request
+from fp8_iree import request
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "mlir" / "one_mfma.mlir"
 PIPELINED = ["gfx942", "gfx950", "sm_89", "sm_100a", "sm_120a"]
@@ -52,40 +51,28 @@ def test_a_stand_in_is_announced_once(name, notices):
 @pytest.mark.parametrize(
     ("name", "architectures"),
     [
-        ("sm_89", ["sm_89", "sm_90", "sm_100", "sm_120"]),
+        ("sm_89", ["sm_89", "sm_90", "sm_100", "sm_101", "sm_103", "sm_120", "sm_121"]),
         ("sm_90a", ["sm_90"]),
         ("sm_100a", ["sm_100"]),
+        ("sm_100f", ["sm_100", "sm_103"]),
         ("sm_120a", ["sm_120"]),
+        ("sm_120f", ["sm_120", "sm_121"]),
         ("gfx942", ["gfx942"]),
     ],
 )
 def test_where_code_runs(name, architectures):
-    everything = ["sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942", "gfx950"]
+    everything = ["sm_86", "sm_89", "sm_90", "sm_100", "sm_101", "sm_103", "sm_120", "sm_121"]
+    everything += ["gfx942", "gfx950"]
     assert list(filter(find_target(name).runs_on, everything)) == architectures
 
 
-class FakeHip:
-    """The calls of the HIP runtime that describe a machine with one MI300A."""
-
-    def hipGetDeviceCount(self, count):
-        count._obj.value = 1
-        return 0
-
-    def hipGetDeviceProperties(self, properties, index):
-        record = b"AMD Instinct MI300A".ljust(396, b"\0") + b"gfx942:sramecc+:xnack-"
-        ctypes.memmove(properties, record, len(record))
-
-    def hipDeviceGetAttribute(self, value, attribute, index):
-        value._obj.value = {63: 228}[attribute]
-
-
-def test_a_local_amd_gpu_is_the_default(monkeypatch):
-    monkeypatch.setattr(hardware, "cuda_driver", lambda: None)
-    monkeypatch.setattr(hardware, "hip_runtime", FakeHip)
-    monkeypatch.setattr(hardware, "local_gpus", hardware.local_gpus.__wrapped__)
-    assert devices.default_name() == "hip:0"
-    target = request.Request.of(SAMPLE, None, None, {}).options.target
-    assert (target.name, target.processors) == ("gfx942", 228)
+@pytest.mark.parametrize(
+    ("name", "processors", "chiplets"),
+    [("gfx942", 304, 8), ("MI300A", 228, 6), ("mi308x", 80, 4), ("mi355x", 256, 8), ("l4", 58, 1)],
+)
+def test_a_cards_name_gives_its_size(name, processors, chiplets):
+    target = find_target(name)
+    assert (target.processors, target.chiplets) == (processors, chiplets)
 
 
 @pytest.mark.parametrize(

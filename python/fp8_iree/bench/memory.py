@@ -133,7 +133,9 @@ def _gpu_bytes(device: devices.Device) -> int:
     library = hardware.cuda_driver() if is_cuda else hardware.hip_runtime()
     query = getattr(library, "cuMemGetInfo_v2" if is_cuda else "hipMemGetInfo")
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
-    if status := query(ctypes.byref(free), ctypes.byref(total)):
+    with device.selected():
+        status = query(ctypes.byref(free), ctypes.byref(total))
+    if status:
         raise DeviceError(
             f"asking for the free memory of {device.name} failed with status {status}"
         )

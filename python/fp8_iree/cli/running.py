@@ -77,6 +77,9 @@ def _archive(text: str) -> parameters.Source:
 def _run(arguments: argparse.Namespace) -> int:
     outputs = arguments.output or []
     flags.refuse_to_overwrite_the_source(arguments, *outputs)
+    files = [path.resolve() for path in outputs if path != flags.STANDARD_OUTPUT]
+    if twice := [file for file in files if files.count(file) > 1 and not file.is_char_device()]:
+        raise ArgumentError(f"two results would be saved as {twice[0]}")
     program, reference = _open(arguments)
     program.warn_of_slow_paths()
     signature = program.signature()
@@ -91,7 +94,8 @@ def _run(arguments: argparse.Namespace) -> int:
         actual = type if type.shape is None else ValueType(type.element, result.shape)
         print(f"result {number}: {actual} on {program.target}", file=log)
         if outputs:
-            flags.write(outputs[number], npy.to_bytes(result))
+            is_alone = outputs.count(outputs[number]) == 1
+            flags.write(outputs[number], npy.to_bytes(result, state_type=is_alone))
         else:
             shown = result if result.dtype.kind in "biu" else result.astype(np.float64)
             print(np.array2string(shown, precision=5, threshold=64, max_line_width=100))
@@ -119,8 +123,7 @@ def _open(arguments: argparse.Namespace) -> tuple[Program, Reference | None]:
         program = api.compile_request(request, *where)
     if not arguments.check:
         return program, None
-    weights = parameters.find(program.signature().parameters, arguments.parameters or ())
-    return program, Reference(source, name, weights)
+    return program, Reference(source, name, program._weights)
 
 
 def _inputs(arguments: argparse.Namespace, signature: Signature) -> list[Array]:

@@ -1,12 +1,14 @@
 """Enqueues a schedule's commands with the CUDA driver. Nothing here waits for the GPU."""
 
 import ctypes
+import re
 import struct
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
+from fp8_iree import hardware
 from fp8_iree.errors import DeviceError
 from fp8_iree.launching.plan import Command, Copy, Fill, Kernel, Schedule
 
@@ -40,6 +42,10 @@ def _context(device: int) -> Any:
 def load(kernel: Kernel, device: int) -> Any:
     """The driver assembles it now. It is never unloaded, since a CUDA graph may refer to it."""
     cuda, doing = driver(), f"loading {kernel.entry} on cuda:{device}"
+    (ptx_version,) = re.findall(r"^\.version (\S+)", kernel.ptx, re.MULTILINE)
+    cuda_version = _checked(doing, cuda.cuDriverGetVersion())
+    if reason := hardware.why_driver_is_too_old(ptx_version, cuda_version):
+        raise DeviceError(f"{doing} failed: {reason}")
     _checked(doing, cuda.cuCtxPushCurrent(_context(device)))
     try:
         module = _checked(doing, cuda.cuModuleLoadData(kernel.ptx.encode() + b"\0"))

@@ -27,7 +27,8 @@ _NVIDIA = Chip(False, 32, *_OCP, banks.NVIDIA)
 _CHIPS = {
     "gfx942": Chip(True, 64, *_FNUZ, banks.CDNA3),
     "gfx950": Chip(True, 64, *_OCP, banks.CDNA4),
-    **dict.fromkeys(("sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120a"), _NVIDIA),
+    **dict.fromkeys(("sm_80", "sm_89", "sm_90a"), _NVIDIA),
+    **dict.fromkeys(("sm_100a", "sm_100f", "sm_120a", "sm_120f"), _NVIDIA),
 }
 
 
