@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,8 +13,8 @@ from typing import Any
 import numpy as np
 from iree import runtime
 
-from compiler_plugin.targets import Cpu, Gpu, best_first
-from fp8_iree import hardware
+from compiler_plugin.targets import Cpu
+from fp8_iree import compatibility, hardware
 from fp8_iree.errors import DeviceError, SlowPathWarning
 from fp8_iree.hardware import LocalGpu
 
@@ -21,10 +22,17 @@ _VENDORS = {"cuda": "NVIDIA", "hip": "AMD"}
 
 #: The devices that were open when this process was forked. IREE's threads stayed in the parent.
 _inherited: set["Device"] = set()
+#: `cache` alone would let threads that start together each open a device of their own.
+_opening = threading.RLock()
+
+
+def vm_instance() -> runtime.VmInstance:
+    with _opening:
+        return _vm_instance()
 
 
 @cache
-def vm_instance() -> runtime.VmInstance:
+def _vm_instance() -> runtime.VmInstance:
     # Devices live as long as the process, which is not a leak to report at exit.
     runtime._binding.disable_leak_checker()
     return runtime.VmInstance()
@@ -110,44 +118,13 @@ class Device:
         return memory | visible, usage | mapping
 
 
-def target_of(gpu: LocalGpu) -> Gpu | None:
-    """The best target whose code both the card and its driver run."""
-    runnable = (target for target in best_first(gpu.architecture) if not why_not_on(gpu, target))
-    return next(runnable, None)
-
-
-def why_not_on(gpu: LocalGpu, target: Gpu) -> str | None:
-    """Why a card cannot run a target's code, if it cannot."""
-    if not target.runs_on(gpu.architecture):
-        return "it is another chip"
-    if target.ptx_version and gpu.cuda_version is not None:
-        return hardware.why_driver_is_too_old(target.ptx_version, gpu.cuda_version)
-    return None
-
-
-def why_no_own_target(gpu: LocalGpu) -> str | None:
-    """Why a card does not get the code that was written for its chip, if it does not."""
-    best = next(iter(best_first(gpu.architecture)), None)
-    if best is None or not best.is_made_for(gpu.architecture):
-        return f"there is no target for {gpu}"
-    if reason := why_not_on(gpu, best):
-        return f"{gpu} cannot run {best.name} code, as {reason}"
-    return None
-
-
-def default_gpu(target: Gpu) -> LocalGpu | None:
-    """The card that a target's programs run on: the first that is made for it, or that runs it."""
-    gpus = [gpu for gpu in hardware.local_gpus() if not why_not_on(gpu, target)]
-    return min(gpus, key=lambda gpu: not target.is_made_for(gpu.architecture), default=None)
-
-
 def default_name() -> str:
     """The first GPU that runs a target's code, or else the CPU."""
     gpus = hardware.local_gpus()
-    if usable := next(filter(target_of, gpus), None):
+    if usable := next(filter(compatibility.target_of, gpus), None):
         return usable.device
     if gpus:
-        message = f"{why_no_own_target(gpus[0])}, so the CPU is used"
+        message = f"{compatibility.why_no_own_target(gpus[0])}, so the CPU is used"
         warnings.warn(message, SlowPathWarning, stacklevel=2)
     return "cpu"
 
@@ -184,7 +161,9 @@ def find_gpu(name: str) -> LocalGpu | None:
 
 
 def get_device(name: str | None = None) -> Device:
-    return _open(find_gpu(name or default_name()))
+    gpu = find_gpu(name or default_name())
+    with _opening:
+        return _open(gpu)
 
 
 @cache

@@ -1,6 +1,7 @@
 """A compiled module, as a Python callable."""
 
 import os
+import threading
 import warnings
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from iree import runtime
 
 from compiler_plugin.abi import REFLECTION_KEY
 from compiler_plugin.targets import Gpu, Target, find_target
-from fp8_iree import devices, files, hardware
+from fp8_iree import compatibility, devices, files, hardware
 from fp8_iree.arrays import Array
 from fp8_iree.errors import ArgumentError, DeviceError, LoadError, SlowPathWarning, from_compiler
 from fp8_iree.invocation import Function, Loaded
@@ -32,6 +33,7 @@ class Program:
         self._default = function
         self._module = _open_module(vmfb)
         self._loaded: Loaded | None = None
+        self._loading = threading.Lock()
         self._functions: dict[str | None, Function] = {}
         #: The signature of each public function, by name.
         self.functions = _signatures(self._module)
@@ -62,7 +64,8 @@ class Program:
         """
         if function not in self._functions:
             signature = self.signature(function)
-            self._loaded = self._loaded or self._load()
+            with self._loading:
+                self._loaded = self._loaded or self._load()
             self._functions[function] = Function(self._loaded, signature)
         return self._functions[function](inputs, out)
 
@@ -93,13 +96,13 @@ class Program:
             if gpu := devices.find_gpu(self._device or "cpu"):
                 raise DeviceError(f"{refusal} {gpu}")
             return None
-        gpu = None if self._device else devices.default_gpu(target)
+        gpu = None if self._device else compatibility.default_gpu(target)
         gpu = gpu or devices.find_gpu(self._device or target.driver)
         if gpu is None:
             raise DeviceError(f"{refusal} the CPU")
-        if reason := devices.why_not_on(gpu, target):
+        if reason := compatibility.why_not_on(gpu, target):
             raise DeviceError(f"{refusal} {gpu}: {reason}")
-        if devices.target_of(gpu) != target:
+        if compatibility.target_of(gpu) != target:
             message = f"{gpu} is running older code, for {target.name}"
             warnings.warn(message, SlowPathWarning, stacklevel=4)
         return gpu

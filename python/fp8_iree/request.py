@@ -20,7 +20,7 @@ from compiler_plugin.targets import (
     names_another_card,
     notice_for,
 )
-from fp8_iree import devices, hardware, tuning_store, workers
+from fp8_iree import compatibility, devices, hardware, tuning_store, workers
 from fp8_iree.errors import CompileError, DeviceError, SlowPathWarning, from_compiler
 
 Mlir = str | bytes | os.PathLike[str]
@@ -128,7 +128,7 @@ def _target(name: str | None, device: str | None) -> Target:
 
 
 def _best_for(gpu: hardware.LocalGpu) -> Gpu:
-    target, reason = devices.target_of(gpu), devices.why_no_own_target(gpu)
+    target, reason = compatibility.target_of(gpu), compatibility.why_no_own_target(gpu)
     if target is None:
         supported = ", ".join(target.name for target in TARGETS)
         raise DeviceError(f"{reason}; the targets are {supported}")

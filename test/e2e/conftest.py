@@ -4,7 +4,7 @@ import pytest
 from selection import EXTENDED, OTHER_TARGET, TOO_LARGE, deselect, is_default_run
 
 from compiler_plugin.targets import TARGETS, Gpu, find_target
-from fp8_iree import devices, hardware
+from fp8_iree import compatibility, hardware
 
 pytest.register_assert_rewrite("harness")
 
@@ -71,7 +71,7 @@ def _backends(config):
                 yield pytest.param(Backend(target.name, "cpu"), id="cpu")
             continue
         if "gpu" in kinds:
-            local = [g for g in hardware.local_gpus() if devices.target_of(g) == target]
+            local = [g for g in hardware.local_gpus() if compatibility.target_of(g) == target]
             device = f"{target.driver}:{local[0].index}" if local else target.driver
             absent = not (local or target in prepared + older)
             skip = pytest.mark.skipif(absent, reason=f"this machine has no {target.name} GPU")

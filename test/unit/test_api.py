@@ -1,6 +1,8 @@
 """Calling programs from Python, and the errors that bad calls get."""
 
 import json
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -85,6 +87,28 @@ def test_threads_share_a_program(program):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda n: program(A, B, C + n), range(32)))
     np.testing.assert_array_equal(results, [EXPECTED + n for n in range(32)])
+
+
+def test_threads_that_make_the_first_call_together_share_its_state():
+    counter = """
+    util.global private mutable @calls = 0 : i32
+    func.func @main() -> i32 {
+      %one = arith.constant 1 : i32
+      %before = util.global.load @calls : i32
+      %after = arith.addi %before, %one : i32
+      util.global.store %after, @calls : i32
+      return %after : i32
+    }"""
+    program, together = fp8_iree.compile(counter, "cpu"), threading.Barrier(4)
+    load = program._load
+    program._load = lambda: time.sleep(0.05) or load()
+
+    def call(_):
+        together.wait()
+        return program()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert sorted(pool.map(call, range(4))) == [1, 2, 3, 4]
 
 
 def test_a_saved_program_loads(program, tmp_path):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from compiler_plugin.targets import TARGETS, Gpu
-from fp8_iree import api, devices, explanation, hardware, progress
+from fp8_iree import api, compatibility, explanation, hardware, progress
 from fp8_iree.cli import flags
 from fp8_iree.program import Program
 
@@ -63,7 +63,7 @@ def _explain(arguments: argparse.Namespace) -> int:
 
 
 def _targets(_: argparse.Namespace) -> int:
-    local = {devices.target_of(gpu) for gpu in hardware.local_gpus()}
+    local = {compatibility.target_of(gpu) for gpu in hardware.local_gpus()}
     for target in TARGETS:
         is_here = target in local or not isinstance(target, Gpu)
         print(f"{target.name:<9}{target.chips}{' (on this machine)' * is_here}")
