@@ -45,5 +45,5 @@ def can_pass(given: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
     return (
         wanted.kind == "i"
         and given.itemsize == wanted.itemsize
-        and (given.kind == "u" or MLIR_NAMES.get(given, "").startswith(("f8", "f6")))
+        and (given.kind == "u" or MLIR_NAMES.get(given, "").startswith(("f8", "f6E")))
     )

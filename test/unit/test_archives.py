@@ -92,7 +92,7 @@ def test_each_dtype_that_pytorch_saves_is_taken_as_that_dtype_alone(tmp_path):
     for name, saved in elements.items():
         tensor = torch.from_numpy(W).to(getattr(torch, name))
         save_file({"w": tensor}, path)
-        for wanted in filter(None, elements.values()):
+        for wanted in filter(None, [*elements.values(), "i64"]):
             if wanted == saved:
                 assert read(path, wanted) == tensor.view(torch.uint8).numpy().tobytes()
             else:
