@@ -240,7 +240,8 @@ def test_hopper_unpacks_a_narrow_operand_in_registers(layer, config, backend):
 )
 @GPUS_ONLY
 def test_dynamic_sizes(layer, backend):
-    waves = {"sm_90a": "", "sm_100a": ",groups_m=4,groups_n=2"}.get(backend.target, ",groups_m=4")
+    special = {"sm_90a": "", **dict.fromkeys(("sm_100a", "sm_100f"), ",groups_m=4,groups_n=2")}
+    waves = special.get(backend.target, ",groups_m=4")
     program = build(backend, layer, config=f"tile_m=64,tile_n=32,tile_k=128,stages=2{waves}")
     for m, n, k in [(3, 5, 0), (70, 33, 160), (5, 2, 134)]:
         check(program, layer, {"m": m, "n": layer.n or n, "k": k})

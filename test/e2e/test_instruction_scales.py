@@ -7,7 +7,7 @@ from test_converting import build, cases, check, layer, mx
 
 from fp8_iree.dtypes import NUMPY_TYPES
 
-NATIVE = ("sm_120a", "gfx950")
+NATIVE = ("sm_120a", "sm_120f", "gfx950")
 
 
 def pinned(m, n, k, groups_m=1, groups_n=1):
@@ -15,7 +15,7 @@ def pinned(m, n, k, groups_m=1, groups_n=1):
 
 
 def check_natively(backend, one, config=None, sizes=None, **given):
-    is_native = backend.target in NATIVE[: 1 if E4M3 in one.scale_types else 2]
+    is_native = backend.target in NATIVE[: 2 if E4M3 in one.scale_types else 3]
     program = build(backend, one, repack=False, config=config if is_native else None)
     (matmul,) = program.signature().matmuls
     assert all(("scale" in each["instruction"]) == is_native for each in matmul["kernels"])

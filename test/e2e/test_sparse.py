@@ -16,8 +16,8 @@ from fp8_iree.layers import layer_source
 
 M, N, K = Dim("m"), Dim("n"), Dim("k")
 E4M3, E5M2 = "f8E4M3FN", "f8E5M2"
-NVIDIA = ("sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120a")
-WITH_FP8 = ("sm_89", "sm_90a", "sm_120a")
+NVIDIA = ("sm_80", "sm_89", "sm_90a", "sm_100a", "sm_100f", "sm_120a", "sm_120f")
+WITH_FP8 = ("sm_89", "sm_90a", "sm_120a", "sm_120f")
 
 Sparse = partial(Linear, scales=SCALE_FORMS["row"], result="f32", sparse=True)
 Exact = partial(Sparse, scales=(None, None), result="i32")
