@@ -3,11 +3,12 @@
 import faulthandler
 import pickle
 import pkgutil
+import select
 import traceback
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
+from socket import socket
 from typing import Any
 
 from compiler_plugin.errors import CompileError
@@ -28,9 +29,31 @@ class Reply:
 def serve(descriptor: int) -> None:
     """Answer jobs on a socket, each a function's `module:name` and its arguments."""
     faulthandler.enable()
-    with Connection(descriptor) as connection, suppress(EOFError, ConnectionError):
-        while connection.poll(IDLE_SECONDS):
-            connection.send(_run(*connection.recv()))
+    with socket(fileno=descriptor) as connection, suppress(EOFError, ConnectionError):
+        connection.settimeout(None)
+        while _has_job(connection):
+            send(connection, _run(*receive(connection)))
+
+
+def send(connection: socket, message: object) -> None:
+    """Pickle straight into the socket, as a program or a module may take gigabytes."""
+    with connection.makefile("wb") as stream:
+        pickle.dump(message, stream, pickle.HIGHEST_PROTOCOL)
+
+
+def receive(connection: socket) -> Any:
+    """The next message. The two sides take turns, so the buffer never holds part of another."""
+    with connection.makefile("rb") as stream:
+        try:
+            return pickle.load(stream)
+        except pickle.UnpicklingError:  # the sender died halfway
+            raise EOFError from None
+
+
+def _has_job(connection: socket) -> bool:
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
+    return bool(poller.poll(1000 * IDLE_SECONDS))
 
 
 def _run(function: str, arguments: tuple[Any, ...]) -> Reply:

@@ -7,20 +7,21 @@ would import the user's main module again, and a daemonic process may not have a
 import atexit
 import fcntl
 import importlib.util
+import io
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import threading
 import warnings
 from contextlib import suppress
-from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import Any
 
 import compiler_plugin
-from compiler_plugin.worker import Reply
+from compiler_plugin.worker import Reply, receive, send
 from fp8_iree.errors import NO_COMPILER, CompileError, from_compiler
 
 _START = """\
@@ -55,8 +56,9 @@ class _Worker:
 
     def __init__(self) -> None:
         self._output = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self._connection, their_connection = Pipe()
-        their_lifeline, self._lifeline = Pipe(duplex=False)
+        self._connection, their_connection = socket.socketpair()
+        self._connection.settimeout(None)
+        their_lifeline, self._lifeline = map(io.FileIO, os.pipe(), "rw")
         with their_connection, their_lifeline:
             descriptor = their_connection.fileno()
             self._process = subprocess.Popen(
@@ -81,9 +83,9 @@ class _Worker:
     def run(self, function: str, arguments: tuple[Any, ...]) -> Reply:
         """The job's reply. Raises `CompileError` only if the process dies."""
         try:
-            self._connection.send((function, arguments))
-            reply: Reply = self._connection.recv()
-        except (EOFError, OSError):
+            send(self._connection, (function, arguments))
+            reply: Reply = receive(self._connection)
+        except (EOFError, ConnectionError):
             raise _crash(self._process.wait(), self._take_output()) from None
         if output := self._take_output():
             print(output, end="", file=sys.stderr)
@@ -96,8 +98,11 @@ class _Worker:
             self._process.wait()
 
     def close(self) -> None:
-        for handle in (self._connection, self._lifeline, self._output):
-            handle.close()
+        # `close` would wait for the streams of a thread that a fork has left behind.
+        if (descriptor := self._connection.detach()) >= 0:
+            os.close(descriptor)
+        self._lifeline.close()
+        self._output.close()
         self._process.poll()  # in a forked child, this tells `Popen` that the process is not ours
 
     def _take_output(self) -> str:

@@ -151,6 +151,18 @@ print(fp8_iree.compile(pathlib.Path({str(SAMPLE)!r}), "cpu").target, "iree.compi
     assert (finished.stdout, finished.stderr) == ("cpu False\n", "")
 
 
+def test_a_worker_that_dies_with_a_large_job_unread_is_replaced():
+    os.kill(workers.run("os:getpid"), signal.SIGKILL)
+    assert workers.run("builtins:len", bytes(1 << 24)) == 1 << 24
+
+
+def test_an_idle_worker_ends():
+    pid = workers.run("os:getpid")
+    execute("from compiler_plugin import worker; worker.IDLE_SECONDS = 0")
+    wait_until_gone(pid)
+    assert workers.run("os:getpid") != pid
+
+
 def test_a_cache_hit_needs_no_worker(monkeypatch):
     fp8_iree.compile(SAMPLE, "cpu")
     monkeypatch.setattr(workers, "run", lambda *_: pytest.fail("a worker was asked"))
