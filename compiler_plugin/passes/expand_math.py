@@ -1,4 +1,4 @@
-"""`expand-math`: the `math` ops that IREE lacks on some target become ones that it has."""
+"""`expand-math`: the `math` ops that IREE lacks or gets wrong become ones that it gets right."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
-from compiler_plugin.ir import ops
+from compiler_plugin.ir import floats, ops
 from compiler_plugin.ir.values import Val, apply
 from compiler_plugin.passes.base import Pass
 
@@ -25,7 +25,24 @@ def _log10(value: Val) -> Val:
     return (apply("math.log", value.to("f32")) * math.log10(math.e)).to(ops.element_name(value.raw))
 
 
+def _in_f32(function: Callable[..., Val]) -> Callable[..., Val]:
+    def expansion(*operands: Val) -> Val:
+        result = function(*(operand.to("f32") for operand in operands))
+        return result.to(ops.element_name(operands[0].raw))
+
+    return expansion
+
+
+def _of_small_angle(name: str) -> Callable[..., Val]:
+    return _in_f32(lambda angle: apply(name, floats.small_angle(angle)))
+
+
 _EXPANSIONS: dict[str, Callable[..., Val]] = {
+    "math.powf": _in_f32(floats.power),
+    "math.atan2": _in_f32(floats.atan2),
+    "math.asinh": _in_f32(floats.asinh),
+    "math.acosh": _in_f32(floats.acosh),
+    **{name: _of_small_angle(name) for name in ("math.sin", "math.cos", "math.tan")},
     "math.clampf": _clamp,
     "math.isinf": _is_infinite,
     "math.log10": _log10,
@@ -34,7 +51,7 @@ _EXPANSIONS: dict[str, Callable[..., Val]] = {
 
 @dataclass(frozen=True)
 class ExpandMath(Pass):
-    """Spell out `math.clampf`, `math.isinf` and `math.log10`."""
+    """Spell out the functions that IREE lacks on some target, or approximates badly."""
 
     name = "expand-math"
 

@@ -7,6 +7,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg
 
 from compiler_plugin.ir import ops, tensors
+from compiler_plugin.ir.floats import ordered_bits
 from compiler_plugin.ir.values import Val, apply, constant
 from compiler_plugin.matching.tracing import Generic
 from compiler_plugin.passes.base import Pass
@@ -62,11 +63,6 @@ def _is_combiner(op: ir.Operation) -> bool:
     return ops.users(running) == [op] and ops.users(op.result) == [terminator]
 
 
-def _flipped(bits: Val) -> Val:
-    """An f32's bits as a key, which is a signed integer in the floats' order; and back."""
-    return bits ^ apply("arith.shrsi", bits, bits.like(31)) >> 1
-
-
 def _reduce_keys(combiner: ir.Operation) -> None:
     """IREE must still recognise the reduction, so it becomes one of integers."""
     reduction, name, element = combiner.parent, combiner.name, ops.element_name(combiner.result)
@@ -76,18 +72,21 @@ def _reduce_keys(combiner: ir.Operation) -> None:
     uses = ops.uses(reduction.result)
 
     with ops.before(reduction):
-        start, shape = _flipped(constant(identity, "f32").bitcast("i32")), tensors.shape_of(initial)
+        start, shape = (
+            ordered_bits(constant(identity, "f32").bitcast("i32")),
+            tensors.shape_of(initial),
+        )
         keys = linalg.fill(start.raw, outs=[tensors.empty(shape, start.type)])
     reduction.operands[len(reduction.operands) - 1] = keys
     reduction.result.set_type(keys.type)
     running.set_type(start.type)
     with ops.before(combiner):
-        key = _either_nan(term, term).select(nan_key, _flipped(term.to("f32").bitcast("i32")))
+        key = _either_nan(term, term).select(nan_key, ordered_bits(term.to("f32").bitcast("i32")))
         ops.replace(combiner, [apply(on_keys, key, Val(running)).raw])
 
     def finish(elements: list[Val]) -> list[Val]:
         key, first, _ = elements
-        return [apply(name, _flipped(key).bitcast("f32").to(element), first)]
+        return [apply(name, ordered_bits(key).bitcast("f32").to(element), first)]
 
     whole = ir.AffineMap.get_identity(len(shape))
     with ir.InsertionPoint.after(reduction), reduction.location:

@@ -26,3 +26,21 @@ func.func @log10(%x: f16) -> f16 {
   %y = math.log10 %x : f16
   return %y : f16
 }
+
+// CHECK-LABEL: @power_of_a_negative_base(
+// CHECK: %[[SIZE:.+]] = math.absf %arg0
+// CHECK: math.powf %[[SIZE]], %arg1
+// CHECK: arith.negf
+func.func @power_of_a_negative_base(%x: f32, %y: f32) -> f32 {
+  %z = math.powf %x, %y : f32
+  return %z : f32
+}
+
+// CHECK-LABEL: @large_angle(
+// CHECK: arith.muli %{{.+}} : i64
+// CHECK: %[[SMALL:.+]] = arith.select %{{.+}}, %{{.+}}, %arg0 : f32
+// CHECK: math.sin %[[SMALL]]
+func.func @large_angle(%x: f32) -> f32 {
+  %y = math.sin %x : f32
+  return %y : f32
+}
