@@ -46,7 +46,17 @@ class StoreAsBytes(Pass):
             elif op.name in (*BITCASTS, "arith.bitcast") and _changes_width(op):
                 with ops.before(op):  # between a code of under 8 bits and the byte that holds it
                     ops.replace(op, [Val(op.operands[0]).to(ops.element_name(op.result)).raw])
+        _mask_nibbles(module)
         ops.run_upstream(module, "canonicalize")
+
+
+def _mask_nibbles(module: ir.Operation) -> None:
+    """IREE crashes on an i4 that is broadcast, so a byte's low nibble is taken with a mask."""
+    for op in ops.walk_host(module, "arith.extui"):
+        cut = ops.producer(op.operands[0], "arith.trunci")
+        if cut and str(cut.result.type) == "i4":
+            with ops.before(op):
+                ops.replace(op, [(Val(cut.operands[0]) & 15).to(str(op.result.type)).raw])
 
 
 def _changes_width(op: ir.Operation) -> bool:
