@@ -3,6 +3,7 @@
 from compiler_plugin.passes.align import Align
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.passes.check_sizes import CheckSizes
+from compiler_plugin.passes.check_values import CheckValues
 from compiler_plugin.passes.describe import Describe
 from compiler_plugin.passes.expand_blocks import ExpandBlocks
 from compiler_plugin.passes.expand_math import ExpandMath
@@ -38,6 +39,7 @@ PIPELINE: tuple[type[Pass], ...] = (
     Raise,
     SplitHalves,
     RaiseQuantisation,
+    CheckValues,
     FuseEpilogue,
     CheckSizes,
     # How to compute it.
@@ -68,6 +70,7 @@ _FOR_WHOLE_PROGRAMS = (
     Import,
     SplitHalves,
     RaiseQuantisation,
+    CheckValues,
     Align,
     Merge,
     Describe,

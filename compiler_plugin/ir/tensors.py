@@ -180,3 +180,20 @@ def generic(
         results = compute(list(map(Val, elements)))
         ops.create("linalg.yield", [each.raw for each in results])
     return list(op.results)
+
+
+def loops_of(expr: ir.AffineExpr) -> set[int]:
+    """The loops that an indexing map's result varies with."""
+    if isinstance(expr, ir.AffineBinaryExpr):
+        return loops_of(expr.lhs) | loops_of(expr.rhs)
+    return {expr.position} if isinstance(expr, ir.AffineDimExpr) else set()
+
+
+def extent(op: ir.Operation, maps: list[ir.AffineMap], loop: ir.AffineExpr) -> Int:
+    """The number of steps of a generic's loop, as a Python integer if any operand shows it."""
+    sizes = [
+        size_of(operand, list(map.results).index(loop))
+        for operand, map in zip(op.operands, maps, strict=True)
+        if loop in list(map.results)
+    ]
+    return min(sizes, key=lambda size: isinstance(size, Val))

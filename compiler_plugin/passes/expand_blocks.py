@@ -6,7 +6,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import affine, linalg, tensor
 
 from compiler_plugin.ir import ops, tensors
-from compiler_plugin.ir.values import Int, Val, constant
+from compiler_plugin.ir.values import Val, constant
 from compiler_plugin.passes.base import Pass
 
 
@@ -52,27 +52,12 @@ def _divides(expr: ir.AffineExpr) -> bool:
     return isinstance(expr, ir.AffineBinaryExpr)
 
 
-def _loops(expr: ir.AffineExpr) -> set[int]:
-    if isinstance(expr, ir.AffineBinaryExpr):
-        return _loops(expr.lhs) | _loops(expr.rhs)
-    return {expr.position} if isinstance(expr, ir.AffineDimExpr) else set()
-
-
-def _extent(op: ir.Operation, maps: list[ir.AffineMap], loop: ir.AffineExpr) -> Int:
-    sizes = [
-        tensors.size_of(operand, list(map.results).index(loop))
-        for operand, map in zip(op.operands, maps, strict=True)
-        if loop in list(map.results)
-    ]
-    return min(sizes, key=lambda size: isinstance(size, Val))
-
-
 def _expanded(
     op: ir.Operation, number: int, maps: list[ir.AffineMap]
 ) -> tuple[ir.Value, ir.AffineMap]:
     """An input with a dimension for each loop that it varies with, and its new map."""
     source, map = op.operands[number], maps[number]
-    used = sorted(set().union(*(_loops(each) for each in map.results)))
+    used = sorted(set().union(*(tensors.loops_of(each) for each in map.results)))
     dims = [ir.AffineDimExpr.get(loop) for loop in used]
 
     def element(_: list[Val]) -> list[Val]:
@@ -82,7 +67,9 @@ def _expanded(
         ]
         return [Val(_gathered(source, map, counters))]
 
-    whole = tensors.empty([_extent(op, maps, each) for each in dims], source.type.element_type)
+    whole = tensors.empty(
+        [tensors.extent(op, maps, each) for each in dims], source.type.element_type
+    )
     (whole,) = tensors.generic([], [(whole, ir.AffineMap.get_identity(len(dims)))], element)
     # IREE would fuse the gather into a reduction, which it then cannot distribute on a GPU.
     return tensors.barrier(whole), ir.AffineMap.get(map.n_dims, 0, dims)
