@@ -27,6 +27,11 @@ def iree_compile(module: bytes, *flags: str) -> bytes:
     if finished.returncode == 0:
         return finished.stdout
     output = finished.stderr.decode(errors="replace")
+    # An ONNX node's location is a name, and not a place in a file.
+    if found := re.search(
+        r'^.*?: error: loc\([a-z(\[]*"([^"]* node [^"]*)".*?\): (.*)', output, re.M
+    ):
+        raise CompileError(f"IREE cannot compile this: {found[2]}", found[1])
     if found := re.search(r"^(?:(.*:\d+:\d+)|.*?): error: (.*)", output, re.MULTILINE):
         raise CompileError(f"IREE cannot compile this: {found[2]}", found[1])
     if finished.returncode < 0:

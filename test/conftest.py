@@ -4,6 +4,9 @@ pytest_plugins = ["selection"]
 
 
 def pytest_addoption(parser):
+    parser.addoption(
+        "--all-imports", action="store_true", help="check imports on every type and node test"
+    )
     group = parser.getgroup("fp8_iree", "the end-to-end suite")
     group.addoption("--target", action="append", help="only this target; may be repeated")
     group.addoption("--device", choices=("cpu", "gpu", "sim"), help="only this kind of device")

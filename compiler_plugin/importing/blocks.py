@@ -3,13 +3,16 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import and_
 
 from iree.compiler import ir
+from iree.compiler.dialects import linalg
 
 from compiler_plugin.formats import MINIFLOATS
 from compiler_plugin.ir import ops, tensors
-from compiler_plugin.ir.control import check
-from compiler_plugin.ir.values import Int, Val, apply, as_val, ceil_div
+from compiler_plugin.ir.control import branch, check
+from compiler_plugin.ir.values import Int, Val, apply, as_val, ceil_div, minimum
 
 #: What one dimension of a tensor follows: a loop and its steps to an element, or nothing at size 1.
 Step = tuple[int, int] | None
@@ -27,20 +30,41 @@ class Blocked:
     def scalar(name: str, tensor: ir.Value) -> "Blocked":
         return Blocked(name, tensor, [None] * tensor.type.rank)
 
+    @staticmethod
+    def broadcast(name: str, tensor: ir.Value, rank: int) -> "Blocked":
+        """A tensor that broadcasts to `rank` dimensions by numpy's rule."""
+        sizes = enumerate(tensors.static_shape(tensor), rank - tensor.type.rank)
+        return Blocked(name, tensor, [None if size == 1 else (loop, 1) for loop, size in sizes])
+
+    @staticmethod
+    def along(name: str, tensor: ir.Value, axis: int) -> "Blocked":
+        """A vector with an element for each position on an axis, or one for all of them."""
+        return (
+            Blocked.scalar(name, tensor)
+            if is_single(tensor)
+            else Blocked(name, tensor, [(axis, 1)])
+        )
+
     def shape_for(self, extents: Sequence[Int]) -> list[Int]:
         return [ceil_div(extents[step[0]], step[1]) if step else 1 for step in self.steps]
+
+    def may_cover(self, extents: Sequence[Int]) -> bool:
+        """Whether its static sizes fit loops of these extents."""
+        return may_have_shape(self.tensor, self.shape_for(extents))
+
+    def covers(self, extents: Sequence[Int]) -> Val:
+        """Whether its sizes fit loops of these extents, at run time."""
+        return _has_shape(self.tensor, self.shape_for(extents))
 
     def operand(self, extents: Sequence[Int], user: ir.Operation) -> tuple[ir.Value, ir.AffineMap]:
         """The tensor with its indexing map, once it is checked to cover loops of these extents."""
         have, want = tensors.shape_of(self.tensor), self.shape_for(extents)
-        pairs = list(zip(have, want, strict=False))
-        known = [(a, b) for a, b in pairs if isinstance(a, int) and isinstance(b, int)]
-        if len(have) != len(want) or any(a != b for a, b in known):
+        if not self.may_cover(extents):
             raise ops.error_at(user, f"{self.name} must be {_text(want)}, not {_text(have)}")
-        for dimension, (a, b) in enumerate(pairs):
-            if isinstance(a, Val) or isinstance(b, Val):
+        for dimension, (a, b) in enumerate(zip(have, want, strict=True)):
+            if not tensors.is_same_size(a, b):
                 message = f"size {dimension} of {self.name} does not match the other sizes"
-                check(as_val(a, "index").equals(as_val(b, "index")), user, message)
+                check(equal(a, b), user, message)
         results = [
             ir.AffineExpr.get_floor_div(ir.AffineDimExpr.get(step[0]), step[1])
             if step
@@ -52,6 +76,53 @@ class Blocked:
 
 def _text(shape: Sequence[Int]) -> str:
     return f"[{', '.join(str(size) if isinstance(size, int) else '?' for size in shape)}]"
+
+
+def equal(first: Int, second: Int) -> Val:
+    return as_val(first, "index").equals(as_val(second, "index"))
+
+
+def may_equal(first: Int, second: Int) -> bool:
+    return isinstance(first, Val) or isinstance(second, Val) or first == second
+
+
+def may_have_shape(tensor: ir.Value, shape: Sequence[Int]) -> bool:
+    return tensor.type.rank == len(shape) and all(map(may_equal, tensors.shape_of(tensor), shape))
+
+
+def _has_shape(tensor: ir.Value, shape: Sequence[Int]) -> Val:
+    return reduce(and_, map(equal, tensors.shape_of(tensor), shape))
+
+
+def cast(tensor: ir.Value, type: ir.Type) -> ir.Value:
+    """`tensor` under a type in which other sizes are static."""
+    return tensor if tensor.type == type else ops.create("tensor.cast", [tensor], [type]).result
+
+
+def stretched(tensor: ir.Value, shape: Sequence[Int], block: int = 1) -> ir.Value:
+    """`tensor` at a shape of its own rank, copied only in a call in which its sizes differ.
+
+    A size that differs is either 1, or has an element for each `block` of the wanted size.
+    """
+    sizes, element = tensors.shape_of(tensor), tensor.type.element_type
+    if all(map(tensors.is_same_size, sizes, shape)):
+        return tensor
+
+    def gather(_: list[Val]) -> list[Val]:
+        index = []
+        for loop, (size, wanted) in enumerate(zip(sizes, shape, strict=True)):
+            position = Val(linalg.IndexOp(loop).result)
+            index.append(equal(size, wanted).select(position, minimum(position // block, size - 1)))
+        return [apply("tensor.extract", Val(tensor), *index, type=element)]
+
+    def copy() -> Val:
+        whole = tensors.empty(shape, element), ir.AffineMap.get_identity(len(shape))
+        return Val(tensors.generic([], [whole], gather)[0])
+
+    if not may_have_shape(tensor, shape):
+        return copy().raw
+    type = tensors.tensor_type(shape, element)
+    return branch(_has_shape(tensor, shape), lambda: Val(cast(tensor, type)), copy).raw
 
 
 def is_single(tensor: ir.Value) -> bool:
@@ -66,10 +137,20 @@ def elementwise(
     user: ir.Operation,
 ) -> ir.Value:
     """A tensor of `data`'s shape. `compute` gets an element of it, and one of each of `others`."""
-    shape = tensors.shape_of(data)
-    identity = ir.AffineMap.get_identity(len(shape))
-    inputs = [(data, identity), *(each.operand(shape, user) for each in others)]
-    outputs = [(tensors.empty(shape, element), identity)]
+    whole = Blocked("the data", data, [(loop, 1) for loop in range(data.type.rank)])
+    return tabulate(tensors.shape_of(data), [whole, *others], element, compute, user)
+
+
+def tabulate(
+    shape: Sequence[Int],
+    operands: Sequence[Blocked],
+    element: ir.Type,
+    compute: Callable[[list[Val]], Val],
+    user: ir.Operation,
+) -> ir.Value:
+    """A tensor of this shape. `compute` gets an element of each operand."""
+    inputs = [operand.operand(shape, user) for operand in operands]
+    outputs = [(tensors.empty(shape, element), ir.AffineMap.get_identity(len(shape)))]
     return tensors.generic(inputs, outputs, lambda elements: [compute(elements[:-1])])[0]
 
 
@@ -77,15 +158,36 @@ def scaled_product(
     factors: Sequence[Blocked], extents: Sequence[Int], user: ir.Operation
 ) -> ir.Value:
     """The f32 sum of the factors' product over the last loop, in a form that `raise` recognises."""
-    inputs = [each.operand(extents, user) for each in factors]
-    start = tensors.zeros(extents[:-1], ops.type_named("f32"))
 
-    def step(elements: list[Val]) -> list[Val]:
-        left, left_scale, right, right_scale, *rest, total = (each.to("f32") for each in elements)
-        return [total + math.prod(rest, start=(left * left_scale) * (right * right_scale))]
+    def product(elements: list[Val]) -> Val:
+        left, left_scale, right, right_scale, *rest = (value.to("f32") for value in elements)
+        return math.prod(rest, start=(left * left_scale) * (right * right_scale))
 
-    result_map = ir.AffineMap.get_identity(len(extents)).get_major_submap(len(extents) - 1)
-    return tensors.generic(inputs, [(start, result_map)], step, reductions=1)[0]
+    return sum_over_last_loop(factors, extents, ops.type_named("f32"), product, user)
+
+
+def sum_over_last_loop(
+    operands: Sequence[Blocked],
+    extents: Sequence[Int],
+    element: ir.Type,
+    term: Callable[[list[Val]], Val],
+    user: ir.Operation,
+) -> ir.Value:
+    """The sums of `term`, which gets an element of each operand."""
+    inputs = [operand.operand(extents, user) for operand in operands]
+    loops = list(ir.AffineMap.get_identity(len(extents)).results)
+    sums = tensors.zeros(extents[:-1], element), ir.AffineMap.get(len(loops), 0, loops[:-1])
+    return tensors.generic(inputs, [sums], lambda e: [e[-1] + term(e[:-1])], reductions=1)[0]
+
+
+def extents_of(operands: Sequence[Blocked], count: int) -> list[Int]:
+    """The extents of `count` loops, as operands that have no blocks show them."""
+    extents: list[Int] = [1] * count
+    for operand in reversed(operands):
+        for step, size in zip(operand.steps, tensors.shape_of(operand.tensor), strict=True):
+            if step is not None:
+                extents[step[0]] = size
+    return extents
 
 
 def clamp(value: Val, low: float, high: float) -> Val:

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from compiler_plugin.errors import CompileError
 
-#: `TensorProto.DataType`s that IREE's importer lacks.
-_FLOAT4E2M1, _FLOAT8E8M0 = 23, 24
+#: The most that a Protocol Buffers message can hold.
+MOST_BYTES = 2**31 - 1
+#: Some of the messages of `onnx` quote a whole node, with its weights.
+_LONGEST_DETAIL = 400
 
 
 def is_onnx(source: bytes) -> bool:
@@ -16,25 +18,75 @@ def is_onnx(source: bytes) -> bool:
     return source.startswith(b"\x08")
 
 
+def check_size(size: int) -> None:
+    if size > MOST_BYTES:
+        raise CompileError(
+            f"an ONNX model may have at most 2 GiB with all its weights, and this one has {size} "
+            "bytes; make its weights parameters with iree-import-onnx --externalize-params"
+        )
+
+
 def self_contained(source: bytes, path: Path) -> bytes:
     """The model with the weights that it keeps in other files, so that caching sees them too."""
     if b"\n\x08location" not in source:  # the key under which a tensor names its file
         return source
     with _onnx() as onnx:
+        helper = onnx.external_data_helper
         model = onnx.load_model_from_string(source)
-        onnx.load_external_data_for_model(model, str(path.parent))
+        external = list(filter(helper.uses_external_data, tensors(model)))
+        places = [helper.ExternalDataInfo(tensor) for tensor in external]
+        files = [_weights_file(place.location, path) for place in places]
+        lengths = (
+            file.stat().st_size - (place.offset or 0) if place.length is None else place.length
+            for place, file in zip(places, files, strict=True)
+        )
+        check_size(len(source) + sum(lengths))
+        for tensor, file in zip(external, files, strict=True):
+            for entry in tensor.external_data:
+                if entry.key == "location":
+                    entry.value = file.name
+            helper.load_external_data_for_tensor(tensor, str(file.parent))
+            tensor.data_location = onnx.TensorProto.DEFAULT
         return bytes(model.SerializeToString())
+
+
+def _weights_file(location: str, model: Path) -> Path:
+    """The file that a tensor names, with links followed as long as they stay with the model.
+
+    In a Hugging Face cache, the model and its weights are links into one folder of blobs.
+    """
+    folders = model.parent.resolve(), model.resolve().parent
+    file = next((f / location for f in folders if (f / location).exists()), folders[0] / location)
+    climbs = PurePath(location).is_absolute() or ".." in PurePath(location).parts
+    if climbs or not any(map(file.resolve().is_relative_to, folders)):
+        raise CompileError(f"the ONNX model's weights in '{location}' are outside its folder")
+    return file.resolve()
+
+
+def graphs(graph: Any) -> Iterator[Any]:
+    """A graph or a function, and the graphs inside its nodes."""
+    yield graph
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        for inner in (attribute.g,) if attribute.HasField("g") else attribute.graphs:
+            yield from graphs(inner)
+
+
+def tensors(model: Any) -> Iterator[Any]:
+    """All the constants of a model, wherever they are."""
+    for graph in (graph for top in (model.graph, *model.functions) for graph in graphs(top)):
+        yield from getattr(graph, "initializer", ())
+        for attribute in (attribute for node in graph.node for attribute in node.attribute):
+            yield from (attribute.t,) if attribute.HasField("t") else attribute.tensors
 
 
 def to_module(source: bytes) -> Any:
     """The model as `torch.operator`s, in the current context."""
+    check_size(len(source))
     with _onnx() as onnx:
-        from iree.compiler import ir
-        from iree.compiler.extras import onnx_importer
+        from compiler_plugin.importing import onnx_graphs
 
         model = onnx.load_model_from_string(source)
-        attributes = [each for node in model.graph.node for each in node.attribute]
-        for tensor in (*model.graph.initializer, *(a.t for a in attributes if a.HasField("t"))):
+        for tensor in tensors(model):
             if onnx.external_data_helper.uses_external_data(tensor):
                 raise CompileError(
                     "this ONNX model keeps its weights in other files; pass its Path"
@@ -42,15 +94,7 @@ def to_module(source: bytes) -> Any:
             if not tensor.HasField("raw_data"):  # the importer reads FP8 in no other form
                 array = onnx.numpy_helper.to_array(tensor)
                 tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
-        onnx.checker.check_model(model)
-        inferred = onnx.shape_inference.infer_shapes(model, strict_mode=True, data_prop=True)
-        known = onnx_importer.ELEM_TYPE_TO_IR_TYPE_CB
-        known.setdefault(_FLOAT4E2M1, ir.Float4E2M1FNType.get)
-        known.setdefault(_FLOAT8E8M0, ir.Float8E8M0FNUType.get)
-        information = onnx_importer.ModelInfo(inferred)
-        module = information.create_module(context=ir.Context.current)
-        graph = information.main_graph
-        onnx_importer.NodeImporter.define_function(graph, module.operation).import_all()
+        module = onnx_graphs.to_module(model)
     module.operation.verify()
     return module
 
@@ -66,5 +110,5 @@ def _onnx() -> Iterator[Any]:
     except (CompileError, ImportError):
         raise
     except Exception as error:  # protobuf's, onnx's and the importer's have no common base
-        detail = str(error).strip().partition("\n")[0]
+        detail = " ".join(str(error).split())[:_LONGEST_DETAIL]
         raise CompileError(f"cannot read the ONNX model: {detail}") from None

@@ -1,4 +1,4 @@
-"""ONNX's QuantizeLinear, DequantizeLinear and FP8 casts as linalg.
+"""ONNX's QuantizeLinear, DequantizeLinear and DynamicQuantizeLinear as linalg.
 
 IREE's importer has no blocks, ignores `saturate`, and hides FP8 operands from `raise`.
 """
@@ -6,9 +6,11 @@ IREE's importer has no blocks, ignores `saturate`, and hides FP8 operands from `
 from iree.compiler import ir
 
 from compiler_plugin.formats import E8M0, MINIFLOATS
-from compiler_plugin.importing import blocks, torch_values
+from compiler_plugin.importing import blocks, casts, torch_values
 from compiler_plugin.importing.blocks import Blocked, Step
-from compiler_plugin.ir import constants, ops
+from compiler_plugin.importing.torch_values import option
+from compiler_plugin.ir import constants, ops, tensors
+from compiler_plugin.ir.floats import compare
 from compiler_plugin.ir.values import Val, apply
 
 #: `TensorProto.DataType`s that the `precision` attribute may name.
@@ -17,74 +19,87 @@ _QUANTISED = (*MINIFLOATS, "i8", "i16", "i32")
 
 
 def quantize(op: ir.Operation) -> None:
-    element = _quantised_element(op.result, op)
+    element, name = _quantised_element(op.result, op), torch_values.result_element(op)
     data, parameters = _operands(op)
-    unsigned = torch_values.is_unsigned(op.result.type)
-    width = ops.type_named(torch_values.element_name(op.result)).width
     scale_type = ops.element_name(parameters[0].tensor).replace(E8M0, "f32")
-    precision = _PRECISIONS.get(_option(op, "precision", 0), scale_type)
+    precision = _PRECISIONS.get(option(op, "precision", 0), scale_type)
     if precision not in _PRECISIONS.values():
         raise ops.error_at(op, f"a scale must be f32, f16 or bf16, not {scale_type}")
+    given, saturates = torch_values.element_name(op.operands[0]), option(op, "saturate", 1)
 
     def compute(elements: list[Val]) -> Val:
         value, scale, *zero_point = elements
-        value = apply("arith.divf", _float(value, precision), _float(scale, precision)).to("f32")
-        if str(element) not in MINIFLOATS:
-            value = apply("math.roundeven", value)
-        if zero_point:
-            value += _float(zero_point[0], "f32", unsigned)
-        if str(element) in MINIFLOATS:
-            return _to_fp8(value, str(element), op)
-        low = 0 if unsigned else -(1 << width - 1)
-        value = blocks.clamp(value, low, low + (1 << width) - 1)
-        return value.cast("arith.fptosi", "i32").to(str(element))
+        value = apply("arith.divf", casts.convert(value, given, precision), scale.to(precision))
+        return to_code(value.to("f32"), name, next(iter(zero_point), None), saturates)
 
     torch_values.replace(op, blocks.elementwise(data, parameters, element, compute, op))
+
+
+def to_code(value: Val, element: str, zero_point: Val | None = None, saturates: bool = True) -> Val:
+    """The code of type `element` for an f32 that is already divided by its scale."""
+    if element not in MINIFLOATS:
+        value = apply("math.roundeven", value)
+    if zero_point is not None:
+        value += casts.convert(zero_point, element, "f32")
+    if element in MINIFLOATS:
+        return (blocks.saturate(value, element) if saturates else value).to(element)
+    width = ops.type_named(element).width
+    low = 0 if element.startswith("u") else -(1 << width - 1)
+    # The largest i32 would round up as an f32, and then overflow.
+    high = min(low + (1 << width) - 1, 2**31 - 128)
+    code = blocks.clamp(value, low, high).cast("arith.fptosi", "i32")
+    return code.to(torch_values.stored_element(element))
 
 
 def dequantize(op: ir.Operation) -> None:
     _quantised_element(op.operands[0], op)
     data, parameters = _operands(op)
-    unsigned = torch_values.is_unsigned(op.operands[0].type)
+    given = torch_values.element_name(op.operands[0])
     element = torch_values.builtin_type(op.result.type, op).element_type
 
     def compute(elements: list[Val]) -> Val:
         value, scale, *zero_point = elements
-        value = _float(value, "f32", unsigned)
+        value = casts.convert(value, given, "f32")
         if zero_point:
-            value -= _float(zero_point[0], "f32", unsigned)
+            value -= casts.convert(zero_point[0], given, "f32")
         return (value * scale.to("f32")).to(str(element))
 
     torch_values.replace(op, blocks.elementwise(data, parameters, element, compute, op))
 
 
-def cast(op: ir.Operation) -> None:
-    """Casts to narrow floats, and from them to other floats. The rest are IREE's."""
-    source, target = op.operands[0], op.result
-    given, wanted = map(torch_values.element_name, (source, target))
-    if wanted in ("si4", "ui4", E8M0):
-        raise ops.error_at(op, f"a cast to {wanted} is not supported")
-    if given not in (*MINIFLOATS, E8M0) and wanted not in MINIFLOATS:
-        return
-    element = torch_values.builtin_type(target.type, op).element_type
-    if not isinstance(element, ir.FloatType):
-        return
+def quantize_dynamically(op: ir.Operation) -> None:
+    """Unsigned bytes whose range is that of the data and zero, with their scale and zero point."""
+    data = torch_values.tensor(op.operands[0], op)
+    f32, i8 = ops.type_named("f32"), ops.type_named("i8")
+    low, high = (_extreme(data, name) for name in ("arith.minimumf", "arith.maximumf"))
 
-    def compute(elements: list[Val]) -> Val:
-        value = _float(elements[0], "f32", torch_values.is_unsigned(source.type))
-        return (
-            _to_fp8(value, str(element), op)
-            if str(element) in MINIFLOATS
-            else value.to(str(element))
-        )
+    def step(ends: list[Val]) -> Val:
+        span = ends[0] - ends[1]
+        return compare("OEQ", span, 0).select(1, apply("arith.divf", span, span.like(255)))
 
-    data = torch_values.tensor(source, op)
-    torch_values.replace(op, blocks.elementwise(data, [], element, compute, op))
+    def code(elements: list[Val]) -> Val:
+        return to_code(apply("arith.divf", *elements[:2]), "ui8", next(iter(elements[2:]), None))
+
+    def offset(elements: list[Val]) -> Val:
+        return code([apply("arith.negf", elements[0]), elements[1]])
+
+    scale = Blocked.scalar(
+        "the scale", blocks.elementwise(high, [Blocked.scalar("low", low)], f32, step, op)
+    )
+    zero_point = Blocked.scalar("the zero point", blocks.elementwise(low, [scale], i8, offset, op))
+    codes = blocks.elementwise(data, [scale, zero_point], i8, code, op)
+    torch_values.replace(op, codes, scale.tensor, zero_point.tensor)
 
 
-def _option(op: ir.Operation, name: str, default: int) -> int:
-    attribute = ops.attributes_of(op).get(f"torch.onnx.{name}")
-    return default if attribute is None else int(attribute.value)
+def _extreme(data: ir.Value, combiner: str) -> ir.Value:
+    """The least or the greatest of zero and all the elements, as a tensor of no dimensions."""
+    rank = data.type.rank
+    return tensors.generic(
+        [(data, ir.AffineMap.get_identity(rank))],
+        [(tensors.zeros([], data.type.element_type), ir.AffineMap.get(rank, 0, []))],
+        lambda elements: [apply(combiner, *elements)],
+        reductions=rank,
+    )[0]
 
 
 def _quantised_element(value: ir.Value, op: ir.Operation) -> ir.Type:
@@ -95,30 +110,18 @@ def _quantised_element(value: ir.Value, op: ir.Operation) -> ir.Type:
     return element
 
 
-def _float(value: Val, element: str, unsigned: bool = False) -> Val:
-    if value.is_float:
-        return value.to(element)
-    return value.cast(
-        "arith.uitofp" if unsigned or value.type.width == 1 else "arith.sitofp", element
-    )
-
-
-def _to_fp8(value: Val, format: str, op: ir.Operation) -> Val:
-    return (blocks.saturate(value, format) if _option(op, "saturate", 1) else value).to(format)
-
-
 def _operands(op: ir.Operation) -> tuple[ir.Value, list[Blocked]]:
     """The data; and its scale, with its zero point unless that is known to be zero."""
     if len(op.operands) < 2:
         raise ops.error_at(op, f"{torch_values.operator_name(op)} needs a scale")
-    given = [*op.operands[:2], *(each for each in op.operands[2:3] if not _is_zero(each))]
+    given = [*op.operands[:2], *(each for each in op.operands[2:3] if not is_zero(each))]
     data, *parameters = (torch_values.tensor(each, op) for each in given)
     names = ("the scale", "the zero point")
     return data, [_covering(data, *pair, op) for pair in zip(names, parameters, strict=False)]
 
 
 def _covering(data: ir.Value, name: str, parameter: ir.Value, op: ir.Operation) -> Blocked:
-    rank, axis, block = data.type.rank, _option(op, "axis", 1), _option(op, "block_size", 0)
+    rank, axis, block = data.type.rank, option(op, "axis", 1), option(op, "block_size", 0)
     if blocks.is_single(parameter):
         return Blocked.scalar(name, parameter)
     if not -rank <= axis < rank or block < 0:
@@ -128,7 +131,7 @@ def _covering(data: ir.Value, name: str, parameter: ir.Value, op: ir.Operation) 
     return Blocked(name, parameter, steps if block else [(axis, 1)])
 
 
-def _is_zero(zero_point: ir.Value) -> bool:
+def is_zero(zero_point: ir.Value) -> bool:
     if torch_values.is_none(zero_point):
         return True
     op = ops.producer(zero_point, "torch.operator")

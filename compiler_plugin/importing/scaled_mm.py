@@ -1,6 +1,10 @@
 """`torch._scaled_mm` and its v2 as linalg, in a form that `raise` recognises."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from enum import IntEnum
+from functools import reduce
+from operator import or_
 
 from iree.compiler import ir
 
@@ -9,7 +13,9 @@ from compiler_plugin.formats import FLOAT8
 from compiler_plugin.importing import blocks, mx_scales, torch_values
 from compiler_plugin.importing.blocks import Blocked, Step
 from compiler_plugin.ir import ops, packing, tensors
+from compiler_plugin.ir.control import check
 from compiler_plugin.ir.values import Int, Val, apply, ceil_div
+from compiler_plugin.targets import Target
 
 _M, _N, _K = range(3)
 _BLOCK = 128
@@ -26,9 +32,9 @@ class _Recipe(IntEnum):
     BLOCK_128X128 = 5
 
 
-#: The first version has no recipes: they follow from the scales' shapes. Where dynamic sizes leave
-#: a choice, the earlier pair is taken, and each call checks it.
+#: The first version has no recipes: they follow from the scales' shapes.
 _PAIRS = (
+    (_Recipe.TENSOR, _Recipe.TENSOR),
     (_Recipe.ROW, _Recipe.ROW),
     (_Recipe.BLOCK_1X128, _Recipe.BLOCK_128X128),
     (_Recipe.BLOCK_1X128, _Recipe.BLOCK_1X128),
@@ -36,33 +42,55 @@ _PAIRS = (
 )
 
 
-def convert(op: ir.Operation) -> None:
+def convert(op: ir.Operation, target: Target) -> None:
     a, b, scale_a, scale_b, bias, scale_result, _, fast = torch_values.arguments(op, 8)
     a, b = _matrices(a, b, op)
     scale_a, scale_b = (torch_values.tensor(each, op) for each in (scale_a, scale_b))
     extents = _extents(a, b)
     if all(ops.element_name(each) in mx_scales.BLOCKS for each in (scale_a, scale_b)):
-        pair = [
-            _mx_scale("scale_a", scale_a, _M, extents, None, op),
-            _mx_scale("scale_b", scale_b, _N, extents, None, op),
-        ]
-        _finish(op, _multiply(a, b, pair, fast, op), bias, scale_result)
-        return
-    candidates = [
-        [
-            Blocked("scale_a", scale_a, _steps(left, _M)),
-            Blocked("scale_b", scale_b, _steps(right, _N)[::-1]),
-        ]
+        scales = []
+        for name, scale, rows in ("scale_a", scale_a, _M), ("scale_b", scale_b, _N):
+            shape = _mx_shape(scale, rows, extents)
+            swizzled = mx_scales.is_swizzled(name, scale, shape, target, op)
+            scales.append(_mx_scale(name, scale, rows, extents, swizzled, op))
+    elif blocks.is_single(scale_a) and blocks.is_single(scale_b):
+        scales = [Blocked.scalar("scale_a", scale_a), Blocked.scalar("scale_b", scale_b)]
+    else:
+        given = f"{scale_a.type} and {scale_b.type} are not"
+        message = f"{given} tensor, row, 1x128 or 128x128 scales for {a.type} times {b.type}"
+        scales = _settled(_possible_pairs(scale_a, scale_b, extents), extents, op, message)
+    _finish(op, _multiply(a, b, scales, fast, op), bias, scale_result)
+
+
+def _possible_pairs(a: ir.Value, b: ir.Value, extents: list[Int]) -> list[list[Blocked]]:
+    """The meanings of two scales that their static sizes leave open."""
+    pairs = [
+        [Blocked("scale_a", a, _steps(left, _M)), Blocked("scale_b", b, _steps(right, _N)[::-1])]
         for left, right in _PAIRS
     ]
-    scales = next((pair for pair in candidates if all(_fits(s, extents) for s in pair)), None)
-    if blocks.is_single(scale_a) and blocks.is_single(scale_b):
-        scales = [Blocked.scalar("scale_a", scale_a), Blocked.scalar("scale_b", scale_b)]
-    if scales is None:
-        given = f"{scale_a.type} and {scale_b.type} are not"
-        kinds = "tensor, row, 1x128 or 128x128 scales"
-        raise ops.error_at(op, f"{given} {kinds} for {a.type} times {b.type}")
-    _finish(op, _multiply(a, b, scales, fast, op), bias, scale_result)
+    return [pair for pair in pairs if all(scale.may_cover(extents) for scale in pair)]
+
+
+def _settled(
+    pairs: list[list[Blocked]], extents: list[Int], op: ir.Operation, message: str
+) -> list[Blocked]:
+    """Scales for one kernel, which serve whichever of `pairs` a call's sizes turn out to mean."""
+    check(bool(pairs), op, message)
+    if len(pairs) == 1:
+        return pairs[0]
+    fits = [left.covers(extents) & right.covers(extents) for left, right in pairs]
+    check(reduce(or_, fits), op, message)
+    return [_finest(meanings, extents) for meanings in zip(*pairs, strict=True)]
+
+
+def _finest(meanings: Sequence[Blocked], extents: list[Int]) -> Blocked:
+    """A scale with the smallest blocks that it may have. A call with larger ones repeats it."""
+    scale, steps = meanings[0], []
+    for dimension, size in enumerate(tensors.static_shape(scale.tensor)):
+        choices = [meaning.steps[dimension] for meaning in meanings]
+        steps.append(None if size == 1 else min(filter(None, choices), default=None))
+    finest = replace(scale, steps=steps)
+    return replace(finest, tensor=blocks.stretched(scale.tensor, finest.shape_for(extents), _BLOCK))
 
 
 def convert_v2(op: ir.Operation) -> None:
@@ -106,33 +134,24 @@ def _extents(a: ir.Value, b: ir.Value) -> list[Int]:
 
 def _steps(recipe: _Recipe, rows: int) -> list[Step]:
     """For a scale that is stored as rows by K."""
+    if recipe is _Recipe.TENSOR:
+        return [None, None]
     return [
         (rows, _BLOCK if recipe is _Recipe.BLOCK_128X128 else 1),
         None if recipe is _Recipe.ROW else (_K, _BLOCK),
     ]
 
 
-def _fits(scale: Blocked, extents: list[Int]) -> bool:
-    have, want = tensors.static_shape(scale.tensor), scale.shape_for(extents)
-    return len(have) == len(want) and all(
-        isinstance(wanted, Val) or size == wanted for size, wanted in zip(have, want, strict=True)
-    )
+def _mx_shape(scale: ir.Value, rows: int, extents: list[Int]) -> list[Int]:
+    return [extents[rows], ceil_div(extents[_K], mx_scales.BLOCKS[ops.element_name(scale)])]
 
 
 def _mx_scale(
-    name: str,
-    scale: ir.Value,
-    rows: int,
-    extents: list[Int],
-    swizzled: bool | None,
-    op: ir.Operation,
+    name: str, scale: ir.Value, rows: int, extents: list[Int], swizzled: bool, op: ir.Operation
 ) -> Blocked:
-    """Where the call does not say, a scale is swizzled unless its shape is the plain one."""
-    block = mx_scales.BLOCKS[ops.element_name(scale)]
-    shape = extents[rows], ceil_div(extents[_K], block)
-    if swizzled or (swizzled is None and not mx_scales.is_plain(scale, *shape)):
-        scale = mx_scales.unswizzled(name, scale, *shape, op)
-    return Blocked(name, scale, [(rows, 1), (_K, block)])
+    to_plain = mx_scales.unswizzled if swizzled else mx_scales.unpadded
+    plain = to_plain(name, scale, _mx_shape(scale, rows, extents), op)
+    return Blocked(name, plain, [(rows, 1), (_K, mx_scales.BLOCKS[ops.element_name(scale)])])
 
 
 def _scales_v2(
@@ -201,6 +220,9 @@ def _finish(op: ir.Operation, sums: ir.Value, bias: ir.Value, scale: ir.Value | 
         value = elements[0]
         for (name, _), operand in zip(steps, elements[1:], strict=True):
             value = apply(name, value, operand.to("f32"))
+        # cuBLASLt saturates every FP8 result, unlike a cast in PyTorch.
+        if str(element) in FLOAT8:
+            value = blocks.saturate(value, str(element))
         return value.to(str(element))
 
     operands = [operand for _, operand in steps]

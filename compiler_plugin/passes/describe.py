@@ -8,6 +8,7 @@ from iree.compiler import ir
 
 from compiler_plugin import report
 from compiler_plugin.abi import FORMAT_VERSION, INTO_SUFFIX, REFLECTION_KEY, parameter_name
+from compiler_plugin.importing import signs
 from compiler_plugin.ir import ops
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.targets import Cpu, Target
@@ -31,13 +32,15 @@ class Describe(Pass):
         for function in ops.entry_points(module):
             _check(function)
             type = function.attributes["function_type"].value
+            values = zip((*type.inputs, *type.results), signs.elements_of(function), strict=True)
+            types = [_describe_type(value) | {"element": element} for value, element in values]
             record = {
                 "version": FORMAT_VERSION,
                 "target": self.target.name,
                 **({"cpu": self.target.model} if isinstance(self.target, Cpu) else {}),
                 "location": ops.describe_location(function.location),
-                "arguments": list(map(_describe_type, type.inputs)),
-                "results": list(map(_describe_type, type.results)),
+                "arguments": types[: len(type.inputs)],
+                "results": types[len(type.inputs) :],
                 "parameters": parameters,
                 "matmuls": report.matmuls(function, self.target),
                 "quantisers": report.quantisers(function),

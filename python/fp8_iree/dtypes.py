@@ -38,12 +38,16 @@ MLIR_NAMES = {dtype: name for name, dtype in NUMPY_TYPES.items()}
 HAL_TYPES = {np.dtype(dtype): hal for dtype, hal in _TABLE.values()}
 
 
-def can_pass(given: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
-    """MLIR's integers have no sign, and an i8 argument is how programs take 8- and 6-bit floats."""
+def can_pass(given: np.dtype[Any], wanted: np.dtype[Any], is_signless: bool = True) -> bool:
+    """MLIR's integers have no sign, and an i8 argument is how programs take 8- and 6-bit floats.
+
+    An imported model's integers do have a sign, and take only their own type.
+    """
     if given == wanted:
         return True
     return (
-        wanted.kind == "i"
+        is_signless
+        and wanted.kind == "i"
         and given.itemsize == wanted.itemsize
         and (given.kind == "u" or MLIR_NAMES.get(given, "").startswith(("f8", "f6E")))
     )

@@ -123,7 +123,7 @@ class Function:
             given = self._number(given, type, number)
         else:
             given = arrays.to_numpy(given)
-        if not can_pass(given.dtype, type.dtype):
+        if not can_pass(given.dtype, type.dtype, type.is_signless):
             raise self._mismatch(number, type, f"has dtype {given.dtype}, not {type.dtype}")
         if not type.admits(given.shape):
             raise self._mismatch(number, type, f"has shape {given.shape}")

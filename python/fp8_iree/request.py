@@ -26,8 +26,6 @@ from fp8_iree.errors import CompileError, DeviceError, SlowPathWarning, from_com
 Mlir = str | bytes | os.PathLike[str]
 
 MOST_SOURCE_BYTES = 8 << 30
-#: Protobuf reads no larger message.
-MOST_ONNX_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -69,8 +67,9 @@ def read_program(file: BinaryIO) -> bytes:
 
 def _check_size(size: int, start: bytes) -> None:
     """Refuse a program of `size` bytes that begins with `start`, if that is too large."""
-    if onnx_files.is_onnx(start) and size > MOST_ONNX_BYTES:
-        raise CompileError(f"an ONNX model may have at most {MOST_ONNX_BYTES >> 30} GiB")
+    if onnx_files.is_onnx(start):
+        with from_compiler():
+            onnx_files.check_size(size)
     if size > MOST_SOURCE_BYTES:
         raise CompileError(
             f"a program may have at most {MOST_SOURCE_BYTES >> 30} GiB; make its weights parameters"

@@ -30,6 +30,10 @@ class ValueType:
             raise ArgumentError(f"{self} cannot be passed to or from Python")
         return dtype
 
+    @property
+    def is_signless(self) -> bool:
+        return self.element.startswith("i")
+
     def admits(self, shape: tuple[int, ...]) -> bool:
         wanted = self.shape or ()
         return len(shape) == len(wanted) and all(

@@ -143,10 +143,12 @@ func.func @swizzled_size(%a: !torch.vtensor<[4,256],f8E4M3FN>, %b: !torch.vtenso
 
 // -----
 
-func.func @cast_to_nibbles(%x: !torch.vtensor<[4],f32>) -> !torch.vtensor<[4],si4> attributes {torch.onnx_meta.opset_version = 21 : si64} {
-  // CHECK: errors-import.mlir:[[# @LINE + 1]]:8: a cast to si4 is not supported
-  %0 = torch.operator "onnx.Cast"(%x) {torch.onnx.to = 22 : si64} : (!torch.vtensor<[4],f32>) -> !torch.vtensor<[4],si4>
-  return %0 : !torch.vtensor<[4],si4>
+!x = !torch.vtensor<[4],ui64>
+
+func.func @needs_a_wider_type(%x: !x) -> !x attributes {torch.onnx_meta.opset_version = 21 : si64} {
+  // CHECK: errors-import.mlir:[[# @LINE + 1]]:8: onnx.PRelu is not supported for uint64
+  %0 = torch.operator "onnx.PRelu"(%x, %x) : (!x, !x) -> !x
+  return %0 : !x
 }
 
 // -----

@@ -82,3 +82,18 @@ func.func @linalg_is_untouched(%x: tensor<8xf32>) -> tensor<8xf8E4M3FN> {
   %0 = arith.truncf %x : tensor<8xf32> to tensor<8xf8E4M3FN>
   return %0 : tensor<8xf8E4M3FN>
 }
+
+// -----
+
+!bytes = !torch.vtensor<[8],ui8>
+
+// CHECK-LABEL: @unsigned_is_widened(
+// CHECK-SAME: -> tensor<8xui8>
+// CHECK-SAME: fp8.declared_elements = ["ui8", "ui8", "ui8"]
+// CHECK-COUNT-2: arith.extui %{{.*}} : i8 to i32
+// CHECK: arith.trunci %{{.*}} : i32 to i8
+func.func @unsigned_is_widened(%a: !bytes, %b: !bytes) -> !bytes
+    attributes {torch.onnx_meta.opset_version = 21 : si64} {
+  %0 = torch.operator "onnx.Max"(%a, %b) : (!bytes, !bytes) -> !bytes
+  return %0 : !bytes
+}

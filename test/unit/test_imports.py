@@ -81,6 +81,10 @@ def mx(*arrays):
     return (a * repeated(s, 1, 32)) @ (b * repeated(t, 1, 32)).T
 
 
+def unswizzled(scales, rows):
+    return scales.reshape(rows // 128, -1, 32, 4, 4).transpose(0, 3, 2, 1, 4).reshape(rows, -1)
+
+
 FORMULAS = {
     "jax_dot_bf16acc": lambda a, b: a @ b.T,
     "jax_dot_mixed": lambda a, b: a @ b.T,
@@ -98,7 +102,7 @@ FORMULAS = {
         (a * repeated(s, 1, 128)) @ (b.T * repeated(t, 128, 128))
     ),
     "torch_scaled_mm_dynquant": dynamically_quantised,
-    "torch_scaled_mm_mx": mx,
+    "torch_scaled_mm_mx": lambda a, b, s, t: mx(a, b, unswizzled(s, 128), unswizzled(t, 256)),
     "torch_scaled_mm_row": scaled,
     "torch_scaled_mm_tensor": scaled,
     "torch_scaled_mm_v2": scaled,

@@ -123,7 +123,7 @@ def _open(arguments: argparse.Namespace) -> tuple[Program, Reference | None]:
         program = api.compile_request(request, *where)
     if not arguments.check:
         return program, None
-    return program, Reference(source, name, program._weights)
+    return program, Reference(source, name, program._weights, request.options.target.name)
 
 
 def _inputs(arguments: argparse.Namespace, signature: Signature) -> list[Array]:

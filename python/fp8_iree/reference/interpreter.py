@@ -21,13 +21,17 @@ from fp8_iree.signature import Parameter, ValueType
 
 class Reference:
     def __init__(
-        self, source: bytes, name: str = "<mlir>", parameters: Mapping[Parameter, Any] = {}
+        self,
+        source: bytes,
+        name: str = "<mlir>",
+        parameters: Mapping[Parameter, Any] = {},
+        target: str = "cpu",
     ) -> None:
-        """`parameters` has the bytes of each that the program names."""
+        """`parameters` has the bytes of each that the program names. Imports follow `target`."""
         self._parameters = {
             (each.scope, each.key): (each.type, data) for each, data in parameters.items()
         }
-        tops = syntax.parse(source, name)
+        tops = syntax.parse(source, name, target)
         self._symbols = {op.attributes.get("sym_name"): op for op in tops}
 
     def __call__(

@@ -12,6 +12,7 @@ from iree.compiler import ir
 from compiler_plugin import driver
 from compiler_plugin.ir import ops
 from compiler_plugin.passes.import_models import Import
+from compiler_plugin.targets import find_target
 from fp8_iree.dtypes import NUMPY_TYPES
 
 _AFFINE_OPERATORS = {
@@ -23,9 +24,9 @@ _AFFINE_OPERATORS = {
 }
 
 
-def read(source: bytes, name: str) -> list[dict[str, Any]]:
+def read(source: bytes, name: str, target: str) -> list[dict[str, Any]]:
     with driver.parsed(source, name) as module:
-        Import().run(module)
+        Import(find_target(target)).run(module)
         # MLIR itself knows what each named op means.
         ops.run_upstream(module, "linalg-generalize-named-ops")
         return list(map(_Reader(module).op, ops.children(ops.body(module))))

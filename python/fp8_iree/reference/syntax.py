@@ -41,15 +41,16 @@ class Op:
         return Error(f"the float64 reference cannot evaluate {what or self.name}", self.location)
 
 
-def parse(source: bytes, name: str) -> list[Op]:
+def parse(source: bytes, name: str, target: str) -> list[Op]:
     """The top-level ops of a module."""
 
     def read() -> bytes:
-        records = workers.run("fp8_iree.reference.reading:read", source, name)
+        records = workers.run("fp8_iree.reference.reading:read", source, name, target)
         return zlib.compress(json.dumps(records).encode())
 
     reader = Path(__file__).with_name("reading.py").read_bytes()
-    return list(map(_op, json.loads(zlib.decompress(cache.fetch((name, reader), source, read)))))
+    stored = cache.fetch((name, target, reader), source, read)
+    return list(map(_op, json.loads(zlib.decompress(stored))))
 
 
 def _op(record: dict[str, Any]) -> Op:

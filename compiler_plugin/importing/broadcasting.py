@@ -1,0 +1,83 @@
+"""ONNX's broadcasting of dynamic sizes. IREE broadcasts only the sizes that are a static 1."""
+
+from functools import reduce
+from itertools import zip_longest
+
+from iree.compiler import ir
+
+from compiler_plugin.importing import blocks, torch_values
+from compiler_plugin.ir import ops, tensors
+from compiler_plugin.ir.control import check
+from compiler_plugin.ir.values import Int, Val, apply, as_val
+
+_ELEMENTWISE = """Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual
+Less LessOrEqual Max Mean Min Mod Mul Or Pow PRelu Sub Sum Where Xor"""
+#: The operators that broadcast, and how many of their last dimensions take no part in it.
+OPERATORS = {"onnx.MatMul": 2, **{f"onnx.{name}": 0 for name in _ELEMENTWISE.split()}}
+
+#: An attribute of the nodes whose sizes have names that show them to be equal.
+SETTLED = "has_equal_sizes"
+
+
+def broadcast_operands(op: ir.Operation) -> None:
+    """Stretch each operand's dynamic sizes of 1. A call in which there are none copies nothing."""
+    kept = OPERATORS[torch_values.operator_name(op)]
+    types = [torch_values.builtin_type(operand.type, op) for operand in op.operands]
+    if torch_values.option(op, SETTLED, 0) or all(type.has_static_shape for type in types):
+        return
+    operands = [torch_values.tensor(operand, op) for operand in op.operands]
+    shapes = [tensors.shape_of(operand)[::-1] for operand in operands]
+    common = _common_shape([shape[kept:] for shape in shapes], op)
+    for number, (operand, shape) in enumerate(zip(operands, shapes, strict=True)):
+        pairs = zip(shape[kept:], common, strict=False)
+        wanted = [*shape[:kept], *(new if isinstance(old, Val) else old for old, new in pairs)]
+        if any(old is not new for old, new in zip(shape, wanted, strict=True)):
+            element = torch_values.element_name(op.operands[number])
+            op.operands[number] = torch_values.wrap(
+                blocks.stretched(operand, wanted[::-1]), element
+            )
+
+
+def expand(op: ir.Operation) -> None:
+    """ONNX's Expand, of a tensor with dynamic sizes, which may each be 1 or the wanted one."""
+    if torch_values.builtin_type(op.operands[0].type, op).has_static_shape:
+        return
+    data, sizes = (torch_values.tensor(operand, op) for operand in op.operands)
+    asked: list[Int] = [
+        apply("tensor.extract", Val(sizes), as_val(n, "index"), type=sizes.type.element_type).to(
+            "index"
+        )
+        for n in range(sizes.type.shape[0])
+    ]
+    shape = tensors.shape_of(data)[::-1]
+    pairs = zip(shape, _common_shape([shape, asked[::-1]], op), strict=False)
+    wanted = [new if isinstance(old, Val) else old for old, new in pairs]
+    element = torch_values.element_name(op.operands[0])
+    op.operands[0] = torch_values.wrap(blocks.stretched(data, wanted[::-1]), element)
+
+
+def drop_needless_copies(module: ir.Operation) -> None:
+    """Fold the branches on sizes that are sure to be equal. Each one folded may settle the next."""
+    before = None
+    while (count := len(ops.walk(module, "scf.if"))) not in (0, before):
+        ops.run_upstream(module, "resolve-shaped-type-result-dims", "cse", "canonicalize")
+        before = count
+
+
+def _common_shape(shapes: list[list[Int]], op: ir.Operation) -> list[Int]:
+    """The broadcast shape. All shapes are given from their last dimension to their first."""
+    common = []
+    for sizes in zip_longest(*shapes, fillvalue=1):
+        candidates = [size for size in sizes if isinstance(size, Val) or size != 1] or [1]
+        common.append(size := reduce(_unless_one, candidates))
+        for given in candidates:
+            if isinstance(given, Val) and given is not size:
+                fits = given.equals(1) | blocks.equal(given, size)
+                check(fits, op, "the operands' sizes do not broadcast")
+    return common
+
+
+def _unless_one(first: Int, second: Int) -> Int:
+    if isinstance(first, int) or isinstance(second, int):
+        return first if isinstance(first, int) else second
+    return first.equals(1).select(second, first)

@@ -1,0 +1,142 @@
+"""An ONNX model as `torch.operator`s, by way of IREE's importer. This needs the `onnx` package."""
+
+import copy
+from itertools import zip_longest
+from typing import Any
+
+import onnx
+from iree.compiler import ir
+from iree.compiler.extras import onnx_importer
+from onnx import TensorProto, helper, inliner, numpy_helper
+
+from compiler_plugin.errors import CompileError
+from compiler_plugin.importing import broadcasting, torch_values
+from compiler_plugin.importing.onnx_files import graphs, tensors
+
+#: The element types that IREE's importer lacks, by their names in `TensorProto`.
+_ELEMENTS = {"FLOAT4E2M1": "f4E2M1FN", "FLOAT8E8M0": "f8E8M0FNU"}
+#: The torch dialect has no two-bit integers, so they are held as four-bit ones.
+_FOUR_BITS = {25: TensorProto.UINT4, 26: TensorProto.INT4}
+
+_STANDARD = ("", "ai.onnx")
+_ONNX_RUNTIME = "com.microsoft"
+#: ONNX Runtime's own versions of these mean what the standard's do, and take more types.
+_QUANTISERS = ("QuantizeLinear", "DequantizeLinear")
+#: IREE has both versions of these, or the two agree.
+_SAME_NAMESAKES = (*_QUANTISERS, "Gelu", "RotaryEmbedding")
+
+
+def to_module(model: onnx.ModelProto) -> ir.Module:
+    if model.functions:
+        model = inliner.inline_local_functions(model)
+    for node in _nodes(model):
+        node.name = _label(node)
+        _check_domain(node)
+    onnx.checker.check_model(model)
+    model = _with_types(model)
+    _mark_settled_broadcasts(model)
+    _widen_two_bit_integers(model)
+    for name, element in _ELEMENTS.items():
+        if name in TensorProto.DataType.keys():  # noqa: SIM118 (an enumeration, not a dict)
+            onnx_importer.ELEM_TYPE_TO_IR_TYPE_CB.setdefault(
+                TensorProto.DataType.Value(name), lambda element=element: ir.Type.parse(element)
+            )
+    information = onnx_importer.ModelInfo(model)
+    module = information.create_module(context=ir.Context.current)
+    _Importer.define_function(information.main_graph, module.operation).import_all()
+    return module
+
+
+class _Importer(onnx_importer.NodeImporter):  # type: ignore[misc]
+    def import_node(self, node: onnx.NodeProto) -> None:
+        """Import one node, and name it in any error."""
+        for name in filter(None, node.output):
+            if node.op_type != "Constant" and not self._gi.find_type_proto_for_name(name):
+                raise CompileError(f"the model does not state the type of '{name}'", node.name)
+        try:
+            super().import_node(node)
+        except onnx_importer.OnnxImportError as error:
+            detail = str(error).partition("\n")[0]
+            raise CompileError(f"IREE cannot import this: {detail}", node.name) from None
+
+
+def _nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    return [node for graph in graphs(model.graph) for node in graph.node]
+
+
+def _label(node: onnx.NodeProto) -> str:
+    """What errors call a node. The importer makes it the location of the node's ops."""
+    if node.name:
+        return f"{node.op_type} node '{node.name}'"
+    return f"{node.op_type} node with output '{next(filter(None, node.output), '')}'"
+
+
+def _check_domain(node: onnx.NodeProto) -> None:
+    """IREE drops a node's domain, and would take it for any other operator of the same name."""
+    if node.domain in _STANDARD:
+        return
+    is_namesake = onnx.defs.has(node.op_type) and node.op_type not in _SAME_NAMESAKES
+    if node.domain != _ONNX_RUNTIME or is_namesake:
+        raise CompileError(f"IREE cannot import {node.domain}.{node.op_type}", node.name)
+
+
+def _with_types(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model with a type for each value. Casts stand in for the quantisers that ONNX lacks."""
+    known: dict[str, int] = {}
+    for graph in graphs(model.graph):
+        known |= {value.name: value.type.tensor_type.elem_type for value in graph.input}
+        known |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+    originals = {}
+    for position, node in enumerate(_nodes(model)):
+        if node.domain == _ONNX_RUNTIME and node.op_type in _QUANTISERS:
+            originals[position] = copy.deepcopy(node)
+            node.CopyFrom(_stand_in(node, known))
+    model = onnx.shape_inference.infer_shapes(model, strict_mode=True, data_prop=True)
+    for position, node in enumerate(_nodes(model)):
+        if position in originals:
+            node.CopyFrom(originals[position])
+    return model
+
+
+def _stand_in(node: onnx.NodeProto, known: dict[str, int]) -> onnx.NodeProto:
+    """A cast to the type of a quantiser's zero point, or of a dequantiser's scale."""
+    data, scale, zero_point = (*node.input, "")[:3]
+    like = zero_point if node.op_type == "QuantizeLinear" else scale
+    if like and like not in known:
+        return helper.make_node("CastLike", [data, like], node.output, node.name)
+    element = known.get(like, TensorProto.UINT8)
+    return helper.make_node("Cast", [data], node.output, node.name, to=element)
+
+
+def _widen_two_bit_integers(model: onnx.ModelProto) -> None:
+    """A node that gives two-bit integers is marked, so that it still keeps to their range."""
+    narrow = set()
+    for graph in graphs(model.graph):
+        for value in (*graph.input, *graph.value_info, *graph.output):
+            if (type := value.type.tensor_type).elem_type in _FOUR_BITS:
+                type.elem_type = _FOUR_BITS[type.elem_type]
+                narrow.add(value.name)
+    for tensor in tensors(model):
+        if tensor.data_type in _FOUR_BITS:
+            wider = helper.tensor_dtype_to_np_dtype(_FOUR_BITS[tensor.data_type])
+            values = numpy_helper.to_array(tensor).astype("i1").astype(wider)
+            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+    for node in _nodes(model):
+        if not narrow.isdisjoint(node.output):
+            node.attribute.append(helper.make_attribute(torch_values.GIVES_TWO_BITS, 1))
+
+
+def _mark_settled_broadcasts(model: onnx.ModelProto) -> None:
+    """The torch dialect forgets the names of dynamic sizes, so note where they rule a 1 out."""
+    shapes: dict[str, list[Any]] = {}
+    for graph in graphs(model.graph):
+        for value in (*graph.input, *graph.value_info, *graph.output):
+            dimensions = value.type.tensor_type.shape.dim
+            shapes[value.name] = [d.dim_param or d.dim_value or object() for d in dimensions]
+        shapes |= {tensor.name: list(tensor.dims) for tensor in graph.initializer}
+    for node in _nodes(model):
+        kept = broadcasting.OPERATORS.get(f"onnx.{node.op_type}")
+        if kept is not None and all(name in shapes for name in node.input):
+            from_the_right = (shapes[name][::-1][kept:] for name in node.input)
+            if all(len({*sizes} - {1}) < 2 for sizes in zip_longest(*from_the_right, fillvalue=1)):
+                node.attribute.append(helper.make_attribute(broadcasting.SETTLED, 1))
