@@ -30,6 +30,7 @@ FIELDS = {
     0: "pad_token_id",
 }
 OVERRIDES = {
+    "codegen": {"n_head": 4},
     "deepseek_v3": {"head_dim": 16},
     "longcat_flash": {"head_dim": 16, "num_layers": 1},
     "whisper": {"max_source_positions": 8, "num_mel_bins": 8},
