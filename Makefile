@@ -1,14 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Each of pytest's workers has a core, and numpy's threads would only take turns on it.
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist loadgroup --quiet
 
-.PHONY: demo test lint lit wheel pytest
+.PHONY: demo quick test lint lit wheel docs pytest
 
-demo: .venv/installed
+demo: .venv/installed-core
 	$(BIN)/fp8-iree run samples/mlir/linear_gelu.mlir --check
 
-# These three leave cores idle, and pytest does not.
+# Every pass's lit tests, and every sample against float64 on the CPU.
+quick: lit
+	$(BIN)/ruff check .
+	$(PYTEST) test/e2e/test_samples.py --device cpu
+
+# These four leave cores idle, and pytest does not.
 test: .venv/installed
-	$(MAKE) --jobs=2 lit wheel lint
+	$(MAKE) --jobs=2 lit wheel lint docs
 	$(MAKE) pytest
 
 lint: .venv/installed
@@ -22,11 +29,18 @@ lit: .venv/installed
 wheel: .venv/installed
 	test/install.sh
 
-# Each worker has a core, and numpy's threads would only take turns on it.
-pytest: .venv/installed
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist loadgroup --quiet
+docs: .venv/installed
 
-.venv/installed: pyproject.toml
+pytest: .venv/installed
+	$(PYTEST)
+
+.venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[test]'
+
+.venv/installed-core: pyproject.toml | .venv/pyvenv.cfg
+	$(BIN)/pip install --quiet --editable .
 	touch $@
+
+.venv/installed: pyproject.toml | .venv/pyvenv.cfg
+	$(BIN)/pip install --quiet --editable '.[test]'
+	touch $@ .venv/installed-core
