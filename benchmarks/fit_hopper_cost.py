@@ -21,9 +21,9 @@ from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.hopper import HopperPlanner
 from compiler_plugin.planning.hopper_cost import Rates
 from compiler_plugin.targets import find_target
-from fp8_iree.bench import weight_sections
-from fp8_iree.bench.cases import Case
-from fp8_iree.layers import layer_source
+from fp8_iree.compiler.layers import layer_source
+from fp8_iree_bench import weight_sections
+from fp8_iree_bench.cases import Case
 
 TARGET = find_target("sm_90a")
 

@@ -1,4 +1,4 @@
-"""The main loop of a worker process, which runs the compiler for `fp8_iree.workers`."""
+"""The main loop of a worker process, which runs the compiler for `fp8_iree.compiler.workers`."""
 
 import faulthandler
 import pickle

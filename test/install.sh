@@ -13,7 +13,7 @@ python3 -m venv --without-pip clean
 install() { "$root/.venv/bin/pip" --python clean/bin/python install --quiet --no-compile "$@"; }
 if [ $# -eq 0 ]; then
   mkdir source
-  cp -r "$root"/{compiler_plugin,python,pyproject.toml,README.md} source
+  cp -r "$root"/{benchmarks,compiler_plugin,python,pyproject.toml,README.md} source
   "$root/.venv/bin/pip" wheel --quiet --no-deps ./source
   rm -r source
   set -- ./*.whl
@@ -23,6 +23,7 @@ sample=$root/samples/mlir/matmul_fnuz.mlir
 
 install --no-deps "$1" 'iree-base-runtime==3.14.*' ml_dtypes numpy
 clean/bin/fp8-iree run saved.vmfb 64 64 1 | grep -F '[[33. 33.' >/dev/null
+install cuda-bindings platformdirs safetensors tabulate tqdm
 if clean/bin/fp8-iree explain "$sample" 2>refusal; then exit 1; fi
 grep -q 'iree-base-compiler is not installed' refusal
 

@@ -1,7 +1,6 @@
 """FP8 matmuls from ordinary MLIR, as kernels on a GPU's matrix units in a plain IREE module."""
 
 from fp8_iree.api import compile, compile_and_run, explain, load, lower, targets
-from fp8_iree.arrays import DeviceArray, empty, to_device
 from fp8_iree.errors import (
     ArgumentError,
     CompileError,
@@ -10,9 +9,10 @@ from fp8_iree.errors import (
     LoadError,
     SlowPathWarning,
 )
-from fp8_iree.program import Program
-from fp8_iree.quantisation import Quantized, dequantize, quantize
-from fp8_iree.sparsity import compress_2to4, expand_2to4
+from fp8_iree.quant.quantisation import Quantized, dequantize, quantize
+from fp8_iree.quant.sparsity import compress_2to4, expand_2to4
+from fp8_iree.runtime.arrays import DeviceArray, empty, to_device
+from fp8_iree.runtime.program import Program
 
 __all__ = [
     "ArgumentError",

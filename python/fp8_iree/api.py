@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from compiler_plugin.targets import TARGETS
-from fp8_iree import cache, devices, explanation
+from fp8_iree.compiler import cache, explanation
+from fp8_iree.compiler.request import Mlir, Request
 from fp8_iree.errors import DeviceError, LoadError, from_compiler
-from fp8_iree.parameters import Sources
-from fp8_iree.program import Program
-from fp8_iree.request import Mlir, Request
+from fp8_iree.runtime import devices
+from fp8_iree.runtime.parameters import Sources
+from fp8_iree.runtime.program import Program
 
 VMFB_MAGIC = b"PK"
 
@@ -42,7 +43,7 @@ def compile_request(
 ) -> Program:
     if devices.is_simulator(device):
         with from_compiler():
-            from fp8_iree.sim.program import SimulatedProgram
+            from fp8_iree.check.sim.program import SimulatedProgram
 
         return SimulatedProgram(request, function, partial(vmfb_for, request), parameters)
     return Program(vmfb_for(request), device, function, parameters)

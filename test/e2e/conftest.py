@@ -4,7 +4,7 @@ import pytest
 from selection import EXTENDED, OTHER_TARGET, TOO_LARGE, deselect, is_default_run
 
 from compiler_plugin.targets import TARGETS, Gpu, find_target
-from fp8_iree import compatibility, hardware
+from fp8_iree.runtime import compatibility, hardware
 
 pytest.register_assert_rewrite("harness")
 

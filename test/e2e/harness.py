@@ -11,7 +11,7 @@ from programs import Function, module_text
 
 import fp8_iree
 from compiler_plugin.targets import TARGETS, Gpu
-from fp8_iree.reference import Accumulation, Reference, compare
+from fp8_iree.check.reference import Accumulation, Reference, compare
 
 #: For a test that means nothing on the CPU.
 GPUS_ONLY = pytest.mark.targets(*(each.name for each in TARGETS if isinstance(each, Gpu)))

@@ -9,7 +9,7 @@ from itertools import count
 
 import numpy as np
 
-from fp8_iree.dtypes import NUMPY_TYPES
+from fp8_iree.runtime.dtypes import NUMPY_TYPES
 
 E4M3, E5M2 = "f8E4M3FN", "f8E5M2"
 E4M3_FNUZ, E5M2_FNUZ, E4M3_B11 = "f8E4M3FNUZ", "f8E5M2FNUZ", "f8E4M3B11FNUZ"

@@ -13,15 +13,16 @@ from unittest import mock
 import pytest
 from iree.runtime import HalElementType
 
-from fp8_iree import cache as disk_cache
-from fp8_iree import cli, devices
-from fp8_iree.dtypes import HAL_TYPES, NUMPY_TYPES
+from fp8_iree import cli
+from fp8_iree.check.reference import Accumulation, Reference, compare
+from fp8_iree.compiler import cache as disk_cache
+from fp8_iree.compiler.request import Request
 from fp8_iree.errors import DeviceError
-from fp8_iree.invocation import Function, Loaded
-from fp8_iree.program import _open_module
-from fp8_iree.reference import Accumulation, Reference, compare
-from fp8_iree.request import Request
-from fp8_iree.signature import Signature
+from fp8_iree.runtime import devices
+from fp8_iree.runtime.dtypes import HAL_TYPES, NUMPY_TYPES
+from fp8_iree.runtime.invocation import Function, Loaded
+from fp8_iree.runtime.program import _open_module
+from fp8_iree.runtime.signature import Signature
 
 #: A module of `fp8_iree.compile` takes these as i8.
 _STOCK_TYPES = {NUMPY_TYPES["f8E8M0FNU"]: HalElementType.FLOAT_8_E8M0_FNU}

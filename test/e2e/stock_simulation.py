@@ -15,8 +15,8 @@ from compiler_plugin.backend import FOR_THE_CPU, iree_compile
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.values import Val, as_val
 from compiler_plugin.targets import Cpu, iree_attributes
-from fp8_iree.sim.global_memory import Buffer
-from fp8_iree.sim.kernel import Kernel
+from fp8_iree.check.sim.global_memory import Buffer
+from fp8_iree.check.sim.kernel import Kernel
 
 _COMMANDS = ("stream.cmd.dispatch", "stream.cmd.fill", "stream.cmd.copy")
 

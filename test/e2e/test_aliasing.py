@@ -1,6 +1,5 @@
 """A call writes only to its `out`, its results are its own, and it sees other libraries' writes."""
 
-import ctypes
 import threading
 
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 from iree import runtime
 
 import fp8_iree
-from fp8_iree import hardware
+from fp8_iree.runtime import cuda_driver
 
 PROGRAM = """
 !m = tensor<32x32xf32>
@@ -174,12 +173,11 @@ def test_a_new_thread_is_left_without_a_context_and_frees_its_arrays(program, de
         seen.append(program(X, function="negated")[0, 1])
         for _ in range(16):
             fp8_iree.empty(size, np.uint8, device)
-        hardware.cuda_driver().cuCtxGetCurrent(ctypes.byref(context := ctypes.c_void_p()))
-        seen.append(context.value)
+        seen.append(int(cuda_driver.api().cuCtxGetCurrent()[1]))
 
     free, _ = torch.cuda.mem_get_info(device)
     thread = threading.Thread(target=work)
     thread.start()
     thread.join()
-    assert seen == [-1, None]
+    assert seen == [-1, 0]
     assert free - torch.cuda.mem_get_info(device)[0] < 4 * size

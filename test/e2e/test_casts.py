@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from programs import E2M1, E2M3, E3M2, E4M3, E4M3_FNUZ, E5M2, E8M0, FORMATS, Function, module_text
 
-from fp8_iree.dtypes import NUMPY_TYPES
+from fp8_iree.runtime.dtypes import NUMPY_TYPES
 
 WIDE = ("f16", "bf16", "f32")
 NARROW = (*FORMATS, E3M2, E2M3, E2M1, E8M0)

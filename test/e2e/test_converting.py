@@ -13,8 +13,8 @@ import fp8_iree
 from compiler_plugin.formats import E8M0, ELEMENT_BYTES, INTEGERS, MINIFLOATS
 from compiler_plugin.layers import Linear
 from compiler_plugin.planning.problem import Dim, TensorSpec
-from fp8_iree.dtypes import NUMPY_TYPES
-from fp8_iree.layers import layer_source
+from fp8_iree.compiler.layers import layer_source
+from fp8_iree.runtime.dtypes import NUMPY_TYPES
 
 E2M1, E2M3, E3M2 = "f4E2M1FN", "f6E2M3FN", "f6E3M2FN"
 INTEGER_TYPES = {"si4": ml_dtypes.int4, "ui4": ml_dtypes.uint4, "si8": np.int8, "si32": np.int32}

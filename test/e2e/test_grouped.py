@@ -5,7 +5,7 @@ import pytest
 from programs import E4M3, Function, type_text
 
 import fp8_iree
-from fp8_iree.reference import Accumulation
+from fp8_iree.check.reference import Accumulation
 
 G, M, N, K = 5, 100, 40, 288
 

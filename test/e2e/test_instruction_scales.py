@@ -5,7 +5,7 @@ import pytest
 from programs import E2M1, E2M3, E3M2, E4M3, E5M2, E8M0
 from test_converting import build, cases, check, layer, mx
 
-from fp8_iree.dtypes import NUMPY_TYPES
+from fp8_iree.runtime.dtypes import NUMPY_TYPES
 
 NATIVE = ("sm_120a", "sm_120f", "gfx950")
 

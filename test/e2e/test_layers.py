@@ -6,8 +6,8 @@ import pytest
 from compiler_plugin.formats import ELEMENT_BYTES, storage_type
 from compiler_plugin.layers import Linear
 from compiler_plugin.planning.problem import Dim, TensorSpec
-from fp8_iree.dtypes import NUMPY_TYPES
-from fp8_iree.layers import layer_source
+from fp8_iree.compiler.layers import layer_source
+from fp8_iree.runtime.dtypes import NUMPY_TYPES
 
 M, N, K = Dim("m"), Dim("n"), Dim("k")
 K16, K32, K64 = (Dim("k", block) for block in (16, 32, 64))

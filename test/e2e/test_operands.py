@@ -4,7 +4,7 @@ import numpy as np
 from harness import Suite, cases_of
 from programs import E4M3, E4M3_B11, E4M3_FNUZ, E5M2, E5M2_FNUZ, product
 
-from fp8_iree.dtypes import NUMPY_TYPES
+from fp8_iree.runtime.dtypes import NUMPY_TYPES
 
 M, N, K = 40, 48, 160
 

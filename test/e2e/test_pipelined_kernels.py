@@ -8,7 +8,7 @@ from harness import Backend
 from programs import E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, Function
 
 import fp8_iree
-from fp8_iree.dtypes import NUMPY_TYPES
+from fp8_iree.runtime.dtypes import NUMPY_TYPES
 
 
 def pin(tile, stages, waves, more=""):

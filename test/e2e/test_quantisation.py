@@ -9,7 +9,7 @@ from quantisers import amax, by_blocks, by_rows, by_squares, by_tensor, code, pa
 
 import fp8_iree
 from compiler_plugin.layers import BLOCKS, Quantise
-from fp8_iree.layers import layer_source
+from fp8_iree.compiler.layers import layer_source
 
 BF16 = ml_dtypes.bfloat16
 

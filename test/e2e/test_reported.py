@@ -8,7 +8,7 @@ import quantisers
 from programs import E4M3, Function, module_text, product
 
 import fp8_iree
-from fp8_iree.dtypes import NUMPY_TYPES
+from fp8_iree.runtime.dtypes import NUMPY_TYPES
 
 FP8 = NUMPY_TYPES[E4M3]
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from fp8_iree import examples
+from fp8_iree.check import examples
 
 SAMPLES = sorted((Path(__file__).parents[2] / "samples" / "mlir").glob("*.mlir"))
 #: A default run simulates a sample on sm_90a, unless it is meant for another chip.

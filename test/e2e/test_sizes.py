@@ -6,7 +6,7 @@ from harness import Suite, cases_of
 from programs import E4M3, Function, product
 
 import fp8_iree
-from fp8_iree.dtypes import NUMPY_TYPES
+from fp8_iree.runtime.dtypes import NUMPY_TYPES
 
 FP8 = NUMPY_TYPES[E4M3]
 

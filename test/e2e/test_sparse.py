@@ -11,8 +11,8 @@ import fp8_iree
 from compiler_plugin.formats import E8M0, ELEMENT_BYTES
 from compiler_plugin.layers import SCALE_FORMS, Grouped, Linear
 from compiler_plugin.planning.problem import SPARSE_VALUES, Dim, G, TensorSpec
-from fp8_iree.dtypes import NUMPY_TYPES
-from fp8_iree.layers import layer_source
+from fp8_iree.compiler.layers import layer_source
+from fp8_iree.runtime.dtypes import NUMPY_TYPES
 
 M, N, K = Dim("m"), Dim("n"), Dim("k")
 E4M3, E5M2 = "f8E4M3FN", "f8E5M2"

@@ -8,7 +8,8 @@ import stock
 from harness import GPUS_ONLY, by_default_on
 from programs import E4M3, Function, module_text
 
-from fp8_iree import ArgumentError, examples
+from fp8_iree import ArgumentError
+from fp8_iree.check import examples
 
 SAMPLES = sorted((Path(__file__).parents[2] / "samples" / "mlir").glob("*.mlir"))
 # Stock IREE does not know the fp8 ops.

@@ -6,9 +6,9 @@ import pytest
 import torch
 from selection import EXTENDED, deselect, is_default_run
 
-from fp8_iree.torch import calls
 from fp8_iree.torch.ahead import Compiling
 from fp8_iree.torch.dtypes import as_bits
+from fp8_iree.torch.ops import calls
 
 
 def pytest_generate_tests(metafunc):

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import fp8_iree
-from fp8_iree.torch.recipes import RECIPES
+from fp8_iree.torch.nn.recipes import RECIPES
 
 BF16 = torch.bfloat16
 N, K = 136, 256

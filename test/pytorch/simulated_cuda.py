@@ -10,12 +10,13 @@ import numpy as np
 import torch
 
 from compiler_plugin import launch_plan
-from fp8_iree import workers
+from fp8_iree.check.sim import kernel as simulator
+from fp8_iree.check.sim.global_memory import Buffer
+from fp8_iree.compiler import workers
 from fp8_iree.errors import from_compiler
-from fp8_iree.launching import cuda
-from fp8_iree.sim import kernel as simulator
-from fp8_iree.sim.global_memory import Buffer
-from fp8_iree.torch import calls
+from fp8_iree.runtime import cuda_driver
+from fp8_iree.runtime.streams import cuda
+from fp8_iree.torch.ops import calls
 
 STREAM = 77
 _SUCCESS = (0,)
@@ -56,8 +57,8 @@ class SimulatedCuda:
             (calls, "_compiled", for_target),
             (calls, "_bound", {}),
             (calls, "_specialised", set()),
-            (cuda, "driver", lambda: self),
-            (cuda, "_context", lambda _: None),
+            (cuda_driver, "api", lambda: self),
+            (cuda_driver, "primary_context", lambda _: None),
             (cuda, "load", cache(cuda.load.__wrapped__)),
         ]:
             monkeypatch.setattr(owner, name, value, raising=owner is not torch._C)

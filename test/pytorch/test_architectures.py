@@ -9,7 +9,7 @@ from float_layers import assert_close, rounded
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from fp8_iree.torch import load_safetensors, quantization_report, quantize_model
-from fp8_iree.torch.recipes import RECIPES
+from fp8_iree.torch.nn.recipes import RECIPES
 
 pytestmark = pytest.mark.filterwarnings("ignore::fp8_iree.SlowPathWarning")
 

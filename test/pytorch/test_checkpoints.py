@@ -14,7 +14,7 @@ import fp8_iree
 from fp8_iree import LoadError
 from fp8_iree.torch import Linear, Recipe, load_safetensors, quantize_model
 from fp8_iree.torch.dtypes import from_numpy
-from fp8_iree.torch.recipes import RECIPES
+from fp8_iree.torch.nn.recipes import RECIPES
 
 
 def checkpoint(linear, block, name="weight_scale"):

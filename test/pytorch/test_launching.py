@@ -13,9 +13,10 @@ import fp8_iree
 from compiler_plugin.abi import LAUNCH_PLAN_VERSION
 from compiler_plugin.errors import CompileError
 from compiler_plugin.layers import SCALE_FORMS, Linear
-from fp8_iree.launching.plan import Plan
-from fp8_iree.layers import layer_source
-from fp8_iree.request import Request
+from fp8_iree.compiler.layers import layer_source
+from fp8_iree.compiler.plans import compile_plan
+from fp8_iree.compiler.request import Request
+from fp8_iree.runtime.streams.plan import Plan
 from fp8_iree.torch import scaled_mm
 
 BF16 = torch.bfloat16
@@ -24,11 +25,11 @@ WITHOUT_THE_COMPILER = """
 import sys
 sys.modules["iree.compiler"] = None
 from compiler_plugin.layers import SCALE_FORMS, Linear
-from fp8_iree.layers import layer_source
-from fp8_iree.launching.plan import Plan
-from fp8_iree.request import Request
+from fp8_iree.compiler.layers import layer_source
+from fp8_iree.compiler.plans import compile_plan
+from fp8_iree.compiler.request import Request
 source = layer_source(Linear(None, 40, 100, SCALE_FORMS["row"]))
-print(Plan.compile(Request.of(source, "sm_89", None, {})).signature.name)
+print(compile_plan(Request.of(source, "sm_89", None, {})).signature.name)
 """
 
 
@@ -41,7 +42,7 @@ def test_a_plan_launches_what_the_module_would(simulate):
     assert cuda.launched
 
     source = layer_source(Linear(None, 40, 100, SCALE_FORMS["row"]))
-    plan = Plan.compile(Request.of(source, "sm_89", None, {}))
+    plan = compile_plan(Request.of(source, "sm_89", None, {}))
     (matmul,) = plan.signature.matmuls
     assert len(matmul["kernels"]) > 1
     for kernel in matmul["kernels"][:-1]:

@@ -19,14 +19,9 @@ from float_layers import (
 from torch import nn
 
 from fp8_iree import ArgumentError
-from fp8_iree.torch import (
-    Linear,
-    Recipe,
-    calls,
-    compile_ahead,
-    quantize_model,
-)
-from fp8_iree.torch.recipes import RECIPES
+from fp8_iree.torch import Linear, Recipe, compile_ahead, quantize_model
+from fp8_iree.torch.nn.recipes import RECIPES
+from fp8_iree.torch.ops import calls
 
 
 @pytest.mark.filterwarnings("ignore::fp8_iree.SlowPathWarning")

@@ -27,7 +27,7 @@ from fp8_iree.torch import (
     quantization_report,
     quantize_model,
 )
-from fp8_iree.torch.recipes import RECIPES
+from fp8_iree.torch.nn.recipes import RECIPES
 
 ROW = RECIPES["row"]
 

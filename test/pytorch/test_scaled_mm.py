@@ -9,8 +9,9 @@ from operands import E4M3, E5M2, assert_equal, codes, product, row_scaled, scale
 
 import fp8_iree
 from fp8_iree import ArgumentError, SlowPathWarning
-from fp8_iree.torch import calls, scaled_mm
+from fp8_iree.torch import scaled_mm
 from fp8_iree.torch.dtypes import from_numpy
+from fp8_iree.torch.ops import calls
 
 BF16 = torch.bfloat16
 

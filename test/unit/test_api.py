@@ -11,9 +11,11 @@ import numpy as np
 import pytest
 
 import fp8_iree
-from fp8_iree import ArgumentError, CompileError, DeviceError, LoadError, explanation, hardware
-from fp8_iree.hardware import LocalGpu
-from fp8_iree.signature import Signature, ValueType
+from fp8_iree import ArgumentError, CompileError, DeviceError, LoadError
+from fp8_iree.compiler import explanation
+from fp8_iree.runtime import hardware
+from fp8_iree.runtime.hardware import LocalGpu
+from fp8_iree.runtime.signature import Signature, ValueType
 
 FP8 = ml_dtypes.float8_e4m3fn
 SAMPLES = Path(__file__).parents[2] / "samples" / "mlir"

@@ -10,9 +10,10 @@ import pytest
 from iree import runtime
 
 import fp8_iree
-from fp8_iree import ArgumentError, LoadError, parameters
+from fp8_iree import ArgumentError, LoadError
 from fp8_iree.cli import main
-from fp8_iree.signature import Parameter, ValueType
+from fp8_iree.runtime import parameters
+from fp8_iree.runtime.signature import Parameter, ValueType
 
 W = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -110,12 +111,14 @@ def test_packed_e2m1_is_unpacked_or_taken_as_bytes(tmp_path):
             read(path, element, shape)
 
 
-def test_an_unknown_dtype_matters_only_if_the_program_names_it(tmp_path):
-    path = safetensors(tmp_path, ("w", "F8_E3M4", [2, 3], bytes(6)))
-    with pytest.raises(ArgumentError, match="is F8_E3M4"):
-        read(path, "i8")
-    path = safetensors(tmp_path, ("x", "F8_E3M4", [1], b"1"), ("w", "F32", [2, 3], W.tobytes()))
+def test_a_dtype_that_we_lack_matters_only_if_the_program_names_it(tmp_path):
+    path = safetensors(tmp_path, ("w", "C64", [2, 3], bytes(48)))
+    with pytest.raises(ArgumentError, match="is C64"):
+        read(path, "i64")
+    path = safetensors(tmp_path, ("x", "C64", [1], bytes(8)), ("w", "F32", [2, 3], W.tobytes()))
     assert read(path, "f32") == W.tobytes()
+    with pytest.raises(LoadError, match="F8_E3M4"):
+        read(safetensors(tmp_path, ("w", "F8_E3M4", [2, 3], bytes(6))), "i8")
 
 
 def test_four_bit_integers_are_not_read_from_floats():

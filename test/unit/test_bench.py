@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
-from fp8_iree import Error, devices
-from fp8_iree.bench import memory, tuner
-from fp8_iree.bench.cases import Case
-from fp8_iree.bench.operands import Operands
+from fp8_iree import Error
+from fp8_iree.measure import tuner
+from fp8_iree.runtime import devices
+from fp8_iree_bench import memory
+from fp8_iree_bench.cases import Case
+from fp8_iree_bench.operands import Operands
 
 
 @pytest.mark.parametrize("form", ["row-fast", "block"])

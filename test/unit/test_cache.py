@@ -11,7 +11,7 @@ import pytest
 import fp8_iree
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.targets import find_target
-from fp8_iree import cache, tuning_store
+from fp8_iree.compiler import cache, tuning_store
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "mlir" / "extend_fnuz.mlir"
 

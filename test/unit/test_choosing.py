@@ -13,9 +13,11 @@ from compiler_plugin.planning import repacking, selection
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.problem import MN, Dim, Problem, TensorSpec
 from compiler_plugin.targets import find_target
-from fp8_iree import cli, hardware, tuning_store
-from fp8_iree.bench.cases import Case
-from fp8_iree.layers import layer_source
+from fp8_iree import cli
+from fp8_iree.compiler import tuning_store
+from fp8_iree.compiler.layers import layer_source
+from fp8_iree.runtime import hardware
+from fp8_iree_bench.cases import Case
 
 H100 = find_target("sm_90a")
 

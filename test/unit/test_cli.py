@@ -9,11 +9,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from fp8_iree import ArgumentError, hardware
+from fp8_iree import ArgumentError
+from fp8_iree.check.reference import Reference
 from fp8_iree.cli import main, npy, running
-from fp8_iree.dtypes import MLIR_NAMES
-from fp8_iree.hardware import LocalGpu
-from fp8_iree.reference import Reference
+from fp8_iree.runtime import hardware
+from fp8_iree.runtime.dtypes import MLIR_NAMES
+from fp8_iree.runtime.hardware import LocalGpu
 
 SAMPLES = Path(__file__).parents[2] / "samples" / "mlir"
 TOOLS = Path(sys.executable).parent

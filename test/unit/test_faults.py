@@ -7,13 +7,15 @@ import random
 import signal
 import subprocess
 import sys
+import termios
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import fp8_iree
-from fp8_iree import DeviceError, LoadError, progress
+from fp8_iree import DeviceError, LoadError
+from fp8_iree.cli import progress
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "mlir" / "extend_fnuz.mlir"
 CODES = np.full(32, 0x48, np.uint8)
@@ -95,15 +97,16 @@ def test_a_forked_process_is_refused_and_does_not_hang():
 
 
 def test_progress_shows_on_a_terminal_alone(monkeypatch, capsys):
-    assert list(progress.bar("ab", "timing")) == ["a", "b"]
+    with progress.clock("compiling"):
+        pass
     assert capsys.readouterr().err == ""
 
     screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 80))
     with os.fdopen(terminal, "w") as stream, os.fdopen(screen, "rb", buffering=0) as reader:
         monkeypatch.setattr(sys, "stderr", stream)
-        list(progress.bar("ab", "timing"))
         shown = b""
         with progress.clock("compiling"):
-            while b"compiling: 1 s" not in shown:
+            while b"compiling: 00:0" not in shown:
                 shown += reader.read(1024)
-    assert b"] 1/2" in shown
+    assert b"\n" not in shown

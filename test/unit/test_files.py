@@ -15,8 +15,9 @@ from assembly import assemble
 import fp8_iree
 from compiler_plugin import driver
 from compiler_plugin.targets import find_target
-from fp8_iree import CompileError, request
+from fp8_iree import CompileError
 from fp8_iree.cli import main
+from fp8_iree.compiler import request
 
 DOUBLE = """func.func @NAME(%x: tensor<2x3xf8E4M3FN>) -> tensor<2x3xf32> {
   %wide = arith.extf %x : tensor<2x3xf8E4M3FN> to tensor<2x3xf32>

@@ -16,8 +16,8 @@ import fp8_iree
 from compiler_plugin import driver, errors
 from compiler_plugin.options import Options
 from compiler_plugin.targets import Cpu
-from fp8_iree.reference import Accumulation, Reference, compare
-from fp8_iree.request import read_source
+from fp8_iree.check.reference import Accumulation, Reference, compare
+from fp8_iree.compiler.request import read_source
 
 EXPORTS = Path(__file__).parents[1] / "exports"
 E4M3, E5M2, BF16 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.bfloat16

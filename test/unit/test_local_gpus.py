@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 
 import fp8_iree
-from fp8_iree import DeviceError, SlowPathWarning, devices, hardware
-from fp8_iree.invocation import Function, Loaded
-from fp8_iree.launching import cuda
-from fp8_iree.launching.plan import Kernel
-from fp8_iree.request import resolve_options
+from fp8_iree import DeviceError, SlowPathWarning
+from fp8_iree.compiler.request import resolve_options
+from fp8_iree.runtime import cuda_driver, devices, hardware
+from fp8_iree.runtime.invocation import Function, Loaded
+from fp8_iree.runtime.streams import cuda
+from fp8_iree.runtime.streams.plan import Kernel
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "mlir" / "extend_fnuz.mlir"
 CODES = np.full(32, 0x48, np.uint8)
@@ -31,6 +32,7 @@ class FakeCuda:
     """Each card is its name, its compute capability as in 86, and its count of SMs."""
 
     kind = 2
+    CUdevice_attribute = pytest.importorskip("cuda.bindings.driver").CUdevice_attribute
 
     def __init__(self, *cards, version=13000):
         self._cards, self._version = cards, version
@@ -40,32 +42,35 @@ class FakeCuda:
     def current(self):
         return self._stack[-1] if self._stack else None
 
-    def cuDeviceGetCount(self, count):
-        return answer(count, len(self._cards))
+    def cuInit(self, _):
+        return (0,)
 
-    def cuDriverGetVersion(self, version):
-        return answer(version, self._version)
+    def cuDeviceGetCount(self):
+        return 0, len(self._cards)
 
-    def cuDeviceGetName(self, name, _, index):
-        name.value = self._cards[index][0].encode()
+    def cuDriverGetVersion(self):
+        return 0, self._version
 
-    def cuDeviceGetAttribute(self, value, attribute, index):
+    def cuDeviceGetName(self, size, index):
+        return 0, self._cards[index][0].encode().ljust(size, b"\0")
+
+    def cuDeviceGetAttribute(self, attribute, index):
         _, capability, processors = self._cards[index]
-        return answer(value, {16: processors, 75: capability // 10, 76: capability % 10}[attribute])
+        return 0, {16: processors, 75: capability // 10, 76: capability % 10}[attribute]
 
-    def cuDevicePrimaryCtxRetain(self, context, index):
-        return answer(context, 100 + index)
+    def cuDevicePrimaryCtxRetain(self, index):
+        return 0, 100 + index
 
-    def cuCtxPushCurrent_v2(self, context):
-        self._stack.append(context.value - 100)
-        return 0
+    def cuCtxPushCurrent(self, context):
+        self._stack.append(context - 100)
+        return (0,)
 
-    def cuCtxPopCurrent_v2(self, _):
+    def cuCtxPopCurrent(self):
         self._stack.pop()
 
     def cuCtxSynchronize(self):
         self.synchronised.append(self.current)
-        return 0
+        return (0,)
 
 
 class FakeHip:
@@ -105,10 +110,11 @@ def install(monkeypatch):
 
     def install(library):
         is_cuda = isinstance(library, FakeCuda)
-        monkeypatch.setattr(hardware, "cuda_driver", lambda: library if is_cuda else None)
+        monkeypatch.setattr(cuda_driver, "is_available", lambda: is_cuda)
+        monkeypatch.setattr(cuda_driver, "api", lambda: library)
         monkeypatch.setattr(hardware, "hip_runtime", lambda: None if is_cuda else library)
-        for name in ("local_gpus", "_primary_context"):
-            monkeypatch.setattr(hardware, name, getattr(hardware, name).__wrapped__)
+        for module, name in ((hardware, "local_gpus"), (cuda_driver, "primary_context")):
+            monkeypatch.setattr(module, name, getattr(module, name).__wrapped__)
         opened = cache(lambda gpu: devices.Device(gpu.device, cpu.hal, gpu) if gpu else cpu)
         monkeypatch.setattr(devices, "_open", opened)
         return library
@@ -167,7 +173,7 @@ def test_an_old_driver_gets_older_code_or_none(install, monkeypatch):
 )
 def test_a_launch_plan_checks_the_driver(monkeypatch, ptx, version, needed):
     monkeypatch.setattr(
-        cuda, "driver", lambda: SimpleNamespace(cuDriverGetVersion=lambda: (0, version))
+        cuda_driver, "api", lambda: SimpleNamespace(cuDriverGetVersion=lambda: (0, version))
     )
     with pytest.raises(DeviceError, match=f"needs NVIDIA driver {needed}"):
         cuda.load(Kernel("kernel", (32, 1, 1), 0, f"//\n.version {ptx}\n.target sm_80\n"), 0)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import fp8_iree
-from fp8_iree.reference import Accumulation, Estimate, Reference, compare
+from fp8_iree.check.reference import Accumulation, Estimate, Reference, compare
 
 FP8 = ml_dtypes.float8_e4m3fn
 

@@ -10,7 +10,7 @@ from compiler_plugin.options import Options
 from compiler_plugin.planning import selection
 from compiler_plugin.planning.problem import MN, Dim, Problem, TensorSpec
 from compiler_plugin.targets import find_target
-from fp8_iree import request
+from fp8_iree.compiler import request
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "mlir" / "one_mfma.mlir"
 PIPELINED = ["gfx942", "gfx950", "sm_89", "sm_100a", "sm_120a"]

@@ -12,11 +12,12 @@ from pathlib import Path
 import pytest
 
 import fp8_iree
-from fp8_iree import CompileError, workers
-from fp8_iree.bench.tuner import Tuner
-from fp8_iree.launching.plan import Plan
-from fp8_iree.reference import Reference
-from fp8_iree.request import Request
+from fp8_iree import CompileError
+from fp8_iree.check.reference import Reference
+from fp8_iree.compiler import workers
+from fp8_iree.compiler.plans import compile_plan
+from fp8_iree.compiler.request import Request
+from fp8_iree.measure.tuner import Tuner
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "mlir" / "extend_fnuz.mlir"
 OVERFLOWS_THE_STACK = b"#map = affine_map<(i) -> (" + b"- " * 200_000 + b"i)>"
@@ -65,7 +66,7 @@ def wait_until_gone(pid):
         lambda source: fp8_iree.compile(source, "gfx942", device="sim"),
         lambda source: fp8_iree.lower(source, "cpu"),
         lambda source: fp8_iree.explain(source, "cpu"),
-        lambda source: Plan.compile(Request.of(source, "sm_90a", None, {})),
+        lambda source: compile_plan(Request.of(source, "sm_90a", None, {})),
         lambda source: Tuner(Request.of(source, "sm_90a", None, {}), None, None).candidates(),
         Reference,
     ],

@@ -6,12 +6,24 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any, NoReturn
 
-from fp8_iree.cli import compiling, measuring, plugin, running
+from fp8_iree.cli import compiling, flags, plugin, running
 from fp8_iree.errors import Error
 
 _PROGRAM = "fp8-iree"
+#: The module and the summary of each command whose code is imported only when it is run.
+_TIMING_COMMANDS = {
+    "bench": (
+        "fp8_iree_bench.command",
+        "time our kernels beside the vendor's, and check every result",
+    ),
+    "tune": (
+        "fp8_iree.cli.tuning",
+        "time each matmul's legal kernels, and store the winner for later compiles",
+    ),
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -23,7 +35,7 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{_PROGRAM}: error: {message} (see '{self.prog} --help')\n")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(command: str | None) -> argparse.ArgumentParser:
     parser = _Parser(
         prog=_PROGRAM,
         description="Compile and run FP8 matmuls that are written in MLIR.",
@@ -33,12 +45,16 @@ def _parser() -> argparse.ArgumentParser:
     running.register(subparsers)
     compiling.register(subparsers)
     plugin.register(subparsers)
-    measuring.register(subparsers)
+    for name, (module, summary) in _TIMING_COMMANDS.items():
+        subparser = flags.add_parser(subparsers, name, summary)
+        if name == command:
+            import_module(module).add_arguments(subparser)
     return parser
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = _parser()
+    argv = sys.argv[1:] if argv is None else argv
+    parser = _parser(argv[0] if argv else None)
     arguments, rest = parser.parse_known_args(argv)
     # Before Python 3.12, argparse leaves over the inputs that come after a flag.
     rest = [each for each in rest if each != "--"]

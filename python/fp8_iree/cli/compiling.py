@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from compiler_plugin.targets import TARGETS, Gpu
-from fp8_iree import api, compatibility, explanation, hardware, progress
-from fp8_iree.cli import flags
-from fp8_iree.program import Program
+from fp8_iree import api
+from fp8_iree.cli import flags, progress
+from fp8_iree.compiler import explanation
+from fp8_iree.runtime import compatibility, hardware
+from fp8_iree.runtime.program import Program
 
 
 def register(subparsers: Any) -> None:

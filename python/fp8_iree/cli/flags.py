@@ -1,15 +1,17 @@
 """The flags that every compiling command takes, and the files that they name."""
 
 import argparse
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
 from fp8_iree import files
+from fp8_iree.compiler.request import Mlir, Request, read_program
 from fp8_iree.errors import Error
-from fp8_iree.request import Mlir, Request, read_program
 
 STANDARD_OUTPUT = Path("-")
+PREPARE = "only compile into the cache, to be timed on another machine (needs --target)"
 
 _OPTIONS = ("accumulate", "batch_invariant", "config", "processors", "cpu", "repack")
 
@@ -27,9 +29,13 @@ def add_command(
 ) -> argparse.ArgumentParser:
     """A command that takes a program, a target, and the options of `fp8_iree.compile`."""
     parser = add_parser(subparsers, name, summary)
+    add_program(parser, file)
+    return parser
+
+
+def add_program(parser: argparse.ArgumentParser, file: str) -> None:
     parser.add_argument("file", metavar="FILE", help=f"{file}; - for standard input")
     add_options(parser)
-    return parser
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -98,3 +104,9 @@ def natural(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"'{text}' is not a whole number")
     return int(text)
+
+
+def shape(text: str) -> tuple[int, int, int] | None:
+    """M, N and K, if the text is of the form MxNxK."""
+    found = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)x([1-9]\d*)", text)
+    return (int(found[1]), int(found[2]), int(found[3])) if found else None

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from fp8_iree.arrays import Array, to_numpy
-from fp8_iree.dtypes import MLIR_NAMES, NUMPY_TYPES
 from fp8_iree.errors import ArgumentError
+from fp8_iree.runtime.arrays import Array, to_numpy
+from fp8_iree.runtime.dtypes import MLIR_NAMES, NUMPY_TYPES
 
 #: What `numpy.save` calls the types of `ml_dtypes`. Only these two have a label to themselves.
 _LABELLED = {b"f1": NUMPY_TYPES["f8E5M2"], b"V2": NUMPY_TYPES["bf16"]}

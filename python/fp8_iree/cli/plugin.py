@@ -9,10 +9,11 @@ from typing import Any
 
 from compiler_plugin.options import Options
 from compiler_plugin.targets import Gpu
-from fp8_iree import cache, files
+from fp8_iree import files
 from fp8_iree.cli import flags
+from fp8_iree.compiler import cache
+from fp8_iree.compiler.request import resolve_options
 from fp8_iree.errors import Error, from_compiler
-from fp8_iree.request import resolve_options
 
 
 def register(subparsers: Any) -> None:

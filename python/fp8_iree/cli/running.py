@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from fp8_iree import api, examples, parameters, progress
-from fp8_iree.arrays import Array
-from fp8_iree.cli import flags, npy
+from fp8_iree import api
+from fp8_iree.check import examples
+from fp8_iree.check.reference import Accumulation, Reference, compare
+from fp8_iree.cli import flags, npy, progress
+from fp8_iree.compiler.request import Request, read_source, resolve_options
 from fp8_iree.errors import ArgumentError, Error
-from fp8_iree.program import Program
-from fp8_iree.reference import Accumulation, Reference, compare
-from fp8_iree.request import Request, read_source, resolve_options
-from fp8_iree.signature import Signature, ValueType
+from fp8_iree.runtime import parameters
+from fp8_iree.runtime.arrays import Array
+from fp8_iree.runtime.program import Program
+from fp8_iree.runtime.signature import Signature, ValueType
 
 
 def register(subparsers: Any) -> None:

@@ -1,13 +1,14 @@
 """Our kernels as PyTorch ops and modules. See docs/torch.md."""
 
 from fp8_iree.torch.ahead import compile_ahead
-from fp8_iree.torch.checkpoints import load_safetensors
-from fp8_iree.torch.gated import GatedMLP
-from fp8_iree.torch.grouped import scaled_grouped_mm
-from fp8_iree.torch.linear import Linear
-from fp8_iree.torch.matmul import scaled_mm
-from fp8_iree.torch.models import quantization_report, quantize_model
-from fp8_iree.torch.recipes import Recipe
+from fp8_iree.torch.checkpoints.loading import load_safetensors
+from fp8_iree.torch.nn.gated import GatedMLP
+from fp8_iree.torch.nn.linear import Linear
+from fp8_iree.torch.nn.models import quantize_model
+from fp8_iree.torch.nn.recipes import Recipe
+from fp8_iree.torch.nn.report import quantization_report
+from fp8_iree.torch.ops.grouped import scaled_grouped_mm
+from fp8_iree.torch.ops.matmul import scaled_mm
 
 __all__ = [
     "GatedMLP",

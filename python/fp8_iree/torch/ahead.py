@@ -9,9 +9,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8_iree.errors import ArgumentError
-from fp8_iree.torch import calls, fusion, gated, products
 from fp8_iree.torch.dtypes import FLOATS
-from fp8_iree.torch.linear import quantized_weight
+from fp8_iree.torch.nn import fusion, gated, products
+from fp8_iree.torch.nn.linear import quantized_weight
+from fp8_iree.torch.ops import calls
 
 #: Any M would do, since the kernels are then built for all.
 _SOME_ROWS = 2

@@ -2,8 +2,8 @@
 
 import torch
 
-from fp8_iree.arrays import Array
 from fp8_iree.errors import ArgumentError
+from fp8_iree.runtime.arrays import Array
 
 FP8 = {
     torch.float8_e4m3fn: "f8E4M3FN",

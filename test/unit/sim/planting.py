@@ -10,7 +10,7 @@ from iree.compiler import ir
 import fp8_iree
 from compiler_plugin.backend import iree_compile
 from compiler_plugin.ir import ops
-from fp8_iree.sim.kernel import Kernel
+from fp8_iree.check.sim.kernel import Kernel
 
 
 def small_kernel(body, target, threads, shared=4096):

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from planting import at, small_kernel
 
-from fp8_iree import sim
-from fp8_iree.sim.errors import SimulationError
+from fp8_iree.check import sim
+from fp8_iree.check.sim.errors import SimulationError
 
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 E3M2, E2M1, E8M0 = ml_dtypes.float6_e3m2fn, ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e8m0fnu

@@ -4,8 +4,8 @@ import pytest
 from planting import Matmul, changing_operand, dropping, find, setting, swapping_operands
 
 from compiler_plugin.ir import ops
-from fp8_iree.sim.errors import SimulationError
-from fp8_iree.sim.instructions import wgmma
+from fp8_iree.check.sim.errors import SimulationError
+from fp8_iree.check.sim.instructions import wgmma
 
 # IREE's kernels owe nothing to our tables, so they calibrate the simulator's instructions.
 STOCK_AMD = Matmul("gfx942", (128, 128, 256))

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from planting import at, small_kernel
 
-from fp8_iree.sim import scheduler
-from fp8_iree.sim.clocks import Clocks, Queue
-from fp8_iree.sim.errors import Fault, SimulationError
-from fp8_iree.sim.global_memory import Buffer, GlobalMemory, address_of
-from fp8_iree.sim.shared_memory import SharedMemory
-from fp8_iree.sim.statistics import Statistics
-from fp8_iree.sim.threads import Batch
+from fp8_iree.check.sim import scheduler
+from fp8_iree.check.sim.clocks import Clocks, Queue
+from fp8_iree.check.sim.errors import Fault, SimulationError
+from fp8_iree.check.sim.global_memory import Buffer, GlobalMemory, address_of
+from fp8_iree.check.sim.shared_memory import SharedMemory
+from fp8_iree.check.sim.statistics import Statistics
+from fp8_iree.check.sim.threads import Batch
 
 WORDS = np.arange(128, dtype=np.uint32) + 1000
 BARRIER = "rocdl.s.barrier\n"

@@ -6,8 +6,8 @@ import pytest
 from planting import matmul_text
 
 import fp8_iree
-from fp8_iree.sim import program
-from fp8_iree.sim.errors import SimulationError
+from fp8_iree.check.sim import program
+from fp8_iree.check.sim.errors import SimulationError
 
 TEXT = matmul_text(24, 40, 64)
 A, B = (np.random.default_rng(rows).integers(-4, 5, (rows, 64)) for rows in (24, 40))

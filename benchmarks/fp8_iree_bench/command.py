@@ -1,0 +1,118 @@
+"""`fp8-iree bench`."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from tqdm import tqdm
+
+from fp8_iree.cli import flags
+from fp8_iree.errors import Error
+from fp8_iree.measure import tables, timing
+from fp8_iree.measure.compiling import compile_all
+from fp8_iree.measure.tables import Row
+from fp8_iree_bench import (
+    cases,
+    format_sections,
+    gpu_sections,
+    grouped_sections,
+    host_sections,
+    memory,
+    quantising_sections,
+    sparse_sections,
+    torch_sections,
+    weight_sections,
+)
+from fp8_iree_bench.cases import Shape
+from fp8_iree_bench.gpu_sections import Section, Speed
+
+_FIXED_SECTIONS: dict[str, Callable[[str | None], Section]] = {
+    "accuracy": gpu_sections.Accuracy,
+    "epilogue": gpu_sections.Epilogue,
+    "dynamic": gpu_sections.DynamicRows,
+    "overhead": gpu_sections.Overhead,
+    "layouts": format_sections.Layouts,
+    "mx": format_sections.Mx,
+    "int8": format_sections.Integers,
+    "weights": weight_sections.NarrowWeights,
+    "batched": grouped_sections.Batches,
+    "grouped": grouped_sections.Groups,
+    "sparse": sparse_sections.SparseWeights,
+    "quantise": quantising_sections.Quantising,
+    "quantise-fused": quantising_sections.QuantisingEpilogue,
+    "torch-call": torch_sections.HostTime,
+    "torch-layer": torch_sections.LayerHostTime,
+    "torch-mlp": torch_sections.Mlp,
+    "memory": memory.Memory,
+}
+_HOST_SECTIONS = {
+    "compile": host_sections.compile_times,
+    "cpu": host_sections.cpu_times,
+}
+_SECTIONS = ("speed", *_FIXED_SECTIONS, *_HOST_SECTIONS)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    sections = (
+        f"any of {', '.join(_SECTIONS)} (default: speed); memory, compile and cpu need no GPU"
+    )
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=sections)
+    shapes = f"for speed: MxNxK, or {', '.join(cases.SHAPE_SETS)} (default: suite)"
+    parser.add_argument("--shapes", nargs="+", type=_shapes, metavar="SHAPE", help=shapes)
+    forms = f"for speed: any of {', '.join(cases.FORMS)}, block-rows (default: all but the last)"
+    choices = (*cases.FORMS, "block-rows")
+    parser.add_argument("--forms", nargs="+", choices=choices, metavar="FORM", help=forms)
+    parser.add_argument("--target", help="default: the local GPU")
+    parser.add_argument("--prepare", action="store_true", help=flags.PREPARE)
+    parser.add_argument("-o", "--output", type=Path, help="also write the rows, as .csv or .json")
+    parser.set_defaults(handler=_bench)
+
+
+def _shapes(text: str) -> Sequence[Shape]:
+    if shape := flags.shape(text):
+        return [shape]
+    if text not in cases.SHAPE_SETS:
+        raise argparse.ArgumentTypeError(f"'{text}' is neither MxNxK nor the name of a set")
+    return cases.SHAPE_SETS[text]
+
+
+def _bench(arguments: argparse.Namespace) -> int:
+    names, target = arguments.sections or ["speed"], arguments.target
+    if unknown := [name for name in names if name not in _SECTIONS]:
+        raise Error(f"unknown section '{unknown[0]}'; the sections are {', '.join(_SECTIONS)}")
+    if arguments.prepare and not target:
+        raise Error("--prepare needs --target")
+    tables.check_suffix(arguments.output)
+    shapes = [shape for named in arguments.shapes or [cases.SHAPE_SETS["suite"]] for shape in named]
+    makers: dict[str, Callable[[str | None], Section]] = {
+        "speed": partial(Speed, shapes=shapes, forms=arguments.forms or cases.FORMS),
+        **_FIXED_SECTIONS,
+    }
+    sections = {name: makers[name](target) for name in names if name in makers}
+    if not arguments.prepare and any(section.needs_torch_on_gpu for section in sections.values()):
+        torch = timing.torch_on_gpu()
+        print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}; times in microseconds")
+    needed = [case for section in sections.values() for trial in section.trials() for case in trial]
+    compile_all(lambda case: case.compile(target), list(dict.fromkeys(needed)))
+    if arguments.prepare:
+        return 0
+
+    written: list[Row] = []
+    for name in names:
+        if section := sections.get(name):
+            rows = [
+                section.measure(*trial)
+                for trial in tqdm(section.trials(), name, leave=False, disable=None)
+            ]
+            shown = [rows, list(section.summary(rows))]
+        else:
+            shown = [rows := list(_HOST_SECTIONS[name](target))]
+        print(
+            f"\n{name}\n" + "\n\n".join(tables.render(table) for table in shown if table),
+            flush=True,
+        )
+        written += [{"section": name} | row for row in rows]
+        if arguments.output:
+            tables.write(arguments.output, written)
+    return 0

@@ -1,0 +1,92 @@
+"""The benchmark's measurements of other layouts, of the MX formats, and of integers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from itertools import product
+
+from compiler_plugin.formats import E8M0
+from compiler_plugin.layers import Linear
+from compiler_plugin.planning.problem import Dim
+from fp8_iree.measure import timing
+from fp8_iree.measure.tables import Row
+from fp8_iree_bench.cases import Shape
+from fp8_iree_bench.gpu_sections import Section
+from fp8_iree_bench.peers import Call
+from fp8_iree_bench.stored import LayerCase, StoredOperands
+
+SHAPES = ((4096, 4096, 4096), (16, 8192, 8192))
+_M, _N, _K = map(Dim, "mnk")
+
+
+def plain(shape: Shape, format: str) -> Linear:
+    result = "bf16" if format.startswith("f") else "i32"
+    return Linear(*shape, scales=(None, None), operands=(format, format), result=result)
+
+
+def mx(shape: Shape, format: str) -> Linear:
+    scales = (_M, Dim("k", 32)), (_N, Dim("k", 32))
+    return replace(plain(shape, format), scales=scales, scale_types=(E8M0, E8M0))
+
+
+@dataclass(frozen=True)
+class Layouts(Section):
+    """Each layout beside the K-major one: as the cost model has it, and as a single dispatch."""
+
+    def trials(self) -> Sequence[tuple[LayerCase, ...]]:
+        others = list(product(((_M, _K), (_K, _M)), ((_N, _K), (_K, _N))))[1:]
+        layers = [plain(shape, format) for shape in SHAPES for format in ("f8E4M3FN", "ui8")]
+        return [
+            (LayerCase(layer), LayerCase(other), LayerCase(other, repack=False))
+            for layer in layers
+            for other in (replace(layer, layouts=each) for each in others)
+        ]
+
+    def measure(self, *cases: LayerCase) -> Row:
+        operands = {layer: StoredOperands(layer) for layer in {each.layer for each in cases}}
+        calls = [operands[each.layer].checked_call(each.compile(self.target)) for each in cases]
+        k_major, ours, single = timing.kernel_microseconds(calls)
+        times = {"k_major": k_major, "ours": ours, "one_dispatch": single}
+        return cases[1].label | times | {"speed": k_major / ours}
+
+
+@dataclass(frozen=True)
+class Mx(Section):
+    """Both operands in an MX format, beside the best of a few tilings of `tl.dot_scaled`."""
+
+    def trials(self) -> Sequence[tuple[LayerCase, ...]]:
+        return [(LayerCase(mx(*each)),) for each in product(SHAPES, ("f8E4M3FN", "f4E2M1FN"))]
+
+    def measure(self, *cases: LayerCase) -> Row:
+        (case,), peers = cases, []
+        operands = StoredOperands(case.layer)
+        if find_spec("triton"):
+            from fp8_iree_bench import triton_mx
+
+            peers = list(triton_mx.calls(operands))
+        for call in peers:
+            operands.check(call(), "Triton")
+        calls: list[Call] = [operands.checked_call(case.compile(self.target)), *peers]
+        ours, *others = timing.kernel_microseconds(calls)
+        peer = {"triton": min(others), "speedup": min(others) / ours} if others else {}
+        return case.label | {"ours": ours} | peer
+
+
+@dataclass(frozen=True)
+class Integers(Section):
+    """The exact product of signed bytes, beside `torch._int_mm`."""
+
+    def trials(self) -> Sequence[tuple[LayerCase, ...]]:
+        return [(LayerCase(plain((size,) * 3, "si8")),) for size in (2048, 4096, 8192)]
+
+    def measure(self, *cases: LayerCase) -> Row:
+        (case,), torch = cases, timing.torch_on_gpu()
+        operands = StoredOperands(case.layer)
+        a, b = (each.view(torch.int8) for each in operands.stored.values())
+        operands.check(torch._int_mm(a, b.T), "torch")
+        calls: list[Call] = [
+            operands.checked_call(case.compile(self.target)),
+            lambda: torch._int_mm(a, b.T),
+        ]
+        ours, peer = timing.kernel_microseconds(calls)
+        return case.label | {"ours": ours, "torch": peer, "speedup": peer / ours}

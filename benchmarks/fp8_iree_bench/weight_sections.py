@@ -1,0 +1,85 @@
+"""The benchmark's measurements of 16-bit activations against integer weights."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+from compiler_plugin.layers import Linear
+from compiler_plugin.planning.problem import Dim
+from fp8_iree.measure import timing
+from fp8_iree.measure.tables import Row
+from fp8_iree_bench import peers
+from fp8_iree_bench.cases import Shape
+from fp8_iree_bench.gpu_sections import Section, speedups_over
+from fp8_iree_bench.stored import LayerCase, StoredOperands
+
+#: The activations' type, the weights' type, and how the weights' scales are indexed.
+FORMS = {
+    "bf16-s4": ("bf16", "si4", (Dim("n"), Dim("k", 128))),
+    "bf16-s8": ("bf16", "si8", (Dim("n"),)),
+    "f16-s8-bias": ("f16", "si8", (Dim("n"),)),
+}
+
+
+def layer(shape: Shape, form: str) -> Linear:
+    wide, narrow, scale = FORMS[form]
+    return Linear(
+        *shape,
+        scales=(None, scale),
+        operands=(wide, narrow),
+        result=wide,
+        scale_types=(wide, wide),
+        bias=wide if form.endswith("-bias") else None,
+    )
+
+
+@dataclass(frozen=True)
+class NarrowWeights(Section):
+    """Beside cuBLAS on weights that were widened beforehand, and Humming on repacked ones."""
+
+    def trials(self) -> Sequence[tuple[LayerCase, ...]]:
+        square = [((m, 8192, 8192), f) for f in ("bf16-s4", "bf16-s8") for m in (1, 16, 128, 4096)]
+        cases = (*square, ((3456, 4096, 8192), "f16-s8-bias"))
+        return [(LayerCase(layer(*each)),) for each in cases]
+
+    def measure(self, *cases: LayerCase) -> Row:
+        (case,) = cases
+        operands = StoredOperands(case.layer)
+        others = {peers.TORCH: _cublas(operands)}
+        if find_spec("humming") and not case.layer.bias:
+            others["humming"] = _humming(operands)
+        for name, call in others.items():
+            operands.check_peer(call(), name)
+        ours = operands.checked_call(case.compile(self.target))
+        return case.label | timing.microseconds_by_name({"ours": ours, **others})
+
+    def summary(self, rows: Sequence[Row]) -> Iterator[Row]:
+        if speedups := speedups_over("humming", rows):
+            yield speedups
+
+
+def _cublas(operands: StoredOperands) -> peers.Call:
+    linear, stored = timing.torch_on_gpu().nn.functional.linear, operands.stored
+    weights = operands.dequantised("b").to(operands.dtype)
+    return lambda: linear(stored["a"], weights, stored.get("bias"))
+
+
+def _humming(operands: StoredOperands) -> peers.Call:
+    from humming.layer import HummingLayer
+
+    made, stored = operands.layer, operands.stored
+    bits, scales = made.arguments["b"].bits, stored["b_scale"].reshape(made.n, -1)
+    group = 0 if scales.shape[1] == 1 else stored["a"].shape[1] // scales.shape[1]
+    peer = HummingLayer(
+        shape_n=made.n,
+        shape_k=made.k,
+        weight_config={"dtype": f"uint{bits}", "group_size": group},
+        torch_dtype=operands.dtype,
+    ).cuda()
+    # Its codes are unsigned, with half of their range taken off.
+    codes = stored["b"] ^ {4: 0x88, 8: 0x80}[bits]
+    peer.load_from_tensors(
+        {"weight": codes.view(timing.torch_on_gpu().int32), "weight_scale": scales}
+    )
+    peer.transform()
+    return lambda: peer(stored["a"])

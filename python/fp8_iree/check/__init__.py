@@ -1,0 +1,1 @@
+"""Checks programs without their hardware: the float64 reference, and the simulator."""

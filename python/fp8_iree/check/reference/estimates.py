@@ -1,0 +1,131 @@
+"""Arrays whose elements each have a value and a range, and the rounding that widens the range."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from fp8_iree.runtime.dtypes import NUMPY_TYPES
+
+Array = np.ndarray[Any, Any]
+
+_SMALLEST_NORMAL_F32 = 2.0**-126
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Floats are held as float64, and integers, i1 too, as sign-extended int64.
+
+    `value` rounds only where the program casts. Any right implementation gives something from
+    `low` to `high`. A NaN at one end leaves that end open, and means that a NaN is right too, as
+    next to FP8's overflow.
+    """
+
+    value: Array
+    low: Array
+    high: Array
+
+    @staticmethod
+    def exactly(value: Any) -> Estimate:
+        array = np.asarray(value)
+        return Estimate(array, array, array)
+
+    @staticmethod
+    def of(array: Any, element: str) -> Estimate:
+        """An array of the numpy type for `element`."""
+        if is_float(element):
+            return Estimate.exactly(np.asarray(array).astype(np.float64))
+        return Estimate.exactly(wrap(np.asarray(array).astype(np.int64), element))
+
+    @property
+    def is_exact(self) -> bool:
+        return self.low is self.high
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.value.shape)
+
+    @property
+    def radius(self) -> Array:
+        reach = np.fmax(self.high - self.value, self.value - self.low)
+        return np.where(np.isfinite(self.value), reach, 0.0)
+
+    def __int__(self) -> int:
+        return int(self.value.item())
+
+    def map(self, function: Callable[[Array], Any]) -> Estimate:
+        """Apply something that keeps order, or only moves elements."""
+        return moved(lambda arrays: function(arrays[0]), [self])
+
+    def widened(self, slack: Array | float) -> Estimate:
+        slack = np.where(np.isfinite(self.value), slack, 0.0)
+        return Estimate(self.value, self.low - slack, self.high + slack)
+
+
+def is_float(element: str) -> bool:
+    return element.startswith(("f", "bf"))
+
+
+def width(element: str) -> int:
+    return 64 if element == "index" else int(re.findall(r"\d+", element)[0])
+
+
+def is_narrow(element: str) -> bool:
+    return is_float(element) and width(element) <= 8
+
+
+def wrap(integers: Array, element: str) -> Array:
+    spare = 64 - width(element)
+    return integers.astype(np.int64) << spare >> spare
+
+
+def unsigned(integers: Array, element: str) -> Array:
+    return integers.astype(np.uint64) & np.uint64((1 << width(element)) - 1)
+
+
+def nearest(floats: Array, element: str) -> Array:
+    return np.asarray(floats).astype(NUMPY_TYPES[element]).astype(np.float64)
+
+
+def moved(function: Callable[[list[Array]], Any], estimates: Sequence[Estimate]) -> Estimate:
+    """`Estimate.map` for several operands."""
+    if all(each.is_exact for each in estimates):
+        return Estimate.exactly(function([each.value for each in estimates]))
+    parts = zip(*((each.value, each.low, each.high) for each in estimates), strict=True)
+    return Estimate(*(np.asarray(function(list(arrays))) for arrays in parts))
+
+
+def at_corners(function: Callable[..., Any], operands: Sequence[Estimate]) -> Estimate:
+    """Apply a function that is monotonic in each operand, over ranges as small as these."""
+    value = np.asarray(function(*(each.value for each in operands)))
+    if all(each.is_exact for each in operands):
+        return Estimate.exactly(value)
+    ends = [(each.value,) if each.is_exact else (each.low, each.high) for each in operands]
+    corners = [value, *(function(*corner) for corner in product(*ends))]
+    # `fmin` skips a NaN and `maximum` keeps it, so both a number and a NaN stay possible.
+    return Estimate(value, reduce(np.fmin, corners), reduce(np.maximum, corners))
+
+
+def rounded(estimate: Estimate, element: str, is_cast: bool = False) -> Estimate:
+    """A result of type `element`. Only a rounding to 8 bits or fewer may not be dropped."""
+    if not is_float(element) or element == "f64":
+        return estimate
+    narrow = estimate.map(lambda array: nearest(array, element))
+    if is_narrow(element):
+        return narrow
+    if estimate.is_exact and np.array_equal(narrow.value, estimate.value, equal_nan=True):
+        low = high = narrow.value
+    else:
+        low, high = np.minimum(estimate.low, narrow.low), np.maximum(estimate.high, narrow.high)
+    # Hardware may flush subnormals to zero.
+    flushes = (np.abs(estimate.value) < _SMALLEST_NORMAL_F32) & (estimate.value != 0)
+    if flushes.any():
+        low = np.where(flushes, np.minimum(low, 0), low)
+        high = np.where(flushes, np.maximum(high, 0), high)
+    return Estimate((narrow if is_cast else estimate).value, low, high)

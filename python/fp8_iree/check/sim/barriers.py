@@ -1,0 +1,109 @@
+"""Barriers of every kind. Each counts arrivals, and hands on what those who arrived knew."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from fp8_iree.check.sim.clocks import Clocks, Queue
+from fp8_iree.check.sim.errors import Fault
+from fp8_iree.check.sim.types import Array
+
+K = TypeVar("K")
+
+
+def grouped(keys: Iterable[K], waves: Array) -> dict[K, list[int]]:
+    groups = defaultdict(list)
+    for key, wave in zip(keys, waves.tolist(), strict=True):
+        groups[key].append(wave)
+    return groups
+
+
+@dataclass(eq=False)
+class Barrier:
+    expected: int
+    #: What has been released to it so far, and what had been when the last phase ended.
+    gathered: Array
+    published: Array
+    #: For an mbarrier, the agent of the transfers that it counts.
+    agent: int | None = None
+    phase: int = 0
+    arrived: int = 0
+    bytes_due: int = 0
+
+    @staticmethod
+    def new(clocks: Clocks, expected: int, agent: int | None = None) -> "Barrier":
+        nothing = np.full_like(clocks.known[0], -1)
+        return Barrier(expected, nothing, nothing, agent)
+
+    def arrive(self, count: int, knowledge: Array) -> None:
+        self.gathered = np.maximum(self.gathered, knowledge)
+        self.arrived += count
+        if self.arrived > self.expected:
+            raise Fault(f"a barrier that expects {self.expected} arrivals gets {self.arrived}")
+        self.expect_bytes(0)
+
+    def expect_bytes(self, count: int) -> None:
+        """A negative count is of bytes that have been delivered."""
+        self.bytes_due += count
+        if self.arrived == self.expected and self.bytes_due == 0:
+            self.phase += 1
+            self.arrived = 0
+            self.published = self.gathered.copy()
+            if self.agent is not None:
+                self.published[self.agent] = self.phase
+
+
+class WaveBarriers:
+    """The barriers that count whole waves, and that a wave waits at after it has arrived."""
+
+    def __init__(self, clocks: Clocks, exited: Array) -> None:
+        self._clocks, self._exited = clocks, exited
+        self._barriers: dict[Hashable, Barrier] = {}
+        self._members: dict[Barrier, slice] = {}
+        self._awaited: dict[int, tuple[Barrier, int]] = {}
+
+    def arrive(
+        self, name: Hashable, expected: int, waves: list[int], is_relaxed: bool = False
+    ) -> Barrier:
+        if name not in self._barriers:
+            self._barriers[name] = Barrier.new(self._clocks, expected)
+        barrier = self._barriers[name]
+        if barrier.arrived and barrier.expected != expected:
+            raise Fault("waves disagree on how many threads a barrier is for")
+        barrier.expected = expected
+        self._awaited.update(dict.fromkeys(waves, (barrier, barrier.phase)))
+        if is_relaxed:
+            knowledge = self._clocks.release_only(Queue.MBARRIER_INITS, waves, uncommitted=False)
+        else:
+            knowledge = self._clocks.release(waves)
+        barrier.arrive(len(waves), knowledge)
+        return barrier
+
+    def arrive_in_teams(
+        self, size: int, waves: Array, is_relaxed: bool = False, number: int = 0
+    ) -> None:
+        """At a barrier of each wave's workgroup or cluster. It awaits no wave that has ended."""
+        for team, arriving in grouped((waves // size).tolist(), waves).items():
+            barrier = self.arrive((team, number), size, arriving, is_relaxed)
+            self._members[barrier] = slice(team * size, (team + 1) * size)
+
+    def try_to_pass(self, waves: Array) -> list[int]:
+        """Those of the waves that may go on."""
+        passing = []
+        for awaited, group in grouped(map(self._awaited.get, waves.tolist()), waves).items():
+            if awaited and self._has_ended(*awaited):
+                self._clocks.acquire(group, awaited[0].published)
+                passing += group
+        for wave in passing:
+            del self._awaited[wave]
+        return passing
+
+    def _has_ended(self, barrier: Barrier, phase: int) -> bool:
+        if barrier.phase == phase and barrier in self._members:
+            gone = int(self._exited[self._members[barrier]].sum())
+            if barrier.arrived + gone >= barrier.expected:
+                barrier.arrive(barrier.expected - barrier.arrived, barrier.gathered)
+        return barrier.phase > phase

@@ -1,0 +1,38 @@
+"""What the simulator knows of each chip. It takes nothing from the compiler's descriptions."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+
+from fp8_iree.check.sim import banks
+from fp8_iree.check.sim.errors import SimulationError
+
+
+@dataclass(frozen=True, eq=False)
+class Chip:
+    is_amd: bool
+    wave_size: int
+    #: The types that its instructions mean by 8-bit floats with 4 and with 5 exponent bits.
+    e4m3: Any
+    e5m2: Any
+    bank_rules: Mapping[tuple[str, int], banks.Rule]
+
+
+_OCP = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
+_FNUZ = ml_dtypes.float8_e4m3fnuz, ml_dtypes.float8_e5m2fnuz
+
+_NVIDIA = Chip(False, 32, *_OCP, banks.NVIDIA)
+_CHIPS = {
+    "gfx942": Chip(True, 64, *_FNUZ, banks.CDNA3),
+    "gfx950": Chip(True, 64, *_OCP, banks.CDNA4),
+    **dict.fromkeys(("sm_80", "sm_89", "sm_90a"), _NVIDIA),
+    **dict.fromkeys(("sm_100a", "sm_100f", "sm_120a", "sm_120f"), _NVIDIA),
+}
+
+
+def find_chip(target: str) -> Chip:
+    if target not in _CHIPS:
+        raise SimulationError(f"device 'sim' needs one of the targets {', '.join(_CHIPS)}")
+    return _CHIPS[target]

@@ -1,0 +1,147 @@
+"""Which accesses are known to have finished before which, by vector clocks.
+
+Waves run in one fixed order here, and copies land at once, so a missing barrier or wait would
+seldom change a result. Instead each access is stamped with an agent and that agent's time, and a
+wave may touch the same bytes only once synchronisation has told it of that time.
+
+An agent is whatever finishes its accesses in order: a wave's lanes, each of the wave's queues of
+asynchronous work, and the transfers that one mbarrier counts. Each cluster numbers its own.
+"""
+
+from enum import IntEnum
+
+import numpy as np
+
+from fp8_iree.check.sim.errors import Fault
+from fp8_iree.check.sim.threads import Batch
+from fp8_iree.check.sim.types import Array
+
+#: The agent of bytes that have never been written. No wave ever hears from it.
+NOBODY = 0
+#: The time of the write that makes an mbarrier of some bytes, after which no access may touch them.
+NEVER = np.iinfo(np.int32).max
+
+_GROUPS = 64
+_BARRIERS_A_WORKGROUP = 96
+
+
+class Queue(IntEnum):
+    LANES = 0
+    #: `cp.async`, and loads to LDS.
+    COPIES = 1
+    WGMMA = 2
+    TMA_STORES = 3
+    #: They finish at once, but a fence can publish them apart from all else that the lanes did.
+    MBARRIER_INITS = 4
+
+
+_UNFINISHED = {
+    Queue.COPIES: "an async copy",
+    Queue.WGMMA: "a wgmma",
+    Queue.TMA_STORES: "a TMA store",
+}
+
+
+class Clocks:
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+        self._cluster_waves = batch.cluster_waves
+        self._wave_agents = 1 + len(Queue) * self._cluster_waves
+        self._barriers = [0] * (len(batch.workgroups) // batch.cluster)
+        waves = np.arange(batch.waves)
+        #: By queue and wave: the agent, and the time with which it stamps an access.
+        self.agent = 1 + np.array([q * self._cluster_waves for q in Queue])[:, None]
+        self.agent = self.agent + waves % self._cluster_waves
+        self.now = np.zeros((len(Queue), batch.waves), np.int32)
+        self._agents = self._wave_agents + batch.cluster * _BARRIERS_A_WORKGROUP
+        #: By wave and agent: the last time that the wave knows to be over. Further columns have the
+        #: last time that it knows a proxy fence to have followed, which is handed on the same way.
+        self.known = np.zeros((batch.waves, self._agents + self._wave_agents), np.int32)
+        self.known[:, NOBODY] = -1
+        # By queue and wave, the times at which groups were closed, the latest first.
+        self._groups = np.zeros((len(Queue), batch.waves, _GROUPS), np.int32)
+        self._tick(waves)
+
+    def _tick(self, waves: Array | list[int]) -> None:
+        self.now[Queue.LANES, waves] += 1
+        self.known[waves, self.agent[Queue.LANES, waves]] = self.now[Queue.LANES, waves]
+
+    def release(self, waves: list[int]) -> Array:
+        """All that these waves know between them, for others to `acquire`."""
+        knowledge: Array = self.known[waves].max(axis=0)
+        self._tick(waves)
+        return knowledge
+
+    def release_only(self, queue: Queue, waves: list[int], uncommitted: bool) -> Array:
+        """Knowledge of these waves' committed work in one queue, or of all of it, and no more."""
+        knowledge: Array = np.full_like(self.known[0], -1)
+        times = self.now[queue, waves] if uncommitted else self._groups[queue, waves, 0]
+        knowledge[self.agent[queue, waves]] = times
+        return knowledge
+
+    def acquire(self, waves: list[int], knowledge: Array) -> None:
+        self.known[waves] = np.maximum(self.known[waves], knowledge)
+
+    def fence_for_async(self, waves: Array) -> None:
+        self.known[waves, self._agents :] = self.known[waves, : self._wave_agents]
+        self._tick(waves)
+
+    def fenced(self, agents: Array) -> Array:
+        """The columns of `known` with the writes that wgmma and TMA see. TMA's need no fence."""
+        return np.where(agents < self._wave_agents, agents + self._agents, agents)
+
+    def issue(self, queue: Queue, waves: Array) -> None:
+        """Before an asynchronous access."""
+        self.now[queue, waves] += 1
+
+    def commit(self, queue: Queue, waves: Array) -> None:
+        groups = self._groups[queue]
+        groups[waves, 1:] = groups[waves, :-1]
+        groups[waves, 0] = self.now[queue, waves]
+
+    def wait(self, queue: Queue, waves: Array, unfinished: int) -> None:
+        """Wait for all but the last few committed groups."""
+        if unfinished < _GROUPS:
+            self._learn(queue, waves, self._groups[queue, waves, unfinished])
+
+    def wait_for_all_but(self, queue: Queue, waves: Array, unfinished: int) -> None:
+        """Wait for all but the last few instructions."""
+        self._learn(queue, waves, self.now[queue, waves] - unfinished)
+
+    def _learn(self, queue: Queue, waves: Array, times: Array) -> None:
+        self.known[waves, self.agent[queue, waves]] = np.maximum(self.done(queue, waves), times)
+
+    def done(self, queue: Queue, waves: Array) -> Array:
+        """The time up to which each wave has waited for its own queue."""
+        return np.asarray(self.known[waves, self.agent[queue, waves]])
+
+    def require_idle(self, waves: Array) -> None:
+        """At the end of the kernel, after which shared memory may go to another workgroup."""
+        for queue in (Queue.WGMMA, Queue.TMA_STORES):
+            is_busy = self.now[queue, waves] > self.done(queue, waves)
+            if is_busy.any():
+                who = self._batch.describe(waves[is_busy.argmax()])
+                raise Fault(f"{who} ends while {_UNFINISHED[queue]} is un-waited")
+
+    def new_barrier_agent(self, workgroup: int) -> int:
+        cluster = workgroup // self._batch.cluster
+        agent = self._wave_agents + self._barriers[cluster]
+        if agent == self._agents:
+            raise Fault(f"the simulator has room for {_BARRIERS_A_WORKGROUP} mbarriers a workgroup")
+        self._barriers[cluster] += 1
+        return agent
+
+    def explain(self, wave: int, agent: int, time: int, access: str) -> str:
+        """Why `wave` may not touch bytes that `agent` "wrote" or "read" at `time`."""
+        if agent == NOBODY:
+            return "which is unwritten"
+        if time == NEVER:
+            return "which holds an mbarrier"
+        if agent >= self._wave_agents:
+            return "without waiting for the async copy that fills it, at its mbarrier"
+        queue, number = divmod(int(agent) - 1, self._cluster_waves)
+        owner = wave - wave % self._cluster_waves + number
+        who = self._batch.describe(owner)
+        if time > self.known[owner, agent]:
+            return f"while {_UNFINISHED[Queue(queue)]} of {who} is un-waited"
+        return f"in a race with {who}, which {access} it with no barrier between them"

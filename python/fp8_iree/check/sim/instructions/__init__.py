@@ -1,0 +1,5 @@
+"""What each op does. Importing a module here registers its rules with the decoder."""
+
+from fp8_iree.check.sim.instructions import amd, arithmetic, assembly, functions, mfma, mma, wgmma
+
+__all__ = ["amd", "arithmetic", "assembly", "functions", "mfma", "mma", "wgmma"]

@@ -1,0 +1,179 @@
+"""Hopper's tensor maps, and the copies of 2-D boxes that they describe."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fp8_iree.check.sim.clocks import Queue
+from fp8_iree.check.sim.decoder import Decoder, Op, decodes
+from fp8_iree.check.sim.errors import Fault
+from fp8_iree.check.sim.instructions import nvidia
+from fp8_iree.check.sim.instructions.mbarriers import MBarriers, in_workgroup
+from fp8_iree.check.sim.instructions.memory import addresses_of
+from fp8_iree.check.sim.instructions.structure import ignore
+from fp8_iree.check.sim.machine import Machine
+from fp8_iree.check.sim.shared_memory import OFFSET_MASK
+from fp8_iree.check.sim.types import Array, reinterpret, signed
+
+CHUNK = 16
+
+#: The real encoding is opaque, so this one is our own. A map is 128 bytes.
+_MAP = np.dtype(
+    [
+        ("global_address", "i8"),
+        ("global_stride", "i8", 4),
+        *((name, "u4", 5) for name in ("global_dim", "box_dim", "element_stride")),
+        *((name, "u4") for name in ("rank", "elemtype", "swizzle_mode", "fill_mode")),
+        ("interleave_layout", "u4"),
+    ]
+)
+_CHOICES = {
+    "elemtype": {"u8": 1, "u16": 2, "f16": 2, "bf16": 2, "u32": 4, "s32": 4, "f32": 4, "u64": 8},
+    "swizzle_mode": {"no_swizzling": 0, "b32": 32, "b64": 64, "b128": 128},
+    "fill_mode": {"zero": 0},
+    "interleave_layout": {"no_interleave": 0},
+}
+
+decodes("nvvm.fence.proxy.acquire")(ignore)
+nvidia.queue_ops(
+    Queue.TMA_STORES, "nvvm.cp.async.bulk.commit.group", "nvvm.cp.async.bulk.wait_group", "group"
+)
+
+
+def swizzled(addresses: Array, span: Any) -> Array:
+    """In rows of `span` bytes, a chunk's number is XORed with that of its 128-byte line."""
+    return np.asarray(addresses ^ addresses >> 3 & span - CHUNK)
+
+
+@decodes("nvvm.fence.proxy")
+def _fence_proxy(decoder: Decoder, op: Op) -> None:
+    op.require(op.word("kind") in ("async", "async.shared"), "this fence")
+    decoder.act(lambda machine: machine.clocks.fence_for_async(machine.lanes.waves))
+
+
+@decodes("nvvm.tensormap.replace")
+def _replace_field(decoder: Decoder, op: Op) -> None:
+    field = op.word("field")
+    op.require(field in (_MAP.names or ()), f"the field {field}")
+    if field in _CHOICES:
+        choice = op.word("new_value_attr")
+        op.require(choice in _CHOICES[field], choice)
+        value = decoder.constant(_CHOICES[field][choice], np.uint32)
+    else:
+        value = op.operands[1]
+    fields: Any = _MAP.fields
+    offset = fields[field][1] + op.integer("ord") * fields[field][0].base.itemsize
+
+    def replace(machine: Machine, pointers: Array, value: Array) -> None:
+        lanes = machine.lanes
+        addresses = addresses_of(lanes, pointers, 128)
+        machine.shared.write(lanes.wave, addresses + offset, lanes.pick(value))
+
+    decoder.act(replace, op.operands[0], value)
+
+
+def publish_map(decoder: Decoder, op: Op, _: object) -> None:
+    """`tensormap.cp_fenceproxy`: a warp copies a map from shared to global memory."""
+
+    def publish(machine: Machine, destination: Array, source: Array) -> None:
+        lanes = machine.lanes
+        lanes.require_whole_waves()
+        to, at = (lanes.uniform(e, "the map")[:, 0].astype(np.int64) for e in (destination, source))
+        machine.memory.write(lanes.waves, to, machine.shared.read(lanes.waves, at, 128))
+
+    decoder.act(publish, *op.operands)
+
+
+@dataclass(frozen=True)
+class _Box:
+    """A box as pieces in row-major order: whole chunks, or elements if an edge cuts through one."""
+
+    piece: int
+    #: Which of the pieces lie inside the tensor, and those pieces' addresses.
+    inside: Array
+    addresses: Array
+    #: The address of each chunk in shared memory.
+    chunks: Array
+
+    @staticmethod
+    def of(machine: Machine, wave: int, at: int, column: int, row: int, shared: int) -> "_Box":
+        stored = machine.memory.peek(wave, at, _MAP.itemsize)
+        fields = reinterpret(stored, _MAP)[0]
+        size, stride = int(fields["elemtype"]), int(fields["global_stride"][0])
+        (columns, rows), (width, height) = (
+            fields["global_dim"][:2].tolist(),
+            fields["box_dim"][:2].tolist(),
+        )
+        row_bytes, span = width * size, int(fields["swizzle_mode"])
+        rules = {
+            "must have rank 2 and element strides of 1": fields["rank"] == 1
+            and (fields["element_stride"][:2] == 1).all(),
+            "must be 64-aligned": at % 64 == 0,
+            "needs a 16-aligned address and stride": (fields["global_address"] | stride) % CHUNK
+            == 0,
+            "needs a box of 1 to 256 elements a side": row_bytes * height > 0
+            and max(width, height) <= 256,
+            "needs rows of whole chunks, as wide as its swizzle": row_bytes % CHUNK == 0
+            and span in (0, row_bytes),
+            "needs a box that starts at a 16-byte boundary": column * size % CHUNK == 0,
+            "needs 128-aligned shared memory": shared % 128 == 0,
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise Fault(f"the tensor map of {machine.batch.describe(wave)} {rule}")
+        piece = size if columns * size % CHUNK else CHUNK
+        y, x = row + np.arange(height)[:, None], column * size + np.arange(0, row_bytes, piece)
+        inside = ((y >= 0) & (y < rows) & (x >= 0) & (x < columns * size)).reshape(-1)
+        addresses = (fields["global_address"] + y * stride + x).reshape(-1)[inside]
+        chunks = swizzled(shared + np.arange(0, height * row_bytes, CHUNK), span or CHUNK)
+        return _Box(piece, inside, addresses, chunks)
+
+
+def _require_plain(op: Op, coordinates: list[Any], *unknown: list[Any]) -> None:
+    op.require(
+        op.word("mode") == "tile" and len(coordinates) == 2 and not any(unknown), "this form"
+    )
+
+
+@decodes("nvvm.cp.async.bulk.tensor.shared.cluster.global")
+def _load(decoder: Decoder, op: Op) -> None:
+    (destination,), (descriptor,), coordinates, (barrier,), im2col, multicast, _, predicate = (
+        op.groups()
+    )
+    _require_plain(op, coordinates, im2col, predicate)
+
+    def load(machine: Machine, *operands: Array) -> None:
+        threads = machine.lanes.scalars(*map(signed, operands))
+        for wave, shared, at, column, row, done, *masks in threads:
+            box = _Box.of(machine, wave, at, column, row, shared & OFFSET_MASK)
+            data = np.zeros((len(box.inside), box.piece), np.uint8)
+            waves = np.full(len(box.inside), wave)
+            data[box.inside] = machine.memory.read(waves[box.inside], box.addresses, box.piece)
+            targets = [(box.chunks | shared & ~OFFSET_MASK, done)]
+            if masks:
+                ranks = [rank for rank in range(16) if masks[0] >> rank & 1]
+                targets = [(in_workgroup(box.chunks, r), in_workgroup(done, r)) for r in ranks]
+            for chunks, address in targets:
+                machine.unit(MBarriers).deliver(wave, address, chunks, data.reshape(-1, CHUNK))
+
+    decoder.act(load, destination, descriptor, *coordinates, barrier, *multicast)
+
+
+@decodes("nvvm.cp.async.bulk.tensor.global.shared.cta")
+def _store(decoder: Decoder, op: Op) -> None:
+    (descriptor,), (source,), coordinates, _, predicate = op.groups()
+    _require_plain(op, coordinates, predicate)
+
+    def store(machine: Machine, *operands: Array) -> None:
+        machine.clocks.issue(Queue.TMA_STORES, machine.lanes.waves)
+        for wave, shared, at, column, row in machine.lanes.scalars(*map(signed, operands)):
+            box = _Box.of(machine, wave, at, column, row, shared)
+            waves = np.full(len(box.inside), wave)
+            data = machine.shared.read(
+                waves[: len(box.chunks)], box.chunks, CHUNK, Queue.TMA_STORES
+            )
+            pieces = data.reshape(-1, box.piece)[box.inside]
+            machine.memory.write(waves[box.inside], box.addresses, pieces)
+
+    decoder.act(store, source, descriptor, *coordinates)

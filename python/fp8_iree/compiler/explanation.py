@@ -1,0 +1,84 @@
+"""Puts the compiler's record of each matmul and quantiser into words."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from fp8_iree.compiler.request import Request
+from fp8_iree.runtime.signature import Signature
+
+
+def signatures(request: Request) -> list[Signature]:
+    """Each function's record, without building any kernel."""
+    records = request.run("compiler_plugin.driver:describe")
+    return [Signature.parse(name, text) for name, text in records.items()]
+
+
+def render(functions: Sequence[Signature]) -> str:
+    lines = []
+    for function in functions:
+        lines.append(f"{function}  on {function.target}")
+        for matmul in function.matmuls:
+            lines.append(f"  matmul at {matmul['location']}")
+            lines += [f"    {label + ':':<14}{text}" for label, text in _facts(matmul)]
+        if not function.matmuls:
+            lines.append("  no matmuls")
+        for quantiser in function.quantisers:
+            lines.append(f"  quantiser at {quantiser['location']}")
+            lines += [f"    {label + ':':<14}{text}" for label, text in _quantiser_facts(quantiser)]
+    return "\n".join(lines)
+
+
+def _epilogue_facts(op: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    fused = [name + f" (x{count})" * (count > 1) for name, count in Counter(op["fused"]).items()]
+    yield "fused", ", ".join(fused) or "nothing"
+    if op["inputs"]:
+        yield "reading", ", ".join(op["inputs"])
+    yield "writing", ", ".join(op["results"])
+
+
+def _quantiser_facts(quantiser: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if "left_to_iree" in quantiser:
+        yield "left to IREE", quantiser["left_to_iree"]
+        return
+    yield "M x N", quantiser["shape"]
+    yield from _epilogue_facts(quantiser)
+    yield from (("note", remark) for remark in quantiser["remarks"])
+
+
+def _facts(matmul: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if "left_to_iree" in matmul:
+        yield "left to IREE", matmul["left_to_iree"]
+        return
+    yield "M x N x K", matmul["shape"]
+    if "batch" in matmul:
+        count = "?" if matmul["batch"] is None else matmul["batch"]
+        if matmul["groups"]:
+            yield "groups", f"{count}, whose {matmul['groups']} are read on the device"
+        else:
+            yield "batch", str(count)
+    yield (
+        "operands",
+        " x ".join(matmul["operands"]) + ", with a pair of right operands" * matmul["paired"],
+    )
+    if matmul["block_scales"]:
+        yield "block scales", " x ".join(matmul["block_scales"])
+    if matmul["zero_points"]:
+        yield "zero points", ", ".join(matmul["zero_points"])
+    yield "accumulate", matmul["accumulate"]
+    yield from _epilogue_facts(matmul)
+    for kernel in matmul["kernels"]:
+        tile = "x".join(map(str, kernel["tile"]))
+        when = (
+            f", when {kernel['when']}"
+            if kernel["when"]
+            else ", otherwise" * (len(matmul["kernels"]) > 1)
+        )
+        yield "kernel", f"{kernel['instruction']} on {tile} tiles{when}"
+        yield "  config", kernel["config"]
+    if not matmul["kernels"]:
+        yield "kernel", "IREE's f32 matmul, on operands that are widened once"
+    for remark in matmul["remarks"]:
+        yield "note", remark
+    for warning in matmul["warnings"]:
+        yield "slow", warning

@@ -1,0 +1,168 @@
+"""Turns what a caller passed into exactly what the compiler needs."""
+
+import inspect
+import os
+import warnings
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from compiler_plugin.importing import onnx_files
+from compiler_plugin.options import Options
+from compiler_plugin.planning.config import KernelConfig
+from compiler_plugin.targets import (
+    TARGETS,
+    Cpu,
+    Gpu,
+    Target,
+    find_target,
+    names_another_card,
+    notice_for,
+)
+from fp8_iree.compiler import tuning_store, workers
+from fp8_iree.errors import CompileError, DeviceError, SlowPathWarning, from_compiler
+from fp8_iree.runtime import compatibility, devices, hardware
+
+Mlir = str | bytes | os.PathLike[str]
+
+MOST_SOURCE_BYTES = 8 << 30
+
+
+@dataclass(frozen=True)
+class Request:
+    source: bytes
+    #: What locations call the source.
+    name: str
+    options: Options
+
+    @staticmethod
+    def of(
+        mlir: Mlir, target: str | None, device: str | None, options: dict[str, Any]
+    ) -> "Request":
+        return Request(*read_source(mlir), resolve_options(target, device, options))
+
+    def run(self, function: str, *more: Any) -> Any:
+        """Call the compiler's `function(source, name, options, *more)` in a worker process."""
+        return workers.run(function, self.source, self.name, self.options, *more)
+
+
+def resolve_options(target: str | None, device: str | None, options: dict[str, Any]) -> Options:
+    """What was asked for, with this machine's defaults for the rest."""
+    known = list(inspect.signature(_options).parameters)[1:]
+    if unknown := options.keys() - set(known):
+        raise CompileError(f"unknown option '{min(unknown)}'; the options are {', '.join(known)}")
+    with from_compiler():
+        return _options(_target(target, device), **options)
+
+
+def read_program(file: BinaryIO) -> bytes:
+    """A file's size is known beforehand, and a pipe's only as it is read."""
+    size, pieces = os.fstat(file.fileno()).st_size, [file.read(1)]
+    _check_size(size, pieces[0])
+    while piece := file.read(max(size, 1 << 24)):
+        pieces.append(piece)
+        _check_size(sum(map(len, pieces)), pieces[0])
+    return b"".join(pieces)
+
+
+def _check_size(size: int, start: bytes) -> None:
+    """Refuse a program of `size` bytes that begins with `start`, if that is too large."""
+    if onnx_files.is_onnx(start):
+        with from_compiler():
+            onnx_files.check_size(size)
+    if size > MOST_SOURCE_BYTES:
+        raise CompileError(
+            f"a program may have at most {MOST_SOURCE_BYTES >> 30} GiB; make its weights parameters"
+        )
+
+
+def read_source(mlir: Mlir) -> tuple[bytes, str]:
+    """The program, and what locations call it."""
+    if isinstance(mlir, str):
+        if mlir.endswith((".mlir", ".mlirbc", ".onnx")) and "\n" not in mlir:
+            raise CompileError(f"a string is taken as MLIR text; for a file, pass Path({mlir!r})")
+        mlir = mlir.encode()
+    if isinstance(mlir, bytes):
+        _check_size(len(mlir), mlir)
+        return mlir, "<mlir>"
+    if not isinstance(mlir, os.PathLike):
+        raise CompileError(
+            f"the program must be MLIR text, bytes or a Path, not {type(mlir).__name__}"
+        )
+    path = Path(mlir)
+    try:
+        with path.open("rb") as file:
+            source = read_program(file)
+    except OSError as error:
+        raise CompileError(f"cannot read {path}: {error.strerror}") from None
+    if onnx_files.is_onnx(source):
+        with from_compiler():
+            source = onnx_files.self_contained(source, path)
+    shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    return source, bytes(shown).decode(errors="replace")
+
+
+@cache
+def _give_notice(target: str) -> None:
+    """Once a process, whatever the warning filters."""
+    if notice := notice_for(target):
+        warnings.warn(notice, stacklevel=5)
+
+
+def _target(name: str | None, device: str | None) -> Target:
+    """The target, sized for the card that will run it if that is in this machine."""
+    if name is None:
+        gpu = devices.find_gpu(device or devices.default_name())
+        return Cpu() if gpu is None else replace(_best_for(gpu), processors=gpu.processors)
+    _give_notice(name)
+    target = find_target(name)
+    if isinstance(target, Cpu):
+        return target
+    gpus = [gpu for gpu in hardware.local_gpus() if target.is_made_for(gpu.architecture)]
+    if device is not None and not devices.is_simulator(device):
+        gpus = [gpu for gpu in gpus if (gpu.driver, gpu.index) == devices.parse_name(device)]
+    else:
+        gpus = [gpu for gpu in gpus if not names_another_card(name, gpu.name)]
+    return replace(target, processors=gpus[0].processors) if gpus else target
+
+
+def _best_for(gpu: hardware.LocalGpu) -> Gpu:
+    target, reason = compatibility.target_of(gpu), compatibility.why_no_own_target(gpu)
+    if target is None:
+        supported = ", ".join(target.name for target in TARGETS)
+        raise DeviceError(f"{reason}; the targets are {supported}")
+    if reason:
+        warnings.warn(f"{reason}, so it gets {target.name} code", SlowPathWarning, stacklevel=2)
+    return target
+
+
+def _options(
+    target: Target,
+    accumulate: str = "precise",
+    batch_invariant: bool = False,
+    config: str | None = None,
+    processors: int | None = None,
+    cpu: str | None = None,
+    repack: bool = True,
+) -> Options:
+    if accumulate not in ("precise", "fast"):
+        raise CompileError(f"accumulate must be 'precise' or 'fast', not {accumulate!r}")
+    mode: Any = accumulate
+    if isinstance(target, Cpu):
+        if config is not None:
+            raise CompileError("config pins a GPU kernel, and the target is the CPU")
+        if cpu not in (None, "generic", *hardware.X86_LEVELS):
+            raise CompileError(f"cpu must be generic or one of {', '.join(hardware.X86_LEVELS)}")
+        return Options(
+            replace(target, model=cpu or hardware.cpu_models()[-1]), mode, bool(batch_invariant)
+        )
+
+    if processors is None:
+        processors = target.processors
+    if not isinstance(processors, int) or processors < 1:
+        raise CompileError(f"processors must be a positive integer, not {processors!r}")
+    target = replace(target, processors=processors)
+    pinned = None if config is None else KernelConfig.parse(str(config))
+    tuned = {} if pinned else tuning_store.load(target)
+    return Options(target, mode, bool(batch_invariant), pinned, tuned, repack=bool(repack))

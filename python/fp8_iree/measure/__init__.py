@@ -1,0 +1,1 @@
+"""Times kernels, and tunes them."""

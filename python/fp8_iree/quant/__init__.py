@@ -1,0 +1,1 @@
+"""Quantises and sparsifies numpy arrays."""

@@ -1,0 +1,143 @@
+"""A compiled function's record of itself: its types, its target, and its matmuls."""
+
+from __future__ import annotations
+
+import json
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from compiler_plugin.abi import FORMAT_VERSION
+from fp8_iree.errors import ArgumentError, LoadError, SlowPathWarning
+from fp8_iree.runtime.dtypes import NUMPY_TYPES
+
+
+@dataclass(frozen=True)
+class ValueType:
+    """An argument or a result. `shape` is `None` for a scalar, and has `None` for dynamic sizes."""
+
+    element: str
+    shape: tuple[int | None, ...] | None
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        name = "i64" if self.element == "index" and self.shape is None else self.element
+        if (dtype := NUMPY_TYPES.get(name.removeprefix("s"))) is None:
+            raise ArgumentError(f"{self} cannot be passed to or from Python")
+        return dtype
+
+    @property
+    def is_signless(self) -> bool:
+        return self.element.startswith("i")
+
+    def admits(self, shape: tuple[int, ...]) -> bool:
+        wanted = self.shape or ()
+        return len(shape) == len(wanted) and all(
+            size in (None, given) for size, given in zip(wanted, shape, strict=True)
+        )
+
+    def holds(self, number: Any) -> bool:
+        """Whether a number keeps its value in this type, but for the rounding of a float.
+
+        MLIR's plain integers have no sign, so they take the range of either.
+        """
+        dtype = self.dtype
+        if dtype.kind not in "biu":
+            with np.errstate(all="ignore"):
+                rounded = float(np.asarray(number).astype(dtype))
+            limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+            is_too_large = abs(number) > float(limits.max) * (1 + float(limits.eps) / 2)
+            saturates = is_too_large and math.isfinite(rounded)
+            return math.isnan(rounded) == math.isnan(number) and not saturates
+        bits = 1 if dtype.kind == "b" else 8 * dtype.itemsize
+        least = 0 if self.element.startswith("u") else -(1 << bits - 1)
+        limit = 1 << bits - self.element.startswith("s")
+        return bool(least <= number < limit and number == int(number))
+
+    def __str__(self) -> str:
+        if self.shape is None:
+            return self.element
+        sizes = ["?" if size is None else str(size) for size in self.shape]
+        return f"tensor<{'x'.join([*sizes, self.element])}>"
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A weight that is not in the module, which reads it by name when it is loaded."""
+
+    scope: str
+    key: str
+    type: ValueType
+
+    @property
+    def bits(self) -> int:
+        """What an element takes. IREE packs four-bit integers, and nothing else."""
+        return 4 if self.type.element.endswith("i4") else 8 * self.type.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"'{self.scope}::{self.key}'" if self.scope else f"'{self.key}'"
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    location: str | None
+    target: str
+    #: For the CPU target, the instruction-set level that the code needs.
+    cpu: str | None
+    arguments: tuple[ValueType, ...]
+    results: tuple[ValueType, ...]
+    #: docs/formats.md lists the fields.
+    matmuls: tuple[dict[str, Any], ...]
+    quantisers: tuple[dict[str, Any], ...]
+    #: Those of the whole module.
+    parameters: tuple[Parameter, ...]
+
+    @staticmethod
+    def parse(name: str, text: str) -> Signature:
+        record = json.loads(text)
+        if record["version"] > FORMAT_VERSION:
+            raise LoadError(
+                f"the module has format version {record['version']}, and this release of fp8_iree "
+                f"reads up to {FORMAT_VERSION}"
+            )
+
+        def types(entries: list[dict[str, Any]]) -> tuple[ValueType, ...]:
+            return tuple(
+                ValueType(each["element"], None if each["shape"] is None else tuple(each["shape"]))
+                for each in entries
+            )
+
+        named = record["parameters"]
+        return Signature(
+            name,
+            record["location"],
+            record["target"],
+            record.get("cpu"),
+            types(record["arguments"]),
+            types(record["results"]),
+            tuple(record["matmuls"]),
+            tuple(record["quantisers"]),
+            tuple(
+                Parameter(each["scope"], each["key"], type)
+                for each, type in zip(named, types(named), strict=True)
+            ),
+        )
+
+    def check_count(self, given: int) -> None:
+        if given != len(self.arguments):
+            count = f"takes {len(self.arguments)} arguments, but was given {given}"
+            raise ArgumentError(f"{self} {count}", self.location)
+
+    def warn_of_slow_paths(self) -> None:
+        for op in (*self.matmuls, *self.quantisers):
+            for warning in op["warnings"]:
+                warnings.warn(f"{op['location']}: {warning}", SlowPathWarning, stacklevel=4)
+
+    def __str__(self) -> str:
+        arguments, results = (", ".join(map(str, each)) for each in (self.arguments, self.results))
+        return f"{self.name}({arguments}) -> ({results})"

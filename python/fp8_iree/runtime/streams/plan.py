@@ -1,0 +1,205 @@
+"""Works out from a launch plan what to run for some sizes. docs/formats.md describes the plan."""
+
+import json
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from compiler_plugin.abi import LAUNCH_PLAN_VERSION
+from compiler_plugin.rounding import ceil_div, round_up
+from fp8_iree.errors import ArgumentError, LoadError
+from fp8_iree.runtime.signature import Signature
+
+Shape = tuple[int, ...]
+
+#: While a plan is evaluated, buffer `i` has the address `i << _OFFSET_BITS`.
+_OFFSET_BITS = 48
+_SCRATCH_ALIGNMENT = 256
+
+
+class Place(NamedTuple):
+    """Buffers are numbered through the arguments, then the results, and then the scratch."""
+
+    buffer: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Kernel:
+    entry: str
+    threads: tuple[int, ...]
+    shared_bytes: int
+    ptx: str
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    grid: tuple[int, ...]
+    #: The kernel takes these addresses, and then these 32-bit integers.
+    places: tuple[Place, ...]
+    words: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Fill:
+    places: tuple[Place]
+    size: int
+    #: A pattern, and how many bytes it has.
+    value: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Copy:
+    #: To, and from.
+    places: tuple[Place, Place]
+    size: int
+
+
+Command = Launch | Fill | Copy
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """All that a call does, in order."""
+
+    commands: tuple[Command, ...]
+    scratch_bytes: int
+
+
+class Plan:
+    def __init__(self, stored: bytes) -> None:
+        plan = json.loads(stored)
+        if plan["version"] > LAUNCH_PLAN_VERSION:
+            raise LoadError(
+                f"the launch plan has format version {plan['version']}, and this release of "
+                f"fp8_iree reads up to {LAUNCH_PLAN_VERSION}"
+            )
+        self.signature = Signature.parse("main", plan["record"])
+        self.blocks: list[list[dict[str, Any]]] = plan["blocks"]
+        self.kernels = {
+            name: Kernel(each["entry"], tuple(each["threads"]), each["shared_bytes"], each["ptx"])
+            for name, each in plan["kernels"].items()
+        }
+
+    def schedule(self, arguments: Sequence[Shape], results: Sequence[Shape]) -> Schedule:
+        """Raises unless the buffers, whose shapes these are, hold all that will be accessed."""
+        signature, shapes = self.signature, [*arguments, *results]
+        types = signature.arguments + signature.results
+        if len(shapes) != len(types) or not all(map(lambda t, s: t.admits(s), types, shapes)):
+            raise ArgumentError(f"{signature} does not take tensors of shapes {shapes}")
+        evaluation = _Evaluation(self, shapes)
+        evaluation.run()
+        written = [
+            (Place(number, 0), math.prod(shapes[number]) * types[number].dtype.itemsize)
+            for number in range(len(arguments), len(shapes))
+        ]
+        if evaluation.results != written:
+            raise ArgumentError(f"the results of {signature} do not have shapes {list(results)}")
+        return Schedule(tuple(evaluation.commands), evaluation.scratch_bytes)
+
+
+def _truncating_div(a: int, b: int) -> int:
+    return a // b if (a < 0) == (b < 0) else ceil_div(a, b)
+
+
+#: MLIR's `arith` ops and comparisons, by how they read their operands.
+_UNSIGNED: dict[str, Callable[..., int]] = {
+    "addi": operator.add,
+    "subi": operator.sub,
+    "muli": operator.mul,
+    "divui": operator.floordiv,
+    "remui": operator.mod,
+    "ceildivui": ceil_div,
+    "andi": operator.and_,
+    "ori": operator.or_,
+    "xori": operator.xor,
+    "shli": operator.lshift,
+    "shrui": operator.rshift,
+    "minui": min,
+    "maxui": max,
+    "align": round_up,
+    "select": lambda condition, if_true, if_false: if_true if condition else if_false,
+    **dict.fromkeys(("extui", "trunci", "index_castui"), int),
+    **{name: getattr(operator, name[-2:]) for name in ("eq", "ne", "ult", "ule", "ugt", "uge")},
+}
+_SIGNED: dict[str, Callable[..., int]] = {
+    "divsi": _truncating_div,
+    "remsi": lambda a, b: a - b * _truncating_div(a, b),
+    "floordivsi": operator.floordiv,
+    "ceildivsi": ceil_div,
+    "shrsi": operator.rshift,
+    "minsi": min,
+    "maxsi": max,
+    **dict.fromkeys(("extsi", "index_cast"), int),
+    **{name: getattr(operator, name[-2:]) for name in ("slt", "sle", "sgt", "sge")},
+}
+
+
+def _place(address: int, offset: int = 0) -> Place:
+    return Place(*divmod(address + offset, 1 << _OFFSET_BITS))
+
+
+class _Evaluation:
+    """One run of a plan's host code, which notes down the commands."""
+
+    def __init__(self, plan: Plan, shapes: Sequence[Shape]) -> None:
+        self._plan, self._shapes = plan, shapes
+        self.commands: list[Command] = []
+        self.results: list[tuple[Place, int]] = []
+        self.scratch_bytes = 0
+
+    def run(self) -> None:
+        values = {number: number << _OFFSET_BITS for number in range(len(self._shapes))}
+        steps = iter(self._plan.blocks[0])
+        while step := next(steps, None):
+            operands = [values[number] for number in step["in"]]
+            if step["op"] != "jump":
+                values.update(zip(step["out"], self._execute(step, operands), strict=True))
+            elif all(operands):
+                steps = iter(self._plan.blocks[step["block"]])
+
+    def _execute(self, step: dict[str, Any], operands: list[int]) -> Sequence[int]:
+        match step["op"], operands:
+            case "constant", _:
+                return [step["value"]]
+            case "dim", _:
+                return [self._shapes[step["argument"]][step["axis"]]]
+            case "move", _:
+                return operands
+            case "allocate", [size]:
+                start = round_up(self.scratch_bytes, _SCRATCH_ALIGNMENT)
+                self.scratch_bytes = start + max(size, 1)
+                return [(len(self._shapes) << _OFFSET_BITS) + start]
+            case "assert", [holds]:
+                if not holds:
+                    raise ArgumentError(step["message"])
+            case "result", [address, size]:
+                self.results.append((_place(address), size))
+            case "fill", [address, offset, size, value]:
+                self.commands.append(Fill((_place(address, offset),), size, value, step["width"]))
+            case "copy", [to, to_offset, source, offset, size]:
+                self.commands.append(Copy((_place(to, to_offset), _place(source, offset)), size))
+            case "launch", [x, y, z, *rest]:
+                count, kernel = step["buffers"], self._plan.kernels[step["kernel"]]
+                places = tuple(map(_place, rest[:count], rest[count:]))
+                if x and y and z:
+                    self.commands.append(Launch(kernel, (x, y, z), places, (*rest[2 * count :],)))
+            case _:
+                return [_arithmetic(step, operands)]
+        return []
+
+
+def _arithmetic(step: dict[str, Any], operands: list[int]) -> int:
+    name, (operand_bits, result_bits) = step["op"], step["bits"]
+    if name in _SIGNED:
+        half = 1 << operand_bits - 1
+        value = _SIGNED[name](*((each ^ half) - half for each in operands))
+    elif name in _UNSIGNED:
+        value = _UNSIGNED[name](*operands)
+    else:
+        raise LoadError(f"the launch plan has an unknown step, '{name}'")
+    return value & (1 << int(result_bits)) - 1

@@ -1,0 +1,1 @@
+"""Loads checkpoints into models."""

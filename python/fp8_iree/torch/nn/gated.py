@@ -1,0 +1,124 @@
+"""A gated MLP, `down(activation(gate(x)) * up(x))`, in three or four launches."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from torch import Tensor
+from torch.nn import Module, functional
+from torch.nn.modules import module as global_hooks
+from torch.overrides import has_torch_function_unary
+
+from fp8_iree.errors import ArgumentError
+from fp8_iree.torch.nn import products
+from fp8_iree.torch.nn.linear import Linear, has_hooks, quantized_weight
+from fp8_iree.torch.ops import layer_ops
+
+#: Each activation's name in the compiler, and PyTorch's function for it.
+ACTIVATIONS = {
+    "silu": ("silu", functional.silu),
+    "gelu": ("erf", functional.gelu),
+    "gelu_tanh": ("tanh", partial(functional.gelu, approximate="tanh")),
+}
+
+
+class GatedMLP(Module):
+    """`down(activation(gate(x)) * up(x))`, for `Linear`s that quantise their inputs.
+
+    `names` are those that the three layers have in the module and in its state dict. A call that
+    `can_fuse` rules out goes through the layers one by one.
+    """
+
+    def __init__(
+        self,
+        gate: Linear,
+        up: Linear,
+        down: Linear,
+        activation: str = "silu",
+        names: Sequence[str] = ("gate_proj", "up_proj", "down_proj"),
+    ) -> None:
+        super().__init__()
+        if activation not in ACTIVATIONS:
+            raise ArgumentError(f"activation must be one of {', '.join(ACTIVATIONS)}")
+        if reason := why_not_gated(gate, up, down):
+            raise ArgumentError(f"these layers make no gated MLP: {reason}")
+        if len({*names}) != 3 or len(names) != 3:
+            raise ArgumentError(f"the layers need three different names, not {names}")
+        self.activation, self.in_features = activation, gate.in_features
+        self.names = names[0], names[1], names[2]
+        for name, layer in zip(names, (gate, up, down), strict=True):
+            self.add_module(name, layer)
+
+    def forward(self, input: Tensor) -> Tensor:
+        gate, up, down = (self._modules[name] for name in self.names)
+        if can_fuse(input, gate, up, down):
+            return fused(input, gate, up, down, self.activation)
+        return down(ACTIVATIONS[self.activation][1](gate(input)) * up(input))
+
+    def extra_repr(self) -> str:
+        return f"activation={self.activation}"
+
+
+def why_not_gated(gate: Module, up: Module, down: Module) -> str | None:
+    """Why one kernel cannot compute the first two layers, and quantise the third one's input."""
+    layers = gate, up, down
+    if not all(
+        isinstance(layer, Linear) and quantized_weight(layer) is not None for layer in layers
+    ):
+        return "each must be a Linear"
+    first, second, last = (layer.weight.scheme for layer in layers)
+    if not (first.recipe.activations and second.recipe.activations and last.recipe.activations):
+        return "each must quantise its input"
+    if first.shape != second.shape or last.in_features != first.out_features:
+        return "their sizes do not fit"
+    is_alike = first.recipe.format == second.recipe.format and first.accumulate == second.accumulate
+    blocks = [(scheme.weight_extents, scheme.input_extents) for scheme in (first, second)]
+    if not is_alike or blocks[0] != blocks[1] or (gate.bias is None) != (up.bias is None):
+        return "gate and up must have one recipe, and both or neither a bias"
+    return None
+
+
+def has_input_scales(gate: Module, up: Module) -> bool:
+    """Stored scales may differ, and comparing them would wait for the device at every call."""
+    return gate.weight.input_scale is not None or up.weight.input_scale is not None
+
+
+def can_fuse(input: Tensor, gate: Module, up: Module, down: Module) -> bool:
+    """Whether `fused` gives what calling the three layers would give, but for rounding."""
+    layers = gate, up, down
+    if why_not_gated(*layers) or any(
+        type(layer) is not Linear or has_hooks(layer) for layer in layers
+    ):
+        return False
+    if global_hooks._has_any_global_hook() or has_torch_function_unary(input):
+        return False
+    if has_input_scales(gate, up) or products.why_no_kernel(input):
+        return False
+    parameters = [p for layer in layers for p in (layer.weight, layer.bias)]
+    return not products.needs_gradient(input, *parameters)
+
+
+def fused(input: Tensor, gate: Module, up: Module, down: Module, activation: str) -> Tensor:
+    """Quantise the input once, and make one op of both products, the gate and the next codes."""
+    first, second, last = gate.weight, up.weight, down.weight
+    rows = products.checked_rows(products.autocast(input), first)
+    x, x_scale = products.quantize_input(rows, first)
+    hidden, *computed = layer_ops.gated(
+        x,
+        first.codes,
+        x_scale,
+        first.scale,
+        gate.bias,
+        last.input_scale,
+        second.codes,
+        second.scale,
+        up.bias,
+        *products.options(first),
+        rows.dtype,
+        ACTIVATIONS[activation][0],
+        products.input_extents(last),
+        last.codes.dtype,
+    )
+    scale = computed[0] if computed else last.input_scale
+    return products.shaped_like(
+        products.multiply(hidden, scale, last, down.bias, rows.dtype), input
+    )

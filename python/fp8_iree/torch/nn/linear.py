@@ -1,0 +1,193 @@
+"""Linear layers whose weight is quantised."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.overrides import has_torch_function_unary
+
+from fp8_iree.errors import ArgumentError
+from fp8_iree.torch.dtypes import FLOATS, as_bits, element
+from fp8_iree.torch.nn import products, state
+from fp8_iree.torch.nn.recipes import Recipe, find_recipe
+from fp8_iree.torch.nn.schemes import Scheme
+from fp8_iree.torch.nn.weights import QuantizedWeight
+
+#: The attribute of a layer that shows each part of its weight.
+_ATTRIBUTES = {key: part for part, key in state.KEYS.items()} | {"weight_codes": "codes"}
+
+
+class QuantizedLayer(Module):
+    """What a float layer's class gains when its `weight` becomes a `QuantizedWeight`.
+
+    The float class alone would compute the same. This saves the weight as plain tensors, keeps it
+    quantised through `to`, and shortens a call. Given a float weight again, it does none of that.
+    """
+
+    weight: Any
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        if isinstance(weight, QuantizedWeight) and not has_torch_function_unary(input):
+            return products.linear(input, weight, self.bias)
+        return super().forward(input)
+
+    @property
+    def recipe(self) -> Recipe:
+        recipe: Recipe = self.weight.scheme.recipe
+        return recipe
+
+    @property
+    def accumulate(self) -> str:
+        return str(self.weight.scheme.accumulate)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _ATTRIBUTES and name != "weight":
+            return getattr(self.weight, _ATTRIBUTES[name])
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        weight = quantized_weight(self)
+        is_float_weight = name == "weight" and value is not None and value.itemsize > 1
+        if weight is not None and name in _ATTRIBUTES and not is_float_weight:
+            if name == "input_scale" and value is not None and not self.recipe.activations:
+                raise ArgumentError("a recipe that leaves activations alone has no input scale")
+            parts = weight.parts | {_ATTRIBUTES[name]: None if value is None else value.detach()}
+            name, value = "weight", QuantizedWeight(weight.scheme, parts, weight.dtype)
+        if name in self._parameters and not isinstance(value, Parameter | None):
+            value = Parameter(value, value.requires_grad)
+        super().__setattr__(name, value)
+
+    def extra_repr(self) -> str:
+        weight = quantized_weight(self)
+        recipe = "" if weight is None else f", recipe={weight.scheme.recipe}"
+        return f"{super().extra_repr()}{recipe}"
+
+    def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """`model.half()` and the like change the type that the weight shows, and not its parts."""
+        weight = quantized_weight(self)
+        if weight is None:
+            return super()._apply(convert, recurse)
+
+        def keeping_type(part: Tensor) -> Tensor:
+            bits = as_bits(part)
+            moved = convert(bits)
+            return (moved if moved.dtype == bits.dtype else bits.to(moved.device)).view(part.dtype)
+
+        converted = weight.map(keeping_type, convert(weight.new_empty(0)).dtype)
+        if converted.is_meta == weight.is_meta:
+            weight.data = converted  # so that layers which share the weight go on sharing it
+        else:
+            weight = Parameter(converted, weight.requires_grad)
+        self._parameters["weight"] = None
+        try:
+            return super()._apply(convert, recurse)
+        finally:
+            self._parameters["weight"] = weight
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if (weight := quantized_weight(self)) is not None:
+            destination.update(state.entries(weight, prefix))
+
+    def _load_from_state_dict(
+        self, entries: Any, prefix: str, metadata: Any, strict: bool, missing: Any, *rest: Any
+    ) -> None:
+        if (weight := quantized_weight(self)) is not None:
+            state.gather(weight, entries, prefix, missing)
+        super()._load_from_state_dict(entries, prefix, metadata, strict, missing, *rest)
+
+
+class Linear(QuantizedLayer, torch.nn.Linear):
+    """A `torch.nn.Linear` with a frozen, quantised weight. Its result has the type of its input.
+
+    A new one holds zeros, for `load_state_dict` to replace. With `input_scale`, the input is
+    quantised with that stored scale, and not with one that is computed at each call.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: str | Recipe = "row",
+        input_scale: bool = False,
+        accumulate: str = "precise",
+    ) -> None:
+        super().__init__(in_features, out_features, bias, "meta", dtype)
+        scheme = Scheme.of(find_recipe(recipe), accumulate, out_features, in_features)
+        self.weight = QuantizedWeight.zeros(scheme, self.weight.dtype, device)
+        if input_scale:
+            self.input_scale = torch.ones((), dtype=torch.float32, device=device)
+        if bias:
+            self.bias = torch.zeros(out_features, dtype=dtype, device=device)
+
+    @classmethod
+    def from_float(
+        cls, linear: Any, recipe: str | Recipe = "row", *, accumulate: str = "precise"
+    ) -> Self:
+        """A quantised copy of a `torch.nn.Linear`, or of `transformers`' `Conv1D`."""
+        if not is_float_layer(linear):
+            raise ArgumentError(f"{type(linear)} is not torch.nn.Linear or transformers' Conv1D")
+        if reason := why_not_copyable(linear):
+            raise ArgumentError(f"a copy would lose something of this layer: {reason}")
+        weight = linear.weight.t() if is_conv1d(linear) else linear.weight
+        element("the weights", weight.dtype, FLOATS | {torch.float64: "f64"})
+        n, k = weight.shape
+        layer = cls(k, n, False, "meta", recipe=recipe, accumulate=accumulate)
+        layer.weight = QuantizedWeight.from_float(layer.weight.scheme, weight)
+        layer.bias = None if linear.bias is None else linear.bias.detach().clone()
+        return layer
+
+
+def quantized_weight(module: Module) -> QuantizedWeight | None:
+    weight = vars(module).get("_parameters", {}).get("weight")
+    return weight if isinstance(weight, QuantizedWeight) else None
+
+
+def is_conv1d(module: Module) -> bool:
+    """Whether this is the linear layer of GPT-2 and its like, whose weight is K x N."""
+    kind = type(module)
+    is_known = kind.__module__.startswith(("transformers.", "fp8_iree."))
+    return is_known and kind.__name__ == "Conv1D"
+
+
+def is_float_layer(module: Module) -> bool:
+    """Whether this is a linear layer with a float weight. A subclass may compute anything."""
+    is_linear = type(module) in (torch.nn.Linear, Linear) or is_conv1d(module)
+    return is_linear and quantized_weight(module) is None
+
+
+def has_hooks(module: Module) -> bool:
+    """Whether calling the module does more than its class's `forward`."""
+    forward = module._forward_pre_hooks or module._forward_hooks or "forward" in vars(module)
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+
+
+def why_not_copyable(layer: Module) -> str | None:
+    if has_hooks(layer):
+        return "it has hooks or a forward of its own; quantize_model keeps those"
+    return None if "weight" in layer._parameters else "its weight is not a parameter"
+
+
+def scheme_for(layer: Module, recipe: Recipe, accumulate: str) -> Scheme:
+    """How a float layer's weight is quantised by this recipe."""
+    transposed = is_conv1d(layer)
+    n, k = layer.weight.shape[:: -1 if transposed else 1]
+    return Scheme.of(recipe, accumulate, n, k, transposed)
+
+
+def install(layer: Module, weight: QuantizedWeight) -> None:
+    """Give a float layer a quantised weight. It stays the same object, with all else it has."""
+    if is_conv1d(layer):
+        from fp8_iree.torch.nn.conv1d import Conv1D
+
+        layer.__class__ = Conv1D
+    else:
+        layer.__class__ = Linear
+    layer.weight = weight

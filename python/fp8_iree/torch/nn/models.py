@@ -1,0 +1,100 @@
+"""Quantises a model's linear layers in place."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import Module
+
+from fp8_iree.errors import ArgumentError, SlowPathWarning
+from fp8_iree.torch.nn import fusion, linear, state
+from fp8_iree.torch.nn.obstacles import find_obstacles
+from fp8_iree.torch.nn.recipes import Recipe, find_recipe
+from fp8_iree.torch.nn.report import quantization_report, why_left
+from fp8_iree.torch.nn.weights import QuantizedWeight
+
+_log = logging.getLogger("fp8_iree")
+
+
+def quantize_model(
+    model: Module,
+    recipe: str | Recipe = "row",
+    *,
+    skip: str | Sequence[str] = (),
+    accumulate: str = "precise",
+    fuse: bool = False,
+) -> Module:
+    """Quantise the weight of each linear layer in place, and give the model.
+
+    `skip` has shell patterns for the names of layers, or of modules, to leave as they are. Any
+    other layer that is left gives a warning with the reason. With `fuse`, the gate and up layers
+    of a gated MLP run as one kernel whenever that changes nothing but rounding.
+    """
+    recipe, skipped = find_recipe(recipe), _matching(model, skip)
+    obstacles = find_obstacles(model, skipped)
+    layers = [m for m in model.modules() if linear.is_float_layer(m) and m not in skipped]
+    # Nothing changes until every weight is quantised, so an error leaves the model as it was.
+    weights: dict[Tensor, QuantizedWeight] = {}
+    for layer in layers:
+        if layer not in obstacles and layer.weight not in weights:
+            scheme = linear.scheme_for(layer, recipe, accumulate)
+            weight = QuantizedWeight.from_float(scheme, layer.weight)
+            weights[layer.weight] = nn.Parameter(weight, requires_grad=False)
+    convert(model, {layer: weights[layer.weight] for layer in layers if layer not in obstacles})
+    for layer in layers:
+        if layer in obstacles and "weight" in layer._parameters:
+            layer.register_load_state_dict_pre_hook(partial(_accept_codes, recipe, accumulate))
+    if fuse:
+        fusion.fuse_gated_mlps(model)
+
+    _log.info("%s", quantization_report(model))
+    unasked = obstacles.keys() - skipped
+    if unasked or not (layers or skipped):
+        count = len(set(layers) - unasked)
+        left = {name: obstacles[m] for name, m in model.named_modules() if m in unasked}
+        lines = [f"quantize_model converted {count} layer{'s' * (count != 1)}", *why_left(left)]
+        warnings.warn("; ".join(lines), SlowPathWarning, stacklevel=2)
+    return model
+
+
+def convert(model: Module, weights: dict[Module, QuantizedWeight]) -> None:
+    """Give these float layers their quantised weights, and freeze the biases that they own."""
+    others = {p for m in model.modules() if m not in weights for p in m.parameters(recurse=False)}
+    for layer, weight in weights.items():
+        linear.install(layer, weight)
+        if isinstance(layer.bias, nn.Parameter) and layer.bias not in others:
+            layer.bias.requires_grad_(False)
+
+
+def _matching(model: Module, patterns: str | Sequence[str]) -> set[Module]:
+    """The modules whose names match, with everything inside them."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    found: set[Module] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        matches = [
+            m for name, m in modules.items() if name == pattern or fnmatchcase(name, pattern)
+        ]
+        if not matches:
+            raise ArgumentError(f"the model has no module called '{pattern}' to skip")
+        found.update(inner for module in matches for inner in module.modules())
+    return found
+
+
+def _accept_codes(
+    recipe: Recipe, accumulate: str, layer: Module, entries: Any, prefix: str, *rest: Any
+) -> None:
+    """Quantise a layer that was left, when a state dict holds codes for it.
+
+    PyTorch would otherwise cast the codes to floats, into whatever the weight is tied to.
+    """
+    if linear.is_float_layer(layer) and prefix + state.KEYS["scale"] in entries:
+        recipe = state.recorded_recipe(entries, prefix) or recipe
+        scheme = linear.scheme_for(layer, recipe, accumulate)
+        weight = QuantizedWeight.zeros(scheme, layer.weight.dtype, layer.weight.device)
+        _, _, missing, *_ = rest
+        state.gather(weight, entries, prefix, missing)
+        linear.install(layer, weight)

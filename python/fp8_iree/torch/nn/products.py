@@ -1,0 +1,154 @@
+"""Multiplies activations by a `QuantizedWeight`, as `torch.nn.functional.linear` would.
+
+The weight is typed `Any`, since its class calls these functions and so cannot be imported here.
+"""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn import functional
+
+from fp8_iree.errors import ArgumentError, SlowPathWarning
+from fp8_iree.torch.dtypes import FLOATS, element
+from fp8_iree.torch.nn.recipes import Extents
+from fp8_iree.torch.nn.schemes import dequantized
+from fp8_iree.torch.ops import layer_ops
+
+
+def linear(input: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+    """`input` times the weight's N x K matrix, transposed, plus `bias`."""
+    input = autocast(input)
+    if reason := why_no_kernel(input):
+        warn_of_dequantizing(reason)
+        matrix = weight.dequantize().to(input.dtype)
+        bias = None if bias is None else bias.to(input.dtype)
+        return functional.linear(input, matrix.t() if weight.scheme.transposed else matrix, bias)
+    if needs_gradient(input, weight, bias):
+        return _Linear.apply(input, weight, bias)
+    return _forward(input, weight, bias)
+
+
+def autocast(input: Tensor) -> Tensor:
+    """`input` in the type that `torch.autocast` gives to a linear layer's input."""
+    if torch._C._is_any_autocast_enabled() and input.dtype in FLOATS and not input.is_meta:
+        kind = input.device.type
+        if torch.is_autocast_enabled(kind):
+            return input.to(torch.get_autocast_dtype(kind))
+    return input
+
+
+def why_no_kernel(input: Tensor) -> str | None:
+    """What, if anything, only PyTorch's own matmul can do with this input."""
+    if input.dtype is torch.float64:
+        return "a float64 input"
+    if input.is_nested or input.layout is not torch.strided:
+        return "a nested or sparse input"
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return "a torch.func transform"
+    return None
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def warn_of_dequantizing(purpose: str) -> None:
+    if not torch.compiler.is_compiling():
+        message = (
+            f"a quantised weight is dequantised for {purpose}, which is slower than a float weight;"
+            " if that happens at every call, give the layer's name to quantize_model's skip"
+        )
+        warnings.warn(message, SlowPathWarning, stacklevel=3)
+
+
+class _Linear(torch.autograd.Function):
+    """The gradients are those of a float layer that has the dequantised weight."""
+
+    @staticmethod
+    def forward(context: Any, input: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(input if context.needs_input_grad[1] else None, weight)
+        # Autograd forbids writing to a view that a custom function returns.
+        return _forward(input, weight, bias).detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        input, weight = context.saved_tensors
+        wants_input, wants_weight, wants_bias = context.needs_input_grad
+        rows, of_weight = _as_rows(gradient), None
+        if wants_weight:
+            of_weight = rows.t() @ _as_rows(input)
+            of_weight = of_weight.t() if weight.scheme.transposed else of_weight
+        of_input = gradient @ dequantized(weight).to(gradient.dtype) if wants_input else None
+        return of_input, of_weight, rows.sum(0) if wants_bias else None
+
+
+def _forward(input: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+    x = checked_rows(input, weight)
+    if weight.scheme.recipe.activations is not None:
+        result = multiply(*quantize_input(x, weight), weight, bias, x.dtype)
+    elif x.dtype is torch.float32:
+        result = _multiply_f32(x, weight, bias)
+    else:
+        result = multiply(x, None, weight, bias, x.dtype)
+    return shaped_like(result, input)
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor[None]
+
+
+def checked_rows(input: Tensor, weight: Any) -> Tensor:
+    """A layer's input as a dense M x K matrix."""
+    element("the input", input.dtype, FLOATS)
+    if input.shape[-1:] != (k := weight.scheme.in_features,):
+        raise ArgumentError(f"the input's last size must be {k}, in {tuple(input.shape)}")
+    return _as_rows(input).contiguous()
+
+
+def shaped_like(result: Tensor, input: Tensor) -> Tensor:
+    """An M x N result, with the input's leading dimensions in the place of M."""
+    return result if input.dim() == 2 else result.view(*input.shape[:-1], result.shape[1])
+
+
+def input_extents(weight: Any) -> Extents:
+    """The blocks in which this weight's input is quantised."""
+    extents: Extents = weight.scheme.input_extents if weight.input_scale is None else (0, 0)
+    return extents
+
+
+def options(weight: Any) -> tuple[str, Extents, Extents, str]:
+    """What the ops need to know of a weight besides its tensors."""
+    scheme = weight.scheme
+    return scheme.recipe.format, input_extents(weight), scheme.weight_extents, scheme.accumulate
+
+
+def quantize_input(x: Tensor, weight: Any) -> tuple[Tensor, Tensor]:
+    """The FP8 codes and the scales that the weight's recipe makes of its input."""
+    stored = weight.input_scale
+    codes, *computed = layer_ops.quantize(x, stored, input_extents(weight), weight.codes.dtype)
+    return codes, computed[0] if computed else stored
+
+
+def multiply(
+    x: Tensor, x_scale: Tensor | None, weight: Any, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """Launch the matmul, on an input that is 16 bits wide or already quantised."""
+    scales = weight.scale, weight.zero_point, weight.tensor_scale
+    (result,) = layer_ops.linear(x, weight.codes, x_scale, *scales, bias, *options(weight), dtype)
+    return result
+
+
+def _multiply_f32(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+    """Matrix units take 16-bit inputs, and an f32 is exactly the sum of three bf16 terms."""
+    terms, rest = [], x
+    for _ in range(3):
+        # Cutting off the low half cannot overflow, as rounding could.
+        term = (rest.view(torch.int32) & -0x10000).view(torch.float32)
+        terms.append(term)
+        rest = torch.where(rest.isinf(), 0, rest - term)
+    products = multiply(torch.cat(terms).bfloat16(), None, weight, None, torch.float32)
+    result = products.unflatten(0, (3, x.shape[0])).sum(0)
+    return result if bias is None else result + bias.float()

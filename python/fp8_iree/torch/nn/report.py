@@ -1,0 +1,60 @@
+"""Says which of a model's layers are quantised, and why the others are not."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from torch.nn import Module
+
+from fp8_iree.torch.nn import fusion, linear
+from fp8_iree.torch.nn.obstacles import find_obstacles
+from fp8_iree.torch.nn.recipes import Recipe
+
+_SKIPPED = "it was skipped, or loaded as floats"
+
+
+@dataclass(frozen=True)
+class Report:
+    """What became of a model's linear layers, by module name."""
+
+    converted: dict[str, Recipe]
+    #: Why each of the others still has a float weight.
+    left: dict[str, str]
+    #: The gated MLPs whose gate and up layers run as one kernel.
+    fused: tuple[str, ...]
+
+    def __str__(self) -> str:
+        lines = [
+            f"quantised {_listed(names)} with {text}"
+            for text, names in _grouped((n, r.text) for n, r in self.converted.items()).items()
+        ]
+        lines += [f"fused {_listed(self.fused)}"] if self.fused else []
+        return "\n".join(lines + why_left(self.left)) or "the model has no linear layers"
+
+
+def quantization_report(model: Module) -> Report:
+    """Which of the model's linear layers are quantised, and why the others are not."""
+    obstacles, converted, left = find_obstacles(model, set()), {}, {}
+    for name, module in model.named_modules():
+        if (weight := linear.quantized_weight(module)) is not None:
+            converted[name] = weight.scheme.recipe
+        elif module in obstacles or linear.is_float_layer(module):
+            left[name] = obstacles.get(module, _SKIPPED)
+    fused = tuple(name for name, module in model.named_modules() if fusion.fused_parts(module))
+    return Report(converted, left, fused)
+
+
+def _grouped(labels: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    """The names that have each label."""
+    groups = defaultdict(list)
+    for name, label in labels:
+        groups[label].append(name)
+    return groups
+
+
+def _listed(names: Sequence[str]) -> str:
+    return f"'{names[0]}'" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
+def why_left(left: dict[str, str]) -> list[str]:
+    return [f"left {_listed(names)} ({why})" for why, names in _grouped(left.items()).items()]

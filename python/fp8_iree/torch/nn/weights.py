@@ -1,0 +1,267 @@
+"""A quantised matrix that PyTorch takes for the float tensor that it replaces."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from fp8_iree.errors import ArgumentError
+from fp8_iree.torch.dtypes import text_of
+from fp8_iree.torch.nn import products
+from fp8_iree.torch.nn.schemes import Scheme, dequantized
+
+aten = torch.ops.aten
+
+#: The tensors that a weight may hold. All have codes and a scale.
+PARTS = ("codes", "scale", "zero_point", "tensor_scale", "input_scale")
+
+_MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.__matmul__, Tensor.mm)
+#: These read a tensor's memory without going through PyTorch's dispatcher.
+_EXPORTS = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__)
+
+
+class QuantizedWeight(Tensor):
+    """Codes and scales, with the shape, the type and the values of the float matrix.
+
+    `functional.linear` and `x @ weight.T` run our kernels. Any other op reads the dequantised
+    values, and one that writes quantises them again. A view shares the parts, and its own sizes
+    and strides say which elements of the float matrix it shows.
+    """
+
+    scheme: Scheme
+    codes: Tensor
+    scale: Tensor
+    zero_point: Tensor | None
+    tensor_scale: Tensor | None
+    input_scale: Tensor | None
+
+    @staticmethod
+    def __new__(
+        cls: Any, scheme: Scheme, parts: dict[str, Any], dtype: torch.dtype, layout: Any = None
+    ) -> Any:
+        shape, strides, offset = layout or (scheme.shape, None, None)
+        device = parts["codes"].device
+        return Tensor._make_wrapper_subclass(
+            cls, shape, strides, offset, dtype=dtype, device=device
+        )
+
+    def __init__(
+        self, scheme: Scheme, parts: dict[str, Any], dtype: torch.dtype, layout: Any = None
+    ) -> None:
+        self.scheme = scheme
+        for name in PARTS:
+            setattr(self, name, parts.get(name))
+
+    @staticmethod
+    def from_float(scheme: Scheme, weight: Tensor) -> "QuantizedWeight":
+        """Quantise a float weight that has the scheme's shape."""
+        parts = scheme.recipe.tensors(weight.t() if scheme.transposed else weight)
+        return QuantizedWeight(scheme, parts, weight.dtype)
+
+    @staticmethod
+    def zeros(scheme: Scheme, dtype: torch.dtype, device: Any) -> "QuantizedWeight":
+        hollow = QuantizedWeight.from_float(scheme, torch.empty(scheme.shape, device="meta"))
+        return hollow.map(lambda t: torch.zeros(t.shape, dtype=t.dtype, device=device), dtype)
+
+    @property
+    def parts(self) -> dict[str, Tensor]:
+        return {name: part for name in PARTS if (part := getattr(self, name)) is not None}
+
+    def map(
+        self, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None
+    ) -> "QuantizedWeight":
+        """A weight of each part after `change`, which must keep the parts' shapes and types."""
+        parts = {name: change(part) for name, part in self.parts.items()}
+        return QuantizedWeight(self.scheme, parts, dtype or self.dtype, _layout(self))
+
+    def dequantize(self) -> Tensor:
+        """The values as a plain tensor."""
+        return _Dequantize.apply(self)
+
+    def __repr__(self) -> str:
+        return f"QuantizedWeight({text_of(self)} on {self.device}, {self.scheme.recipe.text})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedWeight":
+        twin = self.map(lambda part: copy.deepcopy(part, memo))
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return torch.nn.Parameter(twin, self.requires_grad) if is_parameter else twin
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return list(self.parts), (self.scheme, self.dtype, self.storage_offset())
+
+    @staticmethod
+    def __tensor_unflatten__(
+        parts: dict[str, Tensor], context: Any, shape: Any, strides: Any
+    ) -> "QuantizedWeight":
+        scheme, dtype, offset = context
+        return QuantizedWeight(scheme, parts, dtype, (shape, strides, offset))
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """Having this method also keeps PyTorch's transformer layers off their fused float path."""
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            if operands := _linear_operands(function, args, kwargs):
+                return products.linear(*operands)
+            if function in _EXPORTS:
+                exported = function(args[0].dequantize(), *args[1:], **kwargs)
+                if function is Tensor.numpy:
+                    exported.flags.writeable = False  # a write would not reach the weight
+                return exported
+            if function == Tensor.data.__set__:
+                return _set_data(*args)
+            return function(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # Under `inference_mode`, ops such as `to` and `reshape` arrive whole.
+        if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        first = args[0]
+        if torch.Tag.inplace_view in op.tags:
+            raise ArgumentError(f"{op} cannot change the shape of a quantised weight")
+        if op.is_view and op is not aten.view.dtype:
+            views = op(_hollow(first, "meta"), *args[1:], **kwargs)
+            return tree_map_only(Tensor, lambda view: _view(first, view), views)
+        if op is aten._to_copy.default and _is_move(first, **kwargs):
+            wait = not kwargs.get("non_blocking")
+            return first.map(lambda part: part.to(kwargs["device"], non_blocking=not wait))
+        if op is aten.copy_.default and _copy_parts(*args[:2]):
+            return first
+        if op.name().partition("::")[2].startswith("new_") or op.name().endswith("_like"):
+            return op(_hollow(first, first.device), *args[1:], **kwargs)
+        return _on_float_values(op, args, kwargs)
+
+
+class _Dequantize(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(weight: QuantizedWeight) -> Tensor:
+        return _float_matrix(weight).as_strided(*_layout(weight)).detach()
+
+    @staticmethod
+    def setup_context(*_: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(_: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+def _layout(tensor: Tensor) -> tuple[Any, Any, int]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def _float_matrix(weight: QuantizedWeight) -> Tensor:
+    """The whole float matrix, of which `weight` may be a view."""
+    matrix = dequantized(weight).to(weight.dtype)
+    return (matrix.t() if weight.scheme.transposed else matrix).contiguous()
+
+
+def _hollow(weight: QuantizedWeight, device: Any) -> Tensor:
+    """A plain tensor with the weight's layout, and no values."""
+    whole = torch.empty(weight.scheme.shape, dtype=weight.dtype, device=device)
+    return whole.as_strided(*_layout(weight))
+
+
+def _view(weight: QuantizedWeight, like: Tensor) -> QuantizedWeight:
+    # A view shares its base's version counter, which an inference tensor could not hold.
+    with torch.inference_mode(weight.is_inference()):
+        return QuantizedWeight(weight.scheme, weight.parts, weight.dtype, _layout(like))
+
+
+def _is_whole(tensor: Any) -> bool:
+    """Whether this is a quantised weight as its layer shows it, and no other view of one."""
+    return (
+        isinstance(tensor, QuantizedWeight)
+        and tensor.shape == tensor.scheme.shape
+        and tensor.is_contiguous()
+    )
+
+
+def _linear_operands(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any] | None:
+    """The input, the whole weight and the bias, if this call is a linear layer's product."""
+    if function is functional.linear:
+        named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
+        input, weight, bias, is_k_by_n = named["input"], named["weight"], named.get("bias"), False
+    elif function is torch.addmm and len(args) == 3 and not kwargs:
+        (bias, input, weight), is_k_by_n = args, True
+    elif function in _MATMULS and not kwargs:
+        (input, weight), bias, is_k_by_n = args, None, True
+    else:
+        return None
+    if not isinstance(weight, QuantizedWeight) or weight.dim() != 2:
+        return None
+    weight = weight if weight.scheme.transposed == is_k_by_n else weight.t()
+    has_plain_bias = bias is None or bias.shape == (weight.scheme.out_features,)
+    is_product = _is_whole(weight) and has_plain_bias and not isinstance(input, QuantizedWeight)
+    return (input, weight, bias) if is_product else None
+
+
+def _is_move(weight: QuantizedWeight, dtype: Any = None, device: Any = None, **_: Any) -> bool:
+    return dtype in (None, weight.dtype) and device not in (None, weight.device)
+
+
+def _copy_parts(target: Tensor, source: Tensor) -> bool:
+    """Copy with no second rounding, if `source` is codes or a weight that is quantised alike."""
+    if not _is_whole(target):
+        return False
+    if source.dtype == target.codes.dtype:
+        target.codes.copy_(source)
+        return True
+    if not _is_whole(source) or source.scheme != target.scheme:
+        return False
+    for name in target.parts.keys() & source.parts.keys():
+        target.parts[name].copy_(source.parts[name])
+    return True
+
+
+def _set_data(weight: Tensor, value: Tensor) -> None:
+    """`weight.data = value`, which may change the weight's device and type."""
+    if not isinstance(weight, QuantizedWeight):
+        weight.data = value.dequantize()
+        return
+    if value.dtype == weight.codes.dtype:
+        value = QuantizedWeight(weight.scheme, weight.parts | {"codes": value}, weight.dtype)
+    elif not isinstance(value, QuantizedWeight):
+        if value.shape != weight.scheme.shape or value.itemsize == 1:
+            raise ArgumentError(f"{weight} cannot take data that is {text_of(value)}")
+        value, input_scale = QuantizedWeight.from_float(weight.scheme, value), weight.input_scale
+        value.input_scale = None if input_scale is None else input_scale.to(value.device)
+    weight.data = value
+    for name in ("scheme", *PARTS):
+        setattr(weight, name, getattr(value, name))
+
+
+def _on_float_values(op: Any, args: Any, kwargs: Any) -> Any:
+    """Run `op` on dequantised weights, and quantise again those that it writes to."""
+    products.warn_of_dequantizing(op.name())
+    matrices: dict[int, Tensor] = {}
+    stands_for: dict[int, QuantizedWeight] = {}
+
+    def plain(weight: QuantizedWeight) -> Tensor:
+        if id(weight.codes) not in matrices:
+            matrices[id(weight.codes)] = _float_matrix(weight)
+        view = matrices[id(weight.codes)].as_strided(*_layout(weight))
+        stands_for[id(view)] = weight
+        return view
+
+    plain_args, plain_kwargs = tree_map_only(QuantizedWeight, plain, (args, kwargs))
+    result = op(*plain_args, **plain_kwargs)
+    for position, argument in enumerate(op._schema.arguments):
+        if argument.is_write:
+            given = args[position] if position < len(args) else kwargs.get(argument.name)
+            for weight in tree_leaves(given):
+                if isinstance(weight, QuantizedWeight):
+                    written = QuantizedWeight.from_float(weight.scheme, matrices[id(weight.codes)])
+                    for name, part in written.parts.items():
+                        weight.parts[name].copy_(part)
+    return tree_map(lambda value: stands_for.get(id(value), value), result)

@@ -1,0 +1,1 @@
+"""The ops that are registered with PyTorch, each a layer that the pipeline compiles."""

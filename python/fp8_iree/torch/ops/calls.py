@@ -1,0 +1,225 @@
+"""What the ops share: from tensors to a compiled layer, and from there to a launch.
+
+An op is a function that checks its arguments and describes a `Call`. It runs once for each set of
+shapes, strides and types. A repeated call only looks that up, allocates the results and launches.
+"""
+
+import operator
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import torch
+
+from compiler_plugin.formats import CHUNK_BYTES
+from compiler_plugin.layers import Grouped, Layer, Linear, Quantise
+from compiler_plugin.targets import Gpu
+from fp8_iree import api
+from fp8_iree.compiler.layers import layer_source
+from fp8_iree.compiler.plans import compile_plan
+from fp8_iree.compiler.request import Request
+from fp8_iree.errors import ArgumentError, SlowPathWarning
+from fp8_iree.runtime import arrays
+from fp8_iree.runtime.program import Program
+from fp8_iree.runtime.streams import cuda
+from fp8_iree.runtime.streams.plan import Plan
+from fp8_iree.torch.dtypes import as_bits, dtype_of
+
+LIBRARY = torch.library.Library("fp8_iree", "DEF")
+
+#: Each M that a model meets has an entry, and they are cheap to make again.
+_MOST_BOUND = 8192
+
+
+@dataclass(frozen=True)
+class Call:
+    #: With the call's own M.
+    layer: Linear | Quantise | Grouped
+    #: A view of each of the op's tensors, as the layer takes it.
+    inputs: Sequence[torch.Tensor]
+    accumulate: str = "precise"
+
+    @property
+    def any_rows(self) -> Layer:
+        return replace(self.layer, m=None)
+
+    @property
+    def results(self) -> list[tuple[Any, torch.dtype]]:
+        specs = self.layer.results.values()
+        return [(tuple(self.layer.shape(each)), dtype_of(each.element)) for each in specs]
+
+
+#: Takes an op's tensors, of which some may be `None`, and then its other arguments.
+Describe = Callable[..., Call]
+
+#: For each op, what describes a call from the op's own arguments.
+DESCRIPTIONS: dict[Any, Describe] = {}
+
+_bound: dict[tuple[Any, ...], "_Bound"] = {}
+#: The layers that were compiled ahead for one M.
+_specialised: set[tuple[Layer, str]] = set()
+
+
+def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], how: Describe) -> Any:
+    """Register an op. `torch.library.custom_op` would cost more host time than a launch does."""
+
+    def without_data(first: torch.Tensor, *rest: Any) -> Any:
+        """Meta weights give a meta result, and not uninitialised memory on the input's device."""
+        is_meta = any(isinstance(each, torch.Tensor) and each.is_meta for each in rest)
+        return fake(first.to("meta") if is_meta else first, *rest)
+
+    name = LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    for key in ("CPU", "CUDA"):
+        LIBRARY.impl(name, kernel, key)
+    torch.library.register_fake(f"{LIBRARY.ns}::{name}", without_data, lib=LIBRARY)
+    op = getattr(torch.ops.fp8_iree, name).default
+    DESCRIPTIONS[op] = how
+    return op
+
+
+def run(describe: Describe, tensors: Sequence[Any], *options: Any) -> list[torch.Tensor]:
+    key = (
+        describe,
+        options,
+        *[None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors],
+    )
+    bound = _bound.get(key)
+    if bound is None:
+        if len(_bound) >= _MOST_BOUND:
+            _bound.clear()
+        bound = _bound[key] = _bind(describe(*tensors, *options))
+    return bound([each for each in tensors if each is not None])
+
+
+def compile_for(
+    call: Call, target: str | None, device: torch.device | None, specialise: bool
+) -> None:
+    """Fill the cache, and load the kernels. With `specialise`, this M gets kernels of its own."""
+    layer = call.layer if specialise else call.any_rows
+    name = None if target or device is None else _device_name(device)
+    compiled = _compiled(layer, call.accumulate, target, name)
+    if isinstance(compiled, Plan) and not target and device and device.type == "cuda":
+        for kernel in compiled.kernels.values():
+            cuda.load(kernel, device.index)
+    if specialise:
+        _specialised.add((layer, call.accumulate))
+        _bound.clear()
+
+
+def _device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{'hip' if torch.version.hip else 'cuda'}:{device.index or 0}"
+    return str(device.type)
+
+
+@cache
+def _compiled(layer: Layer, mode: str, target: str | None, device: str | None) -> Plan | Program:
+    request = Request.of(layer_source(layer), target, device, {"accumulate": mode})
+    chip = request.options.target
+    if not isinstance(chip, Gpu) or chip.driver != "cuda":
+        program = api.compile_request(request, device)
+        program.warn_of_slow_paths()
+        return program
+    plan = compile_plan(request)
+    plan.signature.warn_of_slow_paths()
+    return plan
+
+
+def _bind(call: Call) -> "_Bound":
+    device, *others = dict.fromkeys(each.device for each in call.inputs)
+    if others:
+        raise ArgumentError(f"the tensors must be on one device, not {device} and {others[0]}")
+    if 0 in call.results[0][0]:
+        return _Empty(call)
+    layer = call.layer if (call.layer, call.accumulate) in _specialised else call.any_rows
+    compiled = _compiled(layer, call.accumulate, None, _device_name(device))
+    return _OnStream(call, compiled) if isinstance(compiled, Plan) else _ThroughIree(call, compiled)
+
+
+class _Bound(ABC):
+    """A call, without its tensors."""
+
+    def __init__(self, call: Call) -> None:
+        self._device, self._results = call.inputs[0].device, call.results
+        self._views = [(each.shape, each.stride()) for each in call.inputs]
+
+    @abstractmethod
+    def __call__(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]: ...
+
+    def _allocate(self) -> list[torch.Tensor]:
+        device = self._device
+        return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in self._results]
+
+    def _readable(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        """The inputs, with copies of those that a kernel cannot read in place."""
+        views = [t.detach().as_strided(*v) for t, v in zip(tensors, self._views, strict=True)]
+        for number, view in enumerate(views):
+            if not view.is_contiguous() or view.data_ptr() % self._alignment(view):
+                copy = as_bits(view).clone(memory_format=torch.contiguous_format)
+                views[number] = copy.view(view.dtype)
+                if view.is_cuda:
+                    fault = "is not 16-byte aligned" if view.is_contiguous() else "has gaps"
+                    message = f"a tensor of shape {tuple(tensors[number].shape)} {fault}"
+                    warnings.warn(f"{message}, so it is copied", SlowPathWarning, stacklevel=2)
+        return views
+
+    def _alignment(self, view: torch.Tensor) -> int:
+        return CHUNK_BYTES
+
+
+class _Empty(_Bound):
+    """A result with no elements. It may still have a scale."""
+
+    def __call__(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        result, *scales = self._allocate()
+        return [result, *(each.fill_(1) for each in scales)]
+
+
+class _ThroughIree(_Bound):
+    """On the CPU and on ROCm. It waits for the device, before and after."""
+
+    def __init__(self, call: Call, program: Program) -> None:
+        super().__init__(call)
+        self._program = program
+
+    def __call__(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        results = self._allocate()
+        device, types = _device_name(self._device), self._program.signature().arguments
+        inputs = [
+            arrays.to_device(as_bits(each), device).view(type.dtype)
+            for each, type in zip(self._readable(tensors), types, strict=True)
+        ]
+        self._program(*inputs, out=results)
+        return results
+
+
+class _OnStream(_Bound):
+    """On CUDA. Scratch memory is PyTorch's, which knows of streams and of graphs."""
+
+    def __init__(self, call: Call, plan: Plan) -> None:
+        super().__init__(call)
+        shapes = [tuple(each.shape) for each in call.inputs]
+        schedule = plan.schedule(shapes, [shape for shape, _ in call.results])
+        if schedule.scratch_bytes:
+            self._results = [*call.results, ((schedule.scratch_bytes,), torch.uint8)]
+        self._count, self._index = len(call.results), self._device.index
+        self._launch = cuda.Launcher(schedule, self._index)
+        self._is_dense = all(each.is_contiguous() and each.numel() for each in call.inputs)
+        self._low_bits = [self._alignment(each) - 1 for each in call.inputs]
+
+    def _alignment(self, view: torch.Tensor) -> int:
+        """A tensor's scale is often one element of a longer tensor."""
+        return CHUNK_BYTES if view.dim() else int(view.itemsize)
+
+    def __call__(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        results = self._allocate()
+        addresses = [each.data_ptr() for each in tensors + results]
+        if not self._is_dense or any(map(operator.and_, addresses, self._low_bits)):
+            tensors = self._readable(tensors)
+            # An empty tensor has no address, and kernels may form one that they do not read.
+            addresses = [each.data_ptr() or addresses[-1] for each in tensors + results]
+        self._launch(addresses, torch._C._cuda_getCurrentRawStream(self._index))
+        return results[: self._count]

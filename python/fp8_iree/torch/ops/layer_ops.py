@@ -1,0 +1,150 @@
+"""The ops that the modules are made of. Activations are M x K and weights N x K."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiler_plugin import layers
+from compiler_plugin.planning.problem import Dim, Indexing, TensorSpec
+from compiler_plugin.rounding import ceil_div
+from fp8_iree.errors import ArgumentError
+from fp8_iree.quant.quantisation import element_of
+from fp8_iree.torch.dtypes import FLOATS, FP8, SCALES, dtype_of, element
+from fp8_iree.torch.ops import calls
+
+_ZEROS = {torch.int8: "si8", torch.uint8: "ui8"}
+
+
+def _indexing(axes: str, extents: Sequence[int]) -> Indexing:
+    return tuple(Dim(axis, size) for axis, size in zip(axes, extents, strict=True) if size)
+
+
+def _call(
+    layer: layers.Linear | layers.Quantise, tensors: Sequence[Tensor | None], accumulate: str
+) -> calls.Call:
+    """A module's tensors may have been replaced, so each is checked."""
+    views = []
+    given = [each for each in tensors if each is not None]
+    for (name, spec), tensor in zip(layer.arguments.items(), given, strict=True):
+        shape, dtype = layer.shape(spec), dtype_of(spec.element)
+        sizes = [[size for size in each if size != 1] for each in (tensor.shape, shape)]
+        if sizes[0] != sizes[1] or tensor.dtype != dtype:
+            found = f"{list(tensor.shape)} of {tensor.dtype}"
+            raise ArgumentError(f"the layer's '{name}' must be {shape} of {dtype}, not {found}")
+        views.append(tensor.view(shape))
+    return calls.Call(layer, views, accumulate)
+
+
+def _define(schema: str, describe: calls.Describe, fake: Callable[..., list[Tensor]]) -> Any:
+    """An op whose tensors come first, in its layer's order, and which gives a list."""
+    count = schema.count("Tensor")
+
+    def kernel(*arguments: Any) -> list[Tensor]:
+        options = [tuple(each) if type(each) is list else each for each in arguments[count:]]
+        return calls.run(describe, arguments[:count], *options)
+
+    return calls.define(f"{schema} -> Tensor[]", kernel, fake, describe)
+
+
+def _describe_quantize(
+    x: Tensor, scale: Tensor | None, extents: Sequence[int], dtype: torch.dtype
+) -> calls.Call:
+    (m, n), types = x.shape, (element("x", x.dtype, FLOATS), element("dtype", dtype, FP8))
+    layer = layers.Quantise(m, n, _indexing("mn", extents), *types, given_scale=scale is not None)
+    return _call(layer, (x, scale), "precise")
+
+
+def _fake_quantize(
+    x: Tensor, scale: Tensor | None, extents: Sequence[int], dtype: torch.dtype
+) -> list[Tensor]:
+    blocks = [ceil_div(size, each) for size, each in zip(x.shape, extents, strict=True) if each]
+    results = [x.new_empty(x.shape, dtype=dtype), x.new_empty(blocks, dtype=torch.float32)]
+    return results if scale is None else results[:1]
+
+
+#: Gives FP8 codes, and then their scales unless those are given.
+quantize = _define(
+    "quantize(Tensor x, Tensor? scale, int[] extents, ScalarType dtype)",
+    _describe_quantize,
+    _fake_quantize,
+)
+
+
+def _describe_linear(
+    x: Tensor,
+    weight: Tensor,
+    x_scale: Tensor | None,
+    scale: Tensor,
+    zero: Tensor | None,
+    tensor_scale: Tensor | None,
+    bias: Tensor | None,
+    format: str,
+    x_extents: Sequence[int],
+    extents: Sequence[int],
+    accumulate: str,
+    dtype: torch.dtype,
+) -> calls.Call:
+    (m, k), blocks = x.shape, _indexing("nk", extents)
+    zeros = None if zero is None else TensorSpec(element("zero", zero.dtype, _ZEROS), blocks)
+    layer = layers.Linear(
+        m,
+        weight.shape[0],
+        k,
+        operands=(element("x", x.dtype, FP8 | FLOATS), element_of(format)),
+        scales=(None if x_scale is None else _indexing("mk", x_extents), blocks),
+        scale_types=("f32", element("weight_scale", scale.dtype, SCALES)),
+        zeros=(None, zeros),
+        tensor_scale=tensor_scale is not None,
+        bias=None if bias is None else element("bias", bias.dtype, FLOATS),
+        result=element("dtype", dtype, FLOATS),
+    )
+    return _call(layer, (x, weight, x_scale, scale, zero, tensor_scale, bias), accumulate)
+
+
+def _fake_linear(x: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
+    return [x.new_empty((x.shape[0], weight.shape[0]), dtype=rest[-1])]
+
+
+_HOW = "str format, int[] x_extents, int[] extents, str accumulate, ScalarType dtype"
+
+linear = _define(
+    "linear(Tensor x, Tensor weight, Tensor? x_scale, Tensor scale, Tensor? zero,"
+    f" Tensor? tensor_scale, Tensor? bias, {_HOW})",
+    _describe_linear,
+    _fake_linear,
+)
+
+
+def _describe_gated(*arguments: Any) -> calls.Call:
+    x, gate, x_scale, scale, bias, result_scale = arguments[:6]
+    *how, activation, result_extents, result_dtype = arguments[9:]
+    first = _describe_linear(x, gate, x_scale, scale, None, None, bias, *how)
+    assert isinstance(first.layer, layers.Linear)
+    layer = replace(
+        first.layer,
+        gate=activation,
+        unquantised=first.layer.result,
+        result=element("result_dtype", result_dtype, FP8),
+        result_scale=result_scale is not None,
+        result_block=_indexing("mn", result_extents) if result_scale is None else None,
+    )
+    return _call(layer, arguments[:9], first.accumulate)
+
+
+def _fake_gated(x: Tensor, gate: Tensor, *rest: Any) -> list[Tensor]:
+    result_scale, *_, result_extents, result_dtype = rest[3:]
+    hidden = x.new_empty((x.shape[0], gate.shape[0]))
+    return _fake_quantize(hidden, result_scale, result_extents, result_dtype)
+
+
+#: `activation(x @ gate.T) * (x @ up.T)`, as `quantize` would give it.
+gated = _define(
+    "gated(Tensor x, Tensor gate, Tensor x_scale, Tensor gate_scale, Tensor? gate_bias,"
+    f" Tensor? result_scale, Tensor up, Tensor up_scale, Tensor? up_bias, {_HOW},"
+    " str activation, int[] result_extents, ScalarType result_dtype)",
+    _describe_gated,
+    _fake_gated,
+)
