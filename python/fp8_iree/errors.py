@@ -1,4 +1,4 @@
-"""What the package raises and warns."""
+"""The package's errors and warnings."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -38,7 +38,7 @@ class SlowPathWarning(UserWarning):
 
 @contextmanager
 def from_compiler() -> Iterator[None]:
-    """Around calls into `compiler_plugin`, which knows nothing of this package's errors."""
+    """Convert the errors of `compiler_plugin`, which cannot import this package's, to ours."""
     try:
         yield
     except errors.CompileError as error:

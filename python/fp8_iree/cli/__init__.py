@@ -57,8 +57,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser(argv[0] if argv else None)
     arguments, rest = parser.parse_known_args(argv)
     # Before Python 3.12, argparse leaves over the inputs that come after a flag.
-    rest = [each for each in rest if each != "--"]
-    if "inputs" in arguments and not any(each.startswith("--") for each in rest):
+    rest = [word for word in rest if word != "--"]
+    if "inputs" in arguments and not any(word.startswith("--") for word in rest):
         arguments.inputs += rest
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")

@@ -58,7 +58,7 @@ def _explain(arguments: argparse.Namespace) -> int:
     with progress.clock("planning"):
         functions = explanation.signatures(request)
     if arguments.json:
-        print(json.dumps({each.name: each.matmuls for each in functions}, indent=2))
+        print(json.dumps({function.name: function.matmuls for function in functions}, indent=2))
     else:
         print(explanation.render(functions))
     return 0

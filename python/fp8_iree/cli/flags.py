@@ -27,7 +27,7 @@ def add_parser(subparsers: Any, name: str, summary: str, **more: str) -> argpars
 def add_command(
     subparsers: Any, name: str, summary: str, file: str = "MLIR text or bytecode, or an ONNX model"
 ) -> argparse.ArgumentParser:
-    """A command that takes a program, a target, and the options of `fp8_iree.compile`."""
+    """Add a command that takes a program, a target, and the options of `fp8_iree.compile`."""
     parser = add_parser(subparsers, name, summary)
     add_program(parser, file)
     return parser
@@ -89,7 +89,7 @@ def request(arguments: argparse.Namespace) -> Request:
 
 def refuse_to_overwrite_the_source(arguments: argparse.Namespace, *outputs: Path) -> None:
     source = Path(arguments.file)
-    if source.is_file() and any(each.exists() and each.samefile(source) for each in outputs):
+    if source.is_file() and any(output.exists() and output.samefile(source) for output in outputs):
         raise Error(f"the output would overwrite the program {source}")
 
 
@@ -107,6 +107,6 @@ def natural(text: str) -> int:
 
 
 def shape(text: str) -> tuple[int, int, int] | None:
-    """M, N and K, if the text is of the form MxNxK."""
+    """Parse text of the form MxNxK into M, N and K. Any other text gives `None`."""
     found = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)x([1-9]\d*)", text)
     return (int(found[1]), int(found[2]), int(found[3])) if found else None

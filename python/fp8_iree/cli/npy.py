@@ -11,15 +11,17 @@ from fp8_iree.errors import ArgumentError
 from fp8_iree.runtime.arrays import Array, to_numpy
 from fp8_iree.runtime.dtypes import MLIR_NAMES, NUMPY_TYPES
 
-#: What `numpy.save` calls the types of `ml_dtypes`. Only these two have a label to themselves.
+#: The `descr` labels that `numpy.save` gives to `ml_dtypes` types. Only these two identify a single
+#: type.
 _LABELLED = {b"f1": NUMPY_TYPES["f8E5M2"], b"V2": NUMPY_TYPES["bf16"]}
 _LABEL = re.compile(rb"'descr': '([<>])([fV]\d)'")
-#: We state the type after the data, where numpy and IREE's tools do not look. The name follows.
+#: The text after a file's data that introduces the element type's name. numpy and IREE's tools do
+#: not read that far.
 _TRAILER = b"\nelement type: "
 
 
 def read(path: Path, wanted: np.dtype[Any]) -> Array:
-    """The file's array, in the type that the file states. Mere bits get the wanted type."""
+    """Read an array in the type that its file states. Untyped bits get the `wanted` type."""
     try:
         header, newline, data = path.read_bytes().partition(b"\n")
         readable = re.sub(b"'[<>]f1'", b"'|V1'", header)  # numpy cannot load what it saved
@@ -46,7 +48,10 @@ def read(path: Path, wanted: np.dtype[Any]) -> Array:
 
 
 def to_bytes(array: Array, state_type: bool = True) -> bytes:
-    """A .npy file. Without `state_type`, nothing follows the data, so another array may."""
+    """Encode an array as a .npy file.
+
+    Without `state_type` there is no trailer, so that another array may follow in the same stream.
+    """
     buffer, is_bits = io.BytesIO(), _has_no_name(array.dtype)
     np.save(buffer, array.view(f"u{array.itemsize}") if is_bits else array)
     if is_bits and state_type:
@@ -60,11 +65,12 @@ def _type_in_trailer(rest: bytes) -> np.dtype[Any] | None:
 
 
 def _has_stray_bits(array: Array, wanted: np.dtype[Any]) -> bool:
-    """Whether bytes that should each hold a four- or six-bit code hold more."""
+    """Whether bytes that should each hold a four- or six-bit code have higher bits set."""
     if not MLIR_NAMES[wanted].startswith(("f4", "f6E")):
         return False
     return bool((array.view(np.uint8) >> int(MLIR_NAMES[wanted][1])).any())
 
 
 def _has_no_name(dtype: np.dtype[Any]) -> bool:
+    """Whether the .npy format has no name for a type, so that it is saved as its bits."""
     return MLIR_NAMES[dtype].startswith(("f4", "f6E", "f8", "bf"))

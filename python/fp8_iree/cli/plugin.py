@@ -42,7 +42,7 @@ def _options(arguments: argparse.Namespace) -> Options:
 
 
 def _flags(arguments: argparse.Namespace) -> int:
-    """Some flags have spaces, at which a shell would split them, so they go through a file."""
+    """Write the flags to a response file, since a shell would split those that have spaces."""
     target = _options(arguments).target
     # What depends on this machine is settled now, so that the hook agrees with the device flag.
     settled = (
@@ -56,8 +56,8 @@ def _flags(arguments: argparse.Namespace) -> int:
     with from_compiler():
         from compiler_plugin.hook.flags import iree_flags
 
-        quoted = (re.sub(r'["\\]', r"\\\g<0>", each) for each in iree_flags(target, command))
-    text = "".join(f'"{each}"\n' for each in quoted).encode()
+        quoted = (re.sub(r'["\\]', r"\\\g<0>", flag) for flag in iree_flags(target, command))
+    text = "".join(f'"{flag}"\n' for flag in quoted).encode()
     if arguments.output:
         flags.write(arguments.output, text)
         return 0

@@ -1,4 +1,4 @@
-"""The command `run`."""
+"""`fp8-iree run`: compiles or loads a program, calls it, and may check its results."""
 
 import argparse
 import re
@@ -106,13 +106,19 @@ def _run(arguments: argparse.Namespace) -> int:
 
     rounding = Accumulation.of(program.target, arguments.accumulate or "precise", arguments.device)
     comparisons = list(map(compare, results, reference(signature.name, inputs, rounding)))
-    for number, each in enumerate(comparisons):
-        print(f"check: result {number} {each.summary}", file=log if each.passed else sys.stderr)
-    return int(not all(each.passed for each in comparisons))
+    for number, comparison in enumerate(comparisons):
+        print(
+            f"check: result {number} {comparison.summary}",
+            file=log if comparison.passed else sys.stderr,
+        )
+    return int(not all(comparison.passed for comparison in comparisons))
 
 
 def _open(arguments: argparse.Namespace) -> tuple[Program, Reference | None]:
-    """The file is read once, since it may be a pipe."""
+    """Compile or load the program, with its reference for `--check`.
+
+    The file is read only once, since it may be a pipe.
+    """
     where = arguments.device, arguments.function, arguments.parameters
     source, name = read_source(flags.source(arguments))
     options = flags.options(arguments)

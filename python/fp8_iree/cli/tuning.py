@@ -1,4 +1,4 @@
-"""`fp8-iree tune`."""
+"""`fp8-iree tune`: times each matmul's candidate kernels, and stores the fastest."""
 
 import argparse
 from itertools import groupby

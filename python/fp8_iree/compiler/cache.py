@@ -24,7 +24,7 @@ from fp8_iree.errors import Error
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _DEFAULT_LIMIT = "4G"
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}")
-#: A partial file of this age has lost its writer.
+#: The age after which a partial file is taken to have lost its writer, and is deleted.
 _ABANDONED_SECONDS = 24 * 60 * 60
 
 
@@ -37,7 +37,7 @@ def directory() -> Path:
 
 
 def size_limit() -> int:
-    """The bytes that the compiled entries may take together."""
+    """The most bytes that the cache's entries may take together."""
     text = os.environ.get("FP8_IREE_CACHE_SIZE") or _DEFAULT_LIMIT
     found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])I?)?B?", text.strip().upper())
     if not found:
@@ -47,7 +47,7 @@ def size_limit() -> int:
 
 @cache
 def _compiler_fingerprint() -> bytes:
-    """Changes with the compiler's source, and with IREE, whose two packages go by one version."""
+    """A hash of the compiler's source and IREE's version, which its two packages share."""
     digest = hashlib.sha256(version.PACKAGE_SUFFIX.encode() + version.VERSION.encode())
     for path in sorted(Path(compiler_plugin.__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())
@@ -55,7 +55,10 @@ def _compiler_fingerprint() -> bytes:
 
 
 def fetch(description: object, source: bytes, produce: Callable[[], bytes]) -> bytes:
-    """What `produce` gives for this source and description, from the cache if it is there whole."""
+    """Return the cache entry for this source and description.
+
+    If it is missing or damaged, call `produce` and store the result.
+    """
     key = hashlib.sha256(_compiler_fingerprint() + repr(description).encode() + b"\0")
     key.update(source)
     path = directory() / "compiled" / key.hexdigest()

@@ -9,7 +9,7 @@ from fp8_iree.runtime.signature import Signature
 
 
 def signatures(request: Request) -> list[Signature]:
-    """Each function's record, without building any kernel."""
+    """Plan the request's program without building any kernel, and give each function's record."""
     records = request.run("compiler_plugin.driver:describe")
     return [Signature.parse(name, text) for name, text in records.items()]
 

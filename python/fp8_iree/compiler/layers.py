@@ -1,4 +1,4 @@
-"""The compiler's layers as programs, for the benchmark and the PyTorch ops."""
+"""Builds the MLIR of the compiler's standard layers, for the benchmark and the PyTorch ops."""
 
 from functools import partial
 
@@ -7,6 +7,6 @@ from fp8_iree.compiler import cache, workers
 
 
 def layer_source(layer: Layer) -> bytes:
-    """The layer as MLIR bytecode. It is cached, so that a machine with no compiler can ask."""
+    """The layer as MLIR bytecode. It is cached, so that it is available with no compiler."""
     build = partial(workers.run, "compiler_plugin.layers.build:bytecode", layer)
     return cache.fetch(layer, b"", build)

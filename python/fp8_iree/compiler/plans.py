@@ -9,7 +9,7 @@ from fp8_iree.runtime.streams.plan import Plan
 
 
 def compile_plan(request: Request) -> Plan:
-    """The request's launch plan. One that is in the cache needs no compiler."""
+    """Compile a request to its launch plan. A plan that is in the cache needs no compiler."""
     request = replace(request, options=replace(request.options, reentrant=True))
 
     def build() -> bytes:

@@ -31,8 +31,10 @@ MOST_SOURCE_BYTES = 8 << 30
 
 @dataclass(frozen=True)
 class Request:
+    """A program's source and its resolved options: all that one compile depends on."""
+
     source: bytes
-    #: What locations call the source.
+    #: The file name that MLIR locations give for the source.
     name: str
     options: Options
 
@@ -48,7 +50,7 @@ class Request:
 
 
 def resolve_options(target: str | None, device: str | None, options: dict[str, Any]) -> Options:
-    """What was asked for, with this machine's defaults for the rest."""
+    """Check the caller's compile options, and fill in the rest with this machine's defaults."""
     known = list(inspect.signature(_options).parameters)[1:]
     if unknown := options.keys() - set(known):
         raise CompileError(f"unknown option '{min(unknown)}'; the options are {', '.join(known)}")
@@ -57,7 +59,10 @@ def resolve_options(target: str | None, device: str | None, options: dict[str, A
 
 
 def read_program(file: BinaryIO) -> bytes:
-    """A file's size is known beforehand, and a pipe's only as it is read."""
+    """Read a program, and refuse one that is too large.
+
+    A file's size is checked beforehand, and a pipe's as it is read.
+    """
     size, pieces = os.fstat(file.fileno()).st_size, [file.read(1)]
     _check_size(size, pieces[0])
     while piece := file.read(max(size, 1 << 24)):
@@ -78,7 +83,7 @@ def _check_size(size: int, start: bytes) -> None:
 
 
 def read_source(mlir: Mlir) -> tuple[bytes, str]:
-    """The program, and what locations call it."""
+    """The program's bytes, and the file name that MLIR locations give for it."""
     if isinstance(mlir, str):
         if mlir.endswith((".mlir", ".mlirbc", ".onnx")) and "\n" not in mlir:
             raise CompileError(f"a string is taken as MLIR text; for a file, pass Path({mlir!r})")
@@ -105,7 +110,7 @@ def read_source(mlir: Mlir) -> tuple[bytes, str]:
 
 @cache
 def _give_notice(target: str) -> None:
-    """Once a process, whatever the warning filters."""
+    """Warn of a target's caveat, if any, only once a process, whatever the warning filters."""
     if notice := notice_for(target):
         warnings.warn(notice, stacklevel=5)
 

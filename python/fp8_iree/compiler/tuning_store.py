@@ -1,4 +1,4 @@
-"""Where `fp8-iree tune` keeps its winners for later compiles: a small JSON file each."""
+"""Stores the winners of `fp8-iree tune` for later compiles, in a small JSON file each."""
 
 import contextlib
 import hashlib

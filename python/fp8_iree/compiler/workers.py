@@ -52,7 +52,7 @@ def run(function: str, *arguments: Any) -> Any:
 
 
 class _Worker:
-    """One process, which leads a process group that also holds its `iree-compile`."""
+    """A compiler process. It leads a process group that also holds its `iree-compile`."""
 
     def __init__(self) -> None:
         self._output = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
@@ -81,7 +81,7 @@ class _Worker:
         return self._process.poll() is None
 
     def run(self, function: str, arguments: tuple[Any, ...]) -> Reply:
-        """The job's reply. Raises `CompileError` only if the process dies."""
+        """Send the worker a job and wait for its reply. Raises `CompileError` only if it dies."""
         try:
             send(self._connection, (function, arguments))
             reply: Reply = receive(self._connection)
@@ -114,7 +114,9 @@ class _Worker:
 
 
 def _import_path() -> list[str]:
-    """`sys.path`, and then our packages' folders, which a relative entry may no longer reach."""
+    """A worker's `sys.path`: ours, then our packages' folders, which a relative entry may no longer
+    reach.
+    """
     folders = [Path(__file__).parents[2], Path(compiler_plugin.__file__).parents[1]]
     return list(map(str, [*sys.path, *folders]))
 
@@ -143,7 +145,8 @@ class _Pool:
         self._slots = threading.Semaphore(max(2, len(os.sched_getaffinity(0))))
         self._workers: set[_Worker] = set()
         self._idle: list[_Worker] = []
-        #: Also held during a fork, so that the child knows of every pipe that it inherits.
+        #: The lock on the pool's state. It is also held during a fork, so that the child knows of
+        #: every pipe that it inherits.
         self.lock = threading.RLock()
 
     def run(self, function: str, arguments: tuple[Any, ...]) -> Reply:

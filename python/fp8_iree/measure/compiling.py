@@ -11,7 +11,10 @@ T = TypeVar("T")
 
 
 def compile_all(compile: Callable[[T], object], items: Sequence[T]) -> None:
-    """Fill the cache on all cores. Each thread waits for a compiler process of its own."""
+    """Compile all the items in parallel, to fill the cache.
+
+    Each thread waits for a compiler process of its own.
+    """
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:
         try:
             for _ in tqdm(pool.map(compile, items), "compiling", len(items), False, disable=None):

@@ -11,7 +11,8 @@ from typing import Any
 from fp8_iree.errors import DeviceError
 
 _FLUSH_BYTES = 256 << 20
-#: Part of the name of the kernel that flushes, which marks where each launch's kernels begin.
+#: Part of the name of the kernel that flushes L2. In a trace, it marks where each timed call's
+#: kernels begin.
 _FLUSH_KERNEL = "at::native::reduce_kernel"
 
 
@@ -40,7 +41,10 @@ def _flush_buffer() -> Any:
 def kernel_microseconds(
     calls: Sequence[Callable[[], object]], launches: int = 11, cold: bool = True
 ) -> list[float]:
-    """The median GPU time of each call. They take turns, so all meet the same clocks and heat."""
+    """The median GPU time of each call.
+
+    The calls take turns, so all see the same clocks and temperature.
+    """
     torch = torch_on_gpu()
     for call in calls:
         call()
@@ -72,5 +76,7 @@ def _gpu_events(profile: Any) -> list[dict[str, Any]]:
         trace = Path(directory) / "trace.json"
         profile.export_chrome_trace(str(trace))
         events = json.loads(trace.read_bytes())["traceEvents"]
-    on_gpu = [each for each in events if each.get("cat") in ("kernel", "gpu_memset", "gpu_memcpy")]
-    return sorted(on_gpu, key=lambda each: each["ts"])
+    on_gpu = [
+        event for event in events if event.get("cat") in ("kernel", "gpu_memset", "gpu_memcpy")
+    ]
+    return sorted(on_gpu, key=lambda event: event["ts"])

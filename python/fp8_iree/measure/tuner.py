@@ -23,12 +23,15 @@ from fp8_iree.runtime import arrays
 from fp8_iree.runtime.program import Program
 from fp8_iree.runtime.signature import Signature
 
-#: Kernels sum in different orders, and in fast mode with few bits. A broken one is far beyond this.
+#: The relative error allowed between two kernels' results. Kernels sum in different orders, and in
+#: fast mode with few bits, but a broken one is far beyond this.
 _AGREEMENT = 0.05
 
 
 @dataclass(frozen=True)
 class Tuner:
+    """Times the candidate kernels of each matmul in one function of a program."""
+
     request: Request
     function: str | None
     #: How many kernels of each matmul to time, best predicted first; all, if `None`.
@@ -41,7 +44,10 @@ class Tuner:
         return self.request.options.target
 
     def candidates(self) -> list[Row]:
-        """Cached, like the kernels, so that a machine with no compiler can tune."""
+        """List each matmul's kernels, best predicted first.
+
+        The ranking is cached, like the kernels, so that a machine with no compiler can tune.
+        """
         request, options = self.request, replace(self.request.options, target=self.target, tuned={})
 
         def build() -> bytes:
@@ -60,19 +66,21 @@ class Tuner:
         ]
 
     def program(self, row: Row) -> Program:
-        """The program with one matmul's kernel replaced, and the cost model's for the others."""
+        """Compile the program with a row's kernel for its matmul, and the cost model's choice for
+        the others.
+        """
         tuned = {row["problem"]: KernelConfig.parse(row["config"])}
         request = replace(self.request, options=replace(self.request.options, tuned=tuned))
         return api.compile_request(request, function=self.function)
 
     def run(self) -> list[Row]:
-        """The candidates with the whole program's time in microseconds, fastest first."""
+        """Time the whole program with each candidate, in microseconds, and sort fastest first."""
         timing.torch_on_gpu()
         rows = self.candidates()
         first = self.program(rows[0])
         inputs = list(_random_inputs(first.signature()))
-        expected = [each.to_host() for each in _as_tuple(first(*inputs))]
-        out = tuple(arrays.empty(each.shape, each.dtype) for each in expected)
+        expected = [result.to_host() for result in _as_tuple(first(*inputs))]
+        out = tuple(arrays.empty(result.shape, result.dtype) for result in expected)
         for row in tqdm(rows, "timing", leave=False, disable=None):
             program = self.program(row)
             for want, got in zip(expected, _as_tuple(program(*inputs)), strict=True):
@@ -105,5 +113,5 @@ def _agrees(want: np.ndarray[Any, Any], got: np.ndarray[Any, Any]) -> bool:
     want, got = want.astype(np.float64), got.astype(np.float64)
     # Where some results overflow, two right kernels may differ in which do.
     if not np.isfinite(want).all():
-        want, got = (np.nan_to_num(each, posinf=0, neginf=0) for each in (want, got))
+        want, got = (np.nan_to_num(array, posinf=0, neginf=0) for array in (want, got))
     return bool(np.linalg.norm(got - want) <= _AGREEMENT * np.linalg.norm(want))

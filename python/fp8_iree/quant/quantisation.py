@@ -15,7 +15,8 @@ from fp8_iree.runtime.dtypes import MLIR_NAMES
 
 Block = Literal["tensor", "row"] | int | tuple[int, int]
 
-#: Keeps a block of zeros from dividing by zero, and the scale's reciprocal finite.
+#: The floor on f32 scales. It keeps a block of zeros from dividing by zero, and the scale's
+#: reciprocal finite.
 _SMALLEST_SCALE = np.finfo(np.float32).smallest_normal
 _E8M0_BIAS, _E8M0_NAN = 127, 255
 
@@ -24,7 +25,7 @@ _E8M0_BIAS, _E8M0_NAN = 127, 255
 class _Format:
     element: Any
     scale: Any = np.float32
-    #: How many neighbours along K share a scale, where the format fixes that.
+    #: How many consecutive elements along K share a scale, where the format fixes that.
     block: int | None = None
 
     @property
@@ -61,24 +62,28 @@ _FORMATS = {
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """Stands for `(data - zero_point) * scale * tensor_scale`. K is the last dimension."""
+    """A quantised array, which stands for `(data - zero_point) * scale * tensor_scale`.
+
+    K is the last dimension.
+    """
 
     format: str
-    #: Of the array that it stands for.
+    #: The shape of the array before it was quantised and packed.
     shape: tuple[int, ...]
     block: Block
-    #: Four-bit codes are two to a byte, low nibble first. Six-bit codes are the low bits of a byte.
+    #: The codes. Four-bit ones are two to a byte, low nibble first. Six-bit ones are the low bits
+    #: of a byte.
     data: Array
     scale: Array
-    #: For integers, one for each scale. Four-bit ones are not packed.
+    #: For integer formats, a zero point for each scale. Four-bit ones are not packed.
     zero_point: Array | None = None
-    #: For NVFP4.
+    #: NVFP4's second-level scale, one f32 for the whole tensor.
     tensor_scale: Array | None = None
 
 
 @dataclass(frozen=True)
 class _Blocks:
-    """Goes between an array and one value for each of its blocks, whose last may be partial."""
+    """The division of an array into scale blocks. The last along an axis may be partial."""
 
     shape: tuple[int, ...]
     block: Block
@@ -107,7 +112,7 @@ class _Blocks:
         return tuple(ceil_div(extent, sizes.get(axis, 1)) for axis, extent in enumerate(self.shape))
 
     def greatest(self, x: Array) -> Array:
-        """Each block's maximum, or zero if that is more."""
+        """Each block's maximum, clamped below at zero."""
         if isinstance(self.block, str):
             return np.asarray(x.max(axis=None if self.block == "tensor" else -1, initial=0))
         for axis, size in reversed(self._axes):
@@ -115,7 +120,7 @@ class _Blocks:
         return np.asarray(np.maximum(x, 0))
 
     def spread(self, values: Array) -> Array:
-        """As f32, in a shape that broadcasts against the array."""
+        """Repeat each block's value, as f32, into a shape that broadcasts against the array."""
         values = values.astype(np.float32)
         if isinstance(self.block, str):
             return values if self.block == "tensor" else values[..., None]
@@ -139,7 +144,7 @@ def quantize(
     zero_point: bool = False,
     scale: ArrayLike | None = None,
 ) -> Quantized:
-    """`x` in a narrow format, with a scale for each block. Values saturate.
+    """Quantise `x` to a narrow format, with a scale for each block. Values saturate.
 
     `block` defaults to the format's own, or else to the tensor. `scale` is used in place of the
     computed one. A block that holds a NaN or an infinity dequantises to NaN.
@@ -235,7 +240,7 @@ def _given_scale(scale: ArrayLike, spec: _Format, amax: Array) -> Array:
 
 
 def _power_of_two_scale(amax: Array, spec: _Format) -> Array:
-    """OCP MX: 2^floor(log2(amax)), over the largest power of two that an element holds."""
+    """The OCP MX scale: 2^floor(log2(amax)) over the element type's largest power of two."""
     exponent = np.frexp(amax)[1] - math.frexp(spec.largest)[1]
     code = np.where(amax == 0, 0, np.clip(exponent + _E8M0_BIAS, 0, _E8M0_NAN - 1))
     stored: Array = np.where(np.isfinite(amax), code, _E8M0_NAN).astype(np.uint8).view(spec.scale)
@@ -243,7 +248,7 @@ def _power_of_two_scale(amax: Array, spec: _Format) -> Array:
 
 
 def _two_level_scales(amax: Array, spec: _Format) -> dict[str, Any]:
-    """NVFP4: the tensor's scale brings the blocks' scales into the range of E4M3."""
+    """NVFP4's scales. The tensor's scale brings the blocks' scales into the range of E4M3."""
     is_finite, scales = np.isfinite(amax), _Format(spec.scale).info
     least, most = np.float32(scales.smallest_subnormal), np.float32(scales.max)
     whole = _f32_scale(amax.max(initial=0, where=is_finite) / (spec.largest * most))
@@ -252,7 +257,10 @@ def _two_level_scales(amax: Array, spec: _Format) -> dict[str, Any]:
 
 
 def _affine_scales(values: Array, blocks: _Blocks, spec: _Format) -> dict[str, Any]:
-    """The codes span each block's range, widened to hold zero, which stays exact."""
+    """Scales and zero points whose codes span each block's range.
+
+    The range is widened to hold zero, which stays exact.
+    """
     above, below = blocks.greatest(values), blocks.greatest(-values)
     steps = np.float32(spec.info.max - spec.info.min)
     scale = _f32_scale(above / steps + below / steps)

@@ -1,4 +1,4 @@
-"""2:4 sparse matrices to and from their stored form, which docs/formats.md gives."""
+"""Converts 2:4 sparse matrices to and from their stored form, which docs/formats.md gives."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,33 +10,33 @@ from fp8_iree.runtime.arrays import Array, to_numpy
 from fp8_iree.runtime.dtypes import NUMPY_TYPES
 
 _TYPES = (*(NUMPY_TYPES[name] for name in FLOAT8), np.dtype(np.int8), np.dtype(np.uint8))
-#: Of a byte's four positions.
+#: The shifts of the four two-bit positions in a byte of metadata.
 _SHIFTS = np.arange(0, 8, 2, dtype=np.uint8)
 
 
 def compress_2to4(matrix: ArrayLike) -> tuple[Array, Array]:
-    """The values and metadata of rows that have at most two non-zeros in each four."""
+    """Split a matrix with at most two non-zeros in each four of a row into values and metadata."""
     codes = _checked(matrix, "the matrix", SPARSE_MULTIPLE)
     *rows, k = codes.shape
-    groups = codes.reshape(*rows, k // 4, 4)
-    is_zero = (np.arange(256, dtype=np.uint8).view(codes.dtype) == 0)[groups.view(np.uint8)]
+    quads = codes.reshape(*rows, k // 4, 4)
+    is_zero = (np.arange(256, dtype=np.uint8).view(codes.dtype) == 0)[quads.view(np.uint8)]
     patterns = np.packbits(~is_zero, axis=-1, bitorder="little")[..., 0]
 
-    is_crowded = np.array([each.bit_count() > 2 for each in range(16)])[patterns]
+    is_crowded = np.array([pattern.bit_count() > 2 for pattern in range(16)])[patterns]
     if is_crowded.any():
-        *row, group = map(int, np.unravel_index(is_crowded.argmax(), is_crowded.shape))
-        place = ", ".join([*map(str, row), f"{4 * group}:{4 * group + 4}"])
-        count = int(patterns[(*row, group)]).bit_count()
+        *row, quad = map(int, np.unravel_index(is_crowded.argmax(), is_crowded.shape))
+        place = ", ".join([*map(str, row), f"{4 * quad}:{4 * quad + 4}"])
+        count = int(patterns[(*row, quad)]).bit_count()
         raise ArgumentError(f"the matrix is not 2:4 sparse: [{place}] has {count} non-zeros")
 
-    positions = np.array([_kept(each) for each in range(16)], np.uint8)[patterns]
-    values = np.take_along_axis(groups, positions, axis=-1).reshape(*rows, k // 2)
+    positions = np.array([_kept(pattern) for pattern in range(16)], np.uint8)[patterns]
+    values = np.take_along_axis(quads, positions, axis=-1).reshape(*rows, k // 2)
     metadata = np.bitwise_or.reduce(positions.reshape(*rows, k // 8, 4) << _SHIFTS, axis=-1)
     return values, metadata.view(np.int8)
 
 
 def _kept(pattern: int) -> list[int]:
-    """The two positions that are stored: those of the set bits, and then the first of the rest."""
+    """The two positions of four to store: a pattern's set bits, then its first clear ones."""
     return sorted(sorted(range(4), key=lambda position: not pattern >> position & 1)[:2])
 
 
@@ -51,8 +51,8 @@ def expand_2to4(values: ArrayLike, metadata: ArrayLike) -> Array:
         )
     positions = (given.view(np.uint8)[..., None] >> _SHIFTS & 3).reshape(*rows, pairs // 2, 2)
     if (is_invalid := positions[..., 0] >= positions[..., 1]).any():
-        *row, group = map(int, np.unravel_index(is_invalid.argmax(), is_invalid.shape))
-        raise ArgumentError(f"the metadata at {[*row, group // 2]} has positions out of order")
+        *row, quad = map(int, np.unravel_index(is_invalid.argmax(), is_invalid.shape))
+        raise ArgumentError(f"the metadata at {[*row, quad // 2]} has positions out of order")
     full = np.zeros((*rows, pairs // 2, 4), codes.dtype)
     np.put_along_axis(full, positions, codes.reshape(positions.shape), axis=-1)
     return full.reshape(*rows, 2 * pairs)

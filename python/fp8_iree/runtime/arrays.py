@@ -18,15 +18,16 @@ from fp8_iree.runtime.dtypes import HAL_TYPES
 
 Array = np.ndarray[Any, Any]
 
-#: Kernels use 16-byte accesses.
+#: The alignment that a device array needs, since kernels use 16-byte accesses.
 _ALIGNMENT = 16
 
 
 @dataclass
 class _Memory:
-    """What the views of one buffer have in common."""
+    """The state that all the views of one buffer share."""
 
-    #: Known once another library shares the memory, and so may write to it at any time.
+    #: The device address, which is known once another library shares the memory. That library may
+    #: write to it at any time.
     address: int | None = None
 
 
@@ -45,7 +46,7 @@ class DeviceArray:
         self.shape = tuple(shape)
         self.dtype = dtype
         self.nbytes = math.prod(self.shape) * dtype.itemsize
-        #: All that a call checks.
+        #: Everything about the array that a call checks, as one value to compare.
         self._kind = self.shape, dtype, device
         self._buffer = buffer
         self._view = runtime.HalBufferView(buffer, self.shape, HAL_TYPES[dtype])
@@ -61,14 +62,14 @@ class DeviceArray:
         return self._device.name
 
     def view(self, dtype: DTypeLike) -> "DeviceArray":
-        """The same memory as another type of the same width."""
+        """View the same memory as another type of the same width."""
         dtype = _supported(dtype)
         if dtype.itemsize != self.dtype.itemsize:
             raise ArgumentError(f"cannot view {self.dtype} as {dtype}, which has another width")
         return DeviceArray(self._device, self._buffer, self.shape, dtype, self._memory)
 
     def to_host(self) -> Array:
-        """A copy as a numpy array."""
+        """Copy the array to the host, as a numpy array."""
         wait_for_writers([self])
         return self._device.download(self._buffer, self.nbytes).view(self.dtype).reshape(self.shape)
 
@@ -91,7 +92,7 @@ class DeviceArray:
         return (kinds[gpu.driver], gpu.index) if gpu else (dlpack.CPU, 0)
 
     def __dlpack__(self, *, copy: bool | None = None, dl_device: Any = None, **_: object) -> Any:
-        """Share the memory. IREE cannot export results that it allocated itself on a GPU."""
+        """Export the array with no copy. IREE cannot export GPU results that it allocated."""
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             raise BufferError(f"the array is on {self.device}; to_host() copies it from there")
         if copy:
@@ -120,7 +121,7 @@ def wait_for_writers(arrays: Sequence[DeviceArray]) -> None:
 
 
 def empty(shape: int | Sequence[int], dtype: DTypeLike, device: str | None = None) -> DeviceArray:
-    """Uninitialised storage, for a program's `out`. The device defaults to the local GPU."""
+    """Allocate an uninitialised array, for a program's `out`, by default on the local GPU."""
     opened, dtype = get_device(device), _supported(dtype)
     sizes = np.atleast_1d(np.asarray(shape, object)).tolist()
     if not all(isinstance(size, int | np.integer) and size >= 0 for size in sizes):
@@ -156,7 +157,9 @@ def is_on_gpu(array: Any) -> bool:
 
 
 def to_numpy(array: Any) -> Array:
-    """A host array in native byte order, also of the bf16 and FP8 that numpy cannot import."""
+    """Convert any array to numpy in native byte order, even bf16 and FP8 tensors, which numpy
+    cannot import.
+    """
     if is_on_gpu(array):
         return to_device(array).to_host()
     if not isinstance(array, np.ndarray | DeviceArray) and hasattr(array, "__dlpack__"):
@@ -172,7 +175,10 @@ def to_numpy(array: Any) -> Array:
 
 
 def _writable(array: Array) -> Array:
-    """numpy takes an unversioned DLPack capsule to be read-only, which would rule out an `out`."""
+    """View an array as writable.
+
+    numpy takes an unversioned DLPack capsule to be read-only, which would rule out an `out`.
+    """
     interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
 

@@ -1,4 +1,4 @@
-"""Which targets' code each of this machine's GPUs runs, given its chip and its driver."""
+"""Decides which targets' code each of this machine's GPUs runs, given its chip and its driver."""
 
 from compiler_plugin.targets import Gpu, best_first
 from fp8_iree.runtime import cuda_driver, hardware

@@ -1,4 +1,4 @@
-"""NVIDIA's driver, through cuda-bindings."""
+"""Calls NVIDIA's driver, through cuda-bindings."""
 
 import ctypes
 from functools import cache
@@ -12,7 +12,7 @@ _LEAST_DRIVERS = {"8.4": (12040, "r550"), "8.6": (12070, "r565"), "8.8": (12090,
 
 @cache
 def is_available() -> bool:
-    """Whether this machine has a working driver. One that has none never imports the bindings."""
+    """Whether this machine has a working driver. With none, the bindings are never imported."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -30,7 +30,7 @@ def api() -> Any:
 
 
 def checked(doing: str, returned: tuple[Any, ...]) -> Any:
-    """The value that a driver call returned after its status, which must be success."""
+    """Unpack what a driver call returned: raise if its status is an error, else give its value."""
     if returned[0]:
         raise DeviceError(f"{doing} failed: {returned[0].name}")
     return returned[-1]

@@ -22,7 +22,8 @@ _VENDORS = {"cuda": "NVIDIA", "hip": "AMD"}
 
 #: The devices that were open when this process was forked. IREE's threads stayed in the parent.
 _inherited: set["Device"] = set()
-#: `cache` alone would let threads that start together each open a device of their own.
+#: Held while opening a device. With `cache` alone, threads that start together would each open a
+#: device of their own.
 _opening = threading.RLock()
 
 
@@ -47,13 +48,15 @@ def device_errors(doing: str) -> Iterator[None]:
 
 
 def runtime_message(error: Exception) -> str:
-    """An IREE status, less the C source position before it and the trace after it."""
+    """The message of an IREE status, without the C source position and the trace around it."""
     first_line = str(error).partition("\n")[0]
     return re.sub(r"^.*?\b[A-Z_]{7,}; ", "", first_line).partition("; ;")[0].strip("; ")
 
 
 @dataclass(frozen=True, eq=False)
 class Device:
+    """An open IREE device. `gpu` is `None` for the CPU."""
+
     name: str
     hal: runtime.HalDevice
     gpu: LocalGpu | None
@@ -63,7 +66,7 @@ class Device:
         return hardware.selected(self.gpu) if self.gpu else nullcontext()
 
     def check_process(self) -> None:
-        """Before running anything, which would otherwise wait for ever."""
+        """Raise if the device was opened before a fork, since a call on it would hang."""
         if self in _inherited:
             raise DeviceError(
                 f"{self.name} was opened before this process was forked; "
@@ -71,7 +74,7 @@ class Device:
             )
 
     def wait_for_other_libraries(self) -> None:
-        """IREE has a stream of its own, which does not wait for theirs."""
+        """Wait for other libraries' GPU work, since IREE's stream does not wait for theirs."""
         if self.gpu:
             hardware.synchronize(self.gpu)
 
@@ -80,7 +83,7 @@ class Device:
             return self.hal.allocator.allocate_buffer(*self._kind(), max(size, 1))
 
     def upload(self, data: np.ndarray[Any, Any]) -> runtime.HalBuffer:
-        """A copy of a contiguous array's bytes."""
+        """Copy a contiguous array's bytes to a new buffer on this device."""
         if data.size == 0:
             return self.allocate(0)
         with self.selected(), device_errors(f"copying {data.nbytes} bytes to {self.name}"):
@@ -88,7 +91,7 @@ class Device:
             return self.hal.allocator.allocate_buffer_copy(*self._kind(), self.hal, raw)
 
     def download(self, buffer: runtime.HalBuffer, size: int) -> np.ndarray[Any, Any]:
-        """A copy of a buffer's first bytes."""
+        """Copy a buffer's first `size` bytes to the host."""
         if size == 0:
             return np.empty(0, np.uint8)
         with self.selected(), device_errors(f"copying {size} bytes from {self.name}"):
@@ -99,7 +102,7 @@ class Device:
             return np.array(mapped[:size])
 
     def copy(self, source: runtime.HalBuffer) -> runtime.HalBuffer:
-        """A new buffer on this device, with the same bytes."""
+        """Copy a buffer to a new one on this device."""
         size = source.byte_length()
         target = self.allocate(size)
         with self.selected(), device_errors(f"copying {size} bytes on {self.name}"):
@@ -118,7 +121,7 @@ class Device:
 
 
 def default_name() -> str:
-    """The first GPU that runs a target's code, or else the CPU."""
+    """The name of the default device: the first GPU that runs a target's code, or else the CPU."""
     gpus = hardware.local_gpus()
     if usable := next(filter(compatibility.target_of, gpus), None):
         return usable.device
@@ -182,7 +185,10 @@ def _open(gpu: LocalGpu | None) -> Device:
 
 
 def _iree_driver(name: str) -> runtime.HalDriver:
-    """Left alone, IREE looks only for the unversioned HIP library, which many installs lack."""
+    """Open an IREE driver, and point it at the HIP library that we found.
+
+    Left alone, IREE looks only for the unversioned one, which many installs lack.
+    """
     hip = hardware.hip_runtime() if name == "hip" else None
     if hip is None or os.environ.get(hardware.HIP_PATH_VARIABLE):
         return runtime.get_driver(name)

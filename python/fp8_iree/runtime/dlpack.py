@@ -66,11 +66,17 @@ def gpu_of(array: Any) -> str | None:
 
 @dataclass(frozen=True)
 class Capsule:
+    """A DLPack capsule, whose `DLTensor` can be read and relabelled in place."""
+
     handle: Any
 
     @staticmethod
     def of(tensor: Any) -> "Capsule":
-        """PyTorch refuses to export a parameter, and exports a negated view without its sign."""
+        """Export a tensor.
+
+        PyTorch refuses to export a parameter, so that is detached, and it would export a negated
+        view without its sign, so that is an error.
+        """
         if hasattr(tensor, "is_neg") and tensor.is_neg():
             raise ArgumentError("DLPack cannot describe a negated view; call resolve_neg() on it")
         with _exporting():
@@ -111,7 +117,7 @@ class Capsule:
         tensor.code, tensor.data, tensor.byte_offset = _UNSIGNED, self.address, 0
 
     def label_as(self, dtype: np.dtype[Any]) -> None:
-        """Name a type that IREE's exporter does not know."""
+        """Label the capsule with a type that IREE's exporter does not know."""
         codes = {NUMPY_TYPES[name]: code for code, name in _NAMED.items()}
         self._tensor.code = codes[dtype]
 

@@ -31,17 +31,18 @@ _TABLE = {
     "ui64": (np.uint64, HalElementType.UINT_64),
 }
 
-#: By MLIR name.
+#: The numpy type for each MLIR name.
 NUMPY_TYPES: dict[str, np.dtype[Any]] = {name: np.dtype(t) for name, (t, _) in _TABLE.items()}
-#: By numpy type.
+#: The MLIR name for each numpy type.
 MLIR_NAMES = {dtype: name for name, dtype in NUMPY_TYPES.items()}
 HAL_TYPES = {np.dtype(dtype): hal for dtype, hal in _TABLE.values()}
 
 
 def can_pass(given: np.dtype[Any], wanted: np.dtype[Any], is_signless: bool = True) -> bool:
-    """MLIR's integers have no sign, and an i8 argument is how programs take 8- and 6-bit floats.
+    """Whether an array of type `given` may be passed as an argument of type `wanted`.
 
-    An imported model's integers do have a sign, and take only their own type.
+    MLIR's integers have no sign, and an i8 argument is how programs take 8- and 6-bit floats. An
+    imported model's integers do have a sign, and take only their own type.
     """
     if given == wanted:
         return True

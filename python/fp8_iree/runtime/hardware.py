@@ -14,13 +14,14 @@ from fp8_iree.errors import DeviceError
 from fp8_iree.runtime import cuda_driver
 
 _HIP_CU_COUNT = 63  # hipDeviceAttribute_t
-#: More than `hipDeviceProp_t` has taken in any release.
+#: A buffer size that is larger than `hipDeviceProp_t` in any release of HIP.
 _HIP_PROPERTIES_BYTES = 8192
-#: Where IREE looks for the HIP runtime: folders and `file:` names, between semicolons.
+#: The variable that tells IREE where the HIP runtime is: folders and `file:` names, between
+#: semicolons.
 HIP_PATH_VARIABLE = "IREE_HIP_DYLIB_PATH"
 _HIP_LIBRARY = "libamdhip64.so"
 
-#: What each x86-64 level adds to the one before, under Linux's names.
+#: The CPU features that each x86-64 level adds to the one before, under Linux's names.
 X86_LEVELS = {
     "x86-64-v2": {"cx16", "lahf_lm", "popcnt", "sse4_1", "sse4_2", "ssse3"},
     "x86-64-v3": {"abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "xsave"},
@@ -33,7 +34,7 @@ class LocalGpu:
     driver: str
     index: int
     name: str
-    #: Such as "sm_90" or "gfx942".
+    #: The chip's architecture, such as "sm_90" or "gfx942".
     architecture: str
     processors: int
     #: The latest CUDA that an NVIDIA card's driver supports, such as 12040 for 12.4.
@@ -60,7 +61,7 @@ def hip_runtime() -> ctypes.CDLL | None:
 
 
 def _hip_library_names() -> list[str]:
-    """Those that the user has told IREE to load, or else the usual ones."""
+    """The HIP libraries to try: those that the user has told IREE to load, or else the usual."""
     if chosen := os.environ.get(HIP_PATH_VARIABLE):
         return [
             entry.removeprefix("file:") if entry.startswith("file:") else f"{entry}/{_HIP_LIBRARY}"

@@ -45,12 +45,16 @@ class Loaded:
 
 
 class Function:
+    """A function of a loaded module. A call checks its arguments and moves them to the device."""
+
     def __init__(self, loaded: Loaded, signature: Signature) -> None:
         self._loaded, self._signature = loaded, signature
         self._allocating = loaded.module.lookup_function(signature.name)
         self._in_place = loaded.module.lookup_function(signature.name + INTO_SUFFIX)
         self._dynamic_results = [
-            number for number, each in enumerate(signature.results) if None in (each.shape or ())
+            number
+            for number, result in enumerate(signature.results)
+            if None in (result.shape or ())
         ]
         # The last array types that passed the checks, so that a repeated call skips them.
         self._accepted: dict[int, tuple[Any, ...]] = {}
@@ -112,7 +116,10 @@ class Function:
             np.copyto(host, array.to_host().view(host.dtype.newbyteorder("=")))
 
     def _array(self, given: Any, type: ValueType, number: int) -> DeviceArray:
-        """`given` on the device, as `type`. Results are numbered from -1 down."""
+        """Check argument `number` against `type`, and put it on the device.
+
+        The arrays of `out` are numbered from -1 down.
+        """
         device = self._loaded.device
         if isinstance(given, DeviceArray):
             if self._accepted.get(number) == given._kind:
@@ -134,7 +141,7 @@ class Function:
         return array
 
     def _number(self, given: Any, type: ValueType, number: int) -> np.ndarray[Any, Any]:
-        """A Python or numpy number in the argument's type. Only floats may be rounded to fit."""
+        """Convert a Python or numpy number to an argument's type. Only floats may be rounded."""
         scalar = arrays.to_numpy(given)
         is_number = scalar.dtype in HAL_TYPES and not scalar.shape
         if not is_number or not type.holds(scalar.item()):
@@ -191,7 +198,7 @@ def _is_on_device(array: Any) -> bool:
 
 
 def _writable_view(out: Any) -> Array | None:
-    """A host `out` as a numpy array, unless its caller would not see the whole result in it.
+    """View a host `out` as a numpy array, or give `None` if it cannot receive a whole result.
 
     A list would be copied, and a broadcast array has fewer places than elements.
     """
@@ -203,7 +210,7 @@ def _writable_view(out: Any) -> Array | None:
 
 
 def _unaliased(results: list[Any], arguments: list[DeviceArray]) -> list[Any]:
-    """The results, with copies of those for which IREE returned an argument or another result."""
+    """Copy any result for which IREE returned the buffer of an argument or of another result."""
     taken = [argument._buffer.ref for argument in arguments]
     for number, result in enumerate(results):
         if isinstance(result, DeviceArray) and result.nbytes:

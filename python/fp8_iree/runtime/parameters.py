@@ -21,14 +21,14 @@ from fp8_iree.runtime.dtypes import can_pass
 from fp8_iree.runtime.signature import Parameter
 
 Archive = str | os.PathLike[str]
-#: An archive; a mapping of keys to arrays, and of scopes to archives; or a list of those.
+#: A source of parameters: an archive, or a mapping of keys to arrays and of scopes to archives.
 Source = Archive | Mapping[str, Any]
 Sources = Source | Sequence[Source]
 
 
 @dataclass(frozen=True)
 class _Entry:
-    #: `None` serves any scope.
+    #: The parameter scope that the entry serves. `None` serves any scope.
     scope: str | None
     key: str
     origin: str
@@ -37,20 +37,20 @@ class _Entry:
 
 
 def find(wanted: Sequence[Parameter], sources: Sources) -> dict[Parameter, Array]:
-    """A copy of each parameter's bytes, which later changes to its source do not reach."""
+    """Copy each parameter's bytes from its source, so that later changes there do not reach it."""
     listed = [sources] if isinstance(sources, str) or not isinstance(sources, Sequence) else sources
     entries: dict[str, list[_Entry]] = {}
     for source in listed:
         for entry in _entries(source):
             entries.setdefault(entry.key, []).append(entry)
-    scopes = Counter(key for _, key in {(each.scope, each.key) for each in wanted})
+    scopes = Counter(key for _, key in {(parameter.scope, parameter.key) for parameter in wanted})
     found = {}
     for parameter in dict.fromkeys(wanted):
         fitting = [e for e in entries.get(parameter.key, ()) if e.scope in (None, parameter.scope)]
         if not fitting:
             raise ArgumentError(f"the program needs the parameter {parameter}, which was not given")
         if len(fitting) > 1:
-            origins = " and in ".join(each.origin for each in fitting)
+            origins = " and in ".join(entry.origin for entry in fitting)
             raise ArgumentError(f"the parameter {parameter} is in {origins}")
         if fitting[0].scope is None and scopes[parameter.key] > 1:
             raise ArgumentError(f"several scopes have '{parameter.key}', so each needs its archive")
@@ -60,8 +60,8 @@ def find(wanted: Sequence[Parameter], sources: Sources) -> dict[Parameter, Array
 
 
 def provider(found: Mapping[Parameter, Array]) -> runtime.VmModule:
-    """The module through which a program reads them when it is loaded."""
-    indices = {each.scope: runtime.ParameterIndex() for each in found}
+    """The IREE module through which a program reads its parameters when it is loaded."""
+    indices = {parameter.scope: runtime.ParameterIndex() for parameter in found}
     for (scope, key), data in {(p.scope, p.key): data for p, data in found.items()}.items():
         indices[scope].add_buffer(key, data)
     providers = [index.create_provider(scope) for scope, index in indices.items()]
@@ -105,7 +105,7 @@ def _check_type(
 
 
 def _check_size(parameter: Parameter, entry: _Entry, given: int) -> None:
-    """IREE would take the first bytes of anything that is long enough."""
+    """Check a parameter's size in bytes, since IREE would take the start of anything longer."""
     size = ceil_div(math.prod(n or 0 for n in parameter.type.shape or ()) * parameter.bits, 8)
     if given != size:
         raise _mismatch(parameter, entry, f"has {given} bytes, not {size}")

@@ -20,7 +20,7 @@ from fp8_iree.runtime.signature import Parameter, Signature
 
 
 class Program:
-    """What `compile` and `load` give. It reaches for its device at the first call."""
+    """A compiled module, as `compile` and `load` give it. Its first call opens the device."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class Program:
         return next(iter(self.functions.values())).target
 
     def signature(self, function: str | None = None) -> Signature:
-        """The named function's; by default that of the only one, or else of `main`."""
+        """The signature of the named function; by default of the only one, or else of `main`."""
         only = next(iter(self.functions)) if len(self.functions) == 1 else "main"
         name = function or self._default or only
         if name not in self.functions:
@@ -58,7 +58,7 @@ class Program:
         return self.functions[name]
 
     def __call__(self, *inputs: Any, out: Any = None, function: str | None = None) -> Any:
-        """Run, and give the result or a tuple of them.
+        """Run a function, and give its result or a tuple of results.
 
         Results are numpy arrays, unless an argument is on the device, in which case they stay
         there. With `out`, an array or a tuple of them, nothing is allocated and `out` is returned.

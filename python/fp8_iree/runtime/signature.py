@@ -1,4 +1,4 @@
-"""A compiled function's record of itself: its types, its target, and its matmuls."""
+"""Parses a compiled function's record: its types, its target, and its matmuls."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ from fp8_iree.runtime.dtypes import NUMPY_TYPES
 
 @dataclass(frozen=True)
 class ValueType:
-    """An argument or a result. `shape` is `None` for a scalar, and has `None` for dynamic sizes."""
+    """The type of an argument or a result.
+
+    `shape` is `None` for a scalar, and has `None` for dynamic sizes.
+    """
 
     element: str
     shape: tuple[int | None, ...] | None
@@ -75,7 +78,7 @@ class Parameter:
 
     @property
     def bits(self) -> int:
-        """What an element takes. IREE packs four-bit integers, and nothing else."""
+        """The bits that an element takes. IREE packs four-bit integers, and nothing else."""
         return 4 if self.type.element.endswith("i4") else 8 * self.type.dtype.itemsize
 
     def __str__(self) -> str:
@@ -84,6 +87,8 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Signature:
+    """A compiled function's types, target and matmuls, as its record states them."""
+
     name: str
     location: str | None
     target: str
@@ -91,10 +96,10 @@ class Signature:
     cpu: str | None
     arguments: tuple[ValueType, ...]
     results: tuple[ValueType, ...]
-    #: docs/formats.md lists the fields.
+    #: What became of each matmul and quantiser. docs/formats.md lists the fields.
     matmuls: tuple[dict[str, Any], ...]
     quantisers: tuple[dict[str, Any], ...]
-    #: Those of the whole module.
+    #: The parameters of the whole module, not only of this function.
     parameters: tuple[Parameter, ...]
 
     @staticmethod
@@ -108,8 +113,10 @@ class Signature:
 
         def types(entries: list[dict[str, Any]]) -> tuple[ValueType, ...]:
             return tuple(
-                ValueType(each["element"], None if each["shape"] is None else tuple(each["shape"]))
-                for each in entries
+                ValueType(
+                    entry["element"], None if entry["shape"] is None else tuple(entry["shape"])
+                )
+                for entry in entries
             )
 
         named = record["parameters"]
@@ -123,8 +130,8 @@ class Signature:
             tuple(record["matmuls"]),
             tuple(record["quantisers"]),
             tuple(
-                Parameter(each["scope"], each["key"], type)
-                for each, type in zip(named, types(named), strict=True)
+                Parameter(entry["scope"], entry["key"], type)
+                for entry, type in zip(named, types(named), strict=True)
             ),
         )
 
@@ -139,5 +146,7 @@ class Signature:
                 warnings.warn(f"{op['location']}: {warning}", SlowPathWarning, stacklevel=4)
 
     def __str__(self) -> str:
-        arguments, results = (", ".join(map(str, each)) for each in (self.arguments, self.results))
+        arguments, results = (
+            ", ".join(map(str, types)) for types in (self.arguments, self.results)
+        )
         return f"{self.name}({arguments}) -> ({results})"

@@ -1,4 +1,4 @@
-"""The header of a .gguf file. IREE's reader hides the types, and numbers them as GGML once did."""
+"""Reads a .gguf file's header. IREE's reader hides the types, and numbers them as GGML once did."""
 
 import math
 import struct
@@ -10,9 +10,9 @@ from compiler_plugin.rounding import round_up
 from fp8_iree.runtime.archives.tensors import StoredTensor, read_exactly
 from fp8_iree.runtime.dtypes import NUMPY_TYPES
 
-#: GGML's types by number. A plain one has its MLIR name.
+#: The MLIR name of each of GGML's unquantised types, by type number.
 _PLAIN = {0: "f32", 1: "f16", 24: "i8", 25: "i16", 26: "i32", 27: "i64", 28: "f64", 30: "bf16"}
-#: A quantised one has its name, and the elements and bytes of a block.
+#: The name of each of GGML's quantised types and its block's elements and bytes, by type number.
 _QUANTISED = {
     2: ("Q4_0", 32, 18),
     3: ("Q4_1", 32, 20),
@@ -57,7 +57,7 @@ def list_tensors(path: Path, file: BinaryIO) -> Iterator[StoredTensor]:
 
 
 def _entry(file: BinaryIO) -> tuple[str, tuple[int, ...], int, int]:
-    """A tensor's key, shape, type and offset. GGUF lists the innermost size first."""
+    """Read a tensor's key, shape, type and offset. GGUF lists the innermost size first."""
     key = _string(file).decode()
     sizes = [_number(file, "Q") for _ in range(_number(file, "I"))]
     return key, tuple(reversed(sizes)), _number(file, "I"), _number(file, "Q")

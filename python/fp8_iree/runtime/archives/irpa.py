@@ -1,4 +1,4 @@
-"""The index of an IREE parameter archive."""
+"""Reads the index of an IREE parameter archive (.irpa)."""
 
 import json
 from collections.abc import Iterator
@@ -11,7 +11,8 @@ from iree import runtime
 from fp8_iree.runtime.archives.tensors import StoredTensor
 from fp8_iree.runtime.dtypes import NUMPY_TYPES
 
-#: iree-turbine and `iree.runtime` state an entry's dtype and shape as JSON, after one of these.
+#: The prefixes after which iree-turbine and `iree.runtime` state an entry's dtype and shape as
+#: JSON.
 _TYPED = (b"PYTORCH:", b"TENSORv0:")
 _DTYPES = {dtype.name: dtype for dtype in NUMPY_TYPES.values()}
 

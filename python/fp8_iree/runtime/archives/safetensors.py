@@ -1,4 +1,4 @@
-"""The tensors of a .safetensors file. IREE's reader skips the types, and keeps JSON's escapes."""
+"""Lists a .safetensors file's tensors. IREE's reader skips the types, and keeps JSON's escapes."""
 
 import math
 import re
@@ -21,7 +21,7 @@ _MLIR_NAMES = {
     "F8_E5M2FNUZ": "f8E5M2FNUZ",
     "F8_E8M0": "f8E8M0FNU",
 }
-#: E2M1, two to a byte, low nibble first.
+#: The safetensors name for E2M1, packed two to a byte, low nibble first.
 PACKED_F4 = "F4"
 _PACKED = (PACKED_F4, "F6_E2M3", "F6_E3M2")
 

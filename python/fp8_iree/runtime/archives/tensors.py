@@ -24,11 +24,12 @@ class StoredTensor:
     size: int
     stated_type: str | None = None
     shape: tuple[int, ...] = ()
-    #: `None` unless the stated type is one that we know, with whole bytes for each element.
+    #: The numpy type, or `None` unless the stated type is a known one with whole bytes for each
+    #: element.
     dtype: np.dtype[Any] | None = None
     #: Whether the stated type packs elements into bytes or blocks, which a program may decode.
     is_packed: bool = False
-    #: If not empty, the tensor repeats these bytes and takes no room in the file.
+    #: If not empty, the bytes that a splat tensor repeats. Such a tensor takes no room in the file.
     pattern: bytes = b""
 
     def __post_init__(self) -> None:
@@ -38,7 +39,7 @@ class StoredTensor:
             raise ValueError(f"'{self.key}' does not fill its shape")
 
     def read(self) -> Array:
-        """A copy of the bytes. A mapping would change with the file, and fault if it shrank."""
+        """Copy the tensor's bytes. A mapping would change with the file, and fault if it shrank."""
         if self.pattern:
             return np.resize(np.frombuffer(self.pattern, np.uint8), self.size)
         with reading(self.path) as file:
@@ -59,7 +60,10 @@ def reading(path: Path) -> Iterator[BinaryIO]:
 
 
 def read_exactly(file: BinaryIO, size: int) -> bytes:
-    """Part of a header. A damaged one may give any size, so it is checked before allocating."""
+    """Read `size` bytes of a header.
+
+    A damaged header may give any size, so it is checked before allocating.
+    """
     if size > 1 << 16 and size > os.fstat(file.fileno()).st_size:
         raise ValueError("its header is longer than the file")
     if len(data := file.read(size)) < size:

@@ -13,13 +13,16 @@ from fp8_iree.runtime import cuda_driver
 from fp8_iree.runtime.cuda_driver import checked
 from fp8_iree.runtime.streams.plan import Command, Copy, Fill, Kernel, Schedule
 
-#: Takes a stream, and gives the driver's status.
+#: A function that enqueues one command on a stream, and gives the driver's status.
 _Enqueue = Callable[[int], tuple[Any, ...]]
 
 
 @cache
 def load(kernel: Kernel, device: int) -> Any:
-    """The driver assembles it now. It is never unloaded, since a CUDA graph may refer to it."""
+    """Have the driver assemble and load a kernel.
+
+    It is never unloaded, since a CUDA graph may refer to it.
+    """
     cuda, doing = cuda_driver.api(), f"loading {kernel.entry} on cuda:{device}"
     (ptx_version,) = re.findall(r"^\.version (\S+)", kernel.ptx, re.MULTILINE)
     cuda_version = checked(doing, cuda.cuDriverGetVersion())
@@ -45,17 +48,17 @@ class Launcher:
             cuda_driver.primary_context(device),
             cuda_driver.api(),
         )
-        self._places = sorted({place for each in schedule.commands for place in each.places})
+        self._places = sorted({place for command in schedule.commands for place in command.places})
         self._addresses = (ctypes.c_uint64 * len(self._places))()
         self._write = partial(struct.Struct(f"{len(self._places)}Q").pack_into, self._addresses, 0)
-        #: Owns the memory that the driver is given pointers to.
+        #: The argument tables, kept alive here because the driver is given pointers to them.
         self._tables: list[object] = []
         self._commands = list(map(self._prepare, schedule.commands))
         # The driver reads `_addresses` after it has released the interpreter's lock.
         self._lock = threading.Lock()
 
     def __call__(self, buffers: Sequence[int], stream: int) -> None:
-        """`buffers` are the addresses of the arguments, the results and any scratch."""
+        """Enqueue the schedule. `buffers` has the addresses of arguments, results and scratch."""
         with self._lock:
             self._write(*[buffers[buffer] + offset for buffer, offset in self._places])
             # The thread's current device may be another, or it may have none yet.

@@ -1,4 +1,4 @@
-"""Works out from a launch plan what to run for some sizes. docs/formats.md describes the plan."""
+"""Evaluates a launch plan for given sizes, to a list of commands. docs/formats.md describes it."""
 
 import json
 import math
@@ -20,7 +20,7 @@ _SCRATCH_ALIGNMENT = 256
 
 
 class Place(NamedTuple):
-    """Buffers are numbered through the arguments, then the results, and then the scratch."""
+    """An offset in a buffer. Buffers are numbered through the arguments, results and scratch."""
 
     buffer: int
     offset: int
@@ -38,7 +38,7 @@ class Kernel:
 class Launch:
     kernel: Kernel
     grid: tuple[int, ...]
-    #: The kernel takes these addresses, and then these 32-bit integers.
+    #: The kernel's arguments are these addresses, and then the 32-bit integers of `words`.
     places: tuple[Place, ...]
     words: tuple[int, ...]
 
@@ -47,14 +47,14 @@ class Launch:
 class Fill:
     places: tuple[Place]
     size: int
-    #: A pattern, and how many bytes it has.
+    #: The pattern to fill with, and its width in bytes.
     value: int
     width: int
 
 
 @dataclass(frozen=True)
 class Copy:
-    #: To, and from.
+    #: The destination, and then the source.
     places: tuple[Place, Place]
     size: int
 
@@ -64,13 +64,15 @@ Command = Launch | Fill | Copy
 
 @dataclass(frozen=True)
 class Schedule:
-    """All that a call does, in order."""
+    """The commands of one call, in order, and the scratch memory that they need."""
 
     commands: tuple[Command, ...]
     scratch_bytes: int
 
 
 class Plan:
+    """A launch plan: a program's kernels, and the host code that launches them."""
+
     def __init__(self, stored: bytes) -> None:
         plan = json.loads(stored)
         if plan["version"] > LAUNCH_PLAN_VERSION:
@@ -81,12 +83,17 @@ class Plan:
         self.signature = Signature.parse("main", plan["record"])
         self.blocks: list[list[dict[str, Any]]] = plan["blocks"]
         self.kernels = {
-            name: Kernel(each["entry"], tuple(each["threads"]), each["shared_bytes"], each["ptx"])
-            for name, each in plan["kernels"].items()
+            name: Kernel(
+                kernel["entry"], tuple(kernel["threads"]), kernel["shared_bytes"], kernel["ptx"]
+            )
+            for name, kernel in plan["kernels"].items()
         }
 
     def schedule(self, arguments: Sequence[Shape], results: Sequence[Shape]) -> Schedule:
-        """Raises unless the buffers, whose shapes these are, hold all that will be accessed."""
+        """Evaluate the plan for buffers of these shapes.
+
+        Raises unless they hold all that will be accessed.
+        """
         signature, shapes = self.signature, [*arguments, *results]
         types = signature.arguments + signature.results
         if len(shapes) != len(types) or not all(map(lambda t, s: t.admits(s), types, shapes)):
@@ -106,7 +113,7 @@ def _truncating_div(a: int, b: int) -> int:
     return a // b if (a < 0) == (b < 0) else ceil_div(a, b)
 
 
-#: MLIR's `arith` ops and comparisons, by how they read their operands.
+#: MLIR's `arith` ops and comparisons that read their operands as unsigned. `_SIGNED` has the rest.
 _UNSIGNED: dict[str, Callable[..., int]] = {
     "addi": operator.add,
     "subi": operator.sub,
@@ -144,7 +151,7 @@ def _place(address: int, offset: int = 0) -> Place:
 
 
 class _Evaluation:
-    """One run of a plan's host code, which notes down the commands."""
+    """One run of a plan's host code, which records the commands instead of issuing them."""
 
     def __init__(self, plan: Plan, shapes: Sequence[Shape]) -> None:
         self._plan, self._shapes = plan, shapes
@@ -197,7 +204,7 @@ def _arithmetic(step: dict[str, Any], operands: list[int]) -> int:
     name, (operand_bits, result_bits) = step["op"], step["bits"]
     if name in _SIGNED:
         half = 1 << operand_bits - 1
-        value = _SIGNED[name](*((each ^ half) - half for each in operands))
+        value = _SIGNED[name](*((operand ^ half) - half for operand in operands))
     elif name in _UNSIGNED:
         value = _UNSIGNED[name](*operands)
     else:
