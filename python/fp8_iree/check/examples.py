@@ -8,11 +8,11 @@ from fp8_iree.runtime.signature import Signature, ValueType
 
 def arguments(signature: Signature, dynamic_size: int, seed: int = 0) -> list[Array]:
     rng = np.random.default_rng(seed)
-    arrays = [random(each, shape_of(each, dynamic_size), rng) for each in signature.arguments]
-    if shapes := [each["shape"] for each in signature.matmuls if each.get("groups")]:
+    arrays = [random(type, shape_of(type, dynamic_size), rng) for type in signature.arguments]
+    if shapes := [matmul["shape"] for matmul in signature.matmuls if matmul.get("groups")]:
         # Vectors of i32 are then likely to be the groups' bounds, which should spread over M.
         rows = int(shapes[0].partition("x")[0].replace("?", str(dynamic_size)))
-        for bounds in (each for each in arrays if each.dtype == np.int32 and each.ndim == 1):
+        for bounds in (array for array in arrays if array.dtype == np.int32 and array.ndim == 1):
             bounds[:] = np.sort([*rng.integers(0, rows + 1, len(bounds)), rows])[1:]
     return arrays
 
@@ -22,7 +22,7 @@ def shape_of(type: ValueType, dynamic_size: int) -> tuple[int, ...]:
 
 
 def random(type: ValueType, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
-    """Normal floats, and small integers. An i8 may be read as FP8, and is then finite."""
+    """Normally distributed floats, or small integers. Bytes are finite if read as FP8."""
     dtype = type.dtype
     if dtype.kind not in "biu":
         values = np.asarray(rng.standard_normal(shape, np.float32))

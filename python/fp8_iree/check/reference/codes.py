@@ -1,4 +1,4 @@
-"""Numbers as the bits that store them, and back."""
+"""Converts between numbers and the bits that store them."""
 
 import math
 
@@ -16,7 +16,7 @@ def encoded(values: Array, element: str) -> Array:
 
 
 def decoded(codes: Array, element: str) -> Array:
-    """What the low bits of `codes` stand for."""
+    """The values of type `element` that the low bits of `codes` stand for."""
     codes = np.asarray(unsigned(codes, element))
     if is_float(element):
         dtype = NUMPY_TYPES[element]
@@ -25,7 +25,7 @@ def decoded(codes: Array, element: str) -> Array:
 
 
 def bitcast(array: Array, source: str, target: str) -> Array:
-    """Between types of different widths, rows change in length, and low bits come first."""
+    """Reinterpret an array's bits. If the widths differ, rows change length, low bits first."""
     codes, given, wanted = np.asarray(encoded(array, source)), width(source), width(target)
     shifts = np.arange(0, max(given, wanted), min(given, wanted), dtype=np.uint64)
     if given > wanted:
@@ -37,7 +37,7 @@ def bitcast(array: Array, source: str, target: str) -> Array:
 
 
 def held_in(array: Array, stored: str, format: str) -> Array:
-    """What a tensor of an `fp8.scaled_matmul` holds: only four-bit codes share a byte."""
+    """Decode a tensor of an `fp8.scaled_matmul` as `format`. Only four-bit codes share a byte."""
     if width(format) == 4 and array.ndim:
         values = bitcast(array, stored, format)
     else:
@@ -46,10 +46,10 @@ def held_in(array: Array, stored: str, format: str) -> Array:
 
 
 def with_zeros(values: Array, metadata: Array) -> Array:
-    """A 2:4 sparse operand in full. Positions that do not increase stand for 0 and 1."""
-    groups = *values.shape[:-1], 2 * metadata.shape[-1]
-    positions = (metadata.astype(np.int64)[..., None] >> np.arange(0, 8, 2) & 3).reshape(*groups, 2)
+    """Expand a 2:4 sparse operand to a dense one. Positions that do not increase mean 0 and 1."""
+    quads = *values.shape[:-1], 2 * metadata.shape[-1]
+    positions = (metadata.astype(np.int64)[..., None] >> np.arange(0, 8, 2) & 3).reshape(*quads, 2)
     positions[positions[..., 0] >= positions[..., 1]] = 0, 1
-    full = np.zeros((*groups, 4), values.dtype)
-    np.put_along_axis(full, positions, values.reshape(*groups, 2), axis=-1)
-    return full.reshape(*groups[:-1], 4 * groups[-1])
+    full = np.zeros((*quads, 4), values.dtype)
+    np.put_along_axis(full, positions, values.reshape(*quads, 2), axis=-1)
+    return full.reshape(*quads[:-1], 4 * quads[-1])

@@ -7,12 +7,14 @@ import numpy as np
 from fp8_iree.check.reference.estimates import Array, Estimate
 from fp8_iree.runtime.dtypes import MLIR_NAMES
 
-#: Ranges that reach further than this from a typical value could hide a wrong scale.
+#: The relative radius of a typical element's range beyond which the range could hide a wrong scale.
 _WIDE = 0.02
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The verdict on one result, with a sentence about it for the user."""
+
     passed: bool
     #: The L2 norm of the error over that of the reference, where both are finite.
     relative_error: float
@@ -47,7 +49,7 @@ def compare(actual: Array, expected: Estimate) -> Comparison:
 
 
 def _typical_reach(expected: Estimate) -> float:
-    """The median of each element's radius over its value."""
+    """The median, over the elements, of the range's radius relative to the value."""
     counted = np.isfinite(expected.value) & (expected.value != 0)
     if expected.is_exact or not counted.any():
         return 0.0

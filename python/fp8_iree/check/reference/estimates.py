@@ -20,11 +20,11 @@ _SMALLEST_NORMAL_F32 = 2.0**-126
 
 @dataclass(frozen=True)
 class Estimate:
-    """Floats are held as float64, and integers, i1 too, as sign-extended int64.
+    """A tensor's reference values, each with the range in which a right result lies.
 
-    `value` rounds only where the program casts. Any right implementation gives something from
-    `low` to `high`. A NaN at one end leaves that end open, and means that a NaN is right too, as
-    next to FP8's overflow.
+    Floats are held as float64, and integers, i1 too, as sign-extended int64. `value` rounds only
+    where the program casts. Any right implementation gives something from `low` to `high`. A NaN at
+    one end leaves that end open, and means that a NaN is right too, as next to FP8's overflow.
     """
 
     value: Array
@@ -38,7 +38,7 @@ class Estimate:
 
     @staticmethod
     def of(array: Any, element: str) -> Estimate:
-        """An array of the numpy type for `element`."""
+        """An exact estimate of an array that has the numpy type for `element`."""
         if is_float(element):
             return Estimate.exactly(np.asarray(array).astype(np.float64))
         return Estimate.exactly(wrap(np.asarray(array).astype(np.int64), element))
@@ -60,7 +60,7 @@ class Estimate:
         return int(self.value.item())
 
     def map(self, function: Callable[[Array], Any]) -> Estimate:
-        """Apply something that keeps order, or only moves elements."""
+        """Apply a function that is non-decreasing, or that only moves elements."""
         return moved(lambda arrays: function(arrays[0]), [self])
 
     def widened(self, slack: Array | float) -> Estimate:
@@ -81,6 +81,7 @@ def is_narrow(element: str) -> bool:
 
 
 def wrap(integers: Array, element: str) -> Array:
+    """Truncate integers to the width of `element`, and sign-extend them to int64."""
     spare = 64 - width(element)
     return integers.astype(np.int64) << spare >> spare
 
@@ -94,26 +95,34 @@ def nearest(floats: Array, element: str) -> Array:
 
 
 def moved(function: Callable[[list[Array]], Any], estimates: Sequence[Estimate]) -> Estimate:
-    """`Estimate.map` for several operands."""
-    if all(each.is_exact for each in estimates):
-        return Estimate.exactly(function([each.value for each in estimates]))
-    parts = zip(*((each.value, each.low, each.high) for each in estimates), strict=True)
+    """Like `Estimate.map`, but for a function of several operands."""
+    if all(estimate.is_exact for estimate in estimates):
+        return Estimate.exactly(function([estimate.value for estimate in estimates]))
+    parts = zip(
+        *((estimate.value, estimate.low, estimate.high) for estimate in estimates), strict=True
+    )
     return Estimate(*(np.asarray(function(list(arrays))) for arrays in parts))
 
 
 def at_corners(function: Callable[..., Any], operands: Sequence[Estimate]) -> Estimate:
-    """Apply a function that is monotonic in each operand, over ranges as small as these."""
-    value = np.asarray(function(*(each.value for each in operands)))
-    if all(each.is_exact for each in operands):
+    """Apply a function at the corners of its operands' ranges, over which it must be monotonic."""
+    value = np.asarray(function(*(operand.value for operand in operands)))
+    if all(operand.is_exact for operand in operands):
         return Estimate.exactly(value)
-    ends = [(each.value,) if each.is_exact else (each.low, each.high) for each in operands]
+    ends = [
+        (operand.value,) if operand.is_exact else (operand.low, operand.high)
+        for operand in operands
+    ]
     corners = [value, *(function(*corner) for corner in product(*ends))]
     # `fmin` skips a NaN and `maximum` keeps it, so both a number and a NaN stay possible.
     return Estimate(value, reduce(np.fmin, corners), reduce(np.maximum, corners))
 
 
 def rounded(estimate: Estimate, element: str, is_cast: bool = False) -> Estimate:
-    """A result of type `element`. Only a rounding to 8 bits or fewer may not be dropped."""
+    """Round an estimate to the type `element`.
+
+    A compiler may skip a rounding to more than 8 bits, so the range then holds both outcomes.
+    """
     if not is_float(element) or element == "f64":
         return estimate
     narrow = estimate.map(lambda array: nearest(array, element))

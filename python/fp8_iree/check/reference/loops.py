@@ -1,4 +1,4 @@
-"""`linalg.generic`, and the reductions that it may hold."""
+"""Evaluates `linalg.generic`, and the reductions that it may hold."""
 
 import math
 from dataclasses import dataclass, replace
@@ -39,7 +39,7 @@ class Loops:
         else:
             results = self._step_through(op, nest, operands, summed)
         outputs = zip(results, maps[-count:], operands[-count:], strict=True)
-        return [nest.scatter(each, map, init.shape) for each, map, init in outputs]
+        return [nest.scatter(result, map, init.shape) for result, map, init in outputs]
 
     def _nest(
         self, op: Op, counters: list[Array], maps: list[AffineMap], operands: list[Estimate]
@@ -52,14 +52,14 @@ class Loops:
         return nest
 
     def _reduce(self, nest: Nest, count: int, summed: tuple[int, ...]) -> list[Estimate] | None:
-        """The results, if each is a sum, a maximum or a minimum."""
+        """Evaluate all the reductions at once, if each is a sum, a maximum or a minimum."""
         running, results = nest.body.arguments[-count:], []
         yielded = zip(running, nest.body.ops[-1].operands, nest.body.elements[-count:], strict=True)
         for own, number, element in yielded:
             update = nest.producers.get(nest.uncast(number))
             if update is None or update.name not in (*_SUMS, *_EXTREMES):
                 return None
-            terms = [each for each in update.operands if nest.uncast(each) != own]
+            terms = [operand for operand in update.operands if nest.uncast(operand) != own]
             is_scaled = update.name == "math.fma" and terms != update.operands[:2]
             alternates = update.name == "arith.subf" and terms != update.operands[1:]
             if is_scaled or alternates or len(terms) != len(update.operands) - 1:
@@ -67,7 +67,7 @@ class Loops:
             if estimates.is_narrow(element) or any(nest.depends_on(t, running) for t in terms):
                 return None
             if update.name in _SUMS:
-                factors = merged([factor for each in terms for factor in nest.factors(each)])
+                factors = merged([factor for term in terms for factor in nest.factors(term)])
                 part = sum_of_products(factors, nest.sizes, summed, self.accumulation)
                 update = replace(update, name=update.name.replace("math.fma", "arith.addf"))
             else:
@@ -80,7 +80,7 @@ class Loops:
     def _step_through(
         self, op: Op, whole: Nest, operands: list[Estimate], summed: tuple[int, ...]
     ) -> list[Estimate]:
-        """Any other reduction, such as an argmax: one step at a time, in order."""
+        """Evaluate any other reduction, such as an argmax, one step at a time and in order."""
         maps, count = op.attributes["indexing_maps"], len(op.results)
         running = list(map(whole.gather, operands[-count:], maps[-count:]))
         extents = [whole.sizes[loop] for loop in summed]

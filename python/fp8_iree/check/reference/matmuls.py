@@ -1,4 +1,4 @@
-"""`fp8.scaled_matmul`, where the input program has one."""
+"""Evaluates `fp8.scaled_matmul`, where the input program has one."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -42,8 +42,8 @@ def scaled_matmul(
     sum_type = nest.body.elements[0]
     number_type = np.float64 if estimates.is_float(sum_type) else np.int64
     terms = {
-        part: nest.spread(each.map(lambda array: array.astype(number_type)))
-        for part, each in zip(parts, read, strict=False)
+        part: nest.spread(operand.map(lambda array: array.astype(number_type)))
+        for part, operand in zip(parts, read, strict=False)
     }
     for n in (0, 1):
         if zero := terms.pop(("zero", n), None):
@@ -56,32 +56,35 @@ def scaled_matmul(
         total = total.map(partial(estimates.wrap, element=sum_type))
     nest.values.update(zip(nest.body.arguments, [total, *read[len(parts) :]], strict=True))
     results = nest.yielded()
-    for each in bounds:
-        own = partial(_groups_rows, op.attributes["groups"], each.value, counters[1])
+    for bound in bounds:
+        own = partial(_keep_group_rows, op.attributes["groups"], bound.value, counters[1])
         results = list(map(own, results))
     return [
-        nest.scatter(each, map, [nest.sizes[axis] for _, axis in map])
-        for each, map in zip(results, op.attributes["result_maps"], strict=True)
+        nest.scatter(result, map, [nest.sizes[axis] for _, axis in map])
+        for result, map in zip(results, op.attributes["result_maps"], strict=True)
     ]
 
 
 def _without_spare_nibbles(
     sides: Sequence[Any], maps: Sequence[AffineMap], data: Sequence[Estimate]
 ) -> list[Estimate]:
-    """Where K is odd, a row of four-bit codes along it has one too many."""
+    """Trim the operands to K. Where K is odd, a row of four-bit codes has one code too many."""
     last = max(loop for map in maps for _, loop in map)
     along_k = [map.index(["input", last]) - len(map) for map in maps]
-    k = min(each.shape[axis] for each, axis in zip(data, along_k, strict=True))
+    k = min(operand.shape[axis] for operand, axis in zip(data, along_k, strict=True))
     return [
-        each.map(lambda array: array[..., :k])
-        if estimates.width(side["format"]) == 4 and axis == -1 and each.shape[-1] == k + k % 2
-        else each
-        for side, each, axis in zip(sides, data, along_k, strict=True)
+        operand.map(lambda array: array[..., :k])
+        if estimates.width(side["format"]) == 4 and axis == -1 and operand.shape[-1] == k + k % 2
+        else operand
+        for side, operand, axis in zip(sides, data, along_k, strict=True)
     ]
 
 
-def _groups_rows(kind: str, bounds: Array, rows: Array, every: Estimate) -> Estimate:
-    """From each group's result for every row. A row that is in no group may hold anything."""
+def _keep_group_rows(kind: str, bounds: Array, rows: Array, every: Estimate) -> Estimate:
+    """Keep each group's own rows, given its results for every row.
+
+    A row that is in no group may hold anything.
+    """
     within = rows < bounds.reshape(-1, 1, 1, 1)
     if kind == "offsets":
         first = within & (within.cumsum(axis=0) == 1)

@@ -17,7 +17,7 @@ from fp8_iree.check.reference import estimates, scalars
 from fp8_iree.check.reference.estimates import Array, Estimate, at_corners
 from fp8_iree.check.reference.syntax import Block, Op
 
-#: Runs an op on its operands, and gives its results.
+#: A function that runs an op on its operands, and gives its results.
 Execute = Callable[[Op, list[Estimate]], list[Estimate]]
 AffineMap = list[list[Any]]
 
@@ -28,21 +28,21 @@ def affine(expr: list[Any], inputs: Sequence[Array]) -> Array:
     kind, *operands = expr
     if kind in ("input", "constant"):
         return inputs[operands[0]] if kind == "input" else np.asarray(operands[0])
-    left, right = (affine(each, inputs) for each in operands)
+    left, right = (affine(operand, inputs) for operand in operands)
     return np.asarray(
         -(-left // right) if kind == "ceildiv" else getattr(operator, kind)(left, right)
     )
 
 
 def _permutation(map: AffineMap) -> list[int] | None:
-    """The loop of each dimension, if that is all there is to a map. Then a view serves for it."""
+    """The loop that indexes each dimension, if a map only permutes loops and so needs no copy."""
     loops = [expr[1] for expr in map if expr[0] == "input"]
     return loops if len(set(loops)) == len(map) else None
 
 
 @dataclass
 class Nest:
-    """One evaluation of a body, at all of `counters` at once. Values are computed on demand."""
+    """One evaluation of a loop body at all of `counters` at once. Values are computed on demand."""
 
     body: Block
     counters: list[Array]
@@ -52,7 +52,7 @@ class Nest:
 
     def __post_init__(self) -> None:
         self.producers = {result: op for op in self.body.ops for result in op.results}
-        self.sizes = [each.size for each in self.counters]
+        self.sizes = [counter.size for counter in self.counters]
 
     def gather(self, tensor: Estimate, map: AffineMap) -> Estimate:
         loops = _permutation(map)
@@ -70,7 +70,7 @@ class Nest:
                 moved = array.transpose(order) if array.ndim else array
                 return np.broadcast_to(moved.reshape(moved.shape[len(order) - len(loops) :]), shape)
             tensor = np.zeros(shape, array.dtype)
-            index = tuple(affine(each, self.counters) for each in map)
+            index = tuple(affine(expr, self.counters) for expr in map)
             tensor[index] = array if index else array.reshape(())
             return tensor
 
@@ -97,7 +97,7 @@ class Nest:
         return self.execute(op, list(map(self.value, op.operands)))
 
     def spread(self, value: Estimate) -> Estimate:
-        """`value` with an axis for each loop, even if it is a scalar."""
+        """Give `value` an axis for each loop, even if it is a scalar."""
         return value if value.shape else value.map(lambda a: a.reshape([1] * len(self.sizes)))
 
     def _spans_all_loops(self, number: int) -> bool:
@@ -110,11 +110,11 @@ class Nest:
         return len(loops(number)) == sum(size != 1 for size in self.sizes)
 
     def factors(self, number: int) -> list[Estimate]:
-        """A value as a product, split where computing it would fill the whole nest."""
+        """Split a value into factors, wherever their product would fill the whole nest."""
         op = self.producers.get(number)
         if op is not None and self._spans_all_loops(number):
             if op.name in _PRODUCTS:
-                return [each for operand in op.operands for each in self.factors(operand)]
+                return [factor for operand in op.operands for factor in self.factors(operand)]
             if op.name == "arith.divf":
                 inverse = at_corners(np.reciprocal, [self.value(op.operands[1])])
                 return [*self.factors(op.operands[0]), self.spread(inverse)]
@@ -140,9 +140,10 @@ def _is_wide_cast(op: Op) -> bool:
 
 
 def counters_of(op: Op, maps: Sequence[AffineMap], operands: Sequence[Estimate]) -> list[Array]:
+    """Each loop's induction variable, as an index array with an axis for every loop."""
     sizes: dict[int, int] = {}
     for map, operand in zip(maps, operands, strict=True):
         for (kind, position, *_), size in zip(map, operand.shape, strict=True):
             if kind == "input" and sizes.setdefault(position, size) != size:
                 raise op.unsupported(f"{op.name} on sizes {sizes[position]} and {size}")
-    return list(np.ix_(*(np.arange(sizes[each]) for each in range(len(sizes)))))
+    return list(np.ix_(*(np.arange(sizes[loop]) for loop in range(len(sizes)))))

@@ -1,4 +1,4 @@
-"""MLIR to the records of `syntax`. This is the only part of the reference that needs a compiler."""
+"""Reads MLIR into the plain data of `syntax`. No other part of the reference needs a compiler."""
 
 import re
 from collections import defaultdict
@@ -38,12 +38,12 @@ class _Reader:
     numbers: dict[ir.Value, int] = field(default_factory=lambda: defaultdict(count().__next__))
 
     def op(self, op: ir.Operation) -> dict[str, Any]:
-        shapes = [getattr(each.type, "shape", []) for each in op.results]
+        shapes = [getattr(result.type, "shape", []) for result in op.results]
         return {
             "name": op.name,
             "location": ops.describe_location(op.location),
-            "operands": [self.numbers[each] for each in op.operands],
-            "results": [self.numbers[each] for each in op.results],
+            "operands": [self.numbers[operand] for operand in op.operands],
+            "results": [self.numbers[result] for result in op.results],
             "elements": list(map(ops.element_name, op.results)),
             "shapes": [[None if size < 0 else size for size in shape] for shape in shapes],
             "given": list(map(ops.element_name, op.operands)),
@@ -53,7 +53,7 @@ class _Reader:
 
     def block(self, block: ir.Block) -> dict[str, Any]:
         return {
-            "arguments": [self.numbers[each] for each in block.arguments],
+            "arguments": [self.numbers[argument] for argument in block.arguments],
             "elements": list(map(ops.element_name, block.arguments)),
             "ops": list(map(self.op, ops.children(block))),
         }
@@ -69,13 +69,14 @@ class _Reader:
             case ir.ArrayAttr():
                 return list(map(self.attribute, attribute))
             case ir.DictAttr():
-                return {each.name: self.attribute(each.attr) for each in attribute}
+                return {entry.name: self.attribute(entry.attr) for entry in attribute}
             case ir.AffineMapAttr():
-                return [_affine(each, attribute.value.n_dims) for each in attribute.value.results]
+                return [_affine(expr, attribute.value.n_dims) for expr in attribute.value.results]
         text = str(attribute)
         if text.startswith(("dense<", "dense_resource<")):
             element = str(attribute.type.element_type).replace("index", "i64")
-            if element == "i4" and text.startswith("dense<"):  # which has a byte for each
+            # an i4 attribute has a byte for each element
+            if element == "i4" and text.startswith("dense<"):
                 data = self._bytes(text, NUMPY_TYPES["i8"])
                 return {"hex": data, "element": "i8", "shape": attribute.type.shape}
             if element in NUMPY_TYPES:
@@ -84,7 +85,10 @@ class _Reader:
         return text
 
     def _bytes(self, text: str, dtype: np.dtype[Any]) -> str:
-        """The bindings give no access to FP8 or bf16 constants, but their text is exact."""
+        """A constant's bytes in hex.
+
+        The bindings give no access to FP8 or bf16 constants, but their text is exact.
+        """
         content = text[text.index("<") + 1 : text.index(">")]
         if text.startswith("dense_resource"):
             # A blob starts with four bytes that give its alignment.
@@ -93,7 +97,7 @@ class _Reader:
             return blob[1] if blob else ""
         if content.startswith('"0x'):
             return content[3:-1]
-        return b"".join(_literal(each, dtype) for each in re.findall(r"[^][, ]+", content)).hex()
+        return b"".join(_literal(token, dtype) for token in re.findall(r"[^][, ]+", content)).hex()
 
 
 def _literal(text: str, dtype: np.dtype[Any]) -> bytes:
@@ -105,7 +109,7 @@ def _literal(text: str, dtype: np.dtype[Any]) -> bytes:
 
 
 def _affine(expr: ir.AffineExpr, dimensions: int) -> list[Any]:
-    """`["input", position]`, `["constant", value]` or `[operator, left, right]`."""
+    """An expression as `["input", position]`, `["constant", value]` or `[op, left, right]`."""
     match expr:
         case ir.AffineDimExpr():
             return ["input", expr.position]
@@ -113,5 +117,5 @@ def _affine(expr: ir.AffineExpr, dimensions: int) -> list[Any]:
             return ["input", dimensions + expr.position]
         case ir.AffineConstantExpr():
             return ["constant", expr.value]
-    operands = (_affine(each, dimensions) for each in (expr.lhs, expr.rhs))
+    operands = (_affine(side, dimensions) for side in (expr.lhs, expr.rhs))
     return [_AFFINE_OPERATORS[type(expr)], *operands]

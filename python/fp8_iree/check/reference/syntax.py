@@ -14,7 +14,7 @@ from fp8_iree.errors import Error
 
 @dataclass(frozen=True)
 class Block:
-    """Values are numbered through the whole module."""
+    """A block of ops. Its values are numbered through the whole module."""
 
     arguments: list[int]
     #: The element type of each argument.
@@ -33,7 +33,8 @@ class Op:
     shapes: list[list[int | None]]
     #: The element type of each operand.
     given: list[str]
-    #: Numbers, strings, lists and dictionaries. `reading` says what maps and constants become.
+    #: The attributes, as numbers, strings, lists and dictionaries. `reading` says what maps and
+    #: constants become.
     attributes: dict[str, Any]
     blocks: list[Block]
 
@@ -42,7 +43,7 @@ class Op:
 
 
 def parse(source: bytes, name: str, target: str) -> list[Op]:
-    """The top-level ops of a module."""
+    """Parse a program, through the cache, into its module's top-level ops."""
 
     def read() -> bytes:
         records = workers.run("fp8_iree.check.reference.reading:read", source, name, target)

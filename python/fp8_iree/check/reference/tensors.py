@@ -1,4 +1,4 @@
-"""The ops that make, reshape, cut and join tensors."""
+"""Evaluates the ops that make, reshape, slice and join tensors."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,16 +12,16 @@ from fp8_iree.check.reference.syntax import Op
 
 Handler = Callable[[Op, list[Estimate]], Estimate]
 
-#: How MLIR marks the entries of a static list that come from operands.
+#: The value with which MLIR marks the entries of a static list that come from operands.
 _DYNAMIC = -(2**63)
 
 
 def _mixed(static: Sequence[int | None], dynamic: Iterator[Estimate]) -> list[int]:
-    return [int(next(dynamic)) if each is None or each == _DYNAMIC else each for each in static]
+    return [int(next(dynamic)) if size is None or size == _DYNAMIC else size for size in static]
 
 
 def _result_shape(op: Op, operands: list[Estimate]) -> list[int]:
-    """For the ops that end their operands with the result's dynamic sizes."""
+    """The result's shape, for an op whose last operands are the result's dynamic sizes."""
     return _mixed(op.shapes[0], iter(operands[len(operands) - op.shapes[0].count(None) :]))
 
 
@@ -39,8 +39,8 @@ def _reshape(op: Op, operands: list[Estimate]) -> Estimate:
 
 
 def _collapse(op: Op, operands: list[Estimate]) -> Estimate:
-    groups, shape = op.attributes["reassociation"], operands[0].shape
-    sizes = [math.prod(shape[each] for each in group) for group in groups]
+    reassociation, shape = op.attributes["reassociation"], operands[0].shape
+    sizes = [math.prod(shape[dim] for dim in dims) for dims in reassociation]
     return operands[0].map(lambda array: array.reshape(sizes))
 
 
@@ -84,7 +84,7 @@ def pad(op: Op, operands: list[Estimate], filler: Estimate) -> Estimate:
 
 
 def _extract(op: Op, operands: list[Estimate]) -> Estimate:
-    return operands[0].map(lambda array: array[tuple(each.value for each in operands[1:])])
+    return operands[0].map(lambda array: array[tuple(index.value for index in operands[1:])])
 
 
 def _from_elements(op: Op, operands: list[Estimate]) -> Estimate:

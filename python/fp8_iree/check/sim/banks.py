@@ -16,13 +16,15 @@ _WORD = 4
 
 @dataclass(frozen=True, eq=False)
 class Rule:
+    """How a chip serves one kind and width of access to shared memory."""
+
     banks: int
-    #: A row of lanes for each phase.
+    #: The lanes that are served together, in a row for each phase.
     phases: Array
 
 
 def _in_order(wave_size: int) -> dict[tuple[str, int], Rule]:
-    """Consecutive lanes share a phase: as many as can fill 32 banks."""
+    """The rules of a chip that serves consecutive lanes together, as many as fill 32 banks."""
     return {
         (kind, size): Rule(32, np.arange(wave_size).reshape(-1, 32 * _WORD // size))
         for kind in ("read", "write")
@@ -31,12 +33,12 @@ def _in_order(wave_size: int) -> dict[tuple[str, int], Rule]:
 
 
 def _by_quads(*phases: tuple[int, ...]) -> Array:
-    """Phases from the first lane of each of their runs of four. The upper half-wave repeats it."""
+    """Build phases from the first lane of each run of four. The upper half-wave repeats them."""
     lower = (np.array(phases)[..., None] + np.arange(4)).reshape(len(phases), -1)
     return np.concatenate([lower, lower + 32])
 
 
-# By the kind of access, and its bytes a lane.
+# Each chip's rules, by the kind of access and its bytes per lane.
 NVIDIA = _in_order(32)
 CDNA3 = _in_order(64) | {("read", 16): Rule(32, _by_quads((0, 20), (4, 16), (8, 28), (12, 24)))}
 # Only wide reads use all of CDNA4's 64 banks.
@@ -52,7 +54,7 @@ def width(size: int) -> int:
 
 
 def conflicts(rule: Rule, addresses: Array, size: int) -> int:
-    """The extra cycles of an access. `addresses` has a row a wave, and -1 for an idle lane."""
+    """Count an access's extra cycles. `addresses` has a row per wave, and -1 for an idle lane."""
     return _conflicts(rule, addresses.astype(np.int32).tobytes(), size)
 
 

@@ -14,7 +14,7 @@ from fp8_iree.check.sim.errors import SimulationError
 class Chip:
     is_amd: bool
     wave_size: int
-    #: The types that its instructions mean by 8-bit floats with 4 and with 5 exponent bits.
+    #: The FP8 types, with 4 and with 5 exponent bits, that the chip's instructions work in.
     e4m3: Any
     e5m2: Any
     bank_rules: Mapping[tuple[str, int], banks.Rule]

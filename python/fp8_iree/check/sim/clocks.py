@@ -1,4 +1,4 @@
-"""Which accesses are known to have finished before which, by vector clocks.
+"""Tracks with vector clocks which accesses are known to have finished before which.
 
 Waves run in one fixed order here, and copies land at once, so a missing barrier or wait would
 seldom change a result. Instead each access is stamped with an agent and that agent's time, and a
@@ -21,17 +21,20 @@ NOBODY = 0
 #: The time of the write that makes an mbarrier of some bytes, after which no access may touch them.
 NEVER = np.iinfo(np.int32).max
 
-_GROUPS = 64
+_COMMIT_GROUPS = 64
 _BARRIERS_A_WORKGROUP = 96
 
 
 class Queue(IntEnum):
+    """The ways in which a wave accesses memory. Each finishes its own accesses in order."""
+
     LANES = 0
     #: `cp.async`, and loads to LDS.
     COPIES = 1
     WGMMA = 2
     TMA_STORES = 3
-    #: They finish at once, but a fence can publish them apart from all else that the lanes did.
+    #: Initialisations of mbarriers. They finish at once, but a fence can publish them apart from
+    #: all else that the lanes did.
     MBARRIER_INITS = 4
 
 
@@ -43,6 +46,8 @@ _UNFINISHED = {
 
 
 class Clocks:
+    """The vector clock of every wave of a batch, and the time of each of its queues."""
+
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
         self._cluster_waves = batch.cluster_waves
@@ -58,8 +63,8 @@ class Clocks:
         #: last time that it knows a proxy fence to have followed, which is handed on the same way.
         self.known = np.zeros((batch.waves, self._agents + self._wave_agents), np.int32)
         self.known[:, NOBODY] = -1
-        # By queue and wave, the times at which groups were closed, the latest first.
-        self._groups = np.zeros((len(Queue), batch.waves, _GROUPS), np.int32)
+        # By queue and wave, the times at which commit groups were closed, the latest first.
+        self._commit_groups = np.zeros((len(Queue), batch.waves, _COMMIT_GROUPS), np.int32)
         self._tick(waves)
 
     def _tick(self, waves: Array | list[int]) -> None:
@@ -67,15 +72,15 @@ class Clocks:
         self.known[waves, self.agent[Queue.LANES, waves]] = self.now[Queue.LANES, waves]
 
     def release(self, waves: list[int]) -> Array:
-        """All that these waves know between them, for others to `acquire`."""
+        """Merge these waves' vector clocks into one, for other waves to `acquire`."""
         knowledge: Array = self.known[waves].max(axis=0)
         self._tick(waves)
         return knowledge
 
     def release_only(self, queue: Queue, waves: list[int], uncommitted: bool) -> Array:
-        """Knowledge of these waves' committed work in one queue, or of all of it, and no more."""
+        """A vector clock of only these waves' work in one queue: the committed work, or all."""
         knowledge: Array = np.full_like(self.known[0], -1)
-        times = self.now[queue, waves] if uncommitted else self._groups[queue, waves, 0]
+        times = self.now[queue, waves] if uncommitted else self._commit_groups[queue, waves, 0]
         knowledge[self.agent[queue, waves]] = times
         return knowledge
 
@@ -87,25 +92,28 @@ class Clocks:
         self._tick(waves)
 
     def fenced(self, agents: Array) -> Array:
-        """The columns of `known` with the writes that wgmma and TMA see. TMA's need no fence."""
+        """The columns of `known` that tell which of the agents' writes wgmma and TMA can see.
+
+        TMA's own writes need no proxy fence.
+        """
         return np.where(agents < self._wave_agents, agents + self._agents, agents)
 
     def issue(self, queue: Queue, waves: Array) -> None:
-        """Before an asynchronous access."""
+        """Advance a queue's time, before an asynchronous access."""
         self.now[queue, waves] += 1
 
     def commit(self, queue: Queue, waves: Array) -> None:
-        groups = self._groups[queue]
-        groups[waves, 1:] = groups[waves, :-1]
-        groups[waves, 0] = self.now[queue, waves]
+        commits = self._commit_groups[queue]
+        commits[waves, 1:] = commits[waves, :-1]
+        commits[waves, 0] = self.now[queue, waves]
 
     def wait(self, queue: Queue, waves: Array, unfinished: int) -> None:
-        """Wait for all but the last few committed groups."""
-        if unfinished < _GROUPS:
-            self._learn(queue, waves, self._groups[queue, waves, unfinished])
+        """Wait for all but a queue's last `unfinished` commit groups."""
+        if unfinished < _COMMIT_GROUPS:
+            self._learn(queue, waves, self._commit_groups[queue, waves, unfinished])
 
     def wait_for_all_but(self, queue: Queue, waves: Array, unfinished: int) -> None:
-        """Wait for all but the last few instructions."""
+        """Wait for all but a queue's last `unfinished` instructions."""
         self._learn(queue, waves, self.now[queue, waves] - unfinished)
 
     def _learn(self, queue: Queue, waves: Array, times: Array) -> None:
@@ -116,7 +124,10 @@ class Clocks:
         return np.asarray(self.known[waves, self.agent[queue, waves]])
 
     def require_idle(self, waves: Array) -> None:
-        """At the end of the kernel, after which shared memory may go to another workgroup."""
+        """Fault if a wave exits with a wgmma or TMA store in flight.
+
+        Its shared memory may then go to another workgroup.
+        """
         for queue in (Queue.WGMMA, Queue.TMA_STORES):
             is_busy = self.now[queue, waves] > self.done(queue, waves)
             if is_busy.any():

@@ -17,12 +17,14 @@ MACHINE = 0
 
 @dataclass(slots=True)
 class Step:
-    #: The name of the op that it is, or is a part of.
+    """One call of a Python function on registers, into a result register."""
+
+    #: The name of the op that the step is, or is a part of.
     op: str
     function: Callable[..., Any]
     result: int
     operands: tuple[int, ...]
-    #: Whether it only passes its operands on, as a compiler's choice of registers would.
+    #: Whether the step only passes its operands on, as register allocation would do for free.
     is_move: bool = False
 
     def bind(self) -> Callable[[Registers], None]:
@@ -45,23 +47,24 @@ class Step:
 @dataclass
 class Edge:
     target: Segment
-    #: (block argument, value)
+    #: The registers to copy along the edge, as (block argument, value).
     copies: list[tuple[int, int]] = field(default_factory=list)
 
 
 @dataclass(eq=False)
 class Segment:
-    """A block, or the part of one between two waits."""
+    """A basic block, or the part of one between two waits."""
 
-    #: Its place in the program. Threads that have diverged meet again since the earliest go first.
+    #: The segment's place in the program. Diverged threads reconverge because the earliest segment
+    #: runs first.
     order: tuple[int, int]
-    #: Gives those of the waves at its start that may enter.
+    #: A wait at the segment's start: a step that lists the waves that may enter.
     gate: Step | None = None
     steps: list[Step] = field(default_factory=list)
-    #: None to return, one to jump, or two to choose between by `condition`.
+    #: The successors: none to return, one to jump, or two to choose between by `condition`.
     edges: list[Edge] = field(default_factory=list)
     condition: int = MACHINE
-    #: The registers that it writes and other segments read.
+    #: The registers that this segment writes and other segments read.
     exports: set[int] = field(default_factory=set)
     ops: Counter[str] = field(default_factory=Counter)
 
@@ -72,8 +75,8 @@ class Segment:
 
 @dataclass
 class Code:
-    #: The entry comes first.
+    #: The kernel's segments, of which the first is the entry.
     segments: list[Segment]
-    #: At the start: constants, and `None` elsewhere.
+    #: The registers' initial values: constants, and `None` elsewhere.
     registers: Registers
     parameters: list[int]

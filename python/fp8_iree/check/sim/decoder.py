@@ -61,7 +61,7 @@ class Op:
         return text.partition("<")[2].removesuffix(">") or text
 
     def groups(self) -> list[list[Any]]:
-        """The operands of an op that has several lists of them."""
+        """The operands of an op that has several variadic lists of them, by list."""
         remaining = iter(self.operands)
         sizes = self.raw.attributes["operandSegmentSizes"]
         return [[next(remaining) for _ in range(size)] for size in sizes]
@@ -71,7 +71,7 @@ class Op:
             raise Fault(f"{what} is unknown to the simulator")
 
 
-#: Emits an op's steps, and gives its result if it has one.
+#: A function that emits an op's steps, and gives its result if it has one.
 Rule = Callable[["Decoder", Op], Symbol | Aggregate | None]
 R = TypeVar("R", bound=Rule)
 
@@ -98,9 +98,11 @@ def _rule_for(name: str) -> Rule:
 
 
 class Decoder:
+    """Decodes one function. The rules of ops call its methods to emit their steps."""
+
     def __init__(self, chip: Chip, addresses: Mapping[str, int]) -> None:
         self.chip = chip
-        #: Of the module's variables.
+        #: The address of each of the module's global variables.
         self.addresses = addresses
         self._registers: list[Any] = [None]
         self._homes: dict[int, Segment] = {}
@@ -122,11 +124,11 @@ class Decoder:
             for view in block.operations:
                 self._decode(view.operation)
         self._join_back_edges()
-        parameters = [self._symbols[each] for each in blocks[0].arguments]
+        parameters = [self._symbols[argument] for argument in blocks[0].arguments]
         return Code(self._segments, self._registers, parameters)
 
     def _join_back_edges(self) -> None:
-        """Lanes that part at the end of a loop's body must meet before any of them goes round."""
+        """Give each loop one latch, so that diverged lanes meet before any starts a new trip."""
         loops: dict[Segment, list[tuple[Segment, Edge]]] = {}
         for segment in self._segments:
             for edge in segment.edges:
@@ -144,7 +146,7 @@ class Decoder:
         try:
             rule = _rule_for(name)
             self.segment.ops[name] += 1
-            result = rule(self, Op(raw, name, [self._symbols[each] for each in raw.operands]))
+            result = rule(self, Op(raw, name, [self._symbols[operand] for operand in raw.operands]))
         except Fault as fault:
             raise Fault(f"{name}: {fault}") from None
         if result is not None and len(raw.results):
@@ -163,12 +165,12 @@ class Decoder:
         return self._new_register(np.asarray(value, dtype).reshape(1, -1))
 
     def undefined(self, type: Type) -> int:
-        """All ones: a NaN, or an index that is out of bounds."""
+        """An undefined value, as all ones: a NaN, or an index that is out of bounds."""
         ones = np.full(type.size, 1 if type.dtype == np.bool_ else 0xFF, np.uint8)
         return self.constant(ones.view(type.dtype))
 
     def known(self, symbol: Symbol) -> int | None:
-        """The value of an integer constant."""
+        """The value of a symbol if it is an integer constant, or else `None`."""
         value = self._registers[symbol] if isinstance(symbol, int) else None
         return None if value is None else int(types.signed(value)[0, 0])
 
@@ -181,14 +183,14 @@ class Decoder:
         return result
 
     def compute_once(self, function: Callable[..., Any], *operands: Symbol) -> int:
-        """As `compute`, for a function that several ops may ask of the same operands."""
+        """Like `compute`, but emit only one call for the same function and operands."""
         key = (function, operands)
         if key not in self._shared:
             self._shared[key] = self.compute(function, *operands)
         return self._shared[key]
 
     def act(self, function: Callable[..., Any], *operands: Symbol) -> int:
-        """As `compute`, with the `Machine` as the first argument."""
+        """Like `compute`, but pass the `Machine` as the first argument, for an op with effects."""
         return self.compute(function, MACHINE, *operands)
 
     def wait(self, function: Callable[..., list[int]], *operands: Symbol) -> None:
@@ -244,7 +246,7 @@ def elements(symbol: Symbol, count: int) -> tuple[int | Element, ...]:
 
 def joined(symbols: Iterable[Symbol], count: int = 1) -> tuple[int | Element, ...]:
     """Several values, of `count` elements each, as one vector."""
-    return tuple(part for each in symbols for part in elements(each, count))
+    return tuple(part for symbol in symbols for part in elements(symbol, count))
 
 
 def as_struct(register: int, count: int) -> Aggregate:

@@ -1,4 +1,4 @@
-"""What goes wrong in a simulated kernel."""
+"""The errors of a simulated kernel."""
 
 from fp8_iree.errors import DeviceError
 
@@ -8,4 +8,4 @@ class SimulationError(DeviceError):
 
 
 class Fault(Exception):
-    """Raised by an op. Whoever ran the op names it and the kernel, in a `SimulationError`."""
+    """An error raised by an op. The caller names the op and the kernel, in a `SimulationError`."""

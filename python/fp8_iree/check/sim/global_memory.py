@@ -24,12 +24,15 @@ class Buffer:
     name: str
     data: Array
     read_only: bool = False
-    #: For a result, which bytes have been written.
+    #: For a result, a mask of the bytes that have been written.
     written: Array | None = field(default=None, repr=False)
 
 
 class GlobalMemory:
-    """Accesses come as arrays: for each, the wave that makes it and its address."""
+    """Global memory, which checks every access.
+
+    Accesses come as arrays: the wave that makes each, and its address.
+    """
 
     def __init__(
         self, batch: Batch, clocks: Clocks, buffers: list[Buffer], statistics: Statistics
@@ -38,7 +41,7 @@ class GlobalMemory:
         self.handovers = Handovers(batch, clocks)
 
     def peek(self, wave: int, address: int, size: int) -> Array:
-        """Bytes that are read on a wave's behalf, and not counted as its traffic."""
+        """Read bytes on a wave's behalf, without counting them as its traffic."""
         ((buffer, _, offsets),) = self._resolve(np.array([wave]), np.array([address]), size)
         return buffer.data[offsets[0] : offsets[0] + size]
 
@@ -69,7 +72,7 @@ class GlobalMemory:
     def _resolve(
         self, waves: Array, addresses: Array, size: int
     ) -> list[tuple[Buffer, Array | slice, Array]]:
-        """For each buffer that is accessed: which of the accesses, and their offsets in it."""
+        """Sort accesses by buffer: for each buffer, which accesses reach it, and their offsets."""
         if not len(addresses):
             return []
         numbers = (addresses - (1 << _SPACING - 1)) >> _SPACING

@@ -13,13 +13,17 @@ _WORD = 4
 
 
 class Handovers:
-    """Like the clocks of shared memory, but across clusters, and for plain writes alone."""
+    """Vector clocks for global memory.
+
+    They are like those of shared memory, but work across clusters, and track plain writes alone.
+    """
 
     def __init__(self, batch: Batch, clocks: Clocks) -> None:
         self._batch, self._clocks = batch, clocks
         # By variable, for each word: the wave that last wrote to it, and its time.
         self._writes: dict[str, Array] = {}
-        # The time of every wave that is known to a flag, by its address, and to a workgroup.
+        # The vector clock that each flag holds, by its address, and that each workgroup has
+        # acquired.
         self._released: dict[int, Array] = defaultdict(lambda: np.zeros(batch.waves, np.int32))
         self._acquired = np.zeros((len(batch.workgroups), batch.waves), np.int32)
 
@@ -58,6 +62,6 @@ class Handovers:
 
 
 def _by_word(waves: Array, offsets: Array, size: int) -> tuple[Array, Array]:
-    """Accesses as one for each of their words."""
+    """Split accesses into one for each of their words, as waves and word numbers."""
     words = (offsets[:, None] + np.arange(0, size, _WORD)) // _WORD
     return waves.repeat(words.shape[1]), words.reshape(-1)

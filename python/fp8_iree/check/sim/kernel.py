@@ -20,19 +20,21 @@ from fp8_iree.check.sim.statistics import Statistics
 from fp8_iree.check.sim.threads import Batch
 from fp8_iree.check.sim.types import Array
 
-#: Enough that numpy's cost for each call no longer matters, and few enough to stay in cache.
+#: The threads that are simulated together: enough to hide numpy's overhead per call, and few enough
+#: to stay in cache.
 _BATCH_THREADS = 4096
-#: For kernels whose workgroups wait for each other, and so must all be in one batch.
+#: The most threads in a kernel whose workgroups wait for each other, and so must all be in one
+#: batch.
 _MAX_RESIDENT_THREADS = 65536
 
 _SHARED = 3
 
 
 class Kernel:
-    """A kernel in `lowered`: MLIR, as text or bytecode, after IREE's `executable-targets`."""
+    """A kernel decoded from MLIR, as text or bytecode, after IREE's `executable-targets` phase."""
 
     def __init__(self, lowered: bytes | str, target: str, name: str | None = None) -> None:
-        """`name` is needed only if there are several."""
+        """Decode a kernel of `lowered`. `name` is needed only if it has several."""
         self._chip = find_chip(target)
         with ir.Context():
             module = ir.Module.parse(lowered)
@@ -55,7 +57,7 @@ class Kernel:
         self._is_cooperative = "llvm.load" in gates
 
     def _place_variables(self, found: list[ir.Operation]) -> dict[str, int]:
-        #: These keep their contents from launch to launch.
+        #: The module's variables in global memory, which keep their contents from launch to launch.
         self._variables: list[Buffer] = []
         variables = {
             op.attributes["sym_name"].value: op for op in found if op.name == "llvm.mlir.global"
@@ -82,12 +84,12 @@ class Kernel:
         self, grid: Extent, inputs: Sequence[Array], results: Sequence[Array], words: Sequence[int]
     ) -> Statistics:
         """Run on contiguous arrays and 32-bit constants, and fill `results`."""
-        tensors = [Buffer(f"input {n}", _bytes(each), True) for n, each in enumerate(inputs)]
-        for number, each in enumerate(map(_bytes, results)):
+        tensors = [Buffer(f"input {n}", _bytes(array), True) for n, array in enumerate(inputs)]
+        for number, data in enumerate(map(_bytes, results)):
             # A gap that is allowed holds a NaN, so that it shows if anything relies on it.
-            each[:] = 0xFF
-            written = np.full_like(each, self.name.startswith(GROUPED_KERNEL))
-            tensors.append(Buffer(f"result {number}", each, written=written))
+            data[:] = 0xFF
+            written = np.full_like(data, self.name.startswith(GROUPED_KERNEL))
+            tensors.append(Buffer(f"result {number}", data, written=written))
         return self.launch_on(grid, tensors, words)
 
     def launch_on(self, grid: Extent, tensors: list[Buffer], words: Sequence[int]) -> Statistics:
@@ -136,7 +138,7 @@ class Kernel:
 
 
 _EXPORT = "hal.executable.export"
-#: On NVIDIA, IREE moves every shared variable into this one, whose size the launch gives.
+#: The variable into which IREE moves all shared memory on NVIDIA. The launch gives its size.
 _DYNAMIC = "__dynamic_shared_memory__"
 
 

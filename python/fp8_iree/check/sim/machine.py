@@ -1,4 +1,4 @@
-"""All the state of a batch of workgroups but its registers. Ops with effects act on this."""
+"""The state of a batch of workgroups, apart from its registers. Ops with effects act on it."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -35,7 +35,7 @@ class Machine:
         self.clocks = Clocks(batch)
         self.shared = SharedMemory(batch, self.clocks, shared)
         self.memory = GlobalMemory(batch, self.clocks, buffers, statistics)
-        #: By wave.
+        #: Whether each wave has exited.
         self.exited = np.zeros(batch.waves, bool)
         self.barriers = WaveBarriers(self.clocks, self.exited)
         #: The threads that are executing.
@@ -43,7 +43,7 @@ class Machine:
         self._units: dict[Any, Any] = {}
 
     def unit(self, kind: Callable[["Machine"], T]) -> T:
-        """State that only some instructions need, made when the first of them asks for it."""
+        """The state of a hardware unit that only some instructions need, made on first use."""
         if kind not in self._units:
             self._units[kind] = kind(self)
         unit: T = self._units[kind]
@@ -52,7 +52,7 @@ class Machine:
     def count_conflicts(
         self, op: str, kind: str, lanes: Lanes, addresses: Array, size: int
     ) -> None:
-        """For an access to shared memory, with an address for each of `lanes`."""
+        """Count the bank conflicts of an access that has an address for each of `lanes`."""
         if lanes.count < self.batch.threads:
             given, addresses = addresses, np.full(self.batch.threads, -1)
             addresses[lanes.threads] = given

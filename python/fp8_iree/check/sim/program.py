@@ -28,15 +28,15 @@ from fp8_iree.runtime.invocation import Loaded
 from fp8_iree.runtime.parameters import Sources
 from fp8_iree.runtime.program import Program
 
-#: The most that the inputs and results of one launch may take together.
+#: The most bytes that the inputs and results of one launch may take together.
 MAX_LAUNCH_BYTES = 16 << 20
 
-# The compile cache knows of changes to the compiler, but not of changes to this part of the work.
+# Part of the cache key: the compile cache knows of changes to the compiler, but not to `host`.
 _HOST_VERSION = hashlib.sha256(Path(host.__file__).read_bytes()).hexdigest()
 
 
 class SimulatedProgram(Program):
-    """`for_hardware` gives the module that `save` writes."""
+    """A program on the device 'sim'. `for_hardware` builds the real module, which `save` writes."""
 
     def __init__(
         self,
@@ -90,14 +90,17 @@ class _Launcher:
         self._split, self._target = split, target
         self._kernels: dict[str, Kernel] = {}
         self.launches: list[Statistics] = []
-        #: IREE's runtime keeps only the text of an exception.
+        #: The exception that a launch raised. It is kept here since IREE's runtime keeps only its
+        #: text.
         self.failure: BaseException | None = None
 
     def module(self) -> runtime.VmModule:
         interface = runtime.PyModuleInterface(host.IMPORTS, lambda _: self)
-        for name, each in self._split.dispatches.items():
-            convention = f"0{'I' * each.integers}{'r' * each.inputs}_{'r' * len(each.results)}"
-            interface.export(name, convention, partial(_Launcher._call, dispatch=each))
+        for name, dispatch in self._split.dispatches.items():
+            convention = (
+                f"0{'I' * dispatch.integers}{'r' * dispatch.inputs}_{'r' * len(dispatch.results)}"
+            )
+            interface.export(name, convention, partial(_Launcher._call, dispatch=dispatch))
         return interface.create()
 
     def _call(self, *arguments: Any, dispatch: host.Dispatch) -> Any:
@@ -116,7 +119,7 @@ class _Launcher:
 
         grid, words = take(3), take(dispatch.words)
         types = [(take(rank), NUMPY_TYPES[element]) for element, rank in dispatch.results]
-        views = [each.deref(runtime.HalBufferView) for each in remaining]
+        views = [reference.deref(runtime.HalBufferView) for reference in remaining]
         size = sum(view.byte_length for view in views)
         size += sum(math.prod(shape) * dtype.itemsize for shape, dtype in types)
         if size > MAX_LAUNCH_BYTES:
@@ -128,8 +131,8 @@ class _Launcher:
         results = [np.empty(shape, dtype) for shape, dtype in types]
         self.launches.append(self._kernel(dispatch.kernel).launch(grid, inputs, results, words))
         return [
-            runtime.HalBufferView(device.upload(each), each.shape, HAL_TYPES[each.dtype]).ref
-            for each in results
+            runtime.HalBufferView(device.upload(result), result.shape, HAL_TYPES[result.dtype]).ref
+            for result in results
         ]
 
     def _kernel(self, name: str) -> Kernel:

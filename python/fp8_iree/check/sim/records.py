@@ -1,4 +1,4 @@
-"""Who last wrote each part of shared memory, and when each wave last read it."""
+"""Tracks who last wrote each part of shared memory, and when each wave last read it."""
 
 import numpy as np
 
@@ -10,10 +10,11 @@ _PAGE = 1 << _PAGE_BITS
 
 
 class Records:
-    """A record covers bytes that have only ever been written together, so it loses nothing.
+    """The access history of shared memory, in records that each cover some bytes.
 
-    Each page has records of one size. It starts as a single record, and is cut as finely as the
-    writes to it need: tiles keep 16-byte records, even beside scales that are written by the word.
+    A record's bytes have only ever been written together, so sharing it loses nothing. Each page
+    has records of one size. It starts as a single record, and is cut as finely as the writes to it
+    need: tiles keep 16-byte records, even beside scales that are written by the word.
     """
 
     def __init__(self, size: int, readers: int) -> None:
@@ -23,7 +24,8 @@ class Records:
         self._first, self._bits = np.arange(pages), np.full(pages, _PAGE_BITS)
         self.writer = np.zeros(pages, np.int32)
         self.write_time = np.zeros(pages, np.int32)
-        #: For each queue that has read anything: a column for each wave of the workgroup.
+        #: By queue, the time of each record's last read, in a column for each wave of the
+        #: workgroup.
         self.read_times: dict[Queue, Array] = {}
 
     def covering(self, places: Array, size: int, is_write: bool = False) -> Array:
@@ -64,4 +66,4 @@ class Records:
             return table
 
         self.writer, self.write_time = extended(self.writer), extended(self.write_time)
-        self.read_times = {queue: extended(each) for queue, each in self.read_times.items()}
+        self.read_times = {queue: extended(times) for queue, times in self.read_times.items()}

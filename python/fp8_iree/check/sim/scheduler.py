@@ -15,7 +15,7 @@ from fp8_iree.check.sim.errors import Fault
 from fp8_iree.check.sim.machine import Machine
 from fp8_iree.check.sim.types import Array
 
-#: Far more than the largest launch needs.
+#: The steps after which a kernel counts as hung. It is far more than the largest launch needs.
 MAX_STEPS = 20_000_000
 
 
@@ -60,7 +60,7 @@ class Scheduler:
                 return segment, mask
             machine.lanes = lanes = batch.lanes(mask)
             try:
-                passing = gate.function(*(self._registers[each] for each in gate.operands))
+                passing = gate.function(*(self._registers[operand] for operand in gate.operands))
             except Fault as fault:
                 raise Fault(f"{gate.op}: {fault}") from None
             blocked[lanes.waves] = True
@@ -73,7 +73,11 @@ class Scheduler:
     def _execute(self, segment: Segment, mask: Array) -> None:
         registers = self._registers
         # Threads that are elsewhere may still need what they computed here on an earlier visit.
-        earlier = [(each, registers[each]) for each in segment.exports] if self._waiting else []
+        earlier = (
+            [(register, registers[register]) for register in segment.exports]
+            if self._waiting
+            else []
+        )
         try:
             for call in segment.calls:
                 call(registers)

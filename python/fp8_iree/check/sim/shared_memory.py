@@ -8,13 +8,14 @@ from fp8_iree.check.sim.records import Records
 from fp8_iree.check.sim.threads import Batch
 from fp8_iree.check.sim.types import Array, reinterpret, windows
 
-#: Above these bits an address holds 0 for the workgroup's own memory, or one more than a rank.
+#: The lowest bit of an address's rank field, which holds 0 for the workgroup's own memory, or else
+#: one more than a rank in the cluster.
 RANK_SHIFT = 24
 OFFSET_MASK = (1 << RANK_SHIFT) - 1
 
 
 class SharedMemory:
-    """Accesses come as arrays: for each, the wave that makes it and its address."""
+    """Shared memory. Accesses come as arrays: the wave that makes each, and its address."""
 
     def __init__(self, batch: Batch, clocks: Clocks, extent: range) -> None:
         self._batch, self._clocks, self._extent = batch, clocks, extent
@@ -58,7 +59,7 @@ class SharedMemory:
         windows(self._bytes, size)[places] = reinterpret(data, f"V{size}")[:, 0]
 
     def locate(self, waves: Array, addresses: Array, size: int) -> Array:
-        """Addresses as indices into the whole batch's memory."""
+        """Bounds-check addresses, and turn them into indices into the whole batch's memory."""
         offsets, workgroups = addresses & 0xFFFF_FFFF, self._workgroups(waves)
         if offsets.max() > OFFSET_MASK:
             cluster, ranks = self._batch.cluster, offsets >> RANK_SHIFT
@@ -82,7 +83,7 @@ class SharedMemory:
     def _check_writers(
         self, waves: Array, places: Array, records: Array, verb: str
     ) -> tuple[Array, Array]:
-        """Gives the agents and the times of the last writes."""
+        """Fault on a race with the records' last writes, and give those agents and times."""
         agents, times = self._records.writer.take(records), self._records.write_time.take(records)
         unseen = times > _look_up(self._clocks.known, waves, agents)
         if verb == "writes":

@@ -1,4 +1,4 @@
-"""What a launch did."""
+"""The counts of instructions, bank conflicts and memory traffic of a simulated launch."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -12,6 +12,6 @@ class Statistics:
     instructions: Counter[str] = field(default_factory=Counter)
     #: Cycles lost in shared memory, by the name of the op that lost them.
     bank_conflicts: Counter[str] = field(default_factory=Counter)
-    #: As the lanes and the copies asked for them: no cache is modelled.
+    #: The bytes that the lanes and the copies asked for. No cache is modelled.
     global_bytes_read: int = 0
     global_bytes_written: int = 0

@@ -17,7 +17,7 @@ from fp8_iree.check.sim.types import Array
 class Batch:
     """Consecutive workgroups of a launch. Their waves, and their threads, are numbered from 0."""
 
-    #: The launch's numbers for its workgroups. They make up whole clusters.
+    #: The numbers that the workgroups have in the launch. They make up whole clusters.
     workgroups: range
     workgroup_threads: int
     wave_size: int
@@ -75,13 +75,13 @@ class Lanes:
         self.leaders = self.threads[firsts]
 
     def pick(self, value: Array) -> Array:
-        """A row of `value` for each of these threads."""
+        """Select the row of `value` for each of these threads."""
         if len(value) == 1:
             return value.repeat(self.count, axis=0)
         return value if self.count == len(value) else value.take(self.threads, axis=0)
 
     def spread(self, rows: Array) -> Array:
-        """The reverse of `pick`."""
+        """Put rows for these threads into a value for the whole batch: the reverse of `pick`."""
         if self.count == self.batch.threads:
             return rows
         value = np.zeros((self.batch.threads, rows.shape[1]), rows.dtype)
@@ -93,7 +93,7 @@ class Lanes:
         return value[self.leaders if len(value) > 1 else np.zeros_like(self.leaders)]
 
     def uniform(self, value: Array, what: str) -> Array:
-        """As `first`, for an operand that the hardware keeps once for a whole wave."""
+        """Like `first`, but fault unless a wave's lanes agree, as they must on a scalar operand."""
         firsts = self.first(value)
         if len(value) > 1:
             differs = self.pick(value) != firsts[np.searchsorted(self.waves, self.wave)]
@@ -102,7 +102,7 @@ class Lanes:
 
     def scalars(self, *values: Array) -> Iterator[tuple[int, ...]]:
         """For each thread, its wave and its values as Python integers."""
-        columns = [self.pick(each)[:, 0].tolist() for each in values]
+        columns = [self.pick(value)[:, 0].tolist() for value in values]
         return zip(self.wave.tolist(), *columns, strict=True)
 
     def where(self, condition: Array) -> Lanes:
@@ -115,6 +115,6 @@ class Lanes:
             self.forbid(counts < self.batch.wave_size, "runs this with only some of its lanes")
 
     def forbid(self, condition: Any, deed: str) -> None:
-        """`condition` has an item, or a row, for each thread."""
+        """Fault if `condition`, which has an item or a row for each thread, holds anywhere."""
         if condition.any():
             raise Fault(f"{self.batch.describe(self.wave[np.argwhere(condition)[0, 0]])} {deed}")

@@ -40,7 +40,10 @@ def _load_to_lds(decoder: Decoder, op: Op) -> None:
 def _copy_to_lds(
     decoder: Decoder, op: Op, source: Symbol, destination: Symbol, size: Any, is_buffer: bool
 ) -> None:
-    """Each lane names its source, but the wave's data lands in one piece, in the lanes' order."""
+    """Emit a copy to LDS.
+
+    Each lane names its source, but the wave's data lands in one piece, in lane order.
+    """
     op.require(size in (4, 16), f"a copy of {size} bytes a lane")
 
     def copy(machine: Machine, source: Array, destination: Array) -> None:
@@ -59,7 +62,10 @@ def _copy_to_lds(
 
 @decodes("rocdl.s.waitcnt")
 def _wait_count(decoder: Decoder, op: Op) -> None:
-    """`vmcnt` also counts plain loads, but LLVM may move those, so nothing may rely on them."""
+    """Decode `s_waitcnt`.
+
+    Its `vmcnt` also counts plain loads, but LLVM may move those, so nothing may rely on them.
+    """
     bits = op.integer("bitfield")
     count = bits & 0xF | (bits >> 14 & 3) << 4
     decoder.act(lambda m: m.clocks.wait_for_all_but(Queue.COPIES, m.lanes.waves, count))
@@ -87,7 +93,7 @@ def _read_first_lane(decoder: Decoder, op: Op) -> Symbol:
 
 @decodes("rocdl.ds_bpermute")
 def _gather_from_lanes(decoder: Decoder, op: Op) -> Symbol:
-    """Each lane reads the one whose number is bits 2 to 7 of its address."""
+    """In `ds_bpermute`, each lane reads the lane whose number is bits 2 to 7 of its address."""
 
     def gather(machine: Machine, address: Array, value: Array) -> Array:
         machine.lanes.require_whole_waves()
@@ -110,7 +116,7 @@ def _count_lower_lanes(decoder: Decoder, op: Op) -> Symbol:
 
 @decodes("rocdl.cvt.pk.fp8.f32", "rocdl.cvt.pk.bf8.f32")
 def _convert_pair(decoder: Decoder, op: Op) -> Symbol:
-    """It does not saturate."""
+    """Convert two f32 to FP8, into one half of a word. The instruction does not saturate."""
     dtype = decoder.chip.e4m3 if "fp8" in op.name else decoder.chip.e5m2
     shift = 16 * op.has("wordSel")
 

@@ -119,7 +119,10 @@ def _convert_signed(decoder: Decoder, op: Op) -> Symbol:
 
 @decodes("llvm.fptosi", "llvm.fptoui")
 def _to_integer(decoder: Decoder, op: Op) -> Symbol:
-    """Out of range, LLVM promises nothing; both vendors' instructions saturate, at 32 bits."""
+    """Convert floats to integers.
+
+    Out of range, LLVM promises nothing, but both vendors' instructions saturate at 32 bits.
+    """
     dtype = op.type.dtype
     wide = np.dtype(f"{'i' if op.name.endswith('si') else 'u'}{max(4, dtype.itemsize)}")
     low, high = np.iinfo(wide).min, np.nextafter(float(np.iinfo(wide).max + 1), 0)

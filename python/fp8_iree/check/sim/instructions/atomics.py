@@ -9,7 +9,7 @@ from fp8_iree.check.sim.decoder import Decoder, Op, Symbol
 from fp8_iree.check.sim.machine import Machine
 from fp8_iree.check.sim.types import Array
 
-# By the dialect's numbers.
+# The atomic orderings that acquire and that release, by the LLVM dialect's numbers.
 _ACQUIRES, _RELEASES = (4, 6, 7), (5, 6, 7)
 _UPDATES: dict[int, Callable[[Array, Array], Array]] = {
     0: lambda old, value: value,
@@ -17,7 +17,7 @@ _UPDATES: dict[int, Callable[[Array, Array], Array]] = {
     15: lambda old, value: np.where(old >= value, 0, old + 1),
 }
 
-#: A wave that reads the same value this often, with no store in between, is spinning on it.
+#: How often a wave may read the same value, with no store in between, before it counts as spinning.
 _PATIENCE = 4
 
 
@@ -29,7 +29,7 @@ def load(decoder: Decoder, op: Op) -> Symbol:
     type, acquires = op.type, op.integer("ordering") in _ACQUIRES
 
     def may_read(machine: Machine, pointers: Array) -> list[int]:
-        """Holds a spinning wave back until its flag changes, so that the others get to run."""
+        """Hold a spinning wave back until its flag changes, so that the others get to run."""
         lanes, polls = machine.lanes, machine.unit(_polls)
         passing = []
         for wave, address in zip(lanes.waves.tolist(), lanes.first(pointers)[:, 0], strict=True):

@@ -33,7 +33,10 @@ def displace(resource: Array, checked: Array, unchecked: Array) -> Array:
 
 
 def _in_range(machine: Machine, pointers: Array, size: int) -> tuple[Array, Array, Array]:
-    """Wide accesses are checked a dword at a time. Gives which pass, their waves and addresses."""
+    """Range-check accesses, wide ones a dword at a time.
+
+    Gives a mask of the pieces that pass, and their waves and addresses.
+    """
     lanes, offsets = machine.lanes, pointers[:, :1] & _32_BITS
     piece = size if (offsets + size <= pointers[:, 2:]).all() else np.gcd(size, _DWORD)
     offsets = offsets + np.arange(0, size, piece)

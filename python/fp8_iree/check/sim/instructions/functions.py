@@ -18,7 +18,7 @@ Function = Callable[..., Any]
 
 
 def _with_signed_zeros(choose: Function, prefer_negative: bool) -> Function:
-    """numpy takes either of 0.0 and -0.0, where the hardware orders them."""
+    """Make a minimum or maximum order 0.0 and -0.0 as the hardware does. numpy takes either."""
     return lambda a, b: np.where(
         a == b, np.where(np.signbit(a) == prefer_negative, a, b), choose(a, b)
     )
@@ -62,7 +62,7 @@ _INSTRUCTIONS = {
     "nvvm.rcp.approx.ftz.f": "rcp",
 }
 
-# Each has the function's name as its one group.
+# Patterns for a function's spellings, each of which captures the function's plain name.
 _SPELLINGS = (
     r"__nv_(?:fast_)?(\w+?)",
     r"__nv_(?:fast_)?(\w+)f",

@@ -20,10 +20,13 @@ from fp8_iree.check.sim.types import Array, reinterpret
 
 @dataclass(frozen=True, eq=False)
 class Layout:
+    """Which element of a matrix each lane of a wave holds in each place of its registers."""
+
     lanes: int
-    #: In each lane, counted from the low bits of its first register.
+    #: The number of elements in each lane, which are counted from the low bits of its first
+    #: register.
     elements: int
-    #: From arrays of lanes and of elements to their rows and columns. B's rows are along N.
+    #: Maps arrays of lane and element numbers to their rows and columns. B's rows are along N.
     place: Callable[[Array, Array], tuple[Array, Array]]
 
     @cached_property
@@ -41,7 +44,7 @@ class Layout:
         return self._positions.argsort()
 
     def to_matrices(self, registers: Array) -> Array:
-        """From a row for each thread to a matrix for each wave."""
+        """Rearrange registers, which have a row for each thread, into a matrix for each wave."""
         by_wave = registers.reshape(-1, self.lanes * self.elements)
         return by_wave.take(self._holders, axis=1).reshape(-1, *self.shape)
 
@@ -56,7 +59,7 @@ def _values_of_codes(dtype: Any) -> Array:
 
 
 def numbers(data: Array, dtype: Any) -> Array:
-    """Bytes that hold elements of `dtype`, as float64."""
+    """Decode bytes that hold elements of `dtype`, to float64."""
     if dtype == ml_dtypes.float4_e2m1fn:
         data = np.stack([data & 0xF, data >> 4], axis=-1).reshape(*data.shape[:-1], -1)
     if np.dtype(dtype).itemsize == 1:
@@ -75,12 +78,12 @@ def _reader(layout: Layout, dtype: Any) -> Callable[[Machine, Array], Array]:
 
 
 def operand(decoder: Decoder, layout: Layout, dtype: Any, registers: Symbol) -> int:
-    """A matrix for each executing wave. Instructions that share an operand decode it once."""
+    """Emit the decoding of registers to a matrix per wave, once for all its users."""
     return decoder.compute_once(_reader(layout, dtype), MACHINE, registers)
 
 
 def multiply_add(machine: Machine, layout: Layout, a: Array, b: Array, sums: Array) -> Array:
-    """`a @ b.T + sums`, in float64 and rounded once. Integers wrap."""
+    """Compute `a @ b.T + sums` in float64, and round once. Integers wrap."""
     lanes = machine.lanes
     product = layout.to_registers(a @ b.swapaxes(1, 2))
     if sums.dtype.kind == "u":

@@ -21,7 +21,7 @@ decodes("nvvm.setmaxregister")(ignore)
 
 
 class MBarriers:
-    """A batch's mbarriers. Their state is kept here, and their bytes are only set aside."""
+    """A batch's mbarriers. Their state is kept here; their shared memory is only reserved."""
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
@@ -62,7 +62,7 @@ class MBarriers:
         return found
 
     def deliver(self, wave: int, barrier_address: int, addresses: Array, data: Array) -> None:
-        """A write to shared memory that is complete only for those who wait at the barrier."""
+        """Write to shared memory asynchronously. Readers must first wait at the barrier."""
         waves = np.full(len(addresses), wave)
         (barrier,) = self.find(waves[:1], np.array([barrier_address]))
         assert barrier.agent is not None
@@ -95,7 +95,7 @@ def _fence_initialisation(decoder: Decoder, op: Op) -> None:
 def _arrive(decoder: Decoder, op: Op) -> None:
     expects = op.name.endswith("expect_tx")
     is_plain = len(op.operands) == 1 + expects and not op.has("relaxed")
-    op.require(is_plain and not any(list(each.uses) for each in op.raw.results), "this form")
+    op.require(is_plain and not any(list(result.uses) for result in op.raw.results), "this form")
 
     def arrive(machine: Machine, pointers: Array, sizes: Array | None = None) -> None:
         lanes = machine.lanes
@@ -111,7 +111,7 @@ def _arrive(decoder: Decoder, op: Op) -> None:
 
 @decodes("nvvm.cp.async.mbarrier.arrive")
 def _arrive_after_copies(decoder: Decoder, op: Op) -> None:
-    """This tells the barrier of the copies alone, and tells the threads themselves nothing."""
+    """Arrive with only the threads' async copies. The threads themselves do not wait for them."""
     count = int(op.has("noinc"))
 
     def arrive(machine: Machine, pointers: Array) -> None:
@@ -123,7 +123,7 @@ def _arrive_after_copies(decoder: Decoder, op: Op) -> None:
 
 
 def _past_the_phase(machine: Machine, pointers: Array, parities: Array) -> list[int]:
-    """The waves whose barrier has ended a phase of this parity, and who now know what it does."""
+    """List the waves whose barrier has ended a phase of this parity, and have them acquire it."""
     lanes = machine.lanes
     addresses = lanes.uniform(pointers, "the mbarrier")[:, 0]
     parity = dict(zip(lanes.waves.tolist(), lanes.first(parities)[:, 0].tolist(), strict=True))
@@ -137,7 +137,10 @@ def _past_the_phase(machine: Machine, pointers: Array, parities: Array) -> list[
 
 @decodes("nvvm.mbarrier.try_wait", "nvvm.mbarrier.try_wait.parity")
 def _wait(decoder: Decoder, op: Op) -> Symbol:
-    """The hardware may block here for as long as it likes. This blocks until the answer is yes."""
+    """Decode `try_wait`, which may block for any length of time.
+
+    Here it blocks until it succeeds.
+    """
     op.require(op.operand_type(1).dtype == np.uint32, "waiting by anything but parity")
     decoder.wait(_past_the_phase, *op.operands[:2])
     return decoder.constant(True)

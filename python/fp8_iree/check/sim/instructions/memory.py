@@ -15,7 +15,7 @@ _DYNAMIC_INDEX = -(1 << 31)
 
 
 def kind_of(decoder: Decoder, op: Op, type: types.Type) -> str:
-    """What a pointer points into. The vendors use address space 7 for different things."""
+    """The kind of memory that a pointer is into. The vendors use address space 7 differently."""
     last = {7: "buffer", 8: "buffer"} if decoder.chip.is_amd else {7: "shared"}
     kinds: dict[int | None, str] = {0: "global", 1: "global", 3: "shared"}
     kinds.update(last.items())
@@ -39,7 +39,7 @@ def _address_of(decoder: Decoder, op: Op) -> Symbol:
 
 @decodes("llvm.addrspacecast")
 def _cast_address(decoder: Decoder, op: Op) -> Any:
-    source, target = (kind_of(decoder, op, each) for each in (op.operand_type(0), op.type))
+    source, target = (kind_of(decoder, op, type) for type in (op.operand_type(0), op.type))
     op.require(source == target, f"a cast from {source} to {target} memory")
     return op.operands[0]
 

@@ -19,23 +19,23 @@ _SCALE_BLOCK = 32
 
 @cache
 def operand_layout(size: int, k: int, run: int) -> Layout:
-    """Each group of `size` lanes takes `run` of K in turn, until K is used up."""
-    groups = WAVE // size
+    """The layout of A or B. Each set of `size` lanes takes `run` of K in turn, to the end of K."""
+    lane_sets = WAVE // size
     return Layout(
         WAVE,
-        k // groups,
-        lambda lane, e: (lane % size, (e // run * groups + lane // size) * run + e % run),
+        k // lane_sets,
+        lambda lane, e: (lane % size, (e // run * lane_sets + lane // size) * run + e % run),
     )
 
 
 @cache
 def result_layout(size: int) -> Layout:
-    """Each group of `size` lanes takes four rows in turn."""
-    groups = WAVE // size
+    """The layout of the sums. Each set of `size` lanes takes four rows in turn."""
+    lane_sets = WAVE // size
     return Layout(
         WAVE,
-        size // groups,
-        lambda lane, e: ((e // 4 * groups + lane // size) * 4 + e % 4, lane % size),
+        size // lane_sets,
+        lambda lane, e: ((e // 4 * lane_sets + lane // size) * 4 + e % 4, lane % size),
     )
 
 
@@ -59,7 +59,8 @@ def _mfma(decoder: Decoder, op: Op) -> Symbol:
     return matrices.product(decoder, result_layout(size), a, b, op.operands[2])
 
 
-#: An operand's format: its type, and how much of K a lane has in a row.
+#: For each operand format of the scaled MFMA: its type, and how many consecutive elements of K a
+#: lane holds.
 _SCALED_FORMATS = {
     "fp8_e4m3": (ml_dtypes.float8_e4m3fn, 16),
     "fp8_e5m2": (ml_dtypes.float8_e5m2, 16),
@@ -72,7 +73,7 @@ def _scaled_mfma(decoder: Decoder, op: Op) -> Symbol:
     size, k = (16, 128) if "16x16" in op.name else (32, 64)
     a, b, sums, *scales = op.operands
     # LLVM selects the instruction that has no scales when both are a literal zero.
-    has_scales = any(decoder.known(each) != 0 for each in scales)
+    has_scales = any(decoder.known(scale) != 0 for scale in scales)
 
     def scaled(registers: Symbol, format: str, scale: Symbol, byte: int) -> int:
         op.require(format in _SCALED_FORMATS, f"the format {format}")

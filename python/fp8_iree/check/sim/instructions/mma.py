@@ -28,7 +28,10 @@ FORMATS: dict[str, Any] = {
 
 @cache
 def fragment_layout(rows: int, columns: int, run: int) -> Layout:
-    """A matrix as 8-row blocks, down and then across. In each, a lane has `run` neighbours."""
+    """The layout of a matrix as 8-row blocks, down and then across.
+
+    In each block, a lane has `run` consecutive elements.
+    """
     down = rows // 8
     return Layout(
         WARP,
@@ -41,7 +44,10 @@ def fragment_layout(rows: int, columns: int, run: int) -> Layout:
 
 
 def with_zeros(machine: Machine, values: Array, metadata: Array) -> Array:
-    """Each warp's sparse 16x64 A in full. Quad q has the words of rows q and q + 8, in turn."""
+    """Expand each warp's sparse A to a dense 16x64.
+
+    Quad q has the metadata words of rows q and q + 8, in turn.
+    """
     words = machine.lanes.pick(metadata).astype(np.int64).reshape(-1, 8, 2, 2)
     by_row = words.transpose(0, 3, 1, 2).reshape(-1, 16, 2, 1)
     positions = (by_row >> np.arange(0, 32, 2) & 3).reshape(-1, 16, 16, 2)
@@ -88,7 +94,8 @@ def _mma(decoder: Decoder, op: Op) -> Aggregate:
     return _product(decoder, left, right, joined(sums, op.operand_type(-1).count))
 
 
-#: For `kind::mxf8f6f4`, where each code has a byte: its type, and its lowest bit and its width.
+#: The formats of `kind::mxf8f6f4`, where each code has a byte: the code's type, lowest bit and
+#: width.
 _IN_A_BYTE = {
     "e4m3": (ml_dtypes.float8_e4m3fn, 0, 8),
     "e5m2": (ml_dtypes.float8_e5m2, 0, 8),
@@ -96,7 +103,7 @@ _IN_A_BYTE = {
     "e2m3": (ml_dtypes.float6_e2m3fn, 0, 6),
     "e2m1": (ml_dtypes.float4_e2m1fn, 2, 4),
 }
-#: Each kind, vector size and scale type that go together: K, and how many scales a row has.
+#: For each legal kind, vector size and scale type: K, and how many scales a row has.
 _BLOCK_SCALED = {
     ("mxf8f6f4", "x1", "ue8m0"): (32, 1),
     ("mxf4", "x2", "ue8m0"): (64, 2),
@@ -131,7 +138,10 @@ def _mma_block_scale(decoder: Decoder, op: Op) -> Aggregate:
 def _scaled_reader(
     layout: Layout, name: str, scale_type: str, count: int, byte: int, thread: int
 ) -> Callable[[Machine, Array, Array], Array]:
-    """Row r's scales are in quad r % 8: for A in a pair of its lanes, and for B in one."""
+    """A function that decodes and scales an operand.
+
+    Row r's scales are in quad r % 8: for A in a pair of its lanes, and for B in one.
+    """
     rows, k = layout.shape
     row = np.arange(rows)
     holders = 4 * (row % 8) + thread * (rows // 8) + row // 8

@@ -1,4 +1,4 @@
-"""The instructions that make a word of any four of two words' bytes."""
+"""The byte permutes, which make a word from any four of two words' bytes."""
 
 import numpy as np
 
@@ -10,7 +10,11 @@ def _byte(low: Array, high: Array, number: Array) -> Array:
 
 
 def _prmt(a: Array, b: Array, selector: Array) -> Array:
-    """A nibble for each byte: its number, and a top bit that asks for its sign in every bit."""
+    """NVIDIA's `prmt`.
+
+    The selector has a nibble for each byte of the result: a source byte's number, and a top bit
+    that asks for that byte's sign in every bit.
+    """
     word: Array = np.zeros((1, 1), np.uint32)
     for place in range(4):
         pick = selector >> 4 * place
@@ -20,7 +24,11 @@ def _prmt(a: Array, b: Array, selector: Array) -> Array:
 
 
 def _v_perm(s0: Array, s1: Array, selector: Array) -> Array:
-    """A byte for each byte. 8 to 11 ask for a half's sign, 12 for zeros and the rest for ones."""
+    """AMD's `v_perm_b32`.
+
+    The selector has a byte for each byte of the result: 0 to 7 choose a source byte, 8 to 11 a
+    half's sign, 12 zeros, and the rest ones.
+    """
     word: Array = np.zeros((1, 1), np.uint32)
     for place in range(4):
         pick = selector >> 8 * place & 0xFF

@@ -18,7 +18,7 @@ from fp8_iree.check.sim.types import Array, reinterpret, signed
 
 CHUNK = 16
 
-#: The real encoding is opaque, so this one is our own. A map is 128 bytes.
+#: The layout of a 128-byte tensor map. The real encoding is opaque, so this one is our own.
 _MAP = np.dtype(
     [
         ("global_address", "i8"),
@@ -42,7 +42,7 @@ nvidia.queue_ops(
 
 
 def swizzled(addresses: Array, span: Any) -> Array:
-    """In rows of `span` bytes, a chunk's number is XORed with that of its 128-byte line."""
+    """Swizzle rows of `span` bytes: a 16-byte chunk's number is XORed with its 128-byte line's."""
     return np.asarray(addresses ^ addresses >> 3 & span - CHUNK)
 
 
@@ -87,7 +87,7 @@ def publish_map(decoder: Decoder, op: Op, _: object) -> None:
 
 @dataclass(frozen=True)
 class _Box:
-    """A box as pieces in row-major order: whole chunks, or elements if an edge cuts through one."""
+    """A TMA box as pieces in row-major order: 16-byte chunks, or elements if an edge cuts one."""
 
     piece: int
     #: Which of the pieces lie inside the tensor, and those pieces' addresses.

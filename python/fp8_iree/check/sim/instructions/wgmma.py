@@ -38,7 +38,7 @@ TEXT = (
     r"\.m64n(?P<n>\d+)k(?P<k>\d+)\.[fs]32\.(?P<a>\w+)\.(?P<b>\w+) "
     r"\{[$\d, ]+\}, (\$\d+|(?P<held>\{[$\d, ]+\})), \$\d+, p(, \$\d+|, 1, 1(, 0)?)*; \}"
 )
-#: The 8-bit sparse form. After the descriptors come the metadata and its selector.
+#: The assembly of the 8-bit sparse form. After the descriptors come the metadata and its selector.
 SPARSE_TEXT = (
     r"\{ \.reg \.pred p; setp\.ne\.b32 p, \$\d+, 0; wgmma\.mma_async(?P<sparse>\.sp)\.sync\.aligned"
     r"\.m64n(?P<n>\d+)k64\.[fs]32\.(?P<a>e4m3|e5m2|[su]8)\.(?P<b>\w+) "
@@ -46,7 +46,8 @@ SPARSE_TEXT = (
 )
 
 _WARP_ROWS, _ROW_BYTES = 16, 32
-#: By the top two bits of a descriptor. Without a swizzle, a row of a core matrix is one chunk.
+#: The swizzle's span in bytes, by the top two bits of a descriptor. Without a swizzle, a row of a
+#: core matrix is one chunk.
 _SPANS = np.array([CHUNK, 128, 64, 32])
 
 decodes("nvvm.wgmma.fence.aligned")(ignore)
@@ -75,7 +76,7 @@ def _read(machine: Machine, descriptors: Array, rows: Array, length: int = _ROW_
 
 
 def _last_issues(machine: Machine) -> defaultdict[int, Array]:
-    """By the register that a wgmma fills: for each wave, the time at which it last ran."""
+    """The time at which each wave last issued a wgmma, by that wgmma's result register."""
     return defaultdict(lambda: np.zeros(machine.batch.waves, np.int32))
 
 
@@ -93,7 +94,7 @@ def multiply(decoder: Decoder, op: Op, found: re.Match[str]) -> Aggregate:
         held = joined(op.operands[count : count + words])
         run = 4 // np.dtype(types[0]).itemsize
         a = matrices.operand(decoder, fragment_layout(_WARP_ROWS, 8 * run, run), types[0], held)
-    is_plain = [decoder.known(each) for each in modifiers] == [1, 1, 0, 0][: len(modifiers)]
+    is_plain = [decoder.known(modifier) for modifier in modifiers] == [1, 1, 0, 0][: len(modifiers)]
     op.require(is_plain and decoder.known(accumulates) is not None, "this form")
     if not decoder.known(accumulates):
         sums = elements(decoder.constant(np.zeros(count, op.operand_type(0).dtype)), count)
@@ -119,7 +120,7 @@ def multiply(decoder: Decoder, op: Op, found: re.Match[str]) -> Aggregate:
 
 
 def guard_results(code: Code) -> None:
-    """Before whatever uses the result of a wgmma, other than the next wgmma, check for the wait."""
+    """Insert a check for the wait before each use of a wgmma's result, other than by a wgmma."""
     sources = _sources(code)
     for segment in code.segments if sources else ():
         steps: list[Step] = []
@@ -129,7 +130,7 @@ def guard_results(code: Code) -> None:
                 checked = set()
             elif not step.is_move:
                 for source in {
-                    s for each in step.operands for s in sources.get(each, ())
+                    s for operand in step.operands for s in sources.get(operand, ())
                 } - checked:
                     steps.append(Step(step.op, partial(_check, source), step.result, (MACHINE,)))
                     checked.add(source)
