@@ -10,14 +10,15 @@ FORMAT_VERSION = 1
 #: `f$into(arguments..., a buffer for each result)` is `f` without allocating its results.
 INTO_SUFFIX = "$into"
 
-#: Of what `launch_plan` builds.
+#: The version of the launch plans that `launch_plan` builds.
 LAUNCH_PLAN_VERSION = 1
 
 _PARAMETER = re.compile(r'#\w+\.parameter\.named<(?:"([^"]*)"::)?"([^"]*)"')
-#: MLIR escapes a byte as a URL does, but with a backslash.
+#: The substitutions from MLIR's escapes to a URL's. MLIR escapes a byte as a URL does, but with a
+#: backslash.
 _ESCAPES = {"%": "%25", "\\\\": "%5C", "\\": "%"}
 
-#: Begins the name of each kernel that leaves the rows outside its groups unwritten.
+#: The prefix of the name of each kernel that leaves the rows outside its groups unwritten.
 GROUPED_KERNEL = "fp8_grouped"
 
 
@@ -31,5 +32,5 @@ def parameter_name(attribute: str) -> tuple[str, str] | None:
     return found and (unescaped(found[1] or ""), unescaped(found[2]))
 
 
-#: IREE's GPU drivers load no kernel that takes more tensors.
+#: The most tensors that a kernel may take. IREE's GPU drivers load no kernel with more.
 MAX_BINDINGS = 16

@@ -1,4 +1,4 @@
-"""Whole numbers of things, for sizes that are known. `ir.values.ceil_div` takes any size."""
+"""Rounding division for static sizes. `ir.values.ceil_div` takes dynamic ones too."""
 
 
 def ceil_div(value: int, divisor: int) -> int:

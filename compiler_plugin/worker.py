@@ -13,7 +13,7 @@ from typing import Any
 
 from compiler_plugin.errors import CompileError
 
-#: A worker that has had no job for this long exits, which gives its memory back.
+#: How long a worker waits for a job before it exits, which gives its memory back.
 IDLE_SECONDS = 60
 
 
@@ -36,13 +36,16 @@ def serve(descriptor: int) -> None:
 
 
 def send(connection: socket, message: object) -> None:
-    """Pickle straight into the socket, as a program or a module may take gigabytes."""
+    """Pickle a message straight into the socket, as a program or a module may take gigabytes."""
     with connection.makefile("wb") as stream:
         pickle.dump(message, stream, pickle.HIGHEST_PROTOCOL)
 
 
 def receive(connection: socket) -> Any:
-    """The next message. The two sides take turns, so the buffer never holds part of another."""
+    """Read the next message.
+
+    The two sides take turns, so the buffer never holds part of another.
+    """
     with connection.makefile("rb") as stream:
         try:
             return pickle.load(stream)

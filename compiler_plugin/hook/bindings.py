@@ -1,4 +1,4 @@
-"""Where a dispatch's tensors lie in its bindings."""
+"""Finds where a dispatch's tensors lie in its bindings."""
 
 from __future__ import annotations
 
@@ -24,12 +24,15 @@ class Place:
     """A contiguous tensor in a binding, which may hold others too."""
 
     subspan: ir.Operation
-    #: The bytes before it in the binding, as a sum of products.
+    #: The tensor's byte offset in the binding, as a sum of products.
     offset: list[list[Int]]
 
     @staticmethod
     def of(access: ir.Operation) -> Place:
-        """What a load reads, or a store writes."""
+        """The place that a load reads, or a store writes.
+
+        Raises `Unfit` if no kernel can use it.
+        """
         tensor = access.result if access.name == LOAD else access.operands[0]
         subspan = access.operands[0 if access.name == LOAD else 1].owner.operation
         *_, dimensions, offsets, sizes, strides = ops.operand_groups(access)
@@ -42,11 +45,11 @@ class Place:
 
         first = next((n for n, size in enumerate(sizes) if not scalars.is_same(size, 1)), 0)
         pairs = [*zip(sizes[first + 1 :], whole[first + 1 :], strict=True)]
-        if not all(scalars.is_same(*pair) for pair in pairs + [(each, 1) for each in strides]):
+        if not all(scalars.is_same(*pair) for pair in pairs + [(stride, 1) for stride in strides]):
             raise Unfit(f"{tensor.type} is a slice whose rows are not next to each other")
 
         width = ceil_div(tensor.type.element_type.width, 8)
-        offset: list[list[Int]] = [[Val(each)] for each in ops.operand_groups(subspan)[0]]
+        offset: list[list[Int]] = [[Val(operand)] for operand in ops.operand_groups(subspan)[0]]
         offset += [[start, *whole[n + 1 :], width] for n, start in enumerate(offsets)]
         base = subspan.attributes["alignment"].value if "alignment" in subspan.attributes else 1
         if math.gcd(base, *map(_known_factor, offset)) % CHUNK_BYTES:
@@ -58,7 +61,8 @@ class Place:
         return bool(self.subspan == other.subspan)
 
     def starts_with(self, other: Place) -> bool:
-        mine, theirs = ([each for term in p.offset for each in term] for p in (self, other))
+        """Whether this tensor's offset is sure to equal that of `other`."""
+        mine, theirs = ([factor for term in p.offset for factor in term] for p in (self, other))
         return len(mine) == len(theirs) and all(map(scalars.is_same, mine, theirs))
 
     def bind(self, stand_in: ir.Operation) -> None:
@@ -77,7 +81,10 @@ class Place:
 
 
 def load_nibbles_as_bytes(function: ir.Operation) -> None:
-    """IREE packs a four-bit tensor as the kernels read one, but the passes must see its bytes."""
+    """Load four-bit tensors as bytes, and bitcast them back.
+
+    IREE packs such a tensor as the kernels read one, but the passes must see its bytes.
+    """
     for load in ops.walk(function, LOAD):
         subspan, type = load.operands[0].owner.operation, load.result.type
         whole = _tensor_type(subspan)
@@ -102,13 +109,13 @@ def is_packed(type: ir.Type) -> bool:
 
 
 def _tensor_type(subspan: ir.Operation) -> ir.Type:
-    """The bindings only print the type that wraps it."""
+    """The tensor type in a subspan's `dispatch.tensor`, which the Python bindings only print."""
     return ir.Type.parse(str(subspan.result.type).partition(":")[2].removesuffix(">"))
 
 
 def _mixed(static: list[int], dynamic: list[ir.Value]) -> list[Int]:
     remaining = iter(dynamic)
-    return [Val(next(remaining)) if each < 0 else each for each in static]
+    return [Val(next(remaining)) if size < 0 else size for size in static]
 
 
 def _known_factor(product: list[Int]) -> int:

@@ -26,7 +26,7 @@ def replace(
     assertions: Sequence[ir.Operation],
     target: Gpu,
 ) -> None:
-    """Nothing of `export` or `function` changes unless this succeeds."""
+    """Replace `export` and `function` by the launches' kernels. A failure changes neither."""
     name = export.attributes["sym_name"].value
     names = [name, *(f"{name}_{number}" for number in range(1, len(launches)))]
     exports, modules = [], []
@@ -34,8 +34,8 @@ def replace(
         exports.append(_export(launch, export, name, fallback, assertions))
         modules.append(_kernel(launch, name))
 
-    for each in exports:
-        each.move_before(export)
+    for op in exports:
+        op.move_before(export)
     for op in (op for module in modules for op in ops.children(ops.body(module))):
         op.move_before(function)
     module = function.parent
@@ -43,8 +43,8 @@ def replace(
     function.erase()
     if target.driver == "cuda" and len(launches) > 1:
         _pool_shared_memory(module)
-    for ordinal, each in enumerate(ops.walk(module.parent, EXPORT)):
-        each.attributes["ordinal"] = ops.integer_attribute(ordinal, "index")
+    for ordinal, op in enumerate(ops.walk(module.parent, EXPORT)):
+        op.attributes["ordinal"] = ops.integer_attribute(ordinal, "index")
 
 
 def _export(
@@ -62,8 +62,8 @@ def _export(
         export = ops.create(EXPORT, regions=2, sym_name=name, layout=layout, **chain)
         with ops.inside(export.regions[0], *types) as (device, *workload):
             on_host = Recomputer(workload)
-            for each in assertions:
-                ops.copy(each, [on_host(each.operands[0])])
+            for assertion in assertions:
+                ops.copy(assertion, [on_host(assertion.operands[0])])
             grid = ops.inline(ops.body(own), [device, *map(on_host, launch.workload)])
             ops.create("hal.return", grid)
         if fallback:
@@ -77,7 +77,7 @@ def _export(
 
 
 def _kernel(launch: Launch, name: str) -> ir.Operation:
-    """The kernel's module, changed to take its arguments from the dispatch's."""
+    """The kernel's module, changed to take its arguments from the dispatch's interface."""
     (function,) = ops.walk(launch.executable, "func.func")
 
     for op in ops.walk(function, "hal.interface.constant.load", bindings.SUBSPAN):
@@ -97,9 +97,12 @@ def _kernel(launch: Launch, name: str) -> ir.Operation:
 
 
 def _pool_shared_memory(module: ir.Operation) -> None:
-    """For CUDA, IREE gives every function the sum of what all in its module allocate."""
+    """Make a module's kernels share one allocation of shared memory.
+
+    For CUDA, IREE would give every function the sum of what all in its module allocate.
+    """
     allocations = ops.walk(module, "memref.alloc")
-    type = max((op.result.type for op in allocations), key=lambda each: each.shape[0])
+    type = max((op.result.type for op in allocations), key=lambda memref: memref.shape[0])
     with ir.InsertionPoint.at_block_begin(ops.body(module)), module.location:
         ops.create("memref.global", sym_name="shared", sym_visibility="private", type=type)
     for op in allocations:

@@ -19,14 +19,14 @@ _NARROW_ELEMENT = re.compile(f"({'|'.join(NARROW_FLOATS)})(?=>)")
 
 
 def has_narrow_floats(op: ir.Operation) -> bool:
-    values = (value for each in ops.walk(op) for value in (*each.operands, *each.results))
+    values = (value for inner in ops.walk(op) for value in (*inner.operands, *inner.results))
     return any(ops.element_name(value) in NARROW_FLOATS for value in values)
 
 
 def reads_codes(module: ir.Operation) -> bool:
     """Whether a dispatch loads floats or integers of 8 bits or fewer, other than booleans."""
     elements = [op.result.type.element_type for op in ops.walk(module, bindings.LOAD)]
-    return any(1 < getattr(each, "width", 64) <= 8 for each in elements)
+    return any(1 < getattr(element, "width", 64) <= 8 for element in elements)
 
 
 def lower_casts(module: ir.Operation, target: Target) -> None:
@@ -44,7 +44,7 @@ def lower_casts(module: ir.Operation, target: Target) -> None:
     ExpandMath().run(module)
     LowerCasts(target).run(module)
     KeepNans(target).run(module)
-    if any(bindings.is_packed(each.type) for op in ops.walk(module) for each in op.results):
+    if any(bindings.is_packed(result.type) for op in ops.walk(module) for result in op.results):
         return  # `store-as-bytes` would give each element a byte of its own
     for subspan in ops.walk(module, bindings.SUBSPAN):
         subspan.result.set_type(ir.Type.parse(_NARROW_ELEMENT.sub("i8", str(subspan.result.type))))
@@ -52,7 +52,10 @@ def lower_casts(module: ir.Operation, target: Target) -> None:
 
 
 def _generalise(op: ir.Operation) -> None:
-    """A named op implies its casts. Upstream's pass would also hide each fill from IREE."""
+    """Turn a named linalg op into a `linalg.generic`, which spells out the casts that it implies.
+
+    Upstream's pass would also generalise each fill, and so hide it from IREE.
+    """
     maps, count = linalg.get_indexing_maps(op), len(op.operands) - len(op.results)
     kept = list(maps[len(maps) - 1].value.results)
     loops = map(ir.AffineDimExpr.get, range(maps[0].value.n_dims))
@@ -72,9 +75,12 @@ def _generalise(op: ir.Operation) -> None:
 
 
 def widened_matrices(module: ir.Operation) -> list[str]:
-    """A warning if codes go back to memory as floats, whose reader will show no sign of them."""
+    """Warn of a dispatch that dequantises a matrix into memory.
+
+    The matmul that reads the floats will show no sign of having been quantised.
+    """
     stored = [op.operands[0].type for op in ops.walk(module, bindings.STORE)]
-    elements = [each.element_type for each in stored if each.rank > 1]
-    is_wide = any(isinstance(each, ir.FloatType) and each.width > 8 for each in elements)
+    elements = [type.element_type for type in stored if type.rank > 1]
+    is_wide = any(isinstance(element, ir.FloatType) and element.width > 8 for element in elements)
     warning = "a matrix is dequantised into memory, so a matmul that reads it gets no kernel"
     return [warning] * (is_wide and reads_codes(module))

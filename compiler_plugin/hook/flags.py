@@ -1,4 +1,4 @@
-"""What `iree-compile` must be told, to compile for a target with the hook."""
+"""The flags with which stock `iree-compile` compiles for a target with the hook."""
 
 import shlex
 from collections.abc import Sequence
@@ -14,14 +14,14 @@ _FUSE_THROUGH_RESHAPES = (
 
 
 def iree_flags(target: Target, command: Sequence[str]) -> list[str]:
-    """`command` runs the hook, and starts with an absolute path."""
+    """The flags for a target. `command` runs the hook, and starts with an absolute path."""
     with ir.Context():
         (device,) = map(str, iree_attributes.device_targets(target))
     return [
         f"--iree-hal-target-device={device}",
         # A kernel reads tensors from memory, so constants must not be folded into its dispatch.
         "--iree-flow-inline-constants-max-byte-length=0",
-        # Only so does a dequantisation behind a reshape join the matmul's dispatch.
+        # Without these, a dequantisation behind a reshape does not join the matmul's dispatch.
         *(_FUSE_THROUGH_RESHAPES if isinstance(target, Gpu) else ()),
         # With threads, IREE loses some of the hook's warnings.
         "--mlir-disable-threading",

@@ -19,43 +19,45 @@ class Launch:
     """One kernel that does all the work of the dispatch."""
 
     executable: ir.Operation
-    #: The host's tests that lead to it, and how each must come out.
+    #: The host's conditions under which this kernel runs, each with the value that it must have.
     conditions: list[tuple[ir.Value, bool]]
     workload: list[ir.Value]
     words: list[ir.Value]
-    #: In the order of the kernel's own bindings.
+    #: The kernel's inputs and results, in the order of its own bindings.
     places: list[Place]
 
 
 def read(function: ir.Operation) -> list[Launch]:
-    """Exactly one of these runs, whatever the dynamic sizes are."""
+    """Find the kernels of a lowered dispatch. Exactly one runs, whatever the dynamic sizes are."""
     stores = ops.walk(function, bindings.STORE)
     writers = [dict(_writers(store.operands[0])) for store in stores]
     calls = ops.walk(function, "flow.dispatch")
     if any(store.parent != function for store in stores):
         raise Unfit("IREE has already split its work into parts")
-    if any(each.keys() != set(calls) for each in writers):
+    if any(by_call.keys() != set(calls) for by_call in writers):
         raise Unfit("its results take several kernels")
     symbols = ir.SymbolTable(function.parent)
     launches = []
     for call in calls:
-        numbers = [each[call] for each in writers]
-        is_tied = any(each.value >= 0 for each in call.attributes["tied_operands"])
+        numbers = [by_call[call] for by_call in writers]
+        is_tied = any(tie.value >= 0 for tie in call.attributes["tied_operands"])
         if is_tied or sorted(numbers) != list(range(len(call.results))):
             raise Unfit("its kernel's results are not its own, one for one")
         workload, arguments, *_ = ops.operand_groups(call)
-        tensors = [each for each in arguments if isinstance(each.type, ir.ShapedType)]
-        for each in (*tensors, *call.results):
-            if bindings.is_packed(each.type):
-                raise Unfit(f"IREE packs a {each.type}, and a kernel takes a byte for each element")
-        inputs = [Place.of(_load(each)) for each in tensors]
+        tensors = [argument for argument in arguments if isinstance(argument.type, ir.ShapedType)]
+        for tensor in (*tensors, *call.results):
+            if bindings.is_packed(tensor.type):
+                raise Unfit(
+                    f"IREE packs a {tensor.type}, and a kernel takes a byte for each element"
+                )
+        inputs = [Place.of(_load(tensor)) for tensor in tensors]
         results = [Place.of(stores[numbers.index(number)]) for number in range(len(numbers))]
         launches.append(
             Launch(
                 symbols[call.attributes["entry_points"][0].value[0]].operation,
                 _conditions(call),
                 workload,
-                [each for each in arguments if each not in tensors],
+                [argument for argument in arguments if argument not in tensors],
                 inputs + results,
             )
         )
@@ -78,7 +80,7 @@ def _writers(tensor: ir.Value) -> list[tuple[ir.Operation, int]]:
         return [(call, tensor.result_number)]
     if branch := ops.producer(tensor, "scf.if"):
         yields = [ops.children(region.blocks[0])[-1] for region in branch.regions]
-        return [each for op in yields for each in _writers(op.operands[tensor.result_number])]
+        return [writer for op in yields for writer in _writers(op.operands[tensor.result_number])]
     raise Unfit(f"its result {tensor.type} takes more than a kernel and its epilogue")
 
 
@@ -90,12 +92,12 @@ def _conditions(op: ir.Operation) -> list[tuple[ir.Value, bool]]:
 
 
 def check_ties(matmul: ScaledMatmul, op: ir.Operation) -> None:
-    """A result may replace an input only if no thread reads what another has overwritten."""
+    """Refuse a result tied to an input if a thread could read what another has overwritten."""
     stores = ops.walk(op.parent, bindings.STORE)
     for read in matmul.operands:
         if isinstance(read.source.type, ir.ShapedType):
             source = Place.of(_load(read.source))
-            for place in (each for each in map(Place.of, stores) if each.overwrites(source)):
+            for place in (stored for stored in map(Place.of, stores) if stored.overwrites(source)):
                 (result, *others) = matmul.results
                 in_step = read.index == result.indexing and place.starts_with(source)
                 if others or not in_step or read.type.width != result.value.type.width:

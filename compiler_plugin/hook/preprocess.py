@@ -23,13 +23,16 @@ def preprocess(source: bytes, options: Options) -> str:
         warnings = []
         for module in filter(_needs_lowering, ops.walk(top, "builtin.module")[1:]):
             where = ops.describe_location(ops.walk(module, "func.func")[0].location)
-            warnings += [f"{where}: {each}" for each in _lower(module, options)]
+            warnings += [f"{where}: {warning}" for warning in _lower(module, options)]
         top.verify()
         return str(top.get_asm(enable_debug_info=True)) + "".join(map(_shown, warnings))
 
 
 def _shown(warning: str) -> str:
-    """IREE discards what a hook prints. It does warn of an unknown resource, quoting the line."""
+    """Text that makes `iree-compile` print a warning.
+
+    IREE discards what a hook prints, but it does warn of an unknown resource, quoting the line.
+    """
     line = " ".join(warning.splitlines())
     return f"\n{{-# external_resources: {{\nfp8_iree.slow_path: {{}} // {line}\n}} #-}}\n"
 
@@ -42,7 +45,8 @@ def _needs_lowering(module: ir.Operation) -> bool:
 def _lower(module: ir.Operation, options: Options) -> list[str]:
     """Lower a variant's module. Gives what is slower than it could be, and why."""
     target, slow = options.target, []
-    # Any other is CPU code with which IREE folds constants, or is for a second device.
+    # A variant of any other target is CPU code with which IREE folds constants, or is for a second
+    # device.
     if module.parent.attributes["target"] == iree_attributes.executable_target(target):
         try:
             slow = _use_kernels(module, options)
@@ -61,7 +65,7 @@ def _use_kernels(module: ir.Operation, options: Options) -> list[str]:
     bindings.load_nibbles_as_bytes(program)
     driver.run_passes(program, PLANNING_A_DISPATCH, options)
     matmuls = report.matmuls(program, target)
-    slow = [warning for each in matmuls for warning in each["warnings"]]
+    slow = [warning for matmul in matmuls for warning in matmul["warnings"]]
     raised = ops.walk(program, scaled_matmul.NAME)
     if not isinstance(target, Gpu):
         return ["its operands are widened inside the matmul's loop"] * bool(raised)

@@ -10,7 +10,7 @@ from iree.compiler import ir
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.values import Int, Val
 
-#: Says that a value is also the export's workload, and so is known to the host.
+#: The op that says that a value is also in the export's workload, and so is known to the host.
 _ORDINAL = "iree_tensor_ext.dispatch.workload.ordinal"
 _ASSUME = "util.assume.int"
 _ARITHMETIC = ("arith.", "math.", "affine.")
@@ -22,9 +22,9 @@ class Unfit(Exception):
 
 @dataclass
 class Recomputer:
-    """Computes such values again at the insertion point: in a kernel, or else on the host."""
+    """Recomputes a dispatch's scalars at the insertion point, in a kernel or on the host."""
 
-    #: On the host, the export's workload.
+    #: The export's workload, if the insertion point is on the host.
     workload: Sequence[ir.Value] | None = None
     _known: dict[ir.Value, ir.Value] = field(default_factory=dict)
 
@@ -68,7 +68,8 @@ def known_factor(value: Int) -> int:
         return known_factor(Val(op.operands[0]))
     if op.name != _ASSUME:
         return 1
-    # There is an assumption for each place that launches the dispatch. The bindings only print it.
+    # There is an assumption for each place that launches the dispatch. The Python bindings only
+    # print it.
     factors = []
     for assumption in op.attributes["assumptions"][value.raw.result_number]:
         facts = {name: int(n) for name, n in re.findall(r"(\w+) = (\d+)", str(assumption))}

@@ -1,1 +1,1 @@
-"""Models from PyTorch, JAX and ONNX: what IREE's own importers refuse, or get wrong."""
+"""Imports PyTorch, JAX and ONNX models, where IREE's own importers refuse them or are wrong."""

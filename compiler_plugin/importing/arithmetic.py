@@ -1,6 +1,7 @@
 """Elementwise operators that IREE's importer gets wrong for some values, or computes in f64.
 
-Each meaning is a function of the operands' elements, once they have the type of the result.
+An operator's `Meaning` is a function of the operands' elements, once they have the type of the
+result.
 """
 
 from collections.abc import Callable
@@ -62,7 +63,7 @@ class Numbers:
         return self._rounds_down(remainder, right).select(quotient - 1, quotient)
 
     def shift_left(self, value: Val, count: Val) -> Val:
-        """A count that is negative, or the width or more, shifts everything out."""
+        """Shift left. A count that is negative, or the width or more, shifts everything out."""
         return _is_within(count).select(value << count, 0)
 
     def shift_right(self, value: Val, count: Val) -> Val:
@@ -72,7 +73,7 @@ class Numbers:
         return is_within.select(value >> count, 0)
 
     def power(self, base: Val, exponent: Val) -> Val:
-        """An integer power, by squaring. A negative one is zero unless the base is 1 or -1."""
+        """An integer power, by squaring. A negative exponent gives zero unless the base is ±1."""
         result, square = base.like(1), base
         for bit in range(exponent.type.width):
             result = (exponent >> bit & 1).equals(1).select(result * square, result)
@@ -117,7 +118,7 @@ def _is_within(count: Val) -> Val:
 
 Meaning = Callable[..., Val]
 
-#: By operator, without its overload. These serve every type.
+#: The meanings that serve every element type, by operator name without its overload.
 _ALL_TYPES: dict[str, Meaning] = {
     "aten.floor_divide": Numbers.floor_divide,
     "aten.remainder": Numbers.floor_remainder,
@@ -126,7 +127,7 @@ _ALL_TYPES: dict[str, Meaning] = {
     "onnx.Sign": Numbers.sign,
     "onnx.Softsign": Numbers.softsign,
 }
-#: These serve where the first operand is an integer, or a boolean.
+#: The meanings that serve only where the first operand is an integer or a boolean.
 _INTEGERS: dict[str, Meaning] = {
     "aten.bitwise_left_shift": Numbers.shift_left,
     "aten.bitwise_right_shift": Numbers.shift_right,
@@ -175,7 +176,7 @@ def _is_literal(value: ir.Value, number: float) -> bool:
 
 
 def _compare(op: ir.Operation, relation: str) -> None:
-    """The comparisons of integers for which IREE promotes the operands unlike PyTorch."""
+    """Convert the comparisons of integers for which IREE promotes operands unlike PyTorch."""
     left, right = op.operands
     element = element_name(left)
     if element == "i1" and (element_name(right) != "i1" or relation not in ("eq", "ne")):
@@ -204,7 +205,7 @@ def _division(op: ir.Operation) -> Meaning | None:
 
 
 def _power(op: ir.Operation) -> None:
-    """A power of an integer. ONNX's result is an integer even if the exponent is a float."""
+    """Convert a power of an integer. ONNX's result is an integer even for a float exponent."""
     element = element_name(op.result)
 
     def real(_: Numbers, base: Val, exponent: Val) -> Val:

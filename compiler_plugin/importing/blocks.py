@@ -14,13 +14,14 @@ from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.control import branch, check
 from compiler_plugin.ir.values import Int, Val, apply, as_val, ceil_div, minimum
 
-#: What one dimension of a tensor follows: a loop and its steps to an element, or nothing at size 1.
+#: How one dimension of a tensor is indexed: by a loop, with the loop's iterations to an element, or
+#: by nothing if its size is 1.
 Step = tuple[int, int] | None
 
 
 @dataclass(frozen=True)
 class Blocked:
-    """A tensor that a loop nest reads. `name` is what errors call it."""
+    """A tensor that a loop nest reads, perhaps in blocks. `name` is what errors call it."""
 
     name: str
     tensor: ir.Value
@@ -49,11 +50,11 @@ class Blocked:
         return [ceil_div(extents[step[0]], step[1]) if step else 1 for step in self.steps]
 
     def may_cover(self, extents: Sequence[Int]) -> bool:
-        """Whether its static sizes fit loops of these extents."""
+        """Whether the tensor's static sizes fit loops of these extents."""
         return may_have_shape(self.tensor, self.shape_for(extents))
 
     def covers(self, extents: Sequence[Int]) -> Val:
-        """Whether its sizes fit loops of these extents, at run time."""
+        """Emit a run-time test of whether the tensor's sizes fit loops of these extents."""
         return _has_shape(self.tensor, self.shape_for(extents))
 
     def operand(self, extents: Sequence[Int], user: ir.Operation) -> tuple[ir.Value, ir.AffineMap]:
@@ -95,12 +96,14 @@ def _has_shape(tensor: ir.Value, shape: Sequence[Int]) -> Val:
 
 
 def cast(tensor: ir.Value, type: ir.Type) -> ir.Value:
-    """`tensor` under a type in which other sizes are static."""
+    """Cast `tensor` to a type in which other sizes are static."""
     return tensor if tensor.type == type else ops.create("tensor.cast", [tensor], [type]).result
 
 
 def stretched(tensor: ir.Value, shape: Sequence[Int], block: int = 1) -> ir.Value:
-    """`tensor` at a shape of its own rank, copied only in a call in which its sizes differ.
+    """Stretch `tensor` to a shape of the same rank.
+
+    It is copied only if its sizes differ at run time.
 
     A size that differs is either 1, or has an element for each `block` of the wanted size.
     """
@@ -136,7 +139,7 @@ def elementwise(
     compute: Callable[[list[Val]], Val],
     user: ir.Operation,
 ) -> ir.Value:
-    """A tensor of `data`'s shape. `compute` gets an element of it, and one of each of `others`."""
+    """Build a tensor of `data`'s shape. `compute` gets an element of it and of each of `others`."""
     whole = Blocked("the data", data, [(loop, 1) for loop in range(data.type.rank)])
     return tabulate(tensors.shape_of(data), [whole, *others], element, compute, user)
 
@@ -148,7 +151,7 @@ def tabulate(
     compute: Callable[[list[Val]], Val],
     user: ir.Operation,
 ) -> ir.Value:
-    """A tensor of this shape. `compute` gets an element of each operand."""
+    """Build a tensor of this shape. `compute` gets an element of each operand."""
     inputs = [operand.operand(shape, user) for operand in operands]
     outputs = [(tensors.empty(shape, element), ir.AffineMap.get_identity(len(shape)))]
     return tensors.generic(inputs, outputs, lambda elements: [compute(elements[:-1])])[0]
@@ -173,7 +176,7 @@ def sum_over_last_loop(
     term: Callable[[list[Val]], Val],
     user: ir.Operation,
 ) -> ir.Value:
-    """The sums of `term`, which gets an element of each operand."""
+    """Sum `term`, which gets an element of each operand, over the last loop."""
     inputs = [operand.operand(extents, user) for operand in operands]
     loops = list(ir.AffineMap.get_identity(len(extents)).results)
     sums = tensors.zeros(extents[:-1], element), ir.AffineMap.get(len(loops), 0, loops[:-1])
@@ -181,7 +184,7 @@ def sum_over_last_loop(
 
 
 def extents_of(operands: Sequence[Blocked], count: int) -> list[Int]:
-    """The extents of `count` loops, as operands that have no blocks show them."""
+    """The extents of `count` loops, from the sizes of operands that have no blocks."""
     extents: list[Int] = [1] * count
     for operand in reversed(operands):
         for step, size in zip(operand.steps, tensors.shape_of(operand.tensor), strict=True):
@@ -191,12 +194,12 @@ def extents_of(operands: Sequence[Blocked], count: int) -> list[Int]:
 
 
 def clamp(value: Val, low: float, high: float) -> Val:
-    """A NaN stays one."""
+    """Clamp a float to a range, and keep a NaN."""
     return apply(
         "arith.minimumf", apply("arith.maximumf", value, value.like(low)), value.like(high)
     )
 
 
 def saturate(value: Val, format: str) -> Val:
-    """`value`, within the finite range of a narrow float format."""
+    """Clamp `value` to the finite range of a narrow float format."""
     return clamp(value, -MINIFLOATS[format].largest, MINIFLOATS[format].largest)

@@ -15,7 +15,7 @@ Less LessOrEqual Max Mean Min Mod Mul Or Pow PRelu Sub Sum Where Xor"""
 #: The operators that broadcast, and how many of their last dimensions take no part in it.
 OPERATORS = {"onnx.MatMul": 2, **{f"onnx.{name}": 0 for name in _ELEMENTWISE.split()}}
 
-#: An attribute of the nodes whose sizes have names that show them to be equal.
+#: The attribute that marks a node whose dynamic sizes are known by their names to be equal.
 SETTLED = "has_equal_sizes"
 
 
@@ -39,7 +39,7 @@ def broadcast_operands(op: ir.Operation) -> None:
 
 
 def expand(op: ir.Operation) -> None:
-    """ONNX's Expand, of a tensor with dynamic sizes, which may each be 1 or the wanted one."""
+    """Stretch the operand of ONNX's Expand, whose dynamic sizes may be 1 or the wanted size."""
     if torch_values.builtin_type(op.operands[0].type, op).has_static_shape:
         return
     data, sizes = (torch_values.tensor(operand, op) for operand in op.operands)

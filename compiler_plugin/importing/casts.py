@@ -16,13 +16,13 @@ from compiler_plugin.ir.values import Val, apply
 
 _NARROW_FLOATS = (*MINIFLOATS, E8M0)
 _WIDE_FLOATS = ("f16", "bf16", "f32", "f64")
-#: Casts among these are left to IREE, which can then fold the sizes that pass through them.
+#: The types among which casts are left to IREE, which can then fold the sizes that pass through.
 _ORDINARY = (*_WIDE_FLOATS, "i1", "si8", "si32", "si64")
 _SATURATING_IN_PYTORCH = "f8E4M3FN"
 
 
 def convert(value: Val, source: str, target: str) -> Val:
-    """`value` as C would convert it: floats round or lose their fraction, and integers wrap."""
+    """Convert `value` as C would: floats round or lose their fraction, and integers wrap."""
     stored, is_signed = stored_element(target), source.startswith("si")
     if source == target:
         return value
@@ -88,7 +88,7 @@ def torch_cast(op: ir.Operation) -> None:
 
 
 def reinterpret(op: ir.Operation) -> None:
-    """The same bits as another type of the same width, which is how MX data is often kept."""
+    """Convert a bitcast between types of the same width, which is how MX data is often kept."""
     source, target = (stored_element(element_name(value)) for value in (op.operands[0], op.result))
     source_width, target_width = (getattr(ops.type_named(n), "width", 0) for n in (source, target))
     if source_width == target_width >= 8:
@@ -97,7 +97,10 @@ def reinterpret(op: ir.Operation) -> None:
 
 
 def saturate_as_pytorch(module: ir.Operation) -> None:
-    """PyTorch saturates a cast to E4M3FN, and to no other format. `arith.truncf` never does."""
+    """Clamp before each cast to E4M3FN.
+
+    PyTorch saturates a cast to that format and to no other, and `arith.truncf` never does.
+    """
     for op in ops.walk(module, "arith.truncf"):
         if ops.element_name(op.result) == _SATURATING_IN_PYTORCH:
             with ops.before(op):
@@ -105,7 +108,10 @@ def saturate_as_pytorch(module: ir.Operation) -> None:
 
 
 def _onnx_small_integer(value: Val, target: str) -> Val:
-    """ONNX Runtime rounds these. Out of range they are undefined, and zero in ONNX's own tests."""
+    """Cast a float to a two- or four-bit integer, rounding as ONNX Runtime does.
+
+    Out of range the result is undefined, and zero in ONNX's own tests.
+    """
     nearest = apply("math.round", value)
     code = convert(nearest, "f32", target)
     return compare("OEQ", convert(code, target, "f32"), nearest).select(code, 0)

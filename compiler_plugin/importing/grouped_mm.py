@@ -39,7 +39,7 @@ def _read(name: str, value: ir.Value, axes: str, op: ir.Operation) -> Load:
 
 
 def _matrices(name: str, value: ir.Value, axes: str, op: ir.Operation) -> Load:
-    """One that is the transpose of a stored tensor is read in place."""
+    """Load an operand's matrices. The transpose of a stored tensor is read in place."""
     if torch_values.element_name(value) not in FLOAT8:
         raise ops.error_at(op, f"{name} must be FP8, not {value.type}")
     if (view := ops.producer(value)) and _swaps_last_two(view, len(axes)):
@@ -49,7 +49,7 @@ def _matrices(name: str, value: ir.Value, axes: str, op: ir.Operation) -> Load:
 
 def _swaps_last_two(view: ir.Operation, rank: int) -> bool:
     def dimensions(values: list[ir.Value]) -> list[int]:
-        return [torch_values.constant(each, view) % rank for each in values]
+        return [torch_values.constant(value, view) % rank for value in values]
 
     match torch_values.operator_name(view):
         case "aten.t" | "aten.mT":

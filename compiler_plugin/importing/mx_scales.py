@@ -14,7 +14,7 @@ from compiler_plugin.ir.control import check
 from compiler_plugin.ir.values import Int, Val, apply, ceil_div
 from compiler_plugin.targets import Target
 
-#: How much of K a scale covers, by its type.
+#: The elements along K that one scale covers, by the scale's type.
 BLOCKS = {E8M0: 32, "f8E4M3FN": 16}
 
 _TILE_ROWS, _TILE_COLUMNS = _TILE = 128, 4
@@ -23,7 +23,7 @@ _TILE_ROWS, _TILE_COLUMNS = _TILE = 128, 4
 def is_swizzled(
     name: str, scale: ir.Value, shape: list[Int], target: Target, user: ir.Operation
 ) -> bool:
-    """The layout of a scale of `torch._scaled_mm`, which has no argument to state it.
+    """Whether a scale of `torch._scaled_mm` is swizzled, which no argument of that call states.
 
     `shape` is the plain one. PyTorch has NVFP4 only on CUDA, so those scales follow CUDA's rule
     on every target.
@@ -62,7 +62,10 @@ def unpadded(name: str, scale: ir.Value, shape: list[Int], user: ir.Operation) -
 
 
 def unswizzled(name: str, scale: ir.Value, shape: list[Int], user: ir.Operation) -> ir.Value:
-    """A tile holds rows 0, 32, 64 and 96, then rows 1, 33, 65 and 97, and so on."""
+    """The plain matrix of a swizzled scale.
+
+    A swizzled tile holds rows 0, 32, 64 and 96, then rows 1, 33, 65 and 97, and so on.
+    """
     across = ceil_div(shape[1], _TILE_COLUMNS)
     flat = _flattened(f"swizzled {name}", scale, _padded(shape), user)
 

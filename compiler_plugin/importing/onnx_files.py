@@ -7,14 +7,14 @@ from typing import Any
 
 from compiler_plugin.errors import CompileError
 
-#: The most that a Protocol Buffers message can hold.
+#: The most bytes that a Protocol Buffers message can hold.
 MOST_BYTES = 2**31 - 1
-#: Some of the messages of `onnx` quote a whole node, with its weights.
+#: The most characters of an error of `onnx` to show. Some quote a whole node, with its weights.
 _LONGEST_DETAIL = 400
 
 
 def is_onnx(source: bytes) -> bool:
-    """A model begins with the tag of its `ir_version`, a byte that begins no MLIR."""
+    """Whether a file begins with the tag of ONNX's `ir_version`, a byte that begins no MLIR."""
     return source.startswith(b"\x08")
 
 
@@ -27,7 +27,7 @@ def check_size(size: int) -> None:
 
 
 def self_contained(source: bytes, path: Path) -> bytes:
-    """The model with the weights that it keeps in other files, so that caching sees them too."""
+    """Embed the weights that a model keeps in other files, so that the cache's key covers them."""
     if b"\n\x08location" not in source:  # the key under which a tensor names its file
         return source
     with _onnx() as onnx:

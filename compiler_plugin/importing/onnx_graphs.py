@@ -15,14 +15,15 @@ from compiler_plugin.importing.onnx_files import graphs, tensors
 
 #: The element types that IREE's importer lacks, by their names in `TensorProto`.
 _ELEMENTS = {"FLOAT4E2M1": "f4E2M1FN", "FLOAT8E8M0": "f8E8M0FNU"}
-#: The torch dialect has no two-bit integers, so they are held as four-bit ones.
+#: The four-bit type that holds each two-bit integer type, since the torch dialect has none.
 _FOUR_BITS = {25: TensorProto.UINT4, 26: TensorProto.INT4}
 
 _STANDARD = ("", "ai.onnx")
 _ONNX_RUNTIME = "com.microsoft"
-#: ONNX Runtime's own versions of these mean what the standard's do, and take more types.
+#: The operators whose ONNX Runtime versions mean what the standard's do, and take more types.
 _QUANTISERS = ("QuantizeLinear", "DequantizeLinear")
-#: IREE has both versions of these, or the two agree.
+#: The operators that ONNX Runtime and the standard both define, where IREE has both versions or the
+#: two agree.
 _SAME_NAMESAKES = (*_QUANTISERS, "Gelu", "RotaryEmbedding")
 
 
@@ -72,7 +73,7 @@ def _label(node: onnx.NodeProto) -> str:
 
 
 def _check_domain(node: onnx.NodeProto) -> None:
-    """IREE drops a node's domain, and would take it for any other operator of the same name."""
+    """Refuse a node of another domain, which IREE would take for any operator of the same name."""
     if node.domain in _STANDARD:
         return
     is_namesake = onnx.defs.has(node.op_type) and node.op_type not in _SAME_NAMESAKES
@@ -81,7 +82,10 @@ def _check_domain(node: onnx.NodeProto) -> None:
 
 
 def _with_types(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The model with a type for each value. Casts stand in for the quantisers that ONNX lacks."""
+    """Infer a type for each value.
+
+    Casts stand in for the quantisers that ONNX's inference lacks.
+    """
     known: dict[str, int] = {}
     for graph in graphs(model.graph):
         known |= {value.name: value.type.tensor_type.elem_type for value in graph.input}
@@ -109,7 +113,10 @@ def _stand_in(node: onnx.NodeProto, known: dict[str, int]) -> onnx.NodeProto:
 
 
 def _widen_two_bit_integers(model: onnx.ModelProto) -> None:
-    """A node that gives two-bit integers is marked, so that it still keeps to their range."""
+    """Hold two-bit integers as four-bit ones.
+
+    A node that gives them is marked, so that it still keeps to their range.
+    """
     narrow = set()
     for graph in graphs(model.graph):
         for value in (*graph.input, *graph.value_info, *graph.output):
@@ -127,7 +134,10 @@ def _widen_two_bit_integers(model: onnx.ModelProto) -> None:
 
 
 def _mark_settled_broadcasts(model: onnx.ModelProto) -> None:
-    """The torch dialect forgets the names of dynamic sizes, so note where they rule a 1 out."""
+    """Mark the nodes where the names of dynamic sizes rule out broadcasting from a 1.
+
+    The torch dialect forgets those names.
+    """
     shapes: dict[str, list[Any]] = {}
     for graph in graphs(model.graph):
         for value in (*graph.input, *graph.value_info, *graph.output):

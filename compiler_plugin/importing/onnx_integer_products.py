@@ -20,13 +20,13 @@ _AXES = {"MatMul": ((-2, -1), (-2, -1)), "Conv": ((0, 0), (0, 1))}
 
 
 def integer_product(op: ir.Operation) -> None:
-    """MatMulInteger and ConvInteger."""
+    """Convert MatMulInteger or ConvInteger."""
     left, right, left_zero, right_zero = torch_values.optional_operands(op, 4)
     ops.replace(op, [_sums(op, (left, left_zero), (right, right_zero))])
 
 
 def quantised_product(op: ir.Operation) -> None:
-    """QLinearMatMul and QLinearConv."""
+    """Convert QLinearMatMul or QLinearConv."""
     left, left_scale, left_zero, right, right_scale, right_zero, scale, zero_point, bias = (
         torch_values.optional_operands(op, 9)
     )
@@ -77,7 +77,7 @@ def _sums(op: ir.Operation, *operands: tuple[ir.Value, ir.Value | None]) -> ir.V
 
 
 def _matmul(left: ir.Value, right: ir.Value, op: ir.Operation) -> ir.Value:
-    """Numpy's matmul. IREE's own would sum 32-bit integers in 64 bits, which no kernel does."""
+    """Build numpy's matmul. IREE's would sum 32-bit integers in 64 bits, which no kernel does."""
     k = torch_values.builtin_type(op.result.type, op).rank
     a, b = (torch_values.tensor(operand, op) for operand in (left, right))
     # A vector has no rows, or no columns. The loops are the batch's, then those, then K.

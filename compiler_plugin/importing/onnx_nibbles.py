@@ -8,7 +8,8 @@ from compiler_plugin.importing import torch_values
 from compiler_plugin.ir import constants, ops, packing, tensors
 from compiler_plugin.rounding import ceil_div
 
-#: Torch's ops know no four-bit integers, so these have a byte each until `raise` finds the codes.
+#: The types that hold four-bit integers, a byte each, until `raise` finds the codes. Torch's ops
+#: know no four-bit integers.
 WIDENED = {"si4": "si8", "ui4": "ui8"}
 
 

@@ -23,7 +23,7 @@ _IGNORED: dict[str, Mapping[str, object]] = {
     "onnx.SpaceToDepth": {"mode": "DCR"},
 }
 _SEQUENCE_LENGTHS, _PEEPHOLES = 4, 7
-#: From this opset on, HammingWindow has other coefficients than IREE's.
+#: The first opset in which HammingWindow has other coefficients than IREE's.
 _NEW_HAMMING_WINDOW = 29
 _LARGEST_EXPANDED_DETERMINANT = 4
 
@@ -36,7 +36,7 @@ def refuse_ignored_attributes(op: ir.Operation) -> None:
 
 
 def recurrent(op: ir.Operation) -> None:
-    """IREE ignores the lengths of an RNN's, GRU's or LSTM's sequences, and an LSTM's peepholes."""
+    """Refuse what IREE would ignore in an RNN, GRU or LSTM: short sequences, and peepholes."""
     operands = torch_values.optional_operands(op, _PEEPHOLES + 1)
     if operands[_PEEPHOLES] is not None:
         raise ops.error_at(op, "IREE cannot import onnx.LSTM with peepholes")
@@ -63,14 +63,14 @@ def scatter_elements(op: ir.Operation) -> None:
 
 
 def reshape(op: ir.Operation) -> None:
-    """IREE divides by the sizes, even if one of them is zero."""
+    """Convert a Reshape to an empty tensor, for which IREE would divide by a size of zero."""
     type = torch_values.builtin_type(op.result.type, op) if option(op, "allowzero", 0) else None
     if type is not None and type.has_static_shape and 0 in type.shape:
         torch_values.replace(op, tensors.empty(type.shape, type.element_type))
 
 
 def lp_normalization(op: ir.Operation) -> None:
-    """A vector of zeros stays one, where IREE divides zero by zero."""
+    """Correct LpNormalization to keep a vector of zeros, where IREE divides zero by zero."""
     data = torch_values.tensor(op.operands[0], op)
     divided = torch_values.tensor(ops.copy(op, op.operands).result, op)
     others = [Blocked.broadcast("the result", divided, data.type.rank)]
@@ -82,7 +82,7 @@ def lp_normalization(op: ir.Operation) -> None:
 
 
 def determinant(op: ir.Operation) -> None:
-    """Small matrices take Leibniz's formula, since IREE's elimination cannot pivot."""
+    """Convert Det of small matrices by Leibniz's formula, since IREE's elimination cannot pivot."""
     data = torch_values.tensor(op.operands[0], op)
     *batch, size, _ = tensors.shape_of(data)
     if isinstance(size, Val) or size > _LARGEST_EXPANDED_DETERMINANT:
@@ -105,7 +105,10 @@ def determinant(op: ir.Operation) -> None:
 
 
 def log_sum_exp(op: ir.Operation) -> None:
-    """IREE keeps the powers from overflowing with f64, which it then computes as f32."""
+    """Convert ReduceLogSumExp, subtracting the maximum so that the powers do not overflow.
+
+    IREE relies on f64 for that, which it then computes as f32.
+    """
     data = op.operands[0]
     if element_name(data) != "f32":
         raise ops.error_at(op, f"ReduceLogSumExp is not supported for {element_name(data)}")
@@ -134,7 +137,7 @@ def log_sum_exp(op: ir.Operation) -> None:
 
 
 def _reduced_axes(op: ir.Operation) -> list[int]:
-    """A reduction's axes. If only a call gives them, the shape of the result must show them."""
+    """A reduction's axes. If they are known only at run time, the result's shape must show them."""
     given, result = (torch_values.builtin_type(v.type, op) for v in (op.operands[0], op.result))
     _, operand = torch_values.optional_operands(op, 2)
     axes = option(op, "axes", []) if operand is None else torch_values.integers(operand)

@@ -68,7 +68,7 @@ def dequantize(op: ir.Operation) -> None:
 
 
 def quantize_dynamically(op: ir.Operation) -> None:
-    """Unsigned bytes whose range is that of the data and zero, with their scale and zero point."""
+    """Convert DynamicQuantizeLinear, to unsigned bytes that span the data's range and zero."""
     data = torch_values.tensor(op.operands[0], op)
     f32, i8 = ops.type_named("f32"), ops.type_named("i8")
     low, high = (_extreme(data, name) for name in ("arith.minimumf", "arith.maximumf"))
@@ -111,11 +111,11 @@ def _quantised_element(value: ir.Value, op: ir.Operation) -> ir.Type:
 
 
 def _operands(op: ir.Operation) -> tuple[ir.Value, list[Blocked]]:
-    """The data; and its scale, with its zero point unless that is known to be zero."""
+    """A node's data, and its scale with its zero point unless that is known to be zero."""
     if len(op.operands) < 2:
         raise ops.error_at(op, f"{torch_values.operator_name(op)} needs a scale")
-    given = [*op.operands[:2], *(each for each in op.operands[2:3] if not is_zero(each))]
-    data, *parameters = (torch_values.tensor(each, op) for each in given)
+    given = [*op.operands[:2], *(operand for operand in op.operands[2:3] if not is_zero(operand))]
+    data, *parameters = (torch_values.tensor(operand, op) for operand in given)
     names = ("the scale", "the zero point")
     return data, [_covering(data, *pair, op) for pair in zip(names, parameters, strict=False)]
 

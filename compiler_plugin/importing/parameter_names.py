@@ -25,7 +25,10 @@ def escape_all(module: ir.Operation) -> None:
 
 
 def _escaped(attribute: ir.Attribute) -> ir.Attribute:
-    """A name may itself hold the quotes that delimit it, so each reading of the text is tried."""
+    """Escape one attribute's names.
+
+    A name may itself hold the quotes that delimit it, so each reading of the text is tried.
+    """
     text = str(attribute)
     if not (start := _START.match(text)):
         return attribute

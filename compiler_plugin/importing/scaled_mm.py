@@ -32,7 +32,7 @@ class _Recipe(IntEnum):
     BLOCK_128X128 = 5
 
 
-#: The first version has no recipes: they follow from the scales' shapes.
+#: The pairs of recipes that the first `_scaled_mm` infers from its scales' shapes.
 _PAIRS = (
     (_Recipe.TENSOR, _Recipe.TENSOR),
     (_Recipe.ROW, _Recipe.ROW),
@@ -45,9 +45,9 @@ _PAIRS = (
 def convert(op: ir.Operation, target: Target) -> None:
     a, b, scale_a, scale_b, bias, scale_result, _, fast = torch_values.arguments(op, 8)
     a, b = _matrices(a, b, op)
-    scale_a, scale_b = (torch_values.tensor(each, op) for each in (scale_a, scale_b))
+    scale_a, scale_b = (torch_values.tensor(scale, op) for scale in (scale_a, scale_b))
     extents = _extents(a, b)
-    if all(ops.element_name(each) in mx_scales.BLOCKS for each in (scale_a, scale_b)):
+    if all(ops.element_name(scale) in mx_scales.BLOCKS for scale in (scale_a, scale_b)):
         scales = []
         for name, scale, rows in ("scale_a", scale_a, _M), ("scale_b", scale_b, _N):
             shape = _mx_shape(scale, rows, extents)
@@ -63,7 +63,7 @@ def convert(op: ir.Operation, target: Target) -> None:
 
 
 def _possible_pairs(a: ir.Value, b: ir.Value, extents: list[Int]) -> list[list[Blocked]]:
-    """The meanings of two scales that their static sizes leave open."""
+    """The ways of reading two scales that their static sizes leave open."""
     pairs = [
         [Blocked("scale_a", a, _steps(left, _M)), Blocked("scale_b", b, _steps(right, _N)[::-1])]
         for left, right in _PAIRS
@@ -107,9 +107,9 @@ def convert_v2(op: ir.Operation) -> None:
 
 
 def _matrices(a: ir.Value, b: ir.Value, op: ir.Operation) -> tuple[ir.Value, ir.Value]:
-    """M x K and K x N. Unsigned bytes are pairs of four-bit floats, along K."""
-    names = {torch_values.element_name(each) for each in (a, b)}
-    a, b = (torch_values.tensor(each, op) for each in (a, b))
+    """The operands, as M x K and K x N. Unsigned bytes are pairs of four-bit floats, along K."""
+    names = {torch_values.element_name(operand) for operand in (a, b)}
+    a, b = (torch_values.tensor(operand, op) for operand in (a, b))
     if {a.type.rank, b.type.rank} != {2} or not names <= {*FLOAT8, "ui8"}:
         raise ops.error_at(op, f"a scaled_mm takes FP8 or FP4 matrices, not {a.type} and {b.type}")
     if ops.element_name(a) == "i8":
@@ -133,7 +133,7 @@ def _extents(a: ir.Value, b: ir.Value) -> list[Int]:
 
 
 def _steps(recipe: _Recipe, rows: int) -> list[Step]:
-    """For a scale that is stored as rows by K."""
+    """How the loops index a scale of this recipe that is stored as rows by K."""
     if recipe is _Recipe.TENSOR:
         return [None, None]
     return [
@@ -158,18 +158,18 @@ def _scales_v2(
     name: str, lists: list[ir.Value], rows: int, extents: list[Int], op: ir.Operation
 ) -> list[Blocked]:
     """An operand's scale, and for NVFP4 perhaps a second one for the whole tensor."""
-    scales, recipes, swizzles = (torch_values.items(each, op) for each in lists)
-    codes = [torch_values.constant(each, op) for each in recipes]
-    known = [*([each] for each in _Recipe), [_Recipe.BLOCK_1X16, _Recipe.TENSOR]]
+    scales, recipes, swizzles = (torch_values.items(argument, op) for argument in lists)
+    codes = [torch_values.constant(item, op) for item in recipes]
+    known = [*([kind] for kind in _Recipe), [_Recipe.BLOCK_1X16, _Recipe.TENSOR]]
     if len(scales) != len(codes) or codes not in known:
         kinds = "one tensor, row, 1x16, 1x32, 1x128 or 128x128 scale"
         raise ops.error_at(op, f"{name} must be {kinds}, or a 1x16 and a tensor one")
-    scale, *rest = (torch_values.tensor(each, op) for each in scales)
-    recipe, swizzled = _Recipe(codes[0]), any(torch_values.constant(each, op) for each in swizzles)
+    scale, *rest = (torch_values.tensor(item, op) for item in scales)
+    recipe, swizzled = _Recipe(codes[0]), any(torch_values.constant(item, op) for item in swizzles)
     if block := {_Recipe.BLOCK_1X16: 16, _Recipe.BLOCK_1X32: 32}.get(recipe):
         if mx_scales.BLOCKS.get(ops.element_name(scale)) != block:
             raise ops.error_at(op, f"{name} must be f8E4M3FN for 1x16 and f8E8M0FNU for 1x32")
-        overall = [Blocked.scalar(name, each) for each in rest]
+        overall = [Blocked.scalar(name, tensor) for tensor in rest]
         return [_mx_scale(name, scale, rows, extents, swizzled, op), *overall]
     if swizzled:
         raise ops.error_at(op, f"{name} is swizzled, which only 1x16 and 1x32 scales can be")
@@ -194,9 +194,9 @@ def _f32_scale(
 def _multiply(
     a: ir.Value, b: ir.Value, scales: list[Blocked], fast: ir.Value, op: ir.Operation
 ) -> ir.Value:
-    for each in scales:
-        element = ops.element_name(each.tensor)
-        if element != "f32" and (_K, mx_scales.BLOCKS.get(element)) not in each.steps:
+    for scale in scales:
+        element = ops.element_name(scale.tensor)
+        if element != "f32" and (_K, mx_scales.BLOCKS.get(element)) not in scale.steps:
             raise ops.error_at(op, "the scales of a scaled_mm must be f32, or those of MX or NVFP4")
     left, right = Blocked("self", a, [(_M, 1), (_K, 1)]), Blocked("mat2", b, [(_K, 1), (_N, 1)])
     sums = blocks.scaled_product([left, scales[0], right, *scales[1:]], _extents(a, b), op)

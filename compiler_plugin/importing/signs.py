@@ -6,7 +6,8 @@ from compiler_plugin.importing import torch_values
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.values import Val
 
-#: An imported function's element types as its model declares them: arguments, then results.
+#: The attribute with an imported function's element types as its model declares them: arguments,
+#: then results.
 _DECLARED = "fp8.declared_elements"
 
 
@@ -46,7 +47,10 @@ def elements_of(function: ir.Operation) -> list[str]:
 
 
 def restore_unsigned_results(function: ir.Operation) -> None:
-    """Without this, a caller that uses IREE's runtime directly would read them as signed."""
+    """Bitcast a function's unsigned results back to unsigned types.
+
+    Without this, a caller that uses IREE's runtime directly would read them as signed.
+    """
     type = function.attributes["function_type"].value
     elements = elements_of(function)[len(type.inputs) :]
     for terminator in ops.walk(function, "func.return", "util.return"):

@@ -1,4 +1,4 @@
-"""A file's bytes as a module: MLIR text, MLIR bytecode or an ONNX model."""
+"""Parses a file's bytes to a module: MLIR text, MLIR bytecode or an ONNX model."""
 
 import graphlib
 import subprocess
@@ -11,7 +11,7 @@ from compiler_plugin.importing import onnx_files
 from compiler_plugin.ir import ops
 
 _BYTECODE_MAGIC = b"ML\xefR"
-#: What users pass by mistake, by its first bytes.
+#: The kinds of file that users pass by mistake, by their first bytes.
 _FOREIGN = {
     b"PK\x03\x04": "an archive, such as a compiled .vmfb or a PyTorch checkpoint",
     b"\x93NUMPY": "a numpy array",
@@ -43,7 +43,7 @@ def parse(source: bytes) -> ir.Module:
 
 
 def refuse_recursion(module: ir.Operation) -> None:
-    """IREE never finishes compiling a recursive function."""
+    """Refuse a recursive function, which IREE would never finish compiling."""
     functions = {
         op.attributes["sym_name"].value: op
         for op in ops.children(ops.body(module))
@@ -62,7 +62,10 @@ def refuse_recursion(module: ir.Operation) -> None:
 
 
 def _unverified_text(bytecode: bytes) -> bytes:
-    """The bindings cannot parse without verifying, and an op in bytecode cannot be renamed."""
+    """Print bytecode as text, unverified, with `iree-opt`.
+
+    The bindings cannot parse without verifying, and an op in bytecode cannot be renamed.
+    """
     command = [
         binaries.find_tool("iree-opt"),
         "--mlir-very-unsafe-disable-verifier-on-parsing",

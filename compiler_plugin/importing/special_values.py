@@ -1,4 +1,4 @@
-"""NaNs, infinities and zeros, which mean less to IREE's importer than to the frameworks."""
+"""Restores the meaning of NaNs, infinities and zeros, which IREE's importer loses."""
 
 from iree.compiler import ir
 from iree.compiler.dialects.arith import CmpFPredicate
@@ -6,7 +6,8 @@ from iree.compiler.dialects.arith import CmpFPredicate
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.values import Val, apply
 
-#: The reciprocal of zero is infinite, and `check-values` has a better message for the others.
+#: The messages of IREE's assertions to drop. The reciprocal of zero is infinite, and `check-values`
+#: has a better message for the others.
 _DROPPED_ASSERTIONS = (
     "unimplemented: tensor with zero element",
     "index must be smaller than dim size",
@@ -15,7 +16,10 @@ _DROPPED_ASSERTIONS = (
 
 
 def keep_nans(module: ir.Operation) -> None:
-    """IREE writes a maximum, a minimum or a clamp as a select that keeps only one operand's NaN."""
+    """Make maxima, minima and clamps keep either operand's NaN.
+
+    IREE writes them as a select that keeps only one's.
+    """
     for op in ops.walk(module, "arith.select"):
         test = ops.producer(op.operands[0], "arith.cmpf")
         if not test or ops.users(test.result) != [op] or {*test.operands} != {*op.operands[1:]}:
@@ -45,7 +49,7 @@ def review_assertions(module: ir.Operation) -> None:
 
 
 def narrow_python_floats(module: ir.Operation) -> None:
-    """IREE computes with a Python float in f64, and the frameworks in the tensor's type."""
+    """Compute with a Python float in the tensor's type, as the frameworks do, and not in f64."""
     for test in ops.walk(module, "arith.cmpf"):
         if ops.element_name(test.operands[0]) != "f64":
             continue

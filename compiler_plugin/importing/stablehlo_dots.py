@@ -13,7 +13,10 @@ _BLOCK_SCALED_DOT = "__op$block_scaled_dot"
 
 
 def accumulate_in_f32(dot: ir.Operation) -> None:
-    """XLA rounds a dot once. IREE would round each partial sum to the type of the result."""
+    """Make a dot sum in f32 and round once, as XLA does.
+
+    IREE would round each partial sum to the type of the result.
+    """
     narrow = dot.result.type
     if isinstance(narrow.element_type, ir.FloatType) and narrow.element_type.width < 32:
         type = ops.with_element(narrow, ops.type_named("f32"))
@@ -22,18 +25,21 @@ def accumulate_in_f32(dot: ir.Operation) -> None:
 
 
 def decompose(composite: ir.Operation) -> None:
-    """Such as `xla.scaled_dot`. It means what the function that it names does."""
+    """Replace a composite, such as `xla.scaled_dot`, by a call of its decomposition."""
     callee = composite.attributes["decomposition"]
     call = ops.create("func.call", composite.operands, composite.results.types, callee=callee)
     ops.replace(composite, call.results)
 
 
 def block_scaled_dot(call: ir.Operation) -> None:
-    """`jax.nn.scaled_matmul`: [B, M, K] by [B, N, K], their scales, and perhaps one for all."""
+    """Convert `jax.nn.scaled_matmul`.
+
+    It takes [B, M, K] and [B, N, K], their scales, and perhaps a global scale.
+    """
     if call.attributes["call_target_name"].value != _BLOCK_SCALED_DOT:
         return
     operands, rank = list(call.operands), call.result.type.rank
-    is_static = all(each.type.has_static_shape for each in operands)
+    is_static = all(operand.type.has_static_shape for operand in operands)
     if (
         len(operands) not in (4, 5)
         or not is_static
@@ -61,7 +67,7 @@ def block_scaled_dot(call: ir.Operation) -> None:
         value, *scale = elements
         return (value * scale[0].to("f32") if scale else value).to(str(element))
 
-    overall = [Blocked.scalar("global_scale", each) for each in operands[4:]]
+    overall = [Blocked.scalar("global_scale", scale) for scale in operands[4:]]
     ops.replace(call, [blocks.elementwise(sums, overall, element, finish, call)])
 
 

@@ -10,12 +10,12 @@ from compiler_plugin.importing import blocks
 from compiler_plugin.ir import ops, resources, tensors
 from compiler_plugin.ir.values import Int
 
-#: An attribute of the ONNX nodes whose four-bit results stand for two-bit ones.
+#: The attribute that marks an ONNX node whose four-bit results stand for two-bit ones.
 GIVES_TWO_BITS = "gives_two_bits"
 
 
 def operator_name(op: ir.Operation) -> str:
-    """Such as `aten.mm` or `onnx.MatMul`, whether the dialect has an op for it or not."""
+    """An operator's name, such as `aten.mm` or `onnx.MatMul`, even if the dialect lacks the op."""
     name: str = op.attributes["name"].value if op.name == "torch.operator" else op.name
     return name.removeprefix("torch.").removeprefix("model.")
 
@@ -85,7 +85,7 @@ def builtin_type(type: ir.Type, user: ir.Operation) -> ir.Type:
         needs = "needs tensors of known rank and element type"
         raise ops.error_at(user, f"{operator_name(user)} {needs}, not {type}")
     dynamic = ir.ShapedType.get_dynamic_size()
-    shape = [dynamic if each == "?" else int(each) for each in found[1].split(",") if each]
+    shape = [dynamic if size == "?" else int(size) for size in found[1].split(",") if size]
     return ir.RankedTensorType.get(shape, ops.type_named(stored_element(found[2])))
 
 

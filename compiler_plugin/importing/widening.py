@@ -25,7 +25,8 @@ def _names(onnx: str, aten: str = "") -> frozenset[str]:
 _SIGNED = {"ui8": "si32", "ui16": "si32", "ui32": "si64"}
 _SINGLE = {"f16": "f32", "bf16": "f32"}
 
-#: These never read an element's value, so weights that pass through them stay as they are stored.
+#: The operators that never read an element's value. Weights that pass through them stay as they are
+#: stored.
 _MOVING = _names(
     "Concat DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Reshape Shape Size "
     "Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze",
@@ -33,18 +34,19 @@ _MOVING = _names(
     "flatten gather index_select mT permute reshape select size slice squeeze sym_size t "
     "transpose unflatten unsqueeze view",
 )
-#: These need no sign either, unless PyTorch promotes an operand to the type of their result.
+#: The operators that need no sign, unless PyTorch promotes an operand to their result's type.
 _BITWISE = _names(
     "BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor",
     "__and__ __or__ __xor__ bitwise_and bitwise_not bitwise_or bitwise_xor cat stack",
 )
-#: IREE takes a true boolean for -1 in these, or adds modulo 2.
+#: The operators in which IREE takes a true boolean for -1, or adds booleans modulo 2.
 _COUNTING = _names("ScatterElements ScatterND", "argmax argmin cumsum scatter_add sort sum topk")
-#: IREE crashes on most of PyTorch's operators that give signed bytes, but not on these.
+#: The few PyTorch operators that can give signed bytes without crashing IREE.
 _SAFE_FOR_BYTES = _names("", "_to_copy add sub to")
-#: PyTorch ranks a NaN beyond every number in these.
+#: The operators in which PyTorch ranks a NaN beyond every number.
 _RANKING = _names("", "argmax argmin argsort kthvalue max min sort topk")
-#: PyTorch and ONNX Runtime compute these in f32 from half-precision operands, and round once.
+#: The operators that PyTorch and ONNX Runtime compute in f32 from half-precision operands, and
+#: round once.
 _ACCUMULATING = _names(
     "AveragePool BatchNormalization CumSum GlobalAveragePool GlobalLpPool GroupNormalization "
     "InstanceNormalization LayerNormalization LogSoftmax LpNormalization LpPool LRN Mean "
@@ -56,24 +58,24 @@ _ACCUMULATING = _names(
 )
 
 # No type is wider than ui64, so its operators are sorted by what they need of it.
-#: The same bits as signed integers give the same result.
+#: The operators that give the same bits whether the integers are read as signed or unsigned.
 _MODULAR = _names(
     "Add Compress CumSum Einsum Equal MatMul Mul NonZero Pad Pow ReduceL1 ReduceProd ReduceSum "
     "ReduceSumSquare Resize Sub Sum Trilu Where",
     "add eq flip index mul ne sub where",
 )
-#: Flipping the top bit turns the unsigned order into the signed one.
+#: The operators that need only the order. Flipping the top bit makes the unsigned one signed.
 _ORDERING = _names(
     "ArgMax ArgMin Clip Greater GreaterOrEqual Less LessOrEqual Max Min ReduceMax ReduceMin TopK"
 )
-#: IREE passes these on as aten operators, which `arithmetic` converts with their signs.
+#: The operators that IREE passes on as aten ones, which `arithmetic` converts with their signs.
 _CONVERTED_LATER = _names("Abs Div Mod")
 _SCATTERS = _names("Scatter ScatterElements ScatterND")
 
 
 @dataclass(frozen=True)
 class _Change:
-    """The element type that an operator gets in place of another, and the ways there and back."""
+    """The element type that an operator gets in place of another, with casts there and back."""
 
     element: str
     there: Callable[[Val], Val]
@@ -116,14 +118,17 @@ def _widened(narrow: str, wide: str) -> _Change:
 
 
 def _needs_rank_of_nan(op: ir.Operation, name: str) -> bool:
-    """IREE's maxima and minima keep a NaN, and only the positions that it gives are wrong."""
+    """Whether an op's result depends on where NaN ranks.
+
+    IREE's maxima and minima keep a NaN, and only the positions that it gives are wrong.
+    """
     if name in ("aten.max", "aten.min"):
         return len(op.results) == 2 and bool(ops.users(op.results[1]))
     return True
 
 
 def _keyed(element: str, is_nan_least: bool) -> _Change:
-    """Floats as integers in the same order, with NaN at one end."""
+    """The change from floats to integer keys in the same order, with NaN at one end."""
 
     def there(value: Val) -> Val:
         key = floats.ordered_bits((value.to("f32") + 0).bitcast("i32"))  # -0 becomes 0
@@ -137,7 +142,10 @@ def _flipped(element: str, bit: int) -> _Change:
 
 
 def _recentred(op: ir.Operation) -> dict[str, _Change]:
-    """A quantised operator saturates, but means the same with codes and zero points 128 less."""
+    """The change from ui8 to si8 for a quantised operator.
+
+    Such an operator saturates, but means the same with codes and zero points 128 less.
+    """
     codes = [value for value in (*op.operands, *op.results) if element_name(value) == "ui8"]
     if len(codes) % 2 or any(map(torch_values.is_none, op.operands)):
         raise ops.error_at(op, "with uint8 data, this operator needs all of its zero points")
@@ -160,7 +168,7 @@ def _tensors_in(operand: ir.Value) -> list[ir.Value]:
 
 
 def _has_sequence(op: ir.Operation) -> bool:
-    """Whether it takes or gives a list of tensors that is not a literal. Those only move data."""
+    """Whether an op takes or gives a non-literal list of tensors. Such ops only move data."""
     return any(
         str(value.type).startswith(("!torch.list<vtensor", "!torch.optional"))
         and not ops.producer(value, "torch.prim.ListConstruct")

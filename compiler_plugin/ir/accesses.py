@@ -22,12 +22,12 @@ _DEPTH = 16
 
 
 def clamped(index: Val, size: Int) -> Val:
-    """The nearest position in a dimension to a signed index."""
+    """Clamp a signed index into a dimension of this size."""
     return values.clamped(index, 0, size - 1)
 
 
 def checked(index: Val, size: Int, user: ir.Operation) -> Val:
-    """An index that is safe to use, with an assertion that it is the given one."""
+    """Assert that an index is in range, and clamp it so that it is safe to use even if not."""
     check(index < size, user, OUT_OF_RANGE)
     return clamped(index, size)
 
@@ -60,7 +60,7 @@ def unproven_indices(access: ir.Operation) -> Iterator[tuple[int, Int]]:
 
 
 def largest(value: ir.Value, depth: int = _DEPTH) -> float:
-    """A bound on an integer, or on all of a tensor's, when read as unsigned."""
+    """An upper bound on an integer, or on all of a tensor's elements, when read as unsigned."""
     width = getattr(ops.element_of(value.type), "width", 64)
     return min(_bound(value, depth - 1) if depth else math.inf, 2**width - 1)
 
@@ -142,7 +142,7 @@ def scatter_limits(op: ir.Operation) -> list[Int]:
 def scatter_index(
     index: Val, op: ir.Operation, limits: Sequence[Int], bound: Callable[[Val, Val], Val]
 ) -> Val:
-    """In a generic over a scatter's or gather's indices: `bound` of one and its limit."""
+    """In a generic over a scatter's or gather's indices, apply `bound` to one and its limit."""
     limit = by_position(limits, op.operands[1].type.rank - 1)
     bounded = bound(index.cast("arith.index_cast", "index"), limit)
     return bounded.cast("arith.index_cast", ops.element_name(index.raw))

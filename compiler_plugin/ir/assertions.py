@@ -10,7 +10,7 @@ from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.control import branch
 from compiler_plugin.ir.values import Int, Val, apply, constant, minimum
 
-#: A verdict is the number of the first assertion that failed, or this.
+#: The verdict when no assertion fails. Otherwise a verdict is the number of the first that failed.
 _PASSED = 2**31 - 1
 
 
@@ -43,7 +43,7 @@ def _least(verdicts: ir.Value, start: ir.Value) -> ir.Value:
 
 
 def _verdicts(generic: ir.Operation, messages: list[str]) -> ir.Value:
-    """A verdict for each point of those loops on which the assertions depend."""
+    """Build a tensor with a verdict for each point of the loops on which the assertions depend."""
     body, maps = ops.body(generic), [map.value for map in generic.attributes["indexing_maps"]]
     needed, read = _slice(body)
     numbers = [n for n, argument in enumerate(body.arguments) if argument in read]

@@ -31,7 +31,7 @@ _F64 = _Ieee("f64", "i64", width=64, mantissa_bits=52, bias=1023)
 
 
 def require_nearest(cast: ir.Operation) -> None:
-    """IREE ignores any other rounding mode, and so would the casts here."""
+    """Refuse any rounding mode but to nearest even, since IREE and the casts here ignore it."""
     mode = ops.attributes_of(cast).get("roundingmode")
     if mode is not None and mode.value != 0:
         raise ops.error_at(cast, f"{cast.name} can only round to nearest, ties to even")

@@ -25,7 +25,7 @@ class Expr:
 
 @dataclass(frozen=True)
 class Accumulator(Expr):
-    """The sum over K; of a pair of matmuls, the one with this number."""
+    """A matmul's sum over K. `number` says which matmul of a gated pair."""
 
     number: int = 0
 
@@ -62,8 +62,8 @@ class Apply(Expr):
 
     @staticmethod
     def accepts(op: ir.Operation) -> bool:
-        types = [each.type for each in (*op.operands, *op.results)]
-        scalar = not any(isinstance(each, ir.ShapedType) for each in types)
+        types = [value.type for value in (*op.operands, *op.results)]
+        scalar = not any(isinstance(type, ir.ShapedType) for type in types)
         return scalar and len(op.results) == 1 and op.name.startswith(("arith.", "math."))
 
     @staticmethod
@@ -78,7 +78,9 @@ class Apply(Expr):
             if self.name == "arith.constant":
                 attributes["value"] = ir.DenseElementsAttr.get_splat(type, attributes["value"])
         return Val(
-            ops.create(self.name, [each.raw for each in arguments], [type], **attributes).result
+            ops.create(
+                self.name, [argument.raw for argument in arguments], [type], **attributes
+            ).result
         )
 
 
@@ -105,7 +107,7 @@ def binary(name: str, left: Expr, right: Expr) -> Apply:
 
 
 def compare(predicate: int, left: Expr, right: Expr) -> Apply:
-    """By one of `arith`'s predicates, for floats or for integers."""
+    """Compare floats or integers, by one of `arith`'s predicates."""
     name = "arith.cmpf" if isinstance(left.type, ir.FloatType) else "arith.cmpi"
     attributes = {"predicate": ops.attribute(int(predicate))}
     return Apply(ops.type_named("i1"), name, (left, right), attributes)
@@ -116,7 +118,7 @@ def select(condition: Expr, if_true: Expr, if_false: Expr) -> Apply:
 
 
 def resize(expr: Expr, element: str) -> Expr:
-    """A float as another float type, or as itself."""
+    """Extend or truncate a float to another float type, if it is not of that type already."""
     type = ops.type_named(element)
     if expr.type == type:
         return expr
@@ -147,12 +149,12 @@ def fold(roots: Sequence[Expr], visit: Callable[[Expr, list[T]], T]) -> list[T]:
     """Compute `visit(node, values of its operands)` bottom up, once a node."""
     values: dict[Expr, T] = {}
     for node in nodes(roots):
-        values[node] = visit(node, [values[each] for each in node.operands])
+        values[node] = visit(node, [values[operand] for operand in node.operands])
     return [values[root] for root in roots]
 
 
 def with_operands(node: Expr, operands: Sequence[Expr]) -> Expr:
-    """`node` itself, if these are its own."""
+    """A copy of `node` with these operands, or `node` itself if they are its own."""
     if isinstance(node, Apply) and tuple(operands) != node.arguments:
         return Apply(node.type, node.name, tuple(operands), node.attributes)
     return node

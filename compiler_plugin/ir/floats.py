@@ -14,12 +14,12 @@ from compiler_plugin.ir.values import Val, apply, constant
 #: 2^168 / 2 pi, which has every bit of a turn that any f32 angle needs.
 _TURNS_PER_RADIAN = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F
 _LARGEST_SMALL_ANGLE = 16
-#: Above this, 1 is lost beside the square of an f32.
+#: The magnitude above which adding 1 no longer changes the square of an f32.
 _LARGE = 2.0**13
 
 
 def compare(predicate: str, left: Val, right: Val | float) -> Val:
-    """`predicate` is MLIR's name, such as `OLT` for floats or `slt` for integers."""
+    """Compare by MLIR's name for a predicate, such as `OLT` for floats or `slt` for integers."""
     operands = left.raw, left.like(right).raw
     if left.is_float:
         return Val(arith.cmpf(arith.CmpFPredicate[predicate], *operands))
@@ -27,7 +27,10 @@ def compare(predicate: str, left: Val, right: Val | float) -> Val:
 
 
 def ordered_bits(bits: Val) -> Val:
-    """An f32's bits as a key, which is a signed integer in the floats' order; and back."""
+    """Map an f32's bits to a signed integer that sorts in the floats' order.
+
+    The map is its own inverse.
+    """
     return bits ^ apply("arith.shrsi", bits, bits.like(31)) >> 1
 
 

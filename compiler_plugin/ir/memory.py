@@ -18,7 +18,7 @@ _DYNAMIC_INDEX = -(1 << 31)
 
 @dataclass(frozen=True)
 class Pointer:
-    """An address in bytes."""
+    """A pointer into one address space, whose arithmetic is in bytes."""
 
     address: Val
 
@@ -74,7 +74,10 @@ def _bytes(type: ir.Type) -> int:
 
 
 def allocate_shared(size: int, alignment: int = 16) -> Pointer:
-    """The workgroup's shared memory. IREE aligns it to 16: more takes `alignment` spare bytes."""
+    """Allocate a workgroup's shared memory.
+
+    IREE aligns it to 16, so a larger `alignment` costs that many spare bytes.
+    """
     space = ir.Attribute.parse("#gpu.address_space<workgroup>")
     spare = alignment if alignment > 16 else 0
     type = ir.MemRefType.get([size + spare], ops.type_named("i8"), memory_space=space)
@@ -84,7 +87,7 @@ def allocate_shared(size: int, alignment: int = 16) -> Pointer:
 
 
 def allocate_global(name: str, size: int) -> Pointer:
-    """Memory that belongs to the loaded kernel: zero at first, and kept between launches."""
+    """Allocate a global variable of the loaded kernel: zero at first, and kept between launches."""
     function = ir.InsertionPoint.current.block.owner
     while function.operation.name != "func.func":
         function = function.operation.parent

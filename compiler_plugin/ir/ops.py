@@ -1,4 +1,4 @@
-"""Creating, finding and erasing operations, and the small types and attributes that go with it."""
+"""Creates, finds and erases operations, and makes the small types and attributes that they need."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -56,9 +56,9 @@ def attribute(value: Any) -> ir.Attribute:
         case ir.AffineMap():
             return ir.AffineMapAttr.get(value)
         case dict():
-            return ir.DictAttr.get({key: attribute(each) for key, each in value.items()})
+            return ir.DictAttr.get({key: attribute(item) for key, item in value.items()})
         case _:
-            return ir.ArrayAttr.get([attribute(each) for each in value])
+            return ir.ArrayAttr.get([attribute(item) for item in value])
 
 
 def attributes_of(op: ir.Operation) -> dict[str, ir.Attribute]:
@@ -78,9 +78,9 @@ def create(
     return ir.Operation.create(name, list(results), list(operands), converted, regions=regions)
 
 
-def segments(*groups: Sequence[ir.Value]) -> ir.Attribute:
-    """The `operandSegmentSizes` of an op with these operand groups."""
-    return ir.DenseI32ArrayAttr.get([len(group) for group in groups])
+def segments(*lists: Sequence[ir.Value]) -> ir.Attribute:
+    """The `operandSegmentSizes` of an op with these lists of operands."""
+    return ir.DenseI32ArrayAttr.get([len(operands) for operands in lists])
 
 
 def operand_groups(op: ir.Operation) -> list[list[ir.Value]]:
@@ -99,9 +99,9 @@ def inline(block: ir.Block, arguments: Sequence[ir.Value]) -> list[ir.Value]:
     copies = dict(zip(block.arguments, arguments, strict=True))
     *inner, terminator = children(block)
     for op in inner:
-        results = copy(op, [copies[each] for each in op.operands]).results
+        results = copy(op, [copies[operand] for operand in op.operands]).results
         copies.update(zip(op.results, results, strict=True))
-    return [copies[each] for each in terminator.operands]
+    return [copies[operand] for operand in terminator.operands]
 
 
 @contextmanager
@@ -141,7 +141,7 @@ def walk(root: ir.Operation, *names: str) -> list[ir.Operation]:
 
 
 def walk_host(module: ir.Operation, *names: str) -> list[ir.Operation]:
-    """As `walk`, over what is not inside a kernel."""
+    """Like `walk`, but leave out the kernels, which are inside `hal.executable` ops."""
     tops = [op for op in children(body(module)) if op.name != "hal.executable"]
     return [op for top in tops for op in walk(top, *names)]
 
@@ -167,7 +167,10 @@ def users(value: ir.Value) -> list[ir.Operation]:
 
 
 def uses(value: ir.Value) -> list[Use]:
-    """As they are now, so that ops built from `value` afterwards are not redirected too."""
+    """The current uses of `value`.
+
+    Taken beforehand, they let `redirect` spare ops that are built from `value` later.
+    """
     return [(use.owner, use.operand_number) for use in value.uses]
 
 

@@ -6,14 +6,17 @@ from itertools import product
 
 from compiler_plugin.ir.expressions import Expr, fold, is_op, literal_value
 
-#: A coefficient for each power.
+#: A polynomial, as the coefficient of each power.
 Terms = dict[int, float]
 
 _HIGHEST_POWER = 3
 
 
 def read(expr: Expr) -> tuple[Expr, Terms]:
-    """The variable, and terms up to its cube. Anything else is its own variable."""
+    """Read a polynomial of degree 3 at most, as its variable and its terms.
+
+    Any other expression is its own variable.
+    """
     (polynomial,) = fold([expr], _combine)
     return polynomial
 

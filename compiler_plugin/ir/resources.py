@@ -9,7 +9,7 @@ _RESOURCE_SECTION, _IS_ALIGNED = 5, 0x80
 
 
 def data_of(resource: ir.Attribute) -> bytes | None:
-    """`None` if the module only names the data."""
+    """The bytes of a resource, or `None` if the module only names them."""
     holder = ir.Operation.create("fp8.holder", attributes={"data": resource}, ip=False)
     file = io.BytesIO()
     holder.write_bytecode(file)
@@ -32,7 +32,7 @@ def data_of(resource: ir.Attribute) -> bytes | None:
 
 
 def _integer(file: io.BytesIO) -> int:
-    """The first byte's trailing zeros count the bytes that follow."""
+    """Read a bytecode varint, whose first byte's trailing zeros count the bytes that follow."""
     first = file.read(1)
     length = (first[0] & -first[0]).bit_length()
     return int.from_bytes(first + file.read(length - 1), "little") >> length

@@ -9,7 +9,7 @@ from iree.compiler.dialects import linalg, tensor
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.values import Int, Val, as_val
 
-#: Each of these ends its operands with the result's dynamic sizes.
+#: The ops whose last operands are the result's dynamic sizes.
 _END_WITH_SIZES = (
     "tensor.empty",
     "tensor.expand_shape",
@@ -29,12 +29,12 @@ def static_shape(value: ir.Value) -> list[int | None]:
 def tensor_type(shape: Sequence[Int], element: ir.Type) -> ir.Type:
     dynamic = ir.ShapedType.get_dynamic_size()
     return ir.RankedTensorType.get(
-        [each if isinstance(each, int) else dynamic for each in shape], element
+        [size if isinstance(size, int) else dynamic for size in shape], element
     )
 
 
 def dynamic_sizes(shape: Sequence[Int]) -> list[ir.Value]:
-    return [each.raw for each in shape if isinstance(each, Val)]
+    return [size.raw for size in shape if isinstance(size, Val)]
 
 
 def shape_of(value: ir.Value) -> list[Int]:
@@ -52,8 +52,8 @@ def size_of(value: ir.Value, dimension: int) -> Int:
     if op is not None and op.name in _END_WITH_SIZES:
         return Val(op.operands[len(op.operands) - shape[dimension:].count(None)])
     if op is not None and op.name == "tensor.collapse_shape":
-        group = op.attributes["reassociation"][dimension]
-        return product([size_of(op.operands[0], each.value) for each in group])
+        dims = op.attributes["reassociation"][dimension]
+        return product([size_of(op.operands[0], dim.value) for dim in dims])
     return Val(tensor.dim(value, as_val(dimension, "index").raw))
 
 
@@ -77,15 +77,15 @@ def is_same_size(first: Int, second: Int) -> bool:
 
 
 def product(sizes: Sequence[Int]) -> Int:
-    total: Int = math.prod(each for each in sizes if isinstance(each, int))
-    for each in sizes:
-        if isinstance(each, Val):
-            total = each * total
+    total: Int = math.prod(size for size in sizes if isinstance(size, int))
+    for size in sizes:
+        if isinstance(size, Val):
+            total = size * total
     return total
 
 
 def reshape(value: ir.Value, shape: Sequence[Int]) -> ir.Value:
-    """The same elements in the same order, under another shape."""
+    """Reshape a tensor, keeping its elements in the same order."""
     type = tensor_type(shape, value.type.element_type)
     if type == value.type:
         return value
@@ -93,14 +93,14 @@ def reshape(value: ir.Value, shape: Sequence[Int]) -> ir.Value:
 
 
 def bitcast(value: ir.Value, shape: Sequence[Int], element: str) -> ir.Value:
-    """The same bits, as elements of another width."""
+    """Bitcast a tensor to elements of another width."""
     return _view("flow.tensor.bitcast", value, shape, tensor_type(shape, ops.type_named(element)))
 
 
 def _view(name: str, value: ir.Value, shape: Sequence[Int], type: ir.Type) -> ir.Value:
-    groups = [value], dynamic_sizes(shape_of(value)), dynamic_sizes(shape)
-    operands = [each for group in groups for each in group]
-    return ops.create(name, operands, [type], operandSegmentSizes=ops.segments(*groups)).result
+    lists = [value], dynamic_sizes(shape_of(value)), dynamic_sizes(shape)
+    operands = [operand for values in lists for operand in values]
+    return ops.create(name, operands, [type], operandSegmentSizes=ops.segments(*lists)).result
 
 
 def empty(shape: Sequence[Int], element: ir.Type) -> ir.Value:
@@ -112,12 +112,12 @@ def zeros(shape: Sequence[Int], element: ir.Type) -> ir.Value:
 
 
 def pad_with_zeros(value: ir.Value, shape: Sequence[Int]) -> ir.Value:
-    """`value` in the leading corner of a tensor of zeros."""
+    """Place `value` in the leading corner of a tensor of zeros."""
     return placed(value, zeros(shape, value.type.element_type))
 
 
 def placed(value: ir.Value, into: ir.Value, first_row: Int = 0) -> ir.Value:
-    """`into`, with `value` in the place that `corner` would take."""
+    """Insert `value` into `into`, at the slice that `corner` would extract."""
     old = shape_of(value)
     return tensor.insert_slice(
         value,
@@ -152,7 +152,7 @@ def corner(value: ir.Value, shape: Sequence[Int], first_row: Int = 0) -> ir.Valu
 
 
 def barrier(value: ir.Value) -> ir.Value:
-    """`value`, which IREE must now write to memory instead of recomputing it in each consumer."""
+    """Make IREE write `value` to memory, instead of recomputing it in each consumer."""
     sizes = dynamic_sizes(shape_of(value))
     hidden = ops.create("util.optimization_barrier", [value], [value.type]).result
     return ops.create("flow.tensor.tie_shape", [hidden, *sizes], [value.type]).result
@@ -170,15 +170,17 @@ def generic(
     op = ops.create(
         "linalg.generic",
         tensors,
-        [each.type for each, _ in outputs],
+        [output.type for output, _ in outputs],
         regions=1,
         indexing_maps=maps,
         iterator_types=[ir.Attribute.parse(f"#linalg.iterator_type<{kind}>") for kind in kinds],
         operandSegmentSizes=ops.segments(inputs, outputs),
     )
-    with ops.inside(op.regions[0], *(ops.element_of(each.type) for each in tensors)) as elements:
+    with ops.inside(
+        op.regions[0], *(ops.element_of(operand.type) for operand in tensors)
+    ) as elements:
         results = compute(list(map(Val, elements)))
-        ops.create("linalg.yield", [each.raw for each in results])
+        ops.create("linalg.yield", [result.raw for result in results])
     return list(op.results)
 
 

@@ -14,6 +14,7 @@ from compiler_plugin.planning.problem import Dim, G, Indexing, unstacked
 
 
 def can_bind(expr: Expr, axes: Axes, types: Container[str] = ELEMENT_BYTES) -> bool:
+    """Whether `bind` can index every load in `expr` by whole axes, and count every position."""
     for node in expressions.nodes([expr]):
         if isinstance(node, Load):
             if str(node.type) not in types or axes.indexing(node.index) is None:
@@ -24,7 +25,7 @@ def can_bind(expr: Expr, axes: Axes, types: Container[str] = ELEMENT_BYTES) -> b
 
 
 def bind(exprs: Sequence[Expr], axes: Axes, types: Container[str] = ELEMENT_BYTES) -> list[Expr]:
-    """`exprs`, with each load indexed by `Dim`s and each position on a whole axis."""
+    """Rewrite `exprs` to index each load by `Dim`s, and put each position on a whole axis."""
     if not all(can_bind(expr, axes, types) for expr in exprs):
         raise Opaque("a tensor's layout does not reduce to rows and columns")
 
@@ -38,7 +39,7 @@ def bind(exprs: Sequence[Expr], axes: Axes, types: Container[str] = ELEMENT_BYTE
 
 
 def repeated_over_batch(expr: Expr, axes: Axes) -> Expr:
-    """Tensors that follow only inner batch loops are copied for each step of the outer ones."""
+    """Repeat the tensors that vary only with inner batch loops, for each step of the outer ones."""
     batch = axes.loops["g"]
 
     def repeat(node: Expr) -> Expr:
@@ -68,7 +69,10 @@ def with_axes(indexing: Indexing, axes: str) -> Indexing:
 
 
 def _collapse(read: Load, axes: Axes, indexing: Indexing) -> ir.Value:
-    """The tensor with one dimension an axis. Sizes are its own, so that a mismatch still shows."""
+    """Reshape a loaded tensor to one dimension for each axis.
+
+    It keeps its own sizes, so that a mismatch still shows.
+    """
     if not isinstance(read.source.type, ir.RankedTensorType):
         return read.source
     # A word may hold several codes, which the index counts.
@@ -83,7 +87,7 @@ def _collapse(read: Load, axes: Axes, indexing: Indexing) -> ir.Value:
         else:
             for owner, digit in zip(owners, digits, strict=True):
                 factors[owner].append(digit.extent or 0)
-    shape = [tensors.product(each) for each in factors.values()]
+    shape = [tensors.product(sizes) for sizes in factors.values()]
     if codes == 1:
         return tensors.reshape(read.source, shape)
     if isinstance(shape[-1], int) and shape[-1] % codes:
@@ -101,7 +105,7 @@ def _is_countable(digits: Digits, axes: Axes) -> bool:
 
 
 def _count(position: Position, axes: Axes) -> Expr:
-    """The number that a position's digits spell."""
+    """Build the expression for the number that a position's digits spell."""
 
     def step(name: str, left: Expr, right: int) -> Expr:
         return expressions.binary(name, left, expressions.literal(right, position.type))

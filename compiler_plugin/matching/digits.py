@@ -17,36 +17,39 @@ from compiler_plugin.rounding import ceil_div
 
 @dataclass(frozen=True, eq=False)
 class Loop:
+    """One loop of a nest. Its extent is `None` if it is dynamic, and it is compared by identity."""
+
     extent: int | None
     #: A tensor and the dimension of it that has a dynamic extent, where that is known.
     span: tuple[Any, int] | None = None
 
     @property
     def digits(self) -> Digits:
-        """The whole counter. A loop of one step has no digits, and so vanishes."""
+        """The digits of the whole counter. A loop of one step has none, and so vanishes."""
         return () if self.extent == 1 else (Digit(self, 1, self.extent),)
 
 
 @dataclass(frozen=True)
 class Digit:
-    """`loop // step % extent`. Only a loop's leading digit can have a dynamic extent."""
+    """The digit `loop // step % extent`. Only a loop's leading digit can have a dynamic extent."""
 
     loop: Loop
     step: int
     extent: int | None
-    #: (i, n): the i-th of n parts that this digit was cut into, at sizes not known until run time.
+    #: (i, n) if this is the i-th of n parts that a digit was cut into, at sizes not known until run
+    #: time.
     piece: tuple[int, int] | None = None
 
     @property
     def is_leading(self) -> bool:
-        """Whether it is plain `loop // step`, over exactly that range."""
+        """Whether the digit is plain `loop // step`, over exactly that range."""
         whole = self.loop.extent
         return not self.piece and self.extent == (whole and ceil_div(whole, self.step))
 
 
 #: The index along one dimension, most significant digit first.
 Digits = tuple[Digit, ...]
-#: An entry for each dimension of a tensor.
+#: The index of a tensor's element, with the digits of each dimension.
 Index = tuple[Digits, ...]
 
 
@@ -106,7 +109,7 @@ def regroup(digits: Digits, shape: Sequence[int | None]) -> Index | None:
     count = sum(size != 1 for size in sizes)
     if count > 1 and (len(digits) != 1 or digits[0].piece or digits[0].extent is not None):
         return None
-    leading = iter([(each,) for each in _cut(digits[0], count)] if count > 1 else [digits])
+    leading = iter([(piece,) for piece in _cut(digits[0], count)] if count > 1 else [digits])
     return (*(() if size == 1 else next(leading) for size in sizes), *trailing)
 
 
@@ -141,7 +144,7 @@ class Axes:
         return next((axis for axis, loops in self.loops.items() if loop in loops), None)
 
     def indexing(self, index: Index) -> Indexing | None:
-        """How a tensor read at `index` is indexed once it has one dimension an axis."""
+        """The indexing of a tensor read at `index`, once reshaped to one dimension an axis."""
         for digits in index:
             mixed = len({self.axis_of(digit.loop) for digit in digits}) > 1
             if mixed and any(digit.extent is None for digit in digits):

@@ -18,7 +18,7 @@ from compiler_plugin.planning.problem import Indexing
 #: The digits of each of a generic's loops, by position.
 Counters = dict[int, Digits]
 
-#: The smallest of `x` is minus the largest of `-x`.
+#: The maximum that each minimum is computed with: the smallest `x` is minus the largest `-x`.
 _MIRRORED = {"arith.minimumf": "arith.maximumf", "arith.minnumf": "arith.maxnumf"}
 
 
@@ -57,7 +57,7 @@ class Extreme:
         return *self.generic.extents(), self.generic.maps[self.output]
 
     def inner(self, counters: Counters) -> tuple[Extreme, Index] | None:
-        """The like reduction that this one only finishes, as when each takes one dimension."""
+        """The same kind of reduction that this one finishes, as when each takes a dimension."""
         arguments, term = list(ops.body(self.generic.op).arguments), self.update.operands[self.side]
         if term not in arguments[: self.generic.input_count]:
             return None
@@ -70,13 +70,15 @@ class Extreme:
         if index is None or not inner or inner.update.name != self.update.name:
             return None
         starts = [
-            expressions.literal_value(tracing.any_element(each))
-            for each in (link.generic.op.operands[link.output] for link in (self, inner))
+            expressions.literal_value(tracing.any_element(initial))
+            for initial in (link.generic.op.operands[link.output] for link in (self, inner))
         ]
         return (inner, index) if starts[0] is not None and starts[0] == starts[1] else None
 
 
 def extreme_of(summand: Expr, combiner: str, initial: Expr, block: Indexing) -> Expr:
+    """Express a block's maximum or minimum of `summand`, from `initial`, with `fp8.block_max`."""
+
     def mirrored(expr: Expr) -> Expr:
         return Apply(expr.type, "arith.negf", (expr,)) if combiner in _MIRRORED else expr
 

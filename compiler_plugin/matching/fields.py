@@ -19,7 +19,7 @@ from compiler_plugin.matching import digits
 from compiler_plugin.matching.digits import Digit, Digits, Index
 from compiler_plugin.rounding import ceil_div
 
-#: 0, 1, or `_STORED + i` for bit i of the word. The lowest comes first.
+#: Symbolic bits, lowest first. Each is 0, 1, or `_STORED + i` for bit i of the stored word.
 Bits = tuple[int, ...]
 _STORED = 2
 _INDEX_WIDTH = 64
@@ -35,7 +35,7 @@ _ON_CONSTANTS: dict[str, Callable[[int, int], int]] = {
 _SHIFTS = ("arith.shli", "arith.shrui", "arith.shrsi", "arith.divui", "arith.remui")
 _LOGIC = ("arith.andi", "arith.ori", "arith.cmpi", "arith.select")
 
-#: All that unpacking may use.
+#: All the ops that unpacking a code may use.
 OPS = frozenset(
     {*_CASTS, *_ON_CONSTANTS, *_SHIFTS, *_LOGIC, "arith.divsi", "arith.remsi", "arith.constant"}
 )
@@ -47,10 +47,12 @@ class _NotAField(Exception):
 
 @dataclass(frozen=True)
 class Field:
-    #: Its index counts codes, where several share a word.
+    """A code that is a bit field of a stored integer."""
+
+    #: The load of the stored word. Its index counts codes, where several share a word.
     word: Load
     width: int
-    #: How the rest of the expression's bits are filled.
+    #: Whether the code is sign-extended to the width of the expression.
     is_signed: bool
 
 
@@ -100,7 +102,7 @@ def _with_place(word: Load, place: Digit) -> Index | None:
 
 
 def _table(read: Load) -> list[int] | None:
-    """A short constant that is indexed by one digit, as a list of shifts is."""
+    """The values of a short constant that is indexed by one digit, such as a list of shifts."""
     op = ops.producer(read.source, "arith.constant")
     shape = tensors.static_shape(read.source)
     if op is None or len(digits.flatten(read.index)) != 1 or max(filter(None, shape)) > 8:
@@ -139,7 +141,7 @@ def _places(expr: Expr, word: Load) -> set[Digit]:
         elif isinstance(node, Load) and node != word:
             found.update(digits.flatten(node.index))
         else:
-            pending += [each for each in node.operands if each not in seen]
+            pending += [operand for operand in node.operands if operand not in seen]
             seen.update(node.operands)  # type: ignore[arg-type]
     return found
 
@@ -181,7 +183,9 @@ def _evaluate(expr: Expr, word: Load, place: int, known: dict[Expr, Bits]) -> Bi
             condition = _value(_evaluate(expr.operands[0], word, place, known))
             bits = _evaluate(expr.operands[1 if condition else 2], word, place, known)
         else:
-            bits = _apply(expr, [_evaluate(each, word, place, known) for each in expr.operands])
+            bits = _apply(
+                expr, [_evaluate(operand, word, place, known) for operand in expr.operands]
+            )
         known[expr] = bits
     return known[expr]
 
@@ -217,7 +221,7 @@ def _apply(op: Apply, operands: list[Bits]) -> Bits:
 
 
 def _combined(left: int, right: int, neutral: int) -> int:
-    """`and` or `or`: the one that leaves a bit as it is, when the other is `neutral`."""
+    """The `and` of two symbolic bits if `neutral` is 1, or their `or` if it is 0."""
     if neutral in (left, right) or left == right:
         return right if left == neutral else left
     if 1 - neutral in (left, right):

@@ -1,4 +1,4 @@
-"""Makes one op of a matmul and of a later op that reads its results element by element."""
+"""Merges a matmul with a later op that reads its results element by element."""
 
 from __future__ import annotations
 
@@ -20,21 +20,24 @@ from compiler_plugin.planning.problem import Indexing
 
 @dataclass(frozen=True)
 class Candidate:
+    """A matmul, `first`, that could merge into a later op, `second`, which reads its results."""
+
     first_op: ir.Operation
     first: ScaledMatmul
     second_op: ir.Operation
     second: Computation
-    #: The second's inputs that the first computes, each with its number among the first's results.
+    #: The second op's inputs that the first computes, each with its number among the first's
+    #: results.
     passed: dict[Load, int]
-    #: The ops between them that depend on the first.
+    #: The ops between the two that depend on the first.
     dependents: list[ir.Operation]
 
     @staticmethod
     def into(op: ir.Operation) -> Iterator[Candidate]:
-        """One for each matmul that could move down to `op`."""
+        """A candidate for each matmul that could move down to `op`."""
         second = kernel_ops.read(op)
         sources = (
-            ops.producer(unshaped(each.source), scaled_matmul.NAME) for each in second.inputs
+            ops.producer(unshaped(read.source), scaled_matmul.NAME) for read in second.inputs
         )
         for first_op in dict.fromkeys(filter(None, sources)):
             first = read_matmul(first_op)
@@ -46,16 +49,16 @@ class Candidate:
             dependents = _dependents(first_op, until=op)
             if dependents is None or not _line_up(first, second, passed):
                 continue
-            late = {value for each in (first_op, *dependents) for value in each.results}
+            late = {value for late_op in (first_op, *dependents) for value in late_op.results}
             others = list(second.operands)
             for read in passed:
                 others.remove(read)
-            if not any(each.source in late for each in others):
+            if not any(other.source in late for other in others):
                 yield Candidate(first_op, first, op, second, passed, dependents)
 
     @property
     def _kept(self) -> list[ir.Value]:
-        """The first's results that something else needs too."""
+        """The first op's results that something other than the second needs too."""
 
         def escapes(value: ir.Value) -> bool:
             users = [op for op in ops.users(value) if op != self.second_op]
@@ -64,13 +67,13 @@ class Candidate:
         return list(filter(escapes, self.first_op.results))
 
     def results(self, second: Computation) -> tuple[Result, ...]:
-        """Of the merged op. `second` may stand in for the second, with other sums."""
+        """The merged op's results. `second` is the second op, or a stand-in with other sums."""
         known: dict[Expr, Expr] = {r: self.first.epilogue[n] for r, n in self.passed.items()}
         second = second.with_epilogue(expressions.substitute(second.epilogue, known))
-        return (*(self.first.results[each.result_number] for each in self._kept), *second.results)
+        return (*(self.first.results[value.result_number] for value in self._kept), *second.results)
 
     def replace_with(self, merged: ScaledMatmul) -> ir.Operation:
-        """`merged` has `results`."""
+        """Replace both ops by `merged`, whose results must be those that `results` gives."""
         with ops.before(self.second_op), self.first_op.location:
             new = merged.build()
         for old, value in zip([*self._kept, *self.second_op.results], new.results, strict=True):
@@ -83,7 +86,7 @@ class Candidate:
 
 
 def _dependents(first: ir.Operation, until: ir.Operation) -> list[ir.Operation] | None:
-    """`None` if `first` may not move that far."""
+    """The ops before `until` that depend on `first`, or `None` if `first` may not move that far."""
     found, values = list[ir.Operation](), set(first.results)
     for op in neighbours.following(first):
         if op == until:
@@ -95,7 +98,7 @@ def _dependents(first: ir.Operation, until: ir.Operation) -> list[ir.Operation] 
 
 
 def _line_up(first: ScaledMatmul, second: Computation, passed: dict[Load, int]) -> bool:
-    """Whether each element is read at the row and the column at which it is made."""
+    """Whether the second op reads each element at the row and column where the first makes it."""
     groups = second.groups if isinstance(second, ScaledMatmul) else None
     if ("g" in first.axes) != ("g" in second.axes) or first.groups != groups:
         return False

@@ -11,7 +11,7 @@ from compiler_plugin.ir.expressions import Expr
 from compiler_plugin.matching import tracing
 from compiler_plugin.matching.tracing import Generic
 
-#: Ops of these dialects have no side effects on tensors, so another may move past them.
+#: The prefixes of ops with no side effects on tensors, which another op may move past.
 _PURE = (
     "arith.",
     "math.",
@@ -24,12 +24,16 @@ _PURE = (
     "cf.assert",
 )
 
-#: An epilogue is unrolled over a tile. What is left over runs as other kernels.
+#: The most nodes in an epilogue, which is unrolled over a tile. What is left over runs as other
+#: kernels.
 _MAX_NODES = 256
 
 
 def fits_one_kernel(values: Sequence[Expr], other_tensors: int) -> bool:
-    """`other_tensors` counts the kernel's results, and what it reads outside its epilogue."""
+    """Whether an epilogue is short enough for one kernel, and reads few enough tensors.
+
+    `other_tensors` counts the kernel's results, and what it reads outside its epilogue.
+    """
     is_short = len(expressions.nodes(values)) <= _MAX_NODES
     return is_short and len(expressions.loads(values)) + other_tensors <= MAX_BINDINGS
 
@@ -37,11 +41,11 @@ def fits_one_kernel(values: Sequence[Expr], other_tensors: int) -> bool:
 def following(op: ir.Operation) -> Iterator[ir.Operation]:
     """The ops after `op` that it may move past."""
     siblings = ops.children(op.block)
-    for each in siblings[siblings.index(op) + 1 :]:
-        has_buffers = any(isinstance(operand.type, ir.MemRefType) for operand in each.operands)
-        if not each.name.startswith(_PURE) or has_buffers:
+    for sibling in siblings[siblings.index(op) + 1 :]:
+        has_buffers = any(isinstance(operand.type, ir.MemRefType) for operand in sibling.operands)
+        if not sibling.name.startswith(_PURE) or has_buffers:
             return
-        yield each
+        yield sibling
 
 
 def captured(op: ir.Operation) -> set[ir.Value]:
@@ -75,15 +79,15 @@ def unshaped(value: ir.Value) -> ir.Value:
 
 
 def is_constant(value: ir.Value) -> bool:
-    """Whether IREE can compute it at compile time."""
+    """Whether IREE can compute a value at compile time."""
     seen, pending = {value}, [value]
     while pending:
         op = ops.producer(pending.pop())
         if op is None or not _can_fold(op):
             return False
-        regions = [block for each in ops.walk(op) for region in each.regions for block in region]
-        local = {each for block in regions for each in block.arguments}
-        local.update(each for inner in ops.walk(op) for each in inner.results)
+        regions = [block for inner in ops.walk(op) for region in inner.regions for block in region]
+        local = {argument for block in regions for argument in block.arguments}
+        local.update(result for inner in ops.walk(op) for result in inner.results)
         pending += (new := values_read(op) - local - seen)
         seen |= new
     return True

@@ -15,7 +15,7 @@ from compiler_plugin.matching.tracing import any_element
 
 
 def resized(index: Index, shape: Sequence[int | None]) -> Index | None:
-    """The same place in a tensor that has more or fewer rows and columns after it."""
+    """The index of the same element in a tensor with more or fewer trailing rows and columns."""
     entries = []
     for entry, size in zip(index, shape, strict=True):
         if size is not None and math.prod(digit.extent or 0 for digit in entry) != size:

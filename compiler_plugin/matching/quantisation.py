@@ -27,7 +27,8 @@ from compiler_plugin.rounding import ceil_div
 Shape = Sequence[int | None]
 
 _FLOAT_CASTS = ("arith.extf", "arith.truncf")
-#: Marks an expression that is zero where a tensor was padded to whole blocks.
+#: The name of a pseudo-op around an expression that is zero where a tensor was padded to whole
+#: blocks.
 _PADDED = "fp8.padded"
 
 
@@ -39,9 +40,12 @@ def is_magnitude(expr: Expr) -> bool:
 
 @dataclass
 class _SummandTracer(Tracer):
-    """Leaves all but the cheapest work on a matmul's result to that matmul's epilogue."""
+    """Traces what a maximum compares.
 
-    #: What comes after the maximum, and so cannot be left there.
+    It leaves all but the cheapest work on a matmul's result to that matmul's epilogue.
+    """
+
+    #: The values that come after the maximum, and so cannot be left to a matmul's epilogue.
     following: set[ir.Value] = field(default_factory=set)
 
     def through(self, generic: Generic, result: int, index: Index) -> Expr:
@@ -73,15 +77,15 @@ class _CastTracer(_SummandTracer):
 
 
 def scaled_cast(value: ir.Value) -> Result | None:
-    """A tensor that is cast to FP8 after some arithmetic, as with scales that are given."""
+    """Match a tensor that is cast to FP8 after some arithmetic, as when the scales are given."""
     *rows, columns = tensors.static_shape(value) or [1]
     if columns is None or columns % 2:
         return None
     loops = Loop(_size(rows)), Loop(columns)
-    tracer, parts = _CastTracer(axes=_axes(loops)), [each.digits for each in loops]
+    tracer, parts = _CastTracer(axes=_axes(loops)), [loop.digits for loop in loops]
     for index in _layouts(parts, [*rows, columns]):
         expr = tracer.element(value, index)
-        read = [digits.flatten(each.index) for each in expressions.loads([expr])]
+        read = [digits.flatten(load.index) for load in expressions.loads([expr])]
         # Reading a transposed matrix well takes tiles, which IREE has.
         is_transposed = all(parts) and digits.flatten(parts[::-1]) in read
         is_in_order = digits.flatten(parts) in read and not is_transposed
@@ -107,7 +111,7 @@ class Blocks:
 
 @dataclass
 class BlockTracer(_SummandTracer):
-    """Reads the reduction, and any other of the same blocks, as `fp8.block_max`."""
+    """Traces a reduction, and any other of the same blocks, as `fp8.block_max`."""
 
     blocks: Blocks = field(kw_only=True)
     _is_in_summand: bool = field(default=False, init=False)
@@ -119,26 +123,30 @@ class BlockTracer(_SummandTracer):
         return self.element(value, extreme.generic.index(extreme.output, counters))
 
     def result(self, value: ir.Value) -> Result | None:
-        """`value` as a matrix or as a value for each block, if it is one. Its leaves are digits."""
+        """Trace `value` as a matrix or as a value for each block, if it is either.
+
+        The expression's leaves are indexed by digits.
+        """
         if not isinstance(value.type, ir.RankedTensorType):
             return None
         if ops.element_name(value) not in ELEMENT_BYTES:
             return None
-        reduced = {each.source for each in self.matrices([self.maximum])}
+        reduced = {load.source for load in self.matrices([self.maximum])}
         for indexing in dict.fromkeys((self.blocks.block, self.blocks.block[::-1], MN)):
             for index in _layouts(self._digits(indexing), tensors.static_shape(value)):
                 expr = self.element(value, index)
-                if any(each.source in self.following for each in expressions.loads([expr])):
+                if any(load.source in self.following for load in expressions.loads([expr])):
                     continue
                 # Anything else of this size is only a broadcast, or another job altogether.
-                read = {each.source for each in self.matrices([expr], outside_maxima=True)}
+                read = {load.source for load in self.matrices([expr], outside_maxima=True)}
                 if maxima.within([expr]) and (indexing != MN or read & reduced):
                     return Result(expr, indexing)
         return None
 
     def bind(self, results: Sequence[Result]) -> tuple[Result, ...]:
         values = expressions.rewrite(
-            [each.value for each in results], lambda n: n.operands[0] if is_op(n, _PADDED) else n
+            [result.value for result in results],
+            lambda n: n.operands[0] if is_op(n, _PADDED) else n,
         )
         bound = binding.bind(values, self.blocks.axes)
         return tuple(Result(new, old.indexing) for new, old in zip(bound, results, strict=True))
@@ -149,7 +157,7 @@ class BlockTracer(_SummandTracer):
             zero = expressions.literal(0.0, ops.type_named("f32"))
             roots = expressions.substitute(roots, dict.fromkeys(maxima.within(roots), zero))
         whole = digits.flatten(self._digits(MN))
-        return [each for each in expressions.loads(roots) if digits.flatten(each.index) == whole]
+        return [load for load in expressions.loads(roots) if digits.flatten(load.index) == whole]
 
     def _digits(self, indexing: Indexing) -> list[Digits]:
         parts = []
@@ -184,7 +192,7 @@ class BlockTracer(_SummandTracer):
         return extreme_of(summand, extreme.update.name, initial, self.blocks.block)
 
     def _ignores_padding(self, summand: Expr, extreme: Extreme, counters: Counters) -> bool:
-        """A zero changes no maximum of magnitudes."""
+        """Whether padding cannot change the result. A zero changes no maximum of magnitudes."""
         if not padding.is_padded(counters):
             return True
         core = summand
@@ -194,7 +202,7 @@ class BlockTracer(_SummandTracer):
         return is_op(core, _PADDED) and is_magnitude(summand) and is_maximum
 
     def _look_behind(self, op: ir.Operation, value: ir.Value, index: Index) -> Expr | None:
-        """Also through padding, and through the slice that takes it off again."""
+        """Trace through padding too, and through the slice that takes it off again."""
         if op.name == "tensor.extract_slice" and padding.is_corner(op, op.result, op.operands[0]):
             resized = padding.resized(index, tensors.static_shape(op.operands[0]))
             return None if resized is None else self.element(op.operands[0], resized)
@@ -218,7 +226,7 @@ def _layouts(parts: Sequence[Digits], shape: Shape) -> list[Index]:
         explained = all(any(digit.extent is None for digit in entry) for entry in dynamic)
         return explained and digits.flatten(index) == whole
 
-    return [each for each in dict.fromkeys(guesses) if each is not None and fits(each)]
+    return [guess for guess in dict.fromkeys(guesses) if guess is not None and fits(guess)]
 
 
 def _size(shape: Shape) -> int | None:
@@ -245,7 +253,7 @@ def _is_supported(block: Indexing) -> bool:
 
 @dataclass(frozen=True)
 class Reduction:
-    """An extreme, and those that it finishes, with a loop of its own for every dimension."""
+    """A chain of extremes, each of which finishes the next, with a new loop for every dimension."""
 
     links: list[tuple[Extreme, Counters]]
     reduced: list[Loop]
@@ -269,7 +277,7 @@ class Reduction:
         return Reduction(links, reduced, _SummandTracer().summand(*links[-1]))
 
     def tracer(self, following: set[ir.Value]) -> BlockTracer:
-        """For the tensors that follow. Raises `Opaque` if no kernel takes such blocks."""
+        """A tracer for the tensors that follow. Raises `Opaque` if no kernel takes such blocks."""
         for blocks in self._guesses():
             tracer = BlockTracer(following, blocks=blocks)
             if maxima.within([tracer.maximum]) and tracer.matrices([tracer.maximum]):
@@ -277,11 +285,11 @@ class Reduction:
         raise Opaque("its blocks are not rows, or powers of two along rows and columns")
 
     def _guesses(self) -> Iterator[Blocks]:
-        every = {d.loop for _, each in self.links for entry in each.values() for d in entry}
+        every = {d.loop for _, counters in self.links for entry in counters.values() for d in entry}
         for read in expressions.loads([self.summand]):
             order = [digit.loop for digit in digits.flatten(read.index)]
             if self.reduced and len(order) == len(every) and set(order) == every:
-                for sizes in _matrices(read.source, [each.extent for each in self.reduced]):
+                for sizes in _matrices(read.source, [loop.extent for loop in self.reduced]):
                     yield from self._as_matrix(sizes, order)
 
     def _as_matrix(
@@ -293,7 +301,7 @@ class Reduction:
             (Digit(loop, 1, padded),) if padded != 1 else ()
             for loop, (_, padded) in zip(loops, sizes, strict=True)
         ]
-        for index in _layouts(parts, [each.extent for each in order]):
+        for index in _layouts(parts, [loop.extent for loop in order]):
             meaning = dict(zip(order, index, strict=True))
             outer, inner = (
                 (extreme, _renamed(counters, meaning))

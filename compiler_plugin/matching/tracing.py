@@ -18,7 +18,7 @@ BITCASTS = ("tensor.bitcast", "flow.tensor.bitcast", "iree_tensor_ext.bitcast")
 _DIVISIONS = ("arith.divui", "arith.divsi", "arith.floordivsi")
 _SHIFTS = ("arith.shrui", "arith.shrsi")
 
-#: Tracing stops this many ops from where it began, far inside Python's recursion limit.
+#: How many ops deep tracing goes, which is far inside Python's recursion limit.
 _MAX_DEPTH = 48
 
 
@@ -38,7 +38,7 @@ class Generic:
 
     @property
     def maps(self) -> list[ir.AffineMap]:
-        return [each.value for each in self.op.attributes["indexing_maps"]]
+        return [map.value for map in self.op.attributes["indexing_maps"]]
 
     @property
     def input_count(self) -> int:
@@ -46,7 +46,7 @@ class Generic:
 
     @property
     def is_elementwise(self) -> bool:
-        return all("parallel" in str(each) for each in self.op.attributes["iterator_types"])
+        return all("parallel" in str(kind) for kind in self.op.attributes["iterator_types"])
 
     def reads(self, number: int) -> bool:
         """Whether the body uses the elements of this operand."""
@@ -100,12 +100,12 @@ def _evaluate(expr: ir.AffineExpr, counters: dict[int, Digits], size: int | None
 
 
 def any_index(value: ir.Value) -> Index:
-    """Of an element, with a new loop for each dimension."""
+    """The index of an arbitrary element of a tensor, with a new loop for each dimension."""
     return tuple(Loop(size).digits for size in tensors.static_shape(value))
 
 
 def any_element(value: ir.Value) -> Expr:
-    """As far back as can be seen."""
+    """The expression for an arbitrary element of a tensor, traced as far back as possible."""
     return Tracer().element(value, any_index(value))
 
 
@@ -118,12 +118,12 @@ def reshape_index(op: ir.Operation, index: Index, to: ir.Value) -> Index | None:
         return index
     if op.name == "flow.tensor.reshape" or not index or not shape:
         return digits.regroup(digits.flatten(index), shape)
-    groups = [[each.value for each in group] for group in op.attributes["reassociation"]]
+    reassociation = [[dim.value for dim in dims] for dims in op.attributes["reassociation"]]
     if len(shape) < len(index):
-        return tuple(digits.flatten(index[each] for each in group) for group in groups)
+        return tuple(digits.flatten(index[dim] for dim in dims) for dims in reassociation)
     spread: list[Digits] = []
-    for entry, group in zip(index, groups, strict=True):
-        entries = digits.regroup(entry, [shape[each] for each in group])
+    for entry, dims in zip(index, reassociation, strict=True):
+        entries = digits.regroup(entry, [shape[dim] for dim in dims])
         if entries is None:
             return None
         spread += entries
@@ -174,7 +174,7 @@ class Tracer:
         if generic := Generic.of(op):
             return self.through(generic, value.result_number, index)
         if Apply.accepts(op):
-            return Apply.of(op, (self.element(each, ()) for each in op.operands))
+            return Apply.of(op, (self.element(operand, ()) for operand in op.operands))
         if op.name == "arith.constant":
             dense = op.attributes["value"]
             if isinstance(dense, ir.DenseElementsAttr) and dense.is_splat:
@@ -223,7 +223,7 @@ class Tracer:
                 inner[dimension] = (Digit(loop, 1, whole if loop.extent else None),)
                 trimmed.add(loop)
         expr = self.element(source, tuple(inner))
-        read = [digit for each in expressions.loads([expr]) for digit in digits.flatten(each.index)]
+        read = [digit for load in expressions.loads([expr]) for digit in digits.flatten(load.index)]
         blocked = all(d.step > 1 and d.is_leading for d in read if d.loop in trimmed)
         return expr if blocked else None
 
@@ -258,10 +258,10 @@ class Tracer:
                 known[op.result] = Apply.of(op, map(expression, op.operands))
             else:
                 raise Opaque(f"its body uses {op.name}")
-        return [expression(each) for each in terminator.operands]
+        return [expression(operand) for operand in terminator.operands]
 
     def _gather(self, source: ir.Value, positions: Sequence[Expr]) -> Expr:
-        """A `tensor.extract` at loop counters, each perhaps divided by a block size."""
+        """Trace a `tensor.extract` at loop counters, each perhaps divided by a block size."""
         index = []
         for position, size in zip(positions, tensors.static_shape(source), strict=True):
             block = 1

@@ -12,25 +12,25 @@ from compiler_plugin.passes.base import Pass
 
 @dataclass(frozen=True)
 class ExpandBlocks(Pass):
-    """IREE tiles an indexing map that divides wrongly, or fails on it, so it sees none."""
+    """Expand block scales to full size, since IREE miscompiles indexing maps that divide."""
 
     name = "expand-blocks"
 
     def run(self, module: ir.Operation) -> None:
         for op in ops.walk_host(module, "linalg.generic"):
-            maps = [each.value for each in op.attributes["indexing_maps"]]
+            maps = [map.value for map in op.attributes["indexing_maps"]]
             for number in range(len(op.opview.inputs) if len(op.results) else 0):
-                if any(_divides(each) for each in maps[number].results):
+                if any(_divides(expr) for expr in maps[number].results):
                     with ops.before(op):
                         op.operands[number], maps[number] = _expanded(op, number, maps)
             op.attributes["indexing_maps"] = ops.attribute(maps)
 
 
 def gather_in_body(op: ir.Operation) -> None:
-    """The remedy where no tensor can be added: `op` itself extracts the elements of such inputs."""
-    maps, block = [each.value for each in op.attributes["indexing_maps"]], ops.body(op)
+    """Make `op` extract its block scales in its own body, for where no tensor can be added."""
+    maps, block = [attribute.value for attribute in op.attributes["indexing_maps"]], ops.body(op)
     for number, map in enumerate(maps[: len(op.opview.inputs)]):
-        if any(_divides(each) for each in map.results):
+        if any(_divides(expr) for expr in map.results):
             source, argument = op.operands[number], block.arguments[number]
             with ir.InsertionPoint.at_block_begin(block), op.location:
                 counters = [linalg.IndexOp(loop).result for loop in range(map.n_dims)]
@@ -55,9 +55,9 @@ def _divides(expr: ir.AffineExpr) -> bool:
 def _expanded(
     op: ir.Operation, number: int, maps: list[ir.AffineMap]
 ) -> tuple[ir.Value, ir.AffineMap]:
-    """An input with a dimension for each loop that it varies with, and its new map."""
+    """Expand an input to a dimension for each loop that it varies with, and give its new map."""
     source, map = op.operands[number], maps[number]
-    used = sorted(set().union(*(tensors.loops_of(each) for each in map.results)))
+    used = sorted(set().union(*(tensors.loops_of(expr) for expr in map.results)))
     dims = [ir.AffineDimExpr.get(loop) for loop in used]
 
     def element(_: list[Val]) -> list[Val]:
@@ -67,9 +67,7 @@ def _expanded(
         ]
         return [Val(_gathered(source, map, counters))]
 
-    whole = tensors.empty(
-        [tensors.extent(op, maps, each) for each in dims], source.type.element_type
-    )
+    whole = tensors.empty([tensors.extent(op, maps, dim) for dim in dims], source.type.element_type)
     (whole,) = tensors.generic([], [(whole, ir.AffineMap.get_identity(len(dims)))], element)
     # IREE would fuse the gather into a reduction, which it then cannot distribute on a GPU.
     return tensors.barrier(whole), ir.AffineMap.get(map.n_dims, 0, dims)

@@ -21,7 +21,7 @@ class ExpandNarrow(Pass):
     def run(self, module: ir.Operation) -> None:
         expand_scaling_casts(module)
         for op in ops.walk(module, *BITCASTS):
-            given, wanted = (each.type.element_type for each in (op.operands[0], op.result))
+            given, wanted = (value.type.element_type for value in (op.operands[0], op.result))
             with ops.before(op):
                 if wanted.width == 4 < given.width:
                     codes = packing.unpack(op.operands[0], str(wanted))

@@ -23,7 +23,7 @@ class Export(Pass):
         module.attributes["hal.device.targets"] = iree_attributes.device_targets(self.target)
         for function in ops.entry_points(module):
             results = function.attributes["function_type"].value.results
-            if results and all(isinstance(each, ir.RankedTensorType) for each in results):
+            if results and all(isinstance(result, ir.RankedTensorType) for result in results):
                 with ops.before(function):
                     _add_storage_arguments(function.clone().operation)
         for function in ops.entry_points(module):
@@ -33,7 +33,10 @@ class Export(Pass):
 
 
 def _outline_body(function: ir.Operation) -> None:
-    """IREE names its kernels after their function, and no name in PTX starts with a digit."""
+    """Move a function's body into a private one whose name does not start with a digit.
+
+    IREE names its kernels after their function, and no name in PTX may start so.
+    """
     name, type = (function.attributes[key].value for key in ("sym_name", "function_type"))
     dialect, callee = function.name.removesuffix(".func"), f"_{name}$body"
     marks = {"noinline": ir.UnitAttr.get(), "inlining_policy": ir.Attribute.parse(_NEVER_INLINE)}
@@ -86,9 +89,9 @@ def _place(user: ir.Operation, number: int, storage: ir.Value) -> None:
             _place(source, 0, storage)
         return
     with ops.before(user):
-        groups = [[value], tensors.dynamic_sizes(tensors.shape_of(value)), [storage], []]
-        operands = [each for group in groups for each in group]
+        lists = [[value], tensors.dynamic_sizes(tensors.shape_of(value)), [storage], []]
+        operands = [operand for values in lists for operand in values]
         alias = ops.create(
-            "hal.tensor.alias", operands, [value.type], operandSegmentSizes=ops.segments(*groups)
+            "hal.tensor.alias", operands, [value.type], operandSegmentSizes=ops.segments(*lists)
         )
     user.operands[number] = alias.result

@@ -25,7 +25,7 @@ class Import(Pass):
     """Convert a model that PyTorch, ONNX or JAX exported to linalg, keeping its meaning."""
 
     name = "import"
-    #: PyTorch reads an MX scale in the layout of the GPU's vendor.
+    #: The target matters because PyTorch reads an MX scale in the layout of the GPU's vendor.
     target: Target
 
     def run(self, module: ir.Operation) -> None:
@@ -33,7 +33,7 @@ class Import(Pass):
         signatures = (
             str(op.attributes["function_type"]) for op in ops.walk(module, *ops.FUNCTIONS)
         )
-        if "torch" in dialects or any("!torch." in each for each in signatures):
+        if "torch" in dialects or any("!torch." in signature for signature in signatures):
             torch_models.to_linalg(module, self.target)
         elif dialects & {"stablehlo", "chlo"}:
             _import_stablehlo(module)

@@ -1,4 +1,4 @@
-"""`keep-nans`: for CUDA, IREE gives `maximumf` and `minimumf` instructions that drop a NaN."""
+"""`keep-nans`: works around IREE's CUDA `maximumf` and `minimumf`, which drop a NaN."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,8 @@ from compiler_plugin.matching.tracing import Generic
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.targets import Target
 
-#: For each op: the one that does its work on keys, the key of a NaN, and what no values give.
+#: For each op: the integer op that does its work on ordered keys, the key of a NaN, and its
+#: identity.
 _ON_KEYS = {
     "arith.maximumf": ("arith.maxsi", 2**31 - 1, -math.inf),
     "arith.minimumf": ("arith.minsi", -(2**31), math.inf),
@@ -43,9 +44,12 @@ class KeepNans(Pass):
 
 
 def _as_intrinsic(op: ir.Operation) -> Val:
-    """A kernel may use LLVM's, which IREE's own code generation cannot vectorise."""
+    """The op as an LLVM intrinsic.
+
+    That is only for our kernels, since IREE's own code generation cannot vectorise it.
+    """
     name = op.name.replace("arith.", "llvm.intr.").removesuffix("f")
-    wide = apply(name, *(Val(each).to("f32") for each in op.operands))
+    wide = apply(name, *(Val(operand).to("f32") for operand in op.operands))
     is_wide = wide.type == op.result.type
     return wide if is_wide else apply("llvm.fptrunc", wide, type=op.result.type)
 
@@ -55,7 +59,7 @@ def _either_nan(left: Val, right: Val) -> Val:
 
 
 def _is_combiner(op: ir.Operation) -> bool:
-    """Whether it is all that a reduction of one result does with its running value."""
+    """Whether `op` is all that a reduction of one result does with its running value."""
     generic = Generic.of(op.parent)
     if not generic or generic.is_elementwise or len(generic.op.results) > 1:
         return False
@@ -64,10 +68,10 @@ def _is_combiner(op: ir.Operation) -> bool:
 
 
 def _reduce_keys(combiner: ir.Operation) -> None:
-    """IREE must still recognise the reduction, so it becomes one of integers."""
+    """Make a reduction one of integer keys, which keeps NaNs and which IREE still recognises."""
     reduction, name, element = combiner.parent, combiner.name, ops.element_name(combiner.result)
     (*_, initial), (*_, running) = reduction.operands, combiner.block.arguments
-    (term,) = (Val(each) for each in combiner.operands if each != running)
+    (term,) = (Val(operand) for operand in combiner.operands if operand != running)
     on_keys, nan_key, identity = _ON_KEYS[name]
     uses = ops.uses(reduction.result)
 

@@ -13,14 +13,14 @@ from compiler_plugin.lowering import conversions
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.targets import Gpu, Target
 
-#: These move bits without looking at them.
+#: The ops that move bits without looking at them.
 _TRANSPARENT = ("arith.constant", "arith.bitcast", "arith.select")
 _RESIZES = ("arith.extf", "arith.truncf", "arith.convertf")
 
 
 @dataclass(frozen=True)
 class LowerCasts(Pass):
-    """IREE cannot compile FP8 casts for CUDA, and gets some wrong on the CPU, so it sees none."""
+    """Lower FP8 casts, which IREE cannot compile for CUDA and partly gets wrong on the CPU."""
 
     name = "lower-casts"
     target: Target
@@ -65,16 +65,18 @@ def _computes_on_narrow(op: ir.Operation) -> bool:
 
 def _through_f32(op: ir.Operation, encode: Callable[[Val, Minifloat], Val]) -> list[ir.Value]:
     """Decode the operands, compute in f32, and round once."""
-    operands = [_decoded(Val(each)) for each in op.operands]
+    operands = [_decoded(Val(operand)) for operand in op.operands]
     if op.name in _RESIZES:
         values = operands
     else:
         f32 = ops.type_named("f32")
         types = [
-            ops.with_element(each.type, f32) if _is_narrow(each) else each.type
-            for each in op.results
+            ops.with_element(result.type, f32) if _is_narrow(result) else result.type
+            for result in op.results
         ]
-        wide = ops.create(op.name, [each.raw for each in operands], types, **ops.attributes_of(op))
+        wide = ops.create(
+            op.name, [operand.raw for operand in operands], types, **ops.attributes_of(op)
+        )
         values = list(map(Val, wide.results))
 
     def narrowed(value: Val, result: ir.Value) -> Val:

@@ -1,4 +1,4 @@
-"""`raise-quantisation`: a maximum over blocks, with what follows from it, is `fp8.quantise`."""
+"""`raise-quantisation`: a maximum over blocks, and what follows from it, become `fp8.quantise`."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -43,7 +43,7 @@ class RaiseQuantisation(Pass):
 
 
 def _raise_maximum(op: ir.Operation) -> bool:
-    used = [each for each in op.results if ops.users(each)]
+    used = [result for result in op.results if ops.users(result)]
     if len(used) == 1 and (extreme := Extreme.of(used[0])):
         with suppress(Opaque):
             return _Raising(used[0], Reduction.read(extreme)).run()
@@ -67,8 +67,8 @@ def _raise_cast(op: ir.Operation) -> bool:
 
 
 def _is_constant(expr: Expr) -> bool:
-    """IREE quantises constant weights once, at compile time."""
-    return all(neighbours.is_constant(each.source) for each in expressions.loads([expr]))
+    """Whether `expr` reads only constants, which IREE quantises once, at compile time."""
+    return all(neighbours.is_constant(load.source) for load in expressions.loads([expr]))
 
 
 def _clean_up(module: ir.Operation) -> None:
@@ -81,7 +81,7 @@ def _clean_up(module: ir.Operation) -> None:
 
 
 def _drop_unused_results(op: ir.Operation) -> None:
-    """A maximum that a later quantiser takes for itself may have left one with no use."""
+    """Drop a quantiser's unused results, such as a maximum that a later quantiser took over."""
     pairs = zip(op.results, Quantiser.read(op).results, strict=True)
     used = {value: result for value, result in pairs if ops.users(value)}
     if len(used) < len(op.results):
@@ -94,11 +94,14 @@ def _drop_unused_results(op: ir.Operation) -> None:
 
 @dataclass
 class _Raising:
+    """The raising of one maximum, with the elementwise ops that follow it, to a quantiser."""
+
     maximum: ir.Value
     reduction: Reduction
-    #: The maximum, and what elementwise ops and reshapes make of it.
+    #: The maximum, and what elementwise ops and reshapes make of it, each with the op that defines
+    #: it.
     near: dict[ir.Value, ir.Operation] = field(default_factory=dict)
-    #: Every op that depends on it, in order.
+    #: Every op that depends on the maximum, in order.
     dependents: list[ir.Operation] = field(default_factory=list)
     #: The values that the new op replaces.
     stored: dict[ir.Value, Result] = field(default_factory=dict)
@@ -119,7 +122,7 @@ class _Raising:
         for value in self.near:
             if any(_in_block(user, op.block) not in inside for user in ops.users(value)):
                 self._need(value, tracer, seen)
-        is_narrow = any(each.value.type.width <= 8 for each in self.stored.values())
+        is_narrow = any(result.value.type.width <= 8 for result in self.stored.values())
         if not self.stored or not (is_amax or is_narrow):
             return False
         if not is_narrow:
@@ -148,12 +151,14 @@ class _Raising:
                     far.update(op.results)
 
     def _need(self, value: ir.Value, tracer: BlockTracer, seen: set[ir.Value]) -> None:
-        """Store `value` if a kernel can, and else what IREE will compute it from."""
+        """Have the quantiser store `value` if it can, or else the values that IREE computes it
+        from.
+        """
         if value in seen:
             return
         seen.add(value)
         result = tracer.result(value)
-        values = [each.value for each in (*self.stored.values(), result) if each]
+        values = [kept.value for kept in (*self.stored.values(), result) if kept]
         # A tensor's maximum may pass from one kernel to another.
         if result and neighbours.fits_one_kernel(values, len(values) + len(maxima.within(values))):
             self.stored[value] = result
@@ -163,7 +168,7 @@ class _Raising:
                 self._need(operand, tracer, seen)
 
     def _replace(self, tracer: BlockTracer) -> None:
-        last = max((self.near[each] for each in self.stored), key=self.dependents.index)
+        last = max((self.near[value] for value in self.stored), key=self.dependents.index)
         distinct = list(dict.fromkeys(self.stored.values()))
         with ops.before(last), self.dependents[0].location:
             values = dict(zip(distinct, _build(Quantiser(tracer.bind(distinct))), strict=True))
@@ -188,15 +193,20 @@ def _in_block(op: ir.Operation, block: ir.Block) -> ir.Operation:
 
 
 def _build(work: Quantiser) -> list[ir.Value]:
-    """No element of a large tensor can be scaled until a kernel has seen them all."""
-    matrices = [each for each in work.results if each.is_matrix]
+    """Build a quantiser, or two if it scales by the maximum of a large tensor.
+
+    No element of such a tensor can be scaled until a kernel has seen them all.
+    """
+    matrices = [result for result in work.results if result.is_matrix]
     if not (work.plan.parts and matrices):
         return list(work.build().results)
-    found = maxima.within(each.value for each in matrices)
-    scalars = [each for each in work.results if not each.is_matrix]
-    first = list(dict.fromkeys([*scalars, *(Result(each, ()) for each in found)]))
+    found = maxima.within(matrix.value for matrix in matrices)
+    scalars = [result for result in work.results if not result.is_matrix]
+    first = list(dict.fromkeys([*scalars, *(Result(maximum, ()) for maximum in found)]))
     values = dict(zip(first, Quantiser(tuple(first)).build().results, strict=True))
-    known: dict[Expr, Expr] = {each: indexed.load(values[Result(each, ())], ()) for each in found}
-    second = expressions.substitute([each.value for each in matrices], known)
+    known: dict[Expr, Expr] = {
+        maximum: indexed.load(values[Result(maximum, ())], ()) for maximum in found
+    }
+    second = expressions.substitute([matrix.value for matrix in matrices], known)
     values.update(zip(matrices, Quantiser(tuple(map(Result, second))).build().results, strict=True))
-    return [values[each] for each in work.results]
+    return [values[result] for result in work.results]

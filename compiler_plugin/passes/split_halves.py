@@ -39,19 +39,22 @@ class SplitHalves(Pass):
 
 
 def _slices_after(matmul: ir.Operation) -> list[ir.Operation] | None:
-    """Two like slices, left first, if nothing else uses what elementwise ops make of the result."""
+    """The two equal slices, left first, that are the only uses of a matmul's result.
+
+    Elementwise ops and reshapes may come in between.
+    """
     seen, pending, ends = {matmul}, [matmul], list[ir.Operation]()
     while pending:
-        for user in {user for each in pending.pop().results for user in ops.users(each)} - seen:
+        for user in {user for result in pending.pop().results for user in ops.users(result)} - seen:
             seen.add(user)
             generic = Generic.of(user)
             if generic.is_elementwise if generic else user.name in RESHAPES:
                 pending.append(user)
             elif user.name != "tensor.dim":
                 ends.append(user)
-    if [each.name for each in ends] != ["tensor.extract_slice"] * 2:
+    if [end.name for end in ends] != ["tensor.extract_slice"] * 2:
         return None
-    ends.sort(key=lambda each: list(each.attributes["static_offsets"]))
+    ends.sort(key=lambda end: list(end.attributes["static_offsets"]))
     return ends if ends[0].result.type == ends[1].result.type else None
 
 
@@ -62,26 +65,26 @@ def _split(slices: list[ir.Operation]) -> None:
         return
     matmul = read_matmul(op)
     n = matmul.static_size("n")
-    if not n or n % 2 or [each.indexing for each in matmul.results] != [MN]:
+    if not n or n % 2 or [result.indexing for result in matmul.results] != [MN]:
         return
     firsts, half = {left: 0, right: n // 2}, n // 2
     with ops.before(left if left.is_before_in_block(right) else right), op.location:
         *rows, columns = map(kernel_ops.traced, tensors.shape_of(whole))
-        if columns != n or not all(_takes(*each, [*rows, half]) for each in firsts.items()):
+        if columns != n or not all(_takes(*pair, [*rows, half]) for pair in firsts.items()):
             return
-        if not all(_can_halve(each, half) for each in matmul.operands):
+        if not all(_can_halve(operand, half) for operand in matmul.operands):
             return
         halves = [_half(matmul, first, half).build().result for first in firsts.values()]
-        shaped = [tensors.reshape(each, [*rows, half]) for each in halves]
+        shaped = [tensors.reshape(value, [*rows, half]) for value in halves]
     for user, value in zip(slices, shaped, strict=True):
         ops.replace(user, [value])
     kernel_ops.resolve_sizes(op, matmul)
-    views = [each for each in neighbours.following(op) if each.name in RESHAPES]
+    views = [later for later in neighbours.following(op) if later.name in RESHAPES]
     neighbours.erase_unused([op, *views])
 
 
 def _can_halve(read: Load, half: int) -> bool:
-    """Whether each half of a tensor is a piece of its memory."""
+    """Whether each half of a tensor along N is contiguous in memory."""
     stored = indexed.spec(read).stored_indexing
     block = block_along(stored, "n")
     return block is None or (stored[0].axis == "n" and half % block == 0)
