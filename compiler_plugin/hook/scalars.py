@@ -17,7 +17,7 @@ _ARITHMETIC = ("arith.", "math.", "affine.")
 
 
 class Unfit(Exception):
-    """No kernel can stand in for the dispatch. The message says why."""
+    """Raised when no kernel can stand in for a dispatch. The message says why."""
 
 
 @dataclass

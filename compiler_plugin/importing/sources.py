@@ -19,8 +19,9 @@ _FOREIGN = {
     b"\xfe\xff": "UTF-16 text; save it as UTF-8",
 }
 
-#: The torch dialect's verifier refuses calls that PyTorch exports, such as those with no swizzles.
-#: They are printed in the generic form, and parse in a dialect that nothing knows.
+#: The name of `_scaled_mm`, and the one that it is parsed under. The torch dialect's verifier
+#: refuses calls that PyTorch exports, such as those with no swizzles. They are printed in the
+#: generic form, and so also parse in a dialect that nothing knows.
 _VERIFIED, _UNVERIFIED = b'"torch.aten._scaled_mm', b'"model.aten._scaled_mm'
 
 

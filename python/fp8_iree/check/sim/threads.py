@@ -106,7 +106,7 @@ class Lanes:
         return zip(self.wave.tolist(), *columns, strict=True)
 
     def where(self, condition: Array) -> Lanes:
-        """Those of these threads for which `condition`, which has an item for each, holds."""
+        """The subset of these threads for which `condition`, with an item for each, holds."""
         return self if condition.all() else self.batch.lanes(self.spread(condition[:, None])[:, 0])
 
     def require_whole_waves(self) -> None:
