@@ -60,7 +60,7 @@ class Figures:
         shapes = re.findall(r"v_mfma\w*?_(\d+)x(\d+)x(\d+)", loop)
         flops = sum(2 * math.prod(map(int, shape)) for shape in shapes)
         loads = re.findall(r"(?:buffer|global)_load_(?:lds_)?(\w+)", loop)
-        loaded = target.wave_size * sum(_LOAD_BYTES[each] for each in loads)
+        loaded = target.wave_size * sum(_LOAD_BYTES[load] for load in loads)
 
         registers, lds = metadata("vgpr_count"), metadata("group_segment_fixed_size")
         waves = metadata("max_flat_workgroup_size") // target.wave_size
@@ -74,11 +74,11 @@ class Figures:
 
 
 def _main_loop(assembly: str) -> str:
-    """From a label to the branch back to it: of all such loops, the one with the most MFMAs."""
+    """The main loop: of all spans from a label to a branch back, the one with the most MFMAs."""
     loops = re.finditer(
         r"^(\.LBB\w+):(?=(.*s_c?branch\w* \1$))", assembly, re.MULTILINE | re.DOTALL
     )
-    return max((each[2] for each in loops), key=lambda body: body.count("v_mfma"))
+    return max((loop[2] for loop in loops), key=lambda body: body.count("v_mfma"))
 
 
 def compare(name: str, size: int) -> dict[str, Figures]:
@@ -108,11 +108,11 @@ def main(size: int = 4096) -> None:
     print("| Target | Compiler | MFMA share | Bytes per 1000 FLOP | VGPRs | LDS | Waves per SIMD |")
     print("|---|---|---|---|---|---|---|")
     for name in ELEMENTS:
-        for compiler, each in compare(name, size).items():
+        for compiler, loop in compare(name, size).items():
             print(
-                f"| {name} | {compiler} | {each.mfma_share:.0%} ({each.mfmas} of "
-                f"{each.instructions}) | {1000 * each.bytes_per_flop:.1f} | {each.registers} "
-                f"| {each.lds_bytes / 1024:g} KiB | {each.waves_per_simd:g} |"
+                f"| {name} | {compiler} | {loop.mfma_share:.0%} ({loop.mfmas} of "
+                f"{loop.instructions}) | {1000 * loop.bytes_per_flop:.1f} | {loop.registers} "
+                f"| {loop.lds_bytes / 1024:g} KiB | {loop.waves_per_simd:g} |"
             )
 
 

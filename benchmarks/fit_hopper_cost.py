@@ -30,7 +30,7 @@ TARGET = find_target("sm_90a")
 
 @cache
 def planner(form):
-    """For any sizes: the cost model is given them apart."""
+    """The problem of this form. Its sizes do not matter, as the cost model is given them apart."""
     case = Case((128, 128, 1024), form)
     layer = weight_sections.layer(case.shape, form) if form in weight_sections.FORMS else case.layer
     (problem,) = driver.problems(layer_source(layer), form, Options(TARGET, case.accumulate))

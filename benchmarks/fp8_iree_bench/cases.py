@@ -54,6 +54,8 @@ BYTES_A_MICROSECOND = 3.0e6
 
 @dataclass(frozen=True)
 class Case:
+    """An FP8 matmul with f32 scales, and how to compile it."""
+
     shape: Shape
     #: A scale form, and after it the accumulation mode unless that is precise by nature.
     form: str

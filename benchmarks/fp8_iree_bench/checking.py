@@ -12,7 +12,7 @@ from fp8_iree.runtime.program import Program
 
 #: The error allowed an element beyond its rounding, relative to the typical size of such a sum.
 _TOLERANCE = {"precise": 2e-3, "fast": 1e-1}
-#: Enough to tell that a peer was called rightly. Some round their scales to bf16.
+#: The error that shows a peer to be called wrongly. Some round their scales to bf16.
 _MOST_PEER_ERROR = 1e-2
 
 
@@ -21,18 +21,20 @@ class BoundCall:
 
     def __init__(self, program: Program, inputs: Sequence[Any], *results: Any) -> None:
         self._program, self._results = program, results
-        self._inputs, self._out = (tuple(map(arrays.to_device, each)) for each in (inputs, results))
+        self._inputs, self._out = (
+            tuple(map(arrays.to_device, tensors)) for tensors in (inputs, results)
+        )
 
     def __call__(self) -> Any:
         self._program(*self._inputs, out=self._out)
         return self._results if len(self._results) > 1 else self._results[0]
 
     def afresh(self) -> Any:
-        """Over bytes of all ones, which are NaN in any float, so that a gap shows."""
+        """Call after filling the results with NaNs, so that an unwritten element shows."""
         torch = import_torch()
-        for each in self._results:
-            each.view(-1).view(torch.uint8).fill_(0xFF)
-            if each.is_cuda:
+        for result in self._results:
+            result.view(-1).view(torch.uint8).fill_(0xFF)
+            if result.is_cuda:
                 torch.cuda.synchronize()
         return self()
 
@@ -41,7 +43,7 @@ class Checker(ABC):
     """A matmul's operands, which know what it must give. `subject` names it in messages."""
 
     def __init__(self, subject: object, dtype: Any, accumulate: str = "precise") -> None:
-        #: Of the result.
+        #: The result's type.
         self.dtype = dtype
         self._subject, self._tolerance = subject, _TOLERANCE[accumulate]
 

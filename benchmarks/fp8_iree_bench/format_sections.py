@@ -39,12 +39,12 @@ class Layouts(Section):
         return [
             (LayerCase(layer), LayerCase(other), LayerCase(other, repack=False))
             for layer in layers
-            for other in (replace(layer, layouts=each) for each in others)
+            for other in (replace(layer, layouts=layouts) for layouts in others)
         ]
 
     def measure(self, *cases: LayerCase) -> Row:
-        operands = {layer: StoredOperands(layer) for layer in {each.layer for each in cases}}
-        calls = [operands[each.layer].checked_call(each.compile(self.target)) for each in cases]
+        operands = {layer: StoredOperands(layer) for layer in {case.layer for case in cases}}
+        calls = [operands[case.layer].checked_call(case.compile(self.target)) for case in cases]
         k_major, ours, single = timing.kernel_microseconds(calls)
         times = {"k_major": k_major, "ours": ours, "one_dispatch": single}
         return cases[1].label | times | {"speed": k_major / ours}
@@ -55,7 +55,7 @@ class Mx(Section):
     """Both operands in an MX format, beside the best of a few tilings of `tl.dot_scaled`."""
 
     def trials(self) -> Sequence[tuple[LayerCase, ...]]:
-        return [(LayerCase(mx(*each)),) for each in product(SHAPES, ("f8E4M3FN", "f4E2M1FN"))]
+        return [(LayerCase(mx(*fields)),) for fields in product(SHAPES, ("f8E4M3FN", "f4E2M1FN"))]
 
     def measure(self, *cases: LayerCase) -> Row:
         (case,), peers = cases, []
@@ -82,7 +82,7 @@ class Integers(Section):
     def measure(self, *cases: LayerCase) -> Row:
         (case,), torch = cases, timing.torch_on_gpu()
         operands = StoredOperands(case.layer)
-        a, b = (each.view(torch.int8) for each in operands.stored.values())
+        a, b = (tensor.view(torch.int8) for tensor in operands.stored.values())
         operands.check(torch._int_mm(a, b.T), "torch")
         calls: list[Call] = [
             operands.checked_call(case.compile(self.target)),

@@ -23,12 +23,14 @@ class Compilable(Protocol):
 
 @dataclass(frozen=True)
 class Section(ABC):
+    """One table of the benchmark."""
+
     target: str | None
     needs_torch_on_gpu: ClassVar[bool] = True
 
     @abstractmethod
     def trials(self) -> Sequence[tuple[Compilable, ...]]:
-        """For each row of the table, the programs that it needs."""
+        """The cases that each row of the table measures."""
 
     @abstractmethod
     def measure(self, *cases: Any) -> Row: ...
@@ -105,7 +107,7 @@ class Epilogue(Section):
 
     def trials(self) -> Sequence[tuple[Case, ...]]:
         plain = [Case((4096, 4096, 4096), form) for form in FORMS[2:]]
-        return [(each, replace(each, gelu="tanh"), replace(each, gelu="erf")) for each in plain]
+        return [(case, replace(case, gelu="tanh"), replace(case, gelu="erf")) for case in plain]
 
     def measure(self, *cases: Case) -> Row:
         plain, tanh, erf = self._times(*cases)
@@ -120,7 +122,7 @@ class DynamicRows(Section):
     def trials(self) -> Sequence[tuple[Case, ...]]:
         rows = (1, 16, 50, 128, 300, 1024, 2500, 4096)
         static = [Case((m, 7168, 2048), form) for form, m in product(("row-fast", "block"), rows)]
-        return [(each, replace(each, dynamic_m=True)) for each in static]
+        return [(case, replace(case, dynamic_m=True)) for case in static]
 
     def measure(self, *cases: Case) -> Row:
         static, dynamic = self._times(*cases)

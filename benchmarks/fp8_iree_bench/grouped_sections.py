@@ -29,7 +29,7 @@ class GroupedCase:
     n: int
     k: int
     form: str
-    #: All have as many rows, and are passed as a batch with no offsets.
+    #: The groups are of one size, and are passed as a batch with no offsets.
     is_batch: bool = False
 
     @property
@@ -41,12 +41,12 @@ class GroupedCase:
         return [Operands(case, device=device, seed=seed) for seed, case in enumerate(cases)]
 
     def arguments(self, groups: Sequence[Operands]) -> tuple[Any, ...]:
-        """As `torch._scaled_grouped_mm` takes them."""
+        """The groups' operands, joined as `torch._scaled_grouped_mm` takes them."""
         torch = timing.import_torch()
         join = torch.stack if self.is_batch else torch.cat
-        a, a_scale = join([each.a for each in groups]), join([each.a_scale for each in groups])
-        b = torch.stack([each.b for each in groups]).transpose(1, 2)
-        b_scale = torch.stack([each.b_scale for each in groups])
+        a, a_scale = join([group.a for group in groups]), join([group.a_scale for group in groups])
+        b = torch.stack([group.b for group in groups]).transpose(1, 2)
+        b_scale = torch.stack([group.b_scale for group in groups])
         ends = torch.tensor([*accumulate(self.rows)], dtype=torch.int32, device=a.device)
         rest = None, None, torch.bfloat16, self.form.endswith("-fast")
         b_scale = b_scale.transpose(1, -1)
@@ -64,7 +64,7 @@ class GroupedCase:
         compile_ahead(scaled_grouped_mm, *arguments, target=target)
 
     def contenders(self) -> dict[str, Callable[[], Any]]:
-        """Each has been checked."""
+        """Our call and the peer's, each of which has been run once and checked."""
         from fp8_iree.torch import scaled_grouped_mm
 
         torch, groups = timing.torch_on_gpu(), self.groups("cuda")

@@ -77,7 +77,7 @@ def _time_a_compile(program: bytes, target: str | None) -> Row:
 
 
 def _chain(layers: int) -> bytes:
-    """Each layer has weights of its own."""
+    """A program of equal layers in sequence, each with weights of its own."""
     weights = "".join(f", %w{i}: !codes" for i in range(layers))
     call = "%x{1} = call @layer(%x{0}, %w{0}) : (!codes, !codes) -> !codes\n"
     body = "".join(call.format(i, i + 1) for i in range(layers)) + f"return %x{layers} : !codes"
@@ -98,7 +98,7 @@ def cpu_times(target: str | None) -> Iterator[Row]:
     row: Row = {}
     for name, (source, inputs) in contenders.items():
         program = api.compile(source, "cpu")
-        resident = [arrays.to_device(each, "cpu") for each in inputs]
+        resident = [arrays.to_device(array, "cpu") for array in inputs]
         out = arrays.empty((size, size), np.float32, "cpu")
         walls = []
         for _ in range(15):

@@ -35,7 +35,7 @@ _CASE = Case((64, 64, 128), "tensor-precise")
 @dataclass(frozen=True)
 class ThroughIree:
     on_gpu: bool
-    #: Device arguments and `out=`. Otherwise each call uploads, allocates and downloads.
+    #: Pass device arguments and `out=`. Otherwise each call uploads, allocates and downloads.
     in_place: bool = False
 
     def compile(self, target: str | None) -> tuple[Program, Reference]:
@@ -97,10 +97,10 @@ class Memory(Section):
             ways += [ThroughIree(on_gpu=True), ThroughIree(on_gpu=True, in_place=True)]
             if find_spec("torch"):
                 ways.append(ThroughTorch())
-        return [(each,) for each in ways]
+        return [(way,) for way in ways]
 
     def measure(self, *cases: ThroughIree | ThroughTorch) -> Row:
-        """In a new process, since a leak could grow unseen into what this one has freed."""
+        """Measure in a new process, since a leak could grow unseen into what this one has freed."""
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             return pool.submit(cases[0].measure, self.target, self.counts).result()
 
@@ -108,7 +108,7 @@ class Memory(Section):
 def _after_calls(
     call: Callable[[], Any], device: devices.Device, counts: Sequence[int]
 ) -> tuple[Row, Any]:
-    """The figures, and the last result."""
+    """The memory in use after each count of calls, and the last call's result."""
     on_host, on_gpu = {}, {}
     for done in range(1, counts[-1] + 1):
         result = call()
@@ -120,12 +120,12 @@ def _after_calls(
 
 
 def _resident_bytes() -> int:
-    """Now, and not at the peak, which would hide any growth that stays under it."""
+    """The process's resident memory now. The peak would hide any growth that stays under it."""
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def _gpu_bytes(device: devices.Device) -> int:
-    """By the driver's count, which takes in every allocator's pools."""
+    """The card's used memory, by the driver's count, which includes every allocator's pools."""
     device.wait_for_other_libraries()
     doing = f"asking for the free memory of {device.name}"
     with device.selected():

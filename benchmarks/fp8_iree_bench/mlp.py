@@ -27,7 +27,7 @@ def ours(recipe: str, accumulate: str, device: str) -> GatedMLP:
 
 
 def _quantised(x: Tensor, width: int) -> tuple[Tensor, Tensor]:
-    """Codes by row, block and column; and scales by column, as `torch._scaled_mm` wants them."""
+    """The codes as rows x blocks x width, and the column-major scales that `_scaled_mm` wants."""
     blocks, largest = x.float().unflatten(1, (-1, width)), torch.finfo(_FP8).max
     scale = (blocks.abs().amax(dim=2, keepdim=True) / largest).clamp(min=1e-30)
     return (blocks / scale).clamp(-largest, largest).to(_FP8), scale[..., 0].T.contiguous().T
@@ -59,7 +59,7 @@ def on_scaled_mm(block: GatedMLP) -> dict[str, Callable[[Tensor], Tensor]]:
     def joined(first: Any, second: Any) -> Callable[[Tensor], Tensor]:
         def forward(x: Tensor) -> Tensor:
             codes, scale = first(x)
-            codes, scale = second(*(multiply(codes, scale, each) for each in (gate, up)))
+            codes, scale = second(*(multiply(codes, scale, layer) for layer in (gate, up)))
             return multiply(codes, scale, down)
 
         return forward
@@ -79,7 +79,7 @@ def check(block: GatedMLP, x: Tensor, results: Mapping[str, Tensor]) -> None:
         return codes.double() * scale
 
     gate, up, down = (
-        dequantised(each.weight_codes, each.weight_scale).T for each in block.children()
+        dequantised(layer.weight_codes, layer.weight_scale).T for layer in block.children()
     )
     codes, scale = _quantised(x, _width(next(block.children())))
     x = dequantised(codes.flatten(1), scale)

@@ -26,8 +26,8 @@ class Operands(Checker):
         self.a, self.b = (draw(rows, k, device=device).to(torch.float8_e4m3fn) for rows in (m, n))
         # Sums come out near 1, where GELU is far from both of its straight parts.
         self.a_scale, self.b_scale = (
-            (torch.rand(self._shape(each), device=device) + 0.5) * k**-0.25
-            for each in SCALE_FORMS[case.scales]
+            (torch.rand(self._shape(indexing), device=device) + 0.5) * k**-0.25
+            for indexing in SCALE_FORMS[case.scales]
         )
         self.bias = [torch.randn(n, device=device).to(self.dtype)] if case.gelu else []
 
@@ -38,7 +38,7 @@ class Operands(Checker):
         lhs, rhs = SCALE_FORMS[self.case.scales]
         sides = {"a": (self.a, self.a_scale, lhs, "m"), "b": (self.b, self.b_scale, rhs, "n")}
         data, scale, indexing, axis = sides[name]
-        blocks = [block_along(indexing, each) or self.sizes[each] for each in (axis, "k")]
+        blocks = [block_along(indexing, along) or self.sizes[along] for along in (axis, "k")]
         scale = scale.double().reshape(ceil_div(self.sizes[axis], blocks[0]), -1)
         spread = scale.repeat_interleave(blocks[0], 0).repeat_interleave(blocks[1], 1)
         return data.double() * spread[: data.shape[0], : data.shape[1]]

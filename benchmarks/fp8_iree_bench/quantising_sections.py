@@ -22,20 +22,20 @@ from fp8_iree_bench.gpu_sections import Section
 from fp8_iree_bench.operands import Operands
 
 _LARGEST = 448.0
-#: Of E4M3: half a step, relative to a normal value; and half of the smallest value.
+#: E4M3's rounding error: relative for a normal value, and absolute for a subnormal one.
 _HALF_STEP, _HALF_SMALLEST = 2.0**-4, 2.0**-10
 #: What a sum near 1 may be off by before it is quantised, with its rounding to bf16.
 _TOLERANCE = {"precise": 1e-2, "fast": 1e-1}
 
 
 def _in_blocks(x: Any, block: str) -> Any:
-    """As blocks down, rows of a block, blocks across, and columns of a block."""
+    """A view of a matrix as blocks down, rows of a block, blocks across and columns of a block."""
     rows, columns = (block_along(BLOCKS[block], a) or n for a, n in zip("mn", x.shape, strict=True))
     return x.reshape(x.shape[0] // rows, rows, x.shape[1] // columns, columns)
 
 
 def _quantised(x: Any, block: str) -> tuple[Any, Any]:
-    """In PyTorch, which would multiply by the reciprocal of a plain number."""
+    """Codes and scales, in PyTorch. Divisors are tensors, or it would use their reciprocals."""
     import torch
 
     blocks = _in_blocks(x.float(), block)
@@ -46,7 +46,7 @@ def _quantised(x: Any, block: str) -> tuple[Any, Any]:
 
 
 def _bound(program: Program, layer: Layer, inputs: Sequence[Any]) -> BoundCall:
-    """Gives the codes and the scales."""
+    """A call of a quantising layer, which gives the codes and the scales."""
     torch = torch_on_gpu()
     codes, scales = (torch.empty(layer.shape(e), device="cuda") for e in layer.results.values())
     return BoundCall(program, inputs, codes.to(torch.float8_e4m3fn), scales)
@@ -71,7 +71,7 @@ class Quantising(Section):
 
     def trials(self) -> Sequence[tuple[_Matrix]]:
         shapes = (4096, 14336), (16384, 8192), (4096, 4096)
-        return [(_Matrix(*each),) for each in product(shapes, BLOCKS)]
+        return [(_Matrix(*fields),) for fields in product(shapes, BLOCKS)]
 
     def measure(self, *cases: _Matrix) -> Row:
         torch, (case,) = torch_on_gpu(), cases
@@ -81,10 +81,14 @@ class Quantising(Section):
         call = _bound(case.compile(self.target), case.layer, [x])
         ours, cast = timing.kernel_microseconds([call, lambda: x.to(torch.float8_e4m3fn)])
         for result, expected in zip(call.afresh(), _quantised(x, case.block), strict=True):
-            if not torch.equal(*(each.flatten().view(torch.uint8) for each in (result, expected))):
+            if not torch.equal(
+                *(tensor.flatten().view(torch.uint8) for tensor in (result, expected))
+            ):
                 raise Error(f"fp8_iree's bits differ from PyTorch's on {case}")
         # No scale of a whole tensor is known until all of it has been read.
-        moved = x.nbytes * (1 if BLOCKS[case.block] else 2) + sum(each.nbytes for each in call())
+        moved = x.nbytes * (1 if BLOCKS[case.block] else 2) + sum(
+            tensor.nbytes for tensor in call()
+        )
         label = {"shape": "x".join(map(str, case.shape)), "block": case.block}
         return label | {
             "ours": ours,
@@ -112,7 +116,7 @@ class QuantisingEpilogue(Section):
 
     def trials(self) -> Sequence[tuple[_QuantisingLayer, Case]]:
         cases = [Case((4096, 14336, 4096), form, "tanh") for form in ("row-precise", "row-fast")]
-        return [(_QuantisingLayer(each), each) for each in cases]
+        return [(_QuantisingLayer(case), case) for case in cases]
 
     def measure(self, *cases: Any) -> Row:
         torch, (fused, case) = torch_on_gpu(), cases
@@ -137,7 +141,7 @@ class QuantisingEpilogue(Section):
 
 def _check(operands: Operands, results: Any, who: str) -> None:
     codes, scales = results
-    exact, codes = (_in_blocks(each.double(), "1x128") for each in (operands.exact, codes))
+    exact, codes = (_in_blocks(tensor.double(), "1x128") for tensor in (operands.exact, codes))
     scales = scales.reshape(len(exact), 1, -1, 1)
     slack = _TOLERANCE[operands.case.accumulate] * exact.abs().amax(dim=3, keepdim=True)
     allowed = exact.abs() * _HALF_STEP + scales * _HALF_SMALLEST + slack

@@ -19,7 +19,7 @@ from fp8_iree_bench.gpu_sections import Section
 from fp8_iree_bench.operands import Operands
 
 _SHAPES = ((8192, 8192, 8192), (4096, 4096, 4096), (512, 8192, 8192), (16, 8192, 8192))
-#: More than cuSPARSELt has. It refuses the rest.
+#: The algorithm numbers to try. cuSPARSELt has fewer, and refuses the rest.
 _ALGORITHMS = range(64)
 
 
@@ -31,7 +31,7 @@ class SparseCase(Case):
 
 
 class PrunedOperands(Operands):
-    """`b` keeps the two largest of each four."""
+    """Operands in which `b` keeps only the two largest elements of each four."""
 
     def __init__(self, case: Case) -> None:
         super().__init__(case)
@@ -40,7 +40,7 @@ class PrunedOperands(Operands):
         smallest = groups.abs().argsort(dim=1)[:, :2]
         self.b = groups.scatter(1, smallest, 0).view(self.b.shape).to(self.b.dtype)
         self.values, self.metadata = (
-            torch.from_numpy(each.view("int8")).cuda() for each in compress_2to4(self.b.cpu())
+            torch.from_numpy(array.view("int8")).cuda() for array in compress_2to4(self.b.cpu())
         )
 
     def bind_sparse(self, program: Program) -> BoundCall:
@@ -50,14 +50,14 @@ class PrunedOperands(Operands):
 
 @dataclass(frozen=True)
 class SparseWeights(Section):
-    """Beside our dense kernel, and cuSPARSELt's best algorithm without any scales.
+    """Our sparse kernel beside our dense one, and beside cuSPARSELt, which applies no scales.
 
     Zeros take less energy, so the dense kernel is timed on the weights before and after pruning.
     """
 
     def trials(self) -> Sequence[tuple[Case, ...]]:
         cases = product(_SHAPES, ("row-fast", "row-precise"))
-        return [(SparseCase(*each), Case(*each)) for each in cases]
+        return [(SparseCase(*fields), Case(*fields)) for fields in cases]
 
     def measure(self, *cases: Case) -> Row:
         sparse, dense = cases
@@ -77,7 +77,7 @@ class SparseWeights(Section):
 
 
 def best_cusparselt(operands: PrunedOperands) -> peers.Call | None:
-    """Of its algorithms, in either layout of the result."""
+    """The fastest of cuSPARSELt's algorithms, in either layout of the result."""
     torch = timing.torch_on_gpu()
     if not torch.backends.cusparselt.is_available():
         return None
@@ -89,7 +89,7 @@ def best_cusparselt(operands: PrunedOperands) -> peers.Call | None:
         return result if by_rows else result.T
 
     calls = []
-    for call in (partial(multiply, *each) for each in product(_ALGORITHMS, (False, True))):
+    for call in (partial(multiply, *choice) for choice in product(_ALGORITHMS, (False, True))):
         with suppress(RuntimeError):
             call()
             calls.append(call)

@@ -20,7 +20,7 @@ from fp8_iree_bench.checking import BoundCall, Checker
 
 @dataclass(frozen=True)
 class LayerCase:
-    """Its sizes are static, and it has no zero points and no activation."""
+    """A layer to time. Its sizes are static, and it has no zero points and no activation."""
 
     layer: Linear
     repack: bool = True
@@ -42,7 +42,7 @@ class StoredOperands(Checker):
         torch_on_gpu().manual_seed(0)
         self.layer = layer
         drawn = {name: self._draw(spec) for name, spec in layer.arguments.items()}
-        #: By argument: the tensors that are passed, and their values for each row and K.
+        #: The tensors that are passed, by argument name.
         self.stored = {name: stored for name, (stored, _) in drawn.items()}
         self._values = {name: values for name, (_, values) in drawn.items()}
 

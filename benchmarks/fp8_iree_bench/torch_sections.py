@@ -18,7 +18,7 @@ _ROUNDS = 15
 
 
 def _in_turns(contenders: Sequence[Any], time_one: Callable[[Any], float]) -> list[float]:
-    rounds = [[time_one(each) for each in contenders] for _ in range(_ROUNDS)]
+    rounds = [[time_one(contender) for contender in contenders] for _ in range(_ROUNDS)]
     return list(map(statistics.median, zip(*rounds, strict=True)))
 
 
@@ -139,7 +139,9 @@ class Mlp(Section):
         block = mlp.ours(case.recipe, case.accumulate, "cuda")
         x = torch.randn(case.tokens, block.in_features, device="cuda").bfloat16()
         contenders: dict[str, Any] = {"ours": block, **mlp.on_scaled_mm(block)}
-        graphs, results = zip(*(_captured(each, x) for each in contenders.values()), strict=True)
+        graphs, results = zip(
+            *(_captured(function, x) for function in contenders.values()), strict=True
+        )
 
         def time_one(graph: Any, replays: int = 4) -> float:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in "12")

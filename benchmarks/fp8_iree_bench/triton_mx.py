@@ -52,13 +52,13 @@ def _matmul(  # type: ignore[no-untyped-def]
 
 
 def calls(operands: StoredOperands) -> Iterator[Callable[[], Any]]:
-    """One for each tiling. The sizes must be whole tiles."""
+    """A call of the Triton kernel for each tiling. The sizes must be whole tiles."""
     layer, torch = operands.layer, torch_on_gpu()
     assert layer.m and layer.n
     out = torch.empty(layer.m, layer.n, dtype=operands.dtype, device="cuda")
     tensors = [
-        each.view(torch.uint8) if name.endswith("scale") else each
-        for name, each in operands.stored.items()
+        tensor.view(torch.uint8) if name.endswith("scale") else tensor
+        for name, tensor in operands.stored.items()
     ]
     constants = layer.n, layer.k, _FORMATS[layer.operands[0]], layer.arguments["a"].packing
 
@@ -68,4 +68,4 @@ def calls(operands: StoredOperands) -> Iterator[Callable[[], Any]]:
         launch(*tensors, out, *constants, *tile, num_warps=warps, num_stages=stages)
         return out
 
-    return (partial(call, each) for each in (SMALL if layer.m < 128 else LARGE))
+    return (partial(call, tiling) for tiling in (SMALL if layer.m < 128 else LARGE))

@@ -35,12 +35,12 @@ def layer(shape: Shape, form: str) -> Linear:
 
 @dataclass(frozen=True)
 class NarrowWeights(Section):
-    """Beside cuBLAS on weights that were widened beforehand, and Humming on repacked ones."""
+    """Narrow weights as stored, beside cuBLAS on widened ones and Humming on repacked ones."""
 
     def trials(self) -> Sequence[tuple[LayerCase, ...]]:
         square = [((m, 8192, 8192), f) for f in ("bf16-s4", "bf16-s8") for m in (1, 16, 128, 4096)]
         cases = (*square, ((3456, 4096, 8192), "f16-s8-bias"))
-        return [(LayerCase(layer(*each)),) for each in cases]
+        return [(LayerCase(layer(*fields)),) for fields in cases]
 
     def measure(self, *cases: LayerCase) -> Row:
         (case,) = cases

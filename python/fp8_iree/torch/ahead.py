@@ -14,7 +14,7 @@ from fp8_iree.torch.nn import fusion, gated, products
 from fp8_iree.torch.nn.linear import quantized_weight
 from fp8_iree.torch.ops import calls
 
-#: Any M would do, since the kernels are then built for all.
+#: The M of the example input. Any would do, since the kernels are built for every M.
 _SOME_ROWS = 2
 
 
@@ -28,7 +28,7 @@ class Compiling(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if describe := calls.DESCRIPTIONS.get(op):
             call = describe(*args)
-            devices = [each.device for each in call.inputs if not each.is_meta]
+            devices = [tensor.device for tensor in call.inputs if not tensor.is_meta]
             device = self._device or next(iter(devices), None)
             calls.compile_for(call, self._target, device, self._specialise)
         return op(*args, **(kwargs or {}))
@@ -48,7 +48,7 @@ def compile_ahead(
     calls. `target` defaults to the device that the weights are on.
     """
     counts = list(rows)
-    if not all(isinstance(each, int) and each > 0 for each in counts) or (counts and examples):
+    if not all(isinstance(count, int) and count > 0 for count in counts) or (counts and examples):
         raise ArgumentError("rows must be positive integers, and cannot be given with examples")
     if not (examples or isinstance(model, torch.nn.Module)):
         raise ArgumentError("a function needs example arguments")

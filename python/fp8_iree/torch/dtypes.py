@@ -13,7 +13,7 @@ FP8 = {
 }
 FLOATS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
 F32 = {torch.float32: "f32"}
-#: A pair of codes is one of PyTorch's elements.
+#: One element of PyTorch's FP4 type holds two codes.
 FP4 = {torch.float4_e2m1fn_x2: "f4E2M1FN"}
 SCALES = F32 | {torch.float8_e8m0fnu: "f8E8M0FNU", torch.float8_e4m3fn: "f8E4M3FN"}
 
@@ -26,6 +26,7 @@ def dtype_of(element: str) -> torch.dtype:
 
 
 def element(what: str, dtype: torch.dtype, allowed: dict[torch.dtype, str]) -> str:
+    """MLIR's name for the type of the argument called `what`, which must be an allowed one."""
     if dtype not in allowed:
         raise ArgumentError(f"{what} must be {' or '.join(map(str, allowed))}, not {dtype}")
     return allowed[dtype]
@@ -43,12 +44,12 @@ def can_load(stored: torch.dtype, wanted: torch.dtype) -> bool:
 
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
-    """A view as integers, which every op and every library takes."""
+    """A view of a tensor as integers, which every op and every library takes."""
     return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.itemsize])
 
 
 def from_numpy(array: Array) -> torch.Tensor:
-    """Also of `ml_dtypes`' types, whose names are PyTorch's."""
+    """A tensor that shares an array's memory. `ml_dtypes` names its types as PyTorch does."""
     if not hasattr(torch, array.dtype.name):
         raise ArgumentError(f"PyTorch has no type {array.dtype}")
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))

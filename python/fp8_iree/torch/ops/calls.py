@@ -30,13 +30,15 @@ from fp8_iree.torch.dtypes import as_bits, dtype_of
 
 LIBRARY = torch.library.Library("fp8_iree", "DEF")
 
-#: Each M that a model meets has an entry, and they are cheap to make again.
+#: How many bound calls are kept. Each M that a model meets has one, and they are cheap to remake.
 _MOST_BOUND = 8192
 
 
 @dataclass(frozen=True)
 class Call:
-    #: With the call's own M.
+    """One call of an op, described as a layer and the tensors that it takes."""
+
+    #: The layer to compile, with the M of this call.
     layer: Linear | Quantise | Grouped
     #: A view of each of the op's tensors, as the layer takes it.
     inputs: Sequence[torch.Tensor]
@@ -49,13 +51,13 @@ class Call:
     @property
     def results(self) -> list[tuple[Any, torch.dtype]]:
         specs = self.layer.results.values()
-        return [(tuple(self.layer.shape(each)), dtype_of(each.element)) for each in specs]
+        return [(tuple(self.layer.shape(spec)), dtype_of(spec.element)) for spec in specs]
 
 
-#: Takes an op's tensors, of which some may be `None`, and then its other arguments.
+#: A function from an op's tensors, of which some may be `None`, and its other arguments to a call.
 Describe = Callable[..., Call]
 
-#: For each op, what describes a call from the op's own arguments.
+#: For each registered op, the function that describes its calls.
 DESCRIPTIONS: dict[Any, Describe] = {}
 
 _bound: dict[tuple[Any, ...], "_Bound"] = {}
@@ -67,8 +69,8 @@ def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], ho
     """Register an op. `torch.library.custom_op` would cost more host time than a launch does."""
 
     def without_data(first: torch.Tensor, *rest: Any) -> Any:
-        """Meta weights give a meta result, and not uninitialised memory on the input's device."""
-        is_meta = any(isinstance(each, torch.Tensor) and each.is_meta for each in rest)
+        """Give a meta result for meta weights, not uninitialised memory on the input's device."""
+        is_meta = any(isinstance(argument, torch.Tensor) and argument.is_meta for argument in rest)
         return fake(first.to("meta") if is_meta else first, *rest)
 
     name = LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
@@ -81,6 +83,7 @@ def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], ho
 
 
 def run(describe: Describe, tensors: Sequence[Any], *options: Any) -> list[torch.Tensor]:
+    """Launch an op, compiling it first if it has not met such tensors before."""
     key = (
         describe,
         options,
@@ -91,7 +94,7 @@ def run(describe: Describe, tensors: Sequence[Any], *options: Any) -> list[torch
         if len(_bound) >= _MOST_BOUND:
             _bound.clear()
         bound = _bound[key] = _bind(describe(*tensors, *options))
-    return bound([each for each in tensors if each is not None])
+    return bound([tensor for tensor in tensors if tensor is not None])
 
 
 def compile_for(
@@ -129,7 +132,7 @@ def _compiled(layer: Layer, mode: str, target: str | None, device: str | None) -
 
 
 def _bind(call: Call) -> "_Bound":
-    device, *others = dict.fromkeys(each.device for each in call.inputs)
+    device, *others = dict.fromkeys(view.device for view in call.inputs)
     if others:
         raise ArgumentError(f"the tensors must be on one device, not {device} and {others[0]}")
     if 0 in call.results[0][0]:
@@ -140,11 +143,11 @@ def _bind(call: Call) -> "_Bound":
 
 
 class _Bound(ABC):
-    """A call, without its tensors."""
+    """A compiled call that serves any tensors of the same shapes, strides and types."""
 
     def __init__(self, call: Call) -> None:
         self._device, self._results = call.inputs[0].device, call.results
-        self._views = [(each.shape, each.stride()) for each in call.inputs]
+        self._views = [(view.shape, view.stride()) for view in call.inputs]
 
     @abstractmethod
     def __call__(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]: ...
@@ -171,15 +174,15 @@ class _Bound(ABC):
 
 
 class _Empty(_Bound):
-    """A result with no elements. It may still have a scale."""
+    """A call whose result has no elements, though it may still have a scale."""
 
     def __call__(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         result, *scales = self._allocate()
-        return [result, *(each.fill_(1) for each in scales)]
+        return [result, *(scale.fill_(1) for scale in scales)]
 
 
 class _ThroughIree(_Bound):
-    """On the CPU and on ROCm. It waits for the device, before and after."""
+    """A call on the CPU or on ROCm, through IREE's runtime. It waits for the device."""
 
     def __init__(self, call: Call, program: Program) -> None:
         super().__init__(call)
@@ -189,37 +192,37 @@ class _ThroughIree(_Bound):
         results = self._allocate()
         device, types = _device_name(self._device), self._program.signature().arguments
         inputs = [
-            arrays.to_device(as_bits(each), device).view(type.dtype)
-            for each, type in zip(self._readable(tensors), types, strict=True)
+            arrays.to_device(as_bits(view), device).view(type.dtype)
+            for view, type in zip(self._readable(tensors), types, strict=True)
         ]
         self._program(*inputs, out=results)
         return results
 
 
 class _OnStream(_Bound):
-    """On CUDA. Scratch memory is PyTorch's, which knows of streams and of graphs."""
+    """A call on the current CUDA stream. PyTorch allocates its scratch, as it knows of graphs."""
 
     def __init__(self, call: Call, plan: Plan) -> None:
         super().__init__(call)
-        shapes = [tuple(each.shape) for each in call.inputs]
+        shapes = [tuple(view.shape) for view in call.inputs]
         schedule = plan.schedule(shapes, [shape for shape, _ in call.results])
         if schedule.scratch_bytes:
             self._results = [*call.results, ((schedule.scratch_bytes,), torch.uint8)]
         self._count, self._index = len(call.results), self._device.index
         self._launch = cuda.Launcher(schedule, self._index)
-        self._is_dense = all(each.is_contiguous() and each.numel() for each in call.inputs)
-        self._low_bits = [self._alignment(each) - 1 for each in call.inputs]
+        self._is_dense = all(view.is_contiguous() and view.numel() for view in call.inputs)
+        self._low_bits = [self._alignment(view) - 1 for view in call.inputs]
 
     def _alignment(self, view: torch.Tensor) -> int:
-        """A tensor's scale is often one element of a longer tensor."""
+        """A scalar needs no wide alignment, as it is often one element of a longer tensor."""
         return CHUNK_BYTES if view.dim() else int(view.itemsize)
 
     def __call__(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         results = self._allocate()
-        addresses = [each.data_ptr() for each in tensors + results]
+        addresses = [tensor.data_ptr() for tensor in tensors + results]
         if not self._is_dense or any(map(operator.and_, addresses, self._low_bits)):
             tensors = self._readable(tensors)
             # An empty tensor has no address, and kernels may form one that they do not read.
-            addresses = [each.data_ptr() or addresses[-1] for each in tensors + results]
+            addresses = [tensor.data_ptr() or addresses[-1] for tensor in tensors + results]
         self._launch(addresses, torch._C._cuda_getCurrentRawStream(self._index))
         return results[: self._count]

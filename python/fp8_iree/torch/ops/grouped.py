@@ -66,7 +66,7 @@ def _operand(name: str, rows_by_k: Tensor, axis: str) -> tuple[Tensor, TensorSpe
 def _scale(
     name: str, scale: Tensor, axis: str, groups: int | None, rows: int, k: int
 ) -> tuple[Tensor, TensorSpec]:
-    """`groups` is how many matrices its operand has, if that is a stack."""
+    """A view of a scale, and its spec. `groups` counts the matrices of a stacked operand."""
     format = element(name, scale.dtype, SCALES)
     if groups is None or scale.numel() == 1:
         view, indexing = scales.interpret(name, scale, axis, rows, k)
@@ -90,12 +90,12 @@ def _describe(
 ) -> calls.Call:
     g, m, n, k = _sizes(a, b, offsets is not None)
     bounds = {"offsets": offsets, "counts": counts}
-    given = {kind: each for kind, each in bounds.items() if each is not None}
+    given = {kind: tensor for kind, tensor in bounds.items() if tensor is not None}
     if len(given) > 1:
         raise ArgumentError("offs and counts cannot both be given")
-    for kind, each in given.items():
-        if each.shape != (g,) or each.dtype != torch.int32:
-            raise ArgumentError(f"the {kind} must be ({g},) of torch.int32, not {text_of(each)}")
+    for kind, tensor in given.items():
+        if tensor.shape != (g,) or tensor.dtype != torch.int32:
+            raise ArgumentError(f"the {kind} must be ({g},) of torch.int32, not {text_of(tensor)}")
     if bias is not None and bias.shape != (g, n):
         raise ArgumentError(f"bias must have shape {(g, n)}, but is {text_of(bias)}")
     views, specs = zip(

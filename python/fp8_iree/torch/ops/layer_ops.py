@@ -27,10 +27,10 @@ def _call(
 ) -> calls.Call:
     """A module's tensors may have been replaced, so each is checked."""
     views = []
-    given = [each for each in tensors if each is not None]
+    given = [tensor for tensor in tensors if tensor is not None]
     for (name, spec), tensor in zip(layer.arguments.items(), given, strict=True):
         shape, dtype = layer.shape(spec), dtype_of(spec.element)
-        sizes = [[size for size in each if size != 1] for each in (tensor.shape, shape)]
+        sizes = [[size for size in dims if size != 1] for dims in (tensor.shape, shape)]
         if sizes[0] != sizes[1] or tensor.dtype != dtype:
             found = f"{list(tensor.shape)} of {tensor.dtype}"
             raise ArgumentError(f"the layer's '{name}' must be {shape} of {dtype}, not {found}")
@@ -43,7 +43,9 @@ def _define(schema: str, describe: calls.Describe, fake: Callable[..., list[Tens
     count = schema.count("Tensor")
 
     def kernel(*arguments: Any) -> list[Tensor]:
-        options = [tuple(each) if type(each) is list else each for each in arguments[count:]]
+        options = [
+            tuple(option) if type(option) is list else option for option in arguments[count:]
+        ]
         return calls.run(describe, arguments[:count], *options)
 
     return calls.define(f"{schema} -> Tensor[]", kernel, fake, describe)
@@ -60,7 +62,9 @@ def _describe_quantize(
 def _fake_quantize(
     x: Tensor, scale: Tensor | None, extents: Sequence[int], dtype: torch.dtype
 ) -> list[Tensor]:
-    blocks = [ceil_div(size, each) for size, each in zip(x.shape, extents, strict=True) if each]
+    blocks = [
+        ceil_div(size, extent) for size, extent in zip(x.shape, extents, strict=True) if extent
+    ]
     results = [x.new_empty(x.shape, dtype=dtype), x.new_empty(blocks, dtype=torch.float32)]
     return results if scale is None else results[:1]
 

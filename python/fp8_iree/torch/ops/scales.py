@@ -17,7 +17,7 @@ _TILE_ROWS, _TILE_BLOCKS, _INTERLEAVED = 128, 4, 32
 
 
 def as_stored(matrix: Tensor, indexing: Indexing) -> tuple[Tensor, Indexing]:
-    """Kernels take row-major tensors, so a column-major one is passed as its transpose."""
+    """A row-major view of a matrix, and its indexing. A column-major one is transposed."""
     if not matrix.is_contiguous() and matrix.t().is_contiguous():
         return matrix.t(), indexing[::-1]
     return matrix, indexing
@@ -47,14 +47,15 @@ def interpret(name: str, scale: Tensor, axis: str, rows: int, k: int) -> tuple[T
 
 
 def check_pair(a: Indexing, b: Indexing, m: int, n: int, k: int) -> None:
-    """With as many rows as K has blocks, a scale for each row has the shape of 128x128 blocks.
+    """Refuse scales that could be for rows or for 128x128 blocks.
 
-    PyTorch's reading holds beside other blocks. Anywhere else either might be meant.
+    With as many rows as K has blocks, the two have the same shape. PyTorch reads it as blocks if
+    the other operand has block scales, and so do we. Anywhere else either might be meant.
     """
-    in_blocks = [Dim("k", _BLOCK) in each for each in (a, b)]
+    in_blocks = [Dim("k", _BLOCK) in indexing for indexing in (a, b)]
     in_doubt = [
-        is_blocked and Dim(axis, _BLOCK) in each and 1 < rows == ceil_div(k, _BLOCK) <= _BLOCK
-        for each, is_blocked, axis, rows in zip((a, b), in_blocks, "mn", (m, n), strict=True)
+        is_blocked and Dim(axis, _BLOCK) in indexing and 1 < rows == ceil_div(k, _BLOCK) <= _BLOCK
+        for indexing, is_blocked, axis, rows in zip((a, b), in_blocks, "mn", (m, n), strict=True)
     ]
     if all(in_doubt) or (any(in_doubt) and not all(in_blocks)):
         name, lines = ("scale_a", "rows") if in_doubt[0] else ("scale_b", "columns")
