@@ -31,6 +31,7 @@ wheel: .venv/installed
 	test/install.sh
 
 docs: .venv/installed
+	$(BIN)/mkdocs build --quiet
 
 pytest: .venv/installed
 	$(PYTEST)

@@ -27,7 +27,18 @@ def compile(
     parameters: Sources | None = None,
     **options: Any,
 ) -> Program:
-    """Compile MLIR text, or a `Path`'s file. The target defaults to the local GPU, else `cpu`."""
+    """Compile a program, or take it from the cache.
+
+    Args:
+        mlir: MLIR text; bytes of text, bytecode or an ONNX model; or a file's `Path`. It may be
+            linalg or an exported model.
+        target: One of `targets()`, or a card's name. It defaults to the local GPU, or else `cpu`.
+        device: `cpu`, `cuda[:N]`, `hip[:N]` or `sim`. It defaults to the first card that the
+            target suits.
+        function: What a call runs. It defaults to the only public function, or else `main`.
+        parameters: The archives or arrays of the weights that the program names.
+        **options: `accumulate`, `batch_invariant`, `repack`, `config`, `processors` or `cpu`.
+    """
     program = compile_request(
         Request.of(mlir, target, device, options), device, function, parameters
     )
@@ -63,7 +74,7 @@ def compile_and_run(
     parameters: Sources | None = None,
     **options: Any,
 ) -> Any:
-    """Compile, or take from the cache, and call once. Gives an array, or a tuple of them."""
+    """Compile as `compile` does, and call the program once. This gives an array, or a tuple."""
     program = compile(
         mlir, target, device=device, function=function, parameters=parameters, **options
     )
@@ -77,7 +88,7 @@ def load(
     function: str | None = None,
     parameters: Sources | None = None,
 ) -> Program:
-    """The program that `Program.save` wrote. This needs IREE's runtime, and not its compiler."""
+    """Open a module that `Program.save` wrote. The other arguments are those of `compile`."""
     try:
         vmfb = Path(path).read_bytes()
     except OSError as error:
@@ -102,7 +113,7 @@ def load_vmfb(
 
 
 def _undamaged(vmfb: bytes) -> bytes:
-    """A module is a ZIP file, whose checksums IREE does not read. Damaged code would crash it."""
+    """Check a module's ZIP checksums, which IREE does not read. Damaged code would crash it."""
     if vmfb.startswith(VMFB_MAGIC):
         try:
             damaged = zipfile.ZipFile(io.BytesIO(vmfb)).testzip()
@@ -116,13 +127,13 @@ def _undamaged(vmfb: bytes) -> bytes:
 def lower(
     mlir: Mlir, target: str | None = None, *, stop_after: str | None = None, **options: Any
 ) -> str:
-    """Self-contained MLIR that `iree-compile` takes with no flags, or the IR after one stage."""
+    """Give MLIR that `iree-compile` takes with no flags, or the IR after the stage `stop_after`."""
     request = Request.of(mlir, target, None, options)
     return str(request.run("compiler_plugin.driver:lower", stop_after))
 
 
 def explain(mlir: Mlir, target: str | None = None, **options: Any) -> str:
-    """For each matmul: its instruction, its tile and what was fused, or why it was left to IREE."""
+    """Describe each matmul's instruction, tile and fused ops, or why it was left to IREE."""
     return explanation.render(explanation.signatures(Request.of(mlir, target, None, options)))
 
 

@@ -11,13 +11,15 @@ import pytest
 import fp8_iree
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
 
 
 def examples(language):
     """Each page's fenced blocks, joined. Indented ones are templates, or need a GPU."""
     fence = re.compile(rf"^```{language}\n(.*?)^```", re.MULTILINE | re.DOTALL)
-    texts = {page.name: "".join(fence.findall(page.read_text())) for page in PAGES}
+    texts = {
+        str(page.relative_to(ROOT)): "".join(fence.findall(page.read_text())) for page in PAGES
+    }
     return [pytest.param(text, id=name) for name, text in texts.items() if text]
 
 
@@ -44,7 +46,7 @@ def test_mlir(text):
     assert "wgmma" in fp8_iree.explain(text, "sm_90a")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links(page):
     for path, heading in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
         target = page.parent / path if path else page

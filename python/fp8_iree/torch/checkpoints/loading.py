@@ -29,8 +29,10 @@ def load_safetensors(
 ) -> Module:
     """Load a file, or a folder's files, in place. Layers whose weights are codes get quantised.
 
-    `ignore` has shell patterns for tensors that the model has no place for and does not need. A
-    checkpoint that does not fit leaves the model as it was.
+    `ignore` has shell patterns for tensors that the model has no place for and does not need.
+    `accumulate` and `fuse` are `quantize_model`'s. The model may be on the `meta` device, and does
+    not need the files afterwards. A checkpoint that does not fit is a `LoadError`, and leaves the
+    model as it was.
     """
     path = Path(path)
     state, config = _read(path), Config(path if path.is_dir() else path.parent)

@@ -30,9 +30,17 @@ def quantize_model(
 ) -> Module:
     """Quantise the weight of each linear layer in place, and give the model.
 
-    `skip` has shell patterns for the names of layers, or of modules, to leave as they are. Any
-    other layer that is left gives a warning with the reason. With `fuse`, the gate and up layers
-    of a gated MLP run as one kernel whenever that changes nothing but rounding.
+    The layers are `torch.nn.Linear` and `transformers`' `Conv1D`. Weights are quantised on the
+    CPU. A summary is logged to the `fp8_iree` logger.
+
+    Args:
+        model: Any module, or one layer.
+        recipe: A recipe's name, or a `Recipe`.
+        skip: Shell patterns for the names of layers, or of modules, to leave as they are. Any
+            other layer that is left gives a warning with the reason.
+        accumulate: `"precise"`, or `"fast"` to leave sums in the tensor cores.
+        fuse: Run the gate and up layers of each gated MLP as one kernel, in every call where that
+            changes nothing but rounding.
     """
     recipe, skipped = find_recipe(recipe), _matching(model, skip)
     obstacles = find_obstacles(model, skipped)

@@ -23,11 +23,15 @@ _TEXT = re.compile(
 
 @dataclass(frozen=True)
 class Recipe:
-    """A way to quantise a layer. The weights get `fp8_iree.quantize`'s arguments of these names."""
+    """A way to quantise a layer.
+
+    `format`, `block` and `zero_point` are `fp8_iree.quantize`'s arguments, for the weights. With
+    `activations`, which is `"tensor"`, `"row"` or a count of columns, the input is quantised too,
+    to the weights' FP8 format.
+    """
 
     format: str = "e4m3"
     block: Block | None = None
-    #: "tensor", "row" or a count of columns: quantise the input too, to the weights' FP8 format.
     activations: Block | None = None
     zero_point: bool = False
 

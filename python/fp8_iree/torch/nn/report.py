@@ -33,7 +33,11 @@ class Report:
 
 
 def quantization_report(model: Module) -> Report:
-    """Which of the model's linear layers are quantised, and why the others are not."""
+    """Say which of the model's linear layers are quantised, and why the others are not.
+
+    The report prints as a summary. By module name, its `converted` has each quantised layer's
+    recipe, its `left` the reason for each other one, and its `fused` the fused gated MLPs.
+    """
     obstacles, converted, left = find_obstacles(model, set()), {}, {}
     for name, module in model.named_modules():
         if (weight := linear.quantized_weight(module)) is not None:
