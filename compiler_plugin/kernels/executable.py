@@ -129,6 +129,18 @@ def _receive(interface: _Interface) -> Arguments:
     return Arguments(op, sizes, operands, tuple(tensor(r.spec) for r in op.results))
 
 
+def _is_constant(value: ir.Value) -> bool:
+    """Whether a value follows from the program's constants alone."""
+    pending, seen = [value], {value}
+    while pending:
+        op = ops.producer(pending.pop())
+        if op is None or op.name in ("util.global.load", "flow.tensor.constant"):
+            return False
+        pending += (new := set(op.operands) - seen)
+        seen |= new
+    return True
+
+
 def dispatch(name: str, op: Computation) -> tuple[Val, ...]:
     """Call the executable `name` on the op's operands."""
     interface = _Interface(op)
@@ -138,6 +150,9 @@ def dispatch(name: str, op: Computation) -> tuple[Val, ...]:
         bits = Val(read.source).bitcast(f"i{read.source.type.width}")
         words += [(bits >> 32 * word).to("i32") for word in range(_word_count(read))]
     buffers = [read.source for read in interface.tensors]
+    if buffers and all(map(_is_constant, buffers)):
+        # IREE would try to evaluate the dispatch while compiling, on a CPU.
+        buffers[0] = tensors.barrier(buffers[0])
     groups = (
         [each.raw for each in workload],
         [*(each.raw for each in words), *buffers],
