@@ -11,12 +11,15 @@ from iree.compiler.dialects import linalg
 
 from compiler_plugin.formats import MINIFLOATS
 from compiler_plugin.ir import ops, tensors
-from compiler_plugin.ir.control import branch, check
+from compiler_plugin.ir.control import check
 from compiler_plugin.ir.values import Int, Val, apply, as_val, ceil_div, minimum
 
 #: How one dimension of a tensor is indexed: by a loop, with the loop's iterations to an element, or
 #: by nothing if its size is 1.
 Step = tuple[int, int] | None
+
+#: An attribute of the ops that `stretched` makes.
+STRETCHES = "fp8.stretches"
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ class Blocked:
 
     def covers(self, extents: Sequence[Int]) -> Val:
         """Emit a run-time test of whether the tensor's sizes fit loops of these extents."""
-        return _has_shape(self.tensor, self.shape_for(extents))
+        return reduce(and_, map(equal, tensors.shape_of(self.tensor), self.shape_for(extents)))
 
     def operand(self, extents: Sequence[Int], user: ir.Operation) -> tuple[ir.Value, ir.AffineMap]:
         """The tensor with its indexing map, once it is checked to cover loops of these extents."""
@@ -91,21 +94,16 @@ def may_have_shape(tensor: ir.Value, shape: Sequence[Int]) -> bool:
     return tensor.type.rank == len(shape) and all(map(may_equal, tensors.shape_of(tensor), shape))
 
 
-def _has_shape(tensor: ir.Value, shape: Sequence[Int]) -> Val:
-    return reduce(and_, map(equal, tensors.shape_of(tensor), shape))
-
-
 def cast(tensor: ir.Value, type: ir.Type) -> ir.Value:
     """Cast `tensor` to a type in which other sizes are static."""
     return tensor if tensor.type == type else ops.create("tensor.cast", [tensor], [type]).result
 
 
 def stretched(tensor: ir.Value, shape: Sequence[Int], block: int = 1) -> ir.Value:
-    """Stretch `tensor` to a shape of the same rank.
+    """A copy of `tensor` at a shape of its own rank, unless its sizes are sure to be those.
 
-    It is copied only if its sizes differ at run time.
-
-    A size that differs is either 1, or has an element for each `block` of the wanted size.
+    A size that differs is either 1, or has an element for each `block` of the wanted size. A branch
+    could save most calls the copy, but IREE frees a tensor that one passes on while it is in use.
     """
     sizes, element = tensors.shape_of(tensor), tensor.type.element_type
     if all(map(tensors.is_same_size, sizes, shape)):
@@ -118,14 +116,10 @@ def stretched(tensor: ir.Value, shape: Sequence[Int], block: int = 1) -> ir.Valu
             index.append(equal(size, wanted).select(position, minimum(position // block, size - 1)))
         return [apply("tensor.extract", Val(tensor), *index, type=element)]
 
-    def copy() -> Val:
-        whole = tensors.empty(shape, element), ir.AffineMap.get_identity(len(shape))
-        return Val(tensors.generic([], [whole], gather)[0])
-
-    if not may_have_shape(tensor, shape):
-        return copy().raw
-    type = tensors.tensor_type(shape, element)
-    return branch(_has_shape(tensor, shape), lambda: Val(cast(tensor, type)), copy).raw
+    whole = tensors.empty(shape, element), ir.AffineMap.get_identity(len(shape))
+    (copy,) = tensors.generic([], [whole], gather)
+    copy.owner.attributes[STRETCHES] = ir.UnitAttr.get()
+    return copy
 
 
 def is_single(tensor: ir.Value) -> bool:

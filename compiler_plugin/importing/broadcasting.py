@@ -20,7 +20,7 @@ SETTLED = "has_equal_sizes"
 
 
 def broadcast_operands(op: ir.Operation) -> None:
-    """Stretch each operand's dynamic sizes of 1. A call in which there are none copies nothing."""
+    """Stretch each operand's dynamic sizes of 1. Static ones are left to IREE."""
     kept = OPERATORS[torch_values.operator_name(op)]
     types = [torch_values.builtin_type(operand.type, op) for operand in op.operands]
     if torch_values.option(op, SETTLED, 0) or all(type.has_static_shape for type in types):
@@ -28,14 +28,11 @@ def broadcast_operands(op: ir.Operation) -> None:
     operands = [torch_values.tensor(operand, op) for operand in op.operands]
     shapes = [tensors.shape_of(operand)[::-1] for operand in operands]
     common = _common_shape([shape[kept:] for shape in shapes], op)
-    for number, (operand, shape) in enumerate(zip(operands, shapes, strict=True)):
+    for number, shape in enumerate(shapes):
         pairs = zip(shape[kept:], common, strict=False)
         wanted = [*shape[:kept], *(new if isinstance(old, Val) else old for old, new in pairs)]
         if any(old is not new for old, new in zip(shape, wanted, strict=True)):
-            element = torch_values.element_name(op.operands[number])
-            op.operands[number] = torch_values.wrap(
-                blocks.stretched(operand, wanted[::-1]), element
-            )
+            _stretch(op, number, wanted[::-1])
 
 
 def expand(op: ir.Operation) -> None:
@@ -52,16 +49,47 @@ def expand(op: ir.Operation) -> None:
     shape = tensors.shape_of(data)[::-1]
     pairs = zip(shape, _common_shape([shape, asked[::-1]], op), strict=False)
     wanted = [new if isinstance(old, Val) else old for old, new in pairs]
-    element = torch_values.element_name(op.operands[0])
-    op.operands[0] = torch_values.wrap(blocks.stretched(data, wanted[::-1]), element)
+    _stretch(op, 0, wanted[::-1])
 
 
 def drop_needless_copies(module: ir.Operation) -> None:
-    """Fold the branches on sizes that are sure to be equal. Each one folded may settle the next."""
-    before = None
-    while (count := len(ops.walk(module, "scf.if"))) not in (0, before):
+    """Remove the copies between sizes that prove to be equal. Each may settle the next one's."""
+    generics = ops.walk(module, "linalg.generic")
+    has_changed = any(blocks.STRETCHES in op.attributes for op in generics)
+    while has_changed:
         ops.run_upstream(module, "resolve-shaped-type-result-dims", "cse", "canonicalize")
-        before = count
+        has_changed = False
+        for op in ops.walk(module, "linalg.generic"):
+            if blocks.STRETCHES in op.attributes and (source := _copied_whole(op)) is not None:
+                with ops.before(op):
+                    ops.replace(op, [blocks.cast(source, op.result.type)])
+                has_changed = True
+
+
+def _copied_whole(stretch: ir.Operation) -> ir.Value | None:
+    """The tensor that a stretch reads, if all of its comparisons of sizes have folded to true."""
+    for extract in ops.walk(stretch, "tensor.extract"):
+        source, *index = extract.operands
+        pairs = zip(index, tensors.static_shape(stretch.result), strict=True)
+        if all(size == 1 or ops.producer(position, "linalg.index") for position, size in pairs):
+            return source
+    return None
+
+
+def _stretch(op: ir.Operation, number: int, shape: list[Int]) -> None:
+    """Stretch an operand. A dequantised one's codes are stretched, so that `raise` finds them."""
+    value = op.operands[number]
+    source = ops.producer(value, "torch.operator")
+    is_dequantised = source and torch_values.operator_name(source) == "onnx.DequantizeLinear"
+    if source and is_dequantised and blocks.is_single(torch_values.tensor(source.operands[1], op)):
+        type = torch_values.tensor_type(shape, torch_values.element_name(value))
+        copy = ops.create(source.name, source.operands, [type], **ops.attributes_of(source))
+        with ops.before(copy):
+            _stretch(copy, 0, shape)
+        op.operands[number] = copy.result
+    else:
+        stretched = blocks.stretched(torch_values.tensor(value, op), shape)
+        op.operands[number] = torch_values.wrap(stretched, torch_values.element_name(value))
 
 
 def _common_shape(shapes: list[list[Int]], op: ir.Operation) -> list[Int]:

@@ -35,6 +35,13 @@ def check_scatter(op: ir.Operation) -> None:
     op.operands[2] = _checked(op.operands[2], [size], op, from_the_end=False)
 
 
+def check_one_hot(op: ir.Operation) -> None:
+    """PyTorch refuses a class that is out of range. ONNX's OneHot gives it a row of zeros."""
+    count = ops.producer(op.operands[1], "torch.constant.int")
+    if count and (classes := count.attributes["value"].value) > 0:
+        op.operands[0] = _checked(op.operands[0], [classes], op, from_the_end=False)
+
+
 def check_index_put(op: ir.Operation) -> None:
     """PyTorch's `index_put`. A mask in its list may cover several dimensions."""
     shape = tensors.shape_of(torch_values.tensor(op.operands[0], op))

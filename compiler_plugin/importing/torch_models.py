@@ -32,6 +32,8 @@ from compiler_plugin.targets import Target
 
 Rewrite = Callable[[ir.Operation], None]
 
+_LITERALS = ("torch.constant.", "torch.vtensor.literal", "torch.prim.ListConstruct")
+
 
 def _for_each(names: str, rewrite: Rewrite) -> dict[str, Rewrite]:
     return dict.fromkeys(names.split(), rewrite)
@@ -45,7 +47,6 @@ _ONNX: dict[str, Rewrite] = {
     **_for_each("onnx.QLinearMatMul onnx.QLinearConv", onnx_integer_products.quantised_product),
     **_for_each("onnx.Cast onnx.CastLike", casts.onnx_cast),
     "onnx.BitCast": casts.reinterpret,
-    "onnx.Expand": broadcasting.expand,
     **_for_each("onnx.GatherND onnx.ScatterND", indices.check_points),
     **_for_each("onnx.RNN onnx.GRU onnx.LSTM", onnx_operators.recurrent),
     "onnx.Det": onnx_operators.determinant,
@@ -64,6 +65,7 @@ _PYTORCH: dict[str, Rewrite] = {
     "aten._scaled_grouped_mm": grouped_mm.convert,
     **_for_each("aten.to aten._to_copy prims.convert_element_type", casts.torch_cast),
     "aten.view.dtype": casts.reinterpret,
+    "aten.one_hot": indices.check_one_hot,
     **_for_each("aten.index aten.index_put aten._index_put_impl", indices.masks_as_booleans),
 }
 _ATEN: dict[str, Rewrite] = {
@@ -110,11 +112,14 @@ def to_linalg(module: ir.Operation, target: Target) -> None:
     special_values.review_assertions(module)
     for op in ops.walk(module, "tensor.reshape"):
         _spell_out_sizes(op)
+    for op in ops.walk(module, "linalg.fill"):
+        _wrap_scalar(op)
 
 
 def _onnx_to_aten(module: ir.Operation) -> None:
     _rewrite_all(module, onnx_operators.refuse_ignored_attributes)
     _rewrite(module, dict.fromkeys(broadcasting.OPERATORS, broadcasting.broadcast_operands))
+    _rewrite(module, {"onnx.Expand": broadcasting.expand})
     _rewrite(module, _ONNX)
     _rewrite_all(module, arithmetic.convert_if_listed)
     _rewrite(module, {"onnx.Constant": onnx_nibbles.constant})
@@ -156,8 +161,13 @@ def _run_importer(module: ir.Operation, pipeline: str) -> None:
         first = next(iter(error.error_diagnostics), None)
         if first is None or not first.message.startswith("failed to legalize operation"):
             raise
-        left = _operators(module)
-        op = next((op for op in left if op.location == first.location), left[0] if left else None)
+        left = [
+            op
+            for op in ops.walk(module)
+            if op.name.startswith("torch.") and not op.name.startswith(_LITERALS)
+        ]
+        named = (op for op in left if op.location == first.location and op.name in first.message)
+        op = next(named, left[0] if left else None)
         if op is None:
             raise
         given = ", ".join(str(value.type) for value in op.operands if torch_values.is_tensor(value))
@@ -174,3 +184,13 @@ def _spell_out_sizes(reshape: ir.Operation) -> None:
             sizes = zip(tensors.static_shape(reshape.result), listed.operands, strict=True)
             shape = [Val(given).to("index") if size is None else size for size, given in sizes]
             ops.replace(reshape, [tensors.reshape(source, shape)])
+
+
+def _wrap_scalar(fill: ir.Operation) -> None:
+    """Sizes become tensors by a fill. `normalise` would give it a form that IREE fails on."""
+    value, empty = fill.operands
+    is_plain = not empty.type.rank and value.type == empty.type.element_type
+    if is_plain and not ops.producer(value, "arith.constant"):
+        with ops.before(fill):
+            whole = empty, ir.AffineMap.get_identity(0)
+            ops.replace(fill, tensors.generic([], [whole], lambda _: [Val(value)]))

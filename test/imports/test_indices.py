@@ -50,6 +50,7 @@ TORCH = {
     "gather": (lambda table, ids: table.gather(0, ids[None]), False),
     "scatter": (lambda table, ids: table.scatter(0, ids[None], -table[:1]), False),
     "scatter_add": (lambda table, ids: table.scatter_add(0, ids[None], table[:1]), False),
+    "one_hot": (lambda table, ids: functional.one_hot(ids, 4), False),
     "index": (lambda table, ids: table[ids], True),
     "index_put": (lambda table, ids: table.index_put((ids,), -table[:3]), True),
     "accumulate": (lambda table, ids: table.index_put((ids // 2 * 2,), table[:3], True), True),

@@ -120,6 +120,17 @@ def test_sizes_that_are_sure_to_be_equal_cost_no_fusion(residual):
     assert "arith.addf, arith.subf" in fp8_iree.explain(model.SerializeToString(), "sm_90a")
 
 
+def test_a_reshape_to_sizes_that_are_computed():
+    nodes = [
+        make_node("Shape", ["x"], ["rows"], end=1),
+        make_node("Div", ["rows", "two"], ["half"]),
+        make_node("Concat", ["half", "two", "four"], ["sizes"], axis=0),
+        make_node("Reshape", ["x", "sizes"], ["y"]),
+    ]
+    inputs, weights = {"x": np.tile(X, (3, 1))}, {"two": np.int64([2]), "four": np.int64([4])}
+    assert_agrees(onnx_model(nodes, inputs, weights, shapes={"x": ["rows", 4]}), inputs)
+
+
 def test_an_integer_matmul_with_zero_points_gets_a_kernel():
     codes = np.arange(256).astype(np.uint8)
     inputs = {"a": mixed(codes, 24, 64), "b": mixed(codes, 64, 16)}
@@ -128,6 +139,30 @@ def test_an_integer_matmul_with_zero_points_gets_a_kernel():
     program = fp8_iree.compile(model.SerializeToString(), "sm_90a", device="sim")
     assert not difference(program(*inputs.values()), *run_onnx_runtime(model, inputs))
     assert program.signature().matmuls[0]["kernels"]
+
+
+def test_a_dynamically_quantised_layer_with_constant_weights():
+    """The sums of the weights' rows are a kernel that reads only constants."""
+    inputs = {"x": mixed(X.ravel() - 2, 5, 64)}
+    # Without VNNI, ONNX Runtime saturates pairs of products of larger weights to 16 bits.
+    weights = {"w": mixed(np.arange(-64, 64).astype(np.int8), 64, 16)}
+    nodes = [
+        make_node("DynamicQuantizeLinear", ["x"], ["q", "scale", "zero"]),
+        make_node("MatMulInteger", ["q", "w", "zero"], ["y"]),
+    ]
+    model = onnx_model(nodes, inputs, weights)
+    fp8_iree.compile(model.SerializeToString(), "sm_90a")
+    program = fp8_iree.compile(model.SerializeToString(), "sm_90a", device="sim")
+    assert not difference(program(*inputs.values()), *run_onnx_runtime(model, inputs))
+
+
+def test_a_quantised_batch_that_may_broadcast_keeps_its_kernel():
+    codes, weights = np.ones((2, 64, 64), np.int8), {"s": np.float32(0.5)}
+    nodes = [make_node("DequantizeLinear", [name, "s"], [name.upper()]) for name in "ab"]
+    nodes.append(make_node("MatMul", ["A", "B"], ["y"]))
+    shapes = {"a": ["i", 64, 64], "b": ["j", 64, 64]}
+    model = onnx_model(nodes, {"a": codes, "b": codes}, weights, shapes=shapes)
+    assert "wgmma" in fp8_iree.explain(model.SerializeToString(), "sm_90a")
 
 
 def test_two_bit_weights():
