@@ -20,7 +20,7 @@ from compiler_plugin.ir.values import Int, Val, apply, as_val
 
 
 def check_points(op: ir.Operation) -> None:
-    """GatherND and ScatterND, whose indices have a coordinate for each leading dimension."""
+    """Check the indices of GatherND or ScatterND: a coordinate for each leading dimension."""
     shape = tensors.shape_of(torch_values.tensor(op.operands[0], op))
     depth = torch_values.builtin_type(op.operands[1].type, op).shape[-1]
     if depth > 0:
@@ -29,7 +29,7 @@ def check_points(op: ir.Operation) -> None:
 
 
 def check_scatter(op: ir.Operation) -> None:
-    """PyTorch's `scatter` and its reducing forms, which take no negative indices."""
+    """Check the indices of PyTorch's `scatter` or its reducing forms, which may not be negative."""
     shape = tensors.shape_of(torch_values.tensor(op.operands[0], op)) or [1]
     size = shape[torch_values.constant(op.operands[1], op)]
     op.operands[2] = _checked(op.operands[2], [size], op, from_the_end=False)
@@ -43,7 +43,10 @@ def check_one_hot(op: ir.Operation) -> None:
 
 
 def check_index_put(op: ir.Operation) -> None:
-    """PyTorch's `index_put`. A mask in its list may cover several dimensions."""
+    """Check the indices of PyTorch's `index_put`.
+
+    A mask among them may cover several dimensions.
+    """
     shape = tensors.shape_of(torch_values.tensor(op.operands[0], op))
     checked, dimension = [], 0
     for index in torch_values.items(op.operands[1], op):
@@ -56,7 +59,7 @@ def check_index_put(op: ir.Operation) -> None:
 
 
 def masks_as_booleans(op: ir.Operation) -> None:
-    """In PyTorch's lists of indices, a tensor of bytes is a mask."""
+    """Convert the tensors of bytes in a PyTorch list of indices, which are masks, to booleans."""
     given = torch_values.items(op.operands[1], op)
 
     def mask(index: ir.Value) -> ir.Value:
@@ -71,7 +74,10 @@ def masks_as_booleans(op: ir.Operation) -> None:
 def _checked(
     indices: ir.Value, sizes: Sequence[Int], op: ir.Operation, from_the_end: bool
 ) -> ir.Value:
-    """Indices that are in range. If there are several sizes, the last dimension runs over them."""
+    """Assert that indices are in range, and clamp them.
+
+    If there are several sizes, the last dimension runs over them.
+    """
     element = element_name(indices)
     last = torch_values.builtin_type(indices.type, op).rank - 1
 
@@ -86,7 +92,7 @@ def _checked(
 
 
 def widen_unsigned_indices(op: ir.Operation) -> None:
-    """IREE would read the large indices of a StableHLO gather or scatter as negative."""
+    """Widen a StableHLO gather's or scatter's unsigned indices, which IREE would read as signed."""
     number = len(op.operands) // 2
     indices = op.operands[number]
     if ops.element_name(indices) in ("ui8", "ui16", "ui32"):
@@ -95,7 +101,7 @@ def widen_unsigned_indices(op: ir.Operation) -> None:
 
 
 def follow_stablehlo(module: ir.Operation) -> None:
-    """After IREE's import, which leaves some gathers unclamped and all scatters unguarded."""
+    """Clamp the gathers that IREE's import has left unclamped, and guard all of its scatters."""
     for extract in ops.walk(module, "tensor.extract"):
         with ops.before(extract):
             for number, size in accesses.unproven_indices(extract):

@@ -54,12 +54,13 @@ _ONNX: dict[str, Rewrite] = {
     "onnx.Reshape": onnx_operators.reshape,
     "onnx.ScatterElements": onnx_operators.scatter_elements,
 }
-#: These get f32 operands from `widening`.
+#: The rewrites that run after `widening`, which gives these operators f32 operands.
 _WIDENED_ONNX: dict[str, Rewrite] = {
     "onnx.LpNormalization": onnx_operators.lp_normalization,
     "onnx.ReduceLogSumExp": onnx_operators.log_sum_exp,
 }
-#: These are for PyTorch's own calls. IREE makes such operators from ONNX's too, with its meaning.
+#: The rewrites for PyTorch's own calls only. IREE makes such operators from ONNX's too, with ONNX's
+#: meaning.
 _PYTORCH: dict[str, Rewrite] = {
     "aten._scaled_mm_v2": scaled_mm.convert_v2,
     "aten._scaled_grouped_mm": grouped_mm.convert,
@@ -154,7 +155,10 @@ def _operators(module: ir.Operation) -> list[ir.Operation]:
 
 
 def _run_importer(module: ir.Operation, pipeline: str) -> None:
-    """IREE reports an operator that it cannot convert by printing it, or one of its constants."""
+    """Run one of IREE's import pipelines, and name the operator that it cannot convert.
+
+    IREE itself prints the whole op, or one of its constants.
+    """
     try:
         ops.run_upstream(module, pipeline)
     except ir.MLIRError as error:
@@ -176,7 +180,9 @@ def _run_importer(module: ir.Operation, pipeline: str) -> None:
 
 
 def _spell_out_sizes(reshape: ir.Operation) -> None:
-    """A dynamic view takes its sizes in a tensor. Matmuls fuse through one that lists them."""
+    """Rewrite a reshape that takes its sizes in a tensor to one that lists them, which matmuls fuse
+    through.
+    """
     source, type = reshape.operands[0], reshape.result.type
     listed = ops.producer(reshape.operands[1], "tensor.from_elements")
     if listed is not None and source.type != type:
