@@ -69,6 +69,21 @@ def reshape(op: ir.Operation) -> None:
         torch_values.replace(op, tensors.empty(type.shape, type.element_type))
 
 
+def weighted_loss(op: ir.Operation) -> None:
+    """IREE sums the weights of a mean as integers. They are the loss of scores that are all -1."""
+    scores, targets, weights = torch_values.optional_operands(op, 3)
+    if weights is None or option(op, "reduction", "mean") != "mean":
+        return
+    total, element = op.results[0], element_name(scores)
+    op.attributes["torch.onnx.reduction"] = ops.attribute("sum")
+    uses = ops.uses(total)
+    with ir.InsertionPoint.after(op):
+        units = casts.mapped(scores, element, lambda score: score.like(-1), op)
+        operands = [torch_values.wrap(units, element), targets, weights]
+        weight = onnx_operator("NegativeLogLikelihoodLoss", operands, total.type, like=op)
+        ops.redirect(uses, onnx_operator("Div", [total, weight], total.type))
+
+
 def lp_normalization(op: ir.Operation) -> None:
     """Correct LpNormalization to keep a vector of zeros, where IREE divides zero by zero."""
     data = torch_values.tensor(op.operands[0], op)

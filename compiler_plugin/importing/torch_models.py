@@ -49,6 +49,8 @@ _ONNX: dict[str, Rewrite] = {
     "onnx.BitCast": casts.reinterpret,
     **_for_each("onnx.GatherND onnx.ScatterND", indices.check_points),
     **_for_each("onnx.RNN onnx.GRU onnx.LSTM", onnx_operators.recurrent),
+    "onnx.NegativeLogLikelihoodLoss": onnx_operators.weighted_loss,
+    "onnx.SoftmaxCrossEntropyLoss": onnx_operators.weighted_loss,
     "onnx.Det": onnx_operators.determinant,
     "onnx.HammingWindow": onnx_operators.hamming_window,
     "onnx.Reshape": onnx_operators.reshape,

@@ -24,6 +24,8 @@ def _names(onnx: str, aten: str = "") -> frozenset[str]:
 
 _SIGNED = {"ui8": "si32", "ui16": "si32", "ui32": "si64"}
 _SINGLE = {"f16": "f32", "bf16": "f32"}
+#: An attribute of the ops that round a widened ONNX operator's result.
+_ROUNDS = "fp8.rounds"
 
 #: The operators that never read an element's value. Weights that pass through them stay as they are
 #: stored.
@@ -49,7 +51,7 @@ _RANKING = _names("", "argmax argmin argsort kthvalue max min sort topk")
 #: round once.
 _ACCUMULATING = _names(
     "AveragePool BatchNormalization CumSum GlobalAveragePool GlobalLpPool GroupNormalization "
-    "InstanceNormalization LayerNormalization LogSoftmax LpNormalization LpPool LRN Mean "
+    "InstanceNormalization LayerNormalization Log LogSoftmax LpNormalization LpPool LRN Mean "
     "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean ReduceProd ReduceSum "
     "ReduceSumSquare Softmax",
     "_adaptive_avg_pool2d _log_softmax _softmax adaptive_avg_pool1d adaptive_avg_pool2d avg_pool1d "
@@ -176,6 +178,15 @@ def _has_sequence(op: ir.Operation) -> bool:
     )
 
 
+def _before_rounding(value: ir.Value) -> ir.Value | None:
+    """The f32 result that `value` was rounded from. ONNX Runtime passes that on to the next op."""
+    wrapped = ops.producer(value, "torch_c.from_builtin_tensor")
+    rounding = wrapped and ops.producer(wrapped.operands[0], "linalg.generic")
+    if rounding is None or _ROUNDS not in rounding.attributes:
+        return None
+    return rounding.operands[0].owner.operands[0]
+
+
 def _apply(op: ir.Operation, changes: Mapping[str, _Change]) -> None:
     def changed(value: ir.Value) -> ir.Value:
         if listed := ops.producer(value, "torch.prim.ListConstruct"):
@@ -183,6 +194,8 @@ def _apply(op: ir.Operation, changes: Mapping[str, _Change]) -> None:
             return value if items == list(listed.operands) else torch_values.new_list(items, value)
         if not is_tensor(value) or not (change := changes.get(element_name(value))):
             return value
+        if (unrounded := _before_rounding(value)) is not None and change.element == "f32":
+            return unrounded
         wide = casts.mapped(value, change.element, change.there, op)
         return torch_values.wrap(wide, change.element)
 
@@ -194,4 +207,6 @@ def _apply(op: ir.Operation, changes: Mapping[str, _Change]) -> None:
             result.set_type(torch_values.with_element(result.type, change.element))
             with ir.InsertionPoint.after(op):
                 narrow = casts.mapped(result, element, change.back, op)
+                if element in _SINGLE and change.element == "f32" and torch_values.opset(op):
+                    narrow.owner.attributes[_ROUNDS] = ir.UnitAttr.get()
                 ops.redirect(uses, torch_values.wrap(narrow, element))

@@ -22,6 +22,8 @@ class ExpandNarrow(Pass):
         expand_scaling_casts(module)
         for op in ops.walk(module, *BITCASTS):
             given, wanted = (value.type.element_type for value in (op.operands[0], op.result))
+            if isinstance(given, ir.ComplexType) or isinstance(wanted, ir.ComplexType):
+                continue
             with ops.before(op):
                 if wanted.width == 4 < given.width:
                     codes = packing.unpack(op.operands[0], str(wanted))

@@ -95,10 +95,14 @@ def test_a_group_of_cases_is_right(group):
 @pytest.mark.all_imports
 def test_a_case_is_right_or_refused(name):
     case = node_tests()[name]
-    if "Bernoulli" in str(case.model.graph.node) or "RandomUniform" in str(case.model.graph.node):
+    operators = {node.op_type for node in case.model.graph.node}
+    if "Bernoulli" in operators or "RandomUniformLike" in operators:
         pytest.skip("its result is random")
     try:
         with np.errstate(all="ignore"):
             assert not failures([case], case.model)
     except fp8_iree.CompileError as error:
         pytest.xfail(f"refused: {error}")
+    except fp8_iree.ArgumentError as error:
+        assert "unimplemented: score_threshold" in str(error)
+        pytest.xfail(f"refused by the call: {error}")
