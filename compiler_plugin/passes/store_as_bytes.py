@@ -61,7 +61,7 @@ def _mask_nibbles(module: ir.Operation) -> None:
 
 def _changes_width(op: ir.Operation) -> bool:
     source, result = op.operands[0], op.result
-    widths = {ops.element_of(each.type).width for each in (source, result)}
+    widths = {getattr(ops.element_of(each.type), "width", 0) for each in (source, result)}
     return widths in ({4, 8}, {6, 8}) and tensors.static_shape(source) == tensors.static_shape(
         result
     )
