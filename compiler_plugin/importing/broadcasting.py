@@ -40,12 +40,9 @@ def expand(op: ir.Operation) -> None:
     if torch_values.builtin_type(op.operands[0].type, op).has_static_shape:
         return
     data, sizes = (torch_values.tensor(operand, op) for operand in op.operands)
-    asked: list[Int] = [
-        apply("tensor.extract", Val(sizes), as_val(n, "index"), type=sizes.type.element_type).to(
-            "index"
-        )
-        for n in range(sizes.type.shape[0])
-    ]
+    places = (as_val(number, "index") for number in range(sizes.type.shape[0]))
+    read = (apply("tensor.extract", Val(sizes), at, type=sizes.type.element_type) for at in places)
+    asked: list[Int] = [size.to("index") for size in read]
     shape = tensors.shape_of(data)[::-1]
     pairs = zip(shape, _common_shape([shape, asked[::-1]], op), strict=False)
     wanted = [new if isinstance(old, Val) else old for old, new in pairs]

@@ -14,8 +14,8 @@ from compiler_plugin.importing.torch_values import element_name, option
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.values import Val, apply, constant
 
-#: By plain operator: the axes of the left operand, the right one and the result that a vector of
-#: scales or zero points follows. The last pair is where those two axes are in the result.
+#: By plain operator: the axis that a vector of scales or zero points follows, first in the left and
+#: the right operand, and then in the result.
 _AXES = {"MatMul": ((-2, -1), (-2, -1)), "Conv": ((0, 0), (0, 1))}
 
 

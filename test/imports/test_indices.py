@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from frameworks import difference, exported, onnx_model, run, run_onnx_runtime
+from frameworks import difference, exported, onnx_model, run, run_onnx_runtime, usually
 from onnx.helper import make_node
 from torch.nn import functional
 
@@ -181,7 +181,7 @@ def test_a_slice_at_a_given_offset_is_checked():
             program(x, start)
 
 
-@pytest.mark.parametrize("target", ["sm_90a", "gfx942"])
+@pytest.mark.parametrize("target", usually(["sm_90a"], ["gfx942"]))
 def test_a_gpu_program_checks_its_indices_too(target):
     inputs = {"table": TABLE, "ids": np.int64([[1, -1]]), "points": np.int64([[0, 1]])}
     nodes = [

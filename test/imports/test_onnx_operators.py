@@ -18,8 +18,8 @@ Tanh Sinh Cosh Asin Acos Atan Asinh Acosh Atanh Sigmoid HardSigmoid HardSwish So
 Elu Selu Celu LeakyRelu ThresholdedRelu Gelu IsNaN IsInf Shrink"""
 BINARY = """Add Sub Mul Max Min Mean Sum Equal Less LessOrEqual Greater GreaterOrEqual And Or Xor
 BitwiseAnd BitwiseOr BitwiseXor PRelu"""
-USUAL_TYPES = ["uint8", "uint64", "int32", "float32"]
-TYPES = [*USUAL_TYPES, "bool", "uint16", "uint32", "int8", "int16", "int64", "float16"]
+USUAL_TYPES = ["uint8", "uint64", "float32"]
+TYPES = [*USUAL_TYPES, "bool", "uint16", "uint32", "int8", "int16", "int32", "int64", "float16"]
 #: By a part of the type's name: the operators that are refused, or that no evaluator gets right.
 LEFT_OUT = {
     "int": ("Shrink", "ReduceMean", "ReduceLogSumExp"),

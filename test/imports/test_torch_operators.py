@@ -9,8 +9,8 @@ import torch
 from frameworks import differences, edge_values, exported, mixed, run, to_numpy, usually
 from torch.nn import functional
 
-USUAL_TYPES = ["uint8", "int8", "float32"]
-TYPES = [*USUAL_TYPES, "bool", "int32", "int64", "bfloat16"]
+USUAL_TYPES = ["uint8", "float32"]
+TYPES = [*USUAL_TYPES, "bool", "int8", "int32", "int64", "bfloat16"]
 
 UNARY = """abs neg sign relu bitwise_not logical_not floor ceil round trunc frac reciprocal sqrt
 rsqrt square exp exp2 expm1 log log2 log10 log1p erf sin cos tan tanh sinh cosh asin acos atan asinh
