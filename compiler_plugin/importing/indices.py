@@ -36,7 +36,7 @@ def check_scatter(op: ir.Operation) -> None:
 
 
 def check_one_hot(op: ir.Operation) -> None:
-    """PyTorch refuses a class that is out of range. ONNX's OneHot gives it a row of zeros."""
+    """Check the classes of PyTorch's `one_hot`. ONNX's OneHot gives zeros for one out of range."""
     count = ops.producer(op.operands[1], "torch.constant.int")
     if count and (classes := count.attributes["value"].value) > 0:
         op.operands[0] = _checked(op.operands[0], [classes], op, from_the_end=False)

@@ -182,9 +182,7 @@ def _run_importer(module: ir.Operation, pipeline: str) -> None:
 
 
 def _spell_out_sizes(reshape: ir.Operation) -> None:
-    """Rewrite a reshape that takes its sizes in a tensor to one that lists them, which matmuls fuse
-    through.
-    """
+    """Make a reshape list the sizes that it takes in a tensor, so that matmuls fuse through it."""
     source, type = reshape.operands[0], reshape.result.type
     listed = ops.producer(reshape.operands[1], "tensor.from_elements")
     if listed is not None and source.type != type:
@@ -195,7 +193,10 @@ def _spell_out_sizes(reshape: ir.Operation) -> None:
 
 
 def _wrap_scalar(fill: ir.Operation) -> None:
-    """Sizes become tensors by a fill. `normalise` would give it a form that IREE fails on."""
+    """Rewrite the fill that makes a tensor of a size, as a generic with no inputs.
+
+    `normalise` would give the fill a form that IREE fails on.
+    """
     value, empty = fill.operands
     is_plain = not empty.type.rank and value.type == empty.type.element_type
     if is_plain and not ops.producer(value, "arith.constant"):
