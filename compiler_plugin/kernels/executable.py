@@ -129,12 +129,16 @@ def _receive(interface: _Interface) -> Arguments:
     return Arguments(op, sizes, operands, tuple(tensor(r.spec) for r in op.results))
 
 
+#: The ops whose values are known only at run time, although their operands may be constants.
+_READ_AT_RUN_TIME = ("util.global.load", "flow.tensor.constant", "hal.interface.binding.subspan")
+
+
 def _is_constant(value: ir.Value) -> bool:
     """Whether a value follows from the program's constants alone."""
     pending, seen = [value], {value}
     while pending:
         op = ops.producer(pending.pop())
-        if op is None or op.name in ("util.global.load", "flow.tensor.constant"):
+        if op is None or op.name in _READ_AT_RUN_TIME:
             return False
         pending += (new := set(op.operands) - seen)
         seen |= new
