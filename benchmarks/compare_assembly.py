@@ -1,0 +1,142 @@
+"""Checks that a change leaves the benchmark's kernels as they were. It needs no GPU.
+
+Usage: python benchmarks/compare_assembly.py OTHER_CHECKOUT [--targets T...] [--every N]
+
+Both checkouts lower each program of the benchmark. Where the lowered MLIR differs, both are
+compiled, and their PTX or AMD assembly is compared. The exit status is 1 if any assembly differs.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import pickle
+import re
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest import mock
+
+from compiler_plugin import driver
+from compiler_plugin.backend import iree_compile
+from compiler_plugin.options import Options
+from compiler_plugin.targets import find_target
+
+_TARGETS = ("sm_90a", "sm_89", "sm_120a", "gfx942", "gfx950")
+#: A program's MLIR, and its compile options.
+Program = tuple[bytes, dict[str, Any]]
+
+
+def benchmark_programs() -> dict[str, Program]:
+    """The programs of the sections that time single kernels, by a name for each."""
+    from fp8_iree import api
+    from fp8_iree.compiler.layers import layer_source
+    from fp8_iree_bench import (
+        cases,
+        format_sections,
+        gpu_sections,
+        quantising_sections,
+        sparse_sections,
+        weight_sections,
+    )
+
+    sections = (
+        gpu_sections.Speed(None, cases.SHAPE_SETS["suite"], cases.FORMS),
+        gpu_sections.Epilogue(None),
+        gpu_sections.DynamicRows(None),
+        format_sections.Layouts(None),
+        format_sections.Mx(None),
+        format_sections.Integers(None),
+        weight_sections.NarrowWeights(None),
+        sparse_sections.SparseWeights(None),
+        quantising_sections.Quantising(None),
+        quantising_sections.QuantisingEpilogue(None),
+    )
+    programs: dict[str, Program] = {}
+    for section in sections:
+        for number, case in enumerate(case for trial in section.trials() for case in trial):
+            with mock.patch.object(api, "compile") as compile:
+                case.compile(None)
+            program = compile.call_args.args[0], compile.call_args.kwargs
+            if program not in programs.values():
+                programs[f"{type(section).__name__}-{number}"] = program
+    for name, layer in _grouped_layers().items():
+        programs[name] = layer_source(layer), {}
+    return programs
+
+
+def _grouped_layers() -> dict[str, Any]:
+    """As in the sections that go through PyTorch."""
+    from compiler_plugin.layers import SCALE_FORMS, Grouped
+    from compiler_plugin.planning.problem import Dim, G, TensorSpec
+
+    def grouped(g: int, m: int, n: int, k: int, form: str, groups: str | None) -> Grouped:
+        own, (a_scale, b_scale) = () if groups else G, SCALE_FORMS[form]
+        a, b = ((Dim(axis), Dim("k")) for axis in "mn")
+        operands = TensorSpec("f8E4M3FN", a, own), TensorSpec("f8E4M3FN", b, G)
+        scales = TensorSpec("f32", a_scale, own), TensorSpec("f32", b_scale, G)
+        return Grouped(g, m, n, k, operands, scales, groups)
+
+    return {
+        "Batches": grouped(64, 512, 512, 512, "row", None),
+        "Groups-row": grouped(8, 16384, 4096, 7168, "row", "offsets"),
+        "Groups-block": grouped(32, 2048, 4096, 7168, "block", "offsets"),
+    }
+
+
+def lower_all(jobs: dict[tuple[str, str], Program], folder: Path) -> None:
+    """Write each job's lowered MLIR, by whichever checkout this process imports."""
+    for (name, target), (source, options) in jobs.items():
+        text = driver.lower(source, "program", Options(find_target(target), **options))
+        (folder / f"{name}.{target}.mlir").write_text(text)
+
+
+def assembly(lowered: bytes) -> str:
+    with TemporaryDirectory() as folder:
+        kinds = ("binaries", "intermediates")
+        iree_compile(lowered, *(f"--iree-hal-dump-executable-{kind}-to={folder}" for kind in kinds))
+        files = sorted(
+            path for path in Path(folder).iterdir() if path.suffix in (".ptx", ".rocmasm")
+        )
+        return re.sub(r"\s*(//|; ).*", "", "".join(path.read_text() for path in files))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("other", type=Path, help="the root of the checkout to compare with")
+    parser.add_argument("--targets", nargs="+", default=_TARGETS)
+    parser.add_argument("--every", type=int, default=1, help="take only one kernel in this many")
+    parser.add_argument("--lower", type=Path, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.lower:
+        lower_all(pickle.load(sys.stdin.buffer), arguments.lower)
+        return 0
+
+    programs = benchmark_programs()
+    names = [(name, target) for target in arguments.targets for name in programs]
+    jobs = {job: programs[job[0]] for job in names[:: arguments.every]}
+    with TemporaryDirectory() as ours, TemporaryDirectory() as theirs:
+        paths = os.pathsep.join(map(str, (arguments.other, arguments.other / "python")))
+        command = [sys.executable, __file__, str(arguments.other), "--lower", theirs]
+        environment = os.environ | {"PYTHONPATH": paths}
+        with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment) as other:
+            assert other.stdin
+            with other.stdin:
+                pickle.dump(jobs, other.stdin)
+            lower_all(jobs, Path(ours))
+        if other.returncode:
+            return other.returncode
+        changed = 0
+        for path in sorted(Path(ours).iterdir()):
+            new, old = path.read_bytes(), (Path(theirs) / path.name).read_bytes()
+            if new != old and assembly(new) != assembly(old):
+                changed += 1
+                print(f"{path.stem} differs", flush=True)
+    print(f"{len(jobs) - changed} of {len(jobs)} programs have the same assembly")
+    return int(changed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
