@@ -77,8 +77,17 @@ def _objection_to_maxima(planner: AnyPlanner, config: KernelConfig) -> str | Non
 
 
 def legal_configs(planner: AnyPlanner, batch_invariant: bool = False) -> list[KernelConfig]:
-    distinct = dict.fromkeys(planner.candidates())
-    return [each for each in distinct if not objection(planner, each, batch_invariant)]
+    """The planner's candidates that can be built. If it has none, those for a dynamic M.
+
+    A small M is offered only small tiles, and a merged kernel may need more waves than they have.
+    """
+    any_rows = replace(planner.problem, m=None)
+    for source in (planner, planner_for(any_rows, planner.target)):
+        candidates = dict.fromkeys(source.candidates())
+        legal = [config for config in candidates if not objection(planner, config, batch_invariant)]
+        if legal or planner.problem.m is None:
+            break
+    return legal
 
 
 def predicted_time(planner: AnyPlanner, config: KernelConfig, rows: int = TYPICAL_SIZE) -> float:

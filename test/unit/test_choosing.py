@@ -47,6 +47,14 @@ def test_a_dynamic_n_and_k_end_in_a_kernel_that_takes_any():
     assert not selection.run_time_requirements(planner, last.config)
 
 
+@pytest.mark.parametrize("target", ["gfx942", "gfx950"])
+def test_what_merges_for_any_m_has_a_kernel_for_one_row(target):
+    plain, options = problem(1, 512, 512), Options(find_target(target), batch_invariant=True)
+    merged = replace(plain, maxima=((Dim("m"), Dim("n", 128)),))
+    assert selection.merging_pays([plain], merged, options)
+    assert selection.select(merged, options)
+
+
 def test_batch_invariance_rules_out_splitting_k():
     long_and_narrow = problem(8, 512, 32768)
     (free,) = selection.select(long_and_narrow, Options(H100))
