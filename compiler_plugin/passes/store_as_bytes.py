@@ -1,4 +1,4 @@
-"""`store-as-bytes`: outside the kernels, narrow floats become i8, one code a byte."""
+"""`store-as-bytes`: outside the kernels, narrow floats and i4 become i8, one code a byte."""
 
 import math
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from compiler_plugin.formats import NARROW_FLOATS
 from compiler_plugin.ir import constants, ops, tensors
 from compiler_plugin.ir.values import Val
 from compiler_plugin.matching.tracing import BITCASTS
+from compiler_plugin.passes import nibbles
 from compiler_plugin.passes.base import Pass
 
 #: IREE's runtime has no element type for these, so callers pass their codes as i8.
@@ -28,6 +29,7 @@ class StoreAsBytes(Pass):
     name = "store-as-bytes"
 
     def run(self, module: ir.Operation) -> None:
+        nibbles.widen(module)
         weights = _reinterpret_weights(module)
         for op in ops.walk_host(module):
             if op in weights:

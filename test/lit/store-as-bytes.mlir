@@ -32,4 +32,14 @@ func.func @b11(%x: tensor<2xf8E4M3B11FNUZ>) -> tensor<2xi8> {
   return %bytes : tensor<2xi8>
 }
 
+// An argument stays packed until an op computes on it, and a result is packed as one row.
+// CHECK-LABEL: @nibbles(%arg0: tensor<2x6xi4>) -> tensor<2x3xi4>
+// CHECK: flow.tensor.bitcast %arg0 : tensor<2x6xi4> -> tensor<6xi8>
+// CHECK: tensor.extract_slice {{.*}} : tensor<2x6xi8> to tensor<2x3xi8>
+// CHECK: flow.tensor.bitcast {{.*}} : tensor<3xi8> -> tensor<2x3xi4>
+func.func @nibbles(%codes: tensor<2x6xi4>) -> tensor<2x3xi4> {
+  %odd = tensor.extract_slice %codes[0, 1] [2, 3] [1, 1] : tensor<2x6xi4> to tensor<2x3xi4>
+  return %odd : tensor<2x3xi4>
+}
+
 {-# dialect_resources: { builtin: { weights: "0x0400000001020304" } } #-}
