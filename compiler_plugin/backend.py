@@ -8,8 +8,14 @@ from iree.compiler.tools import binaries
 
 from compiler_plugin.errors import CompileError
 
-#: Reusable command buffers save a CPU nothing, and take up to half of a compile.
-FOR_THE_CPU = ("--iree-hal-indirect-command-buffers=false",)
+FOR_THE_CPU = (
+    # Reusable command buffers save a CPU nothing, and take up to half of a compile.
+    "--iree-hal-indirect-command-buffers=false",
+    # `lower-to-linalg` applies scales in f64.
+    "--iree-input-demote-f64-to-f32=false",
+    # IREE's evaluator takes subnormals for zero. Constants are computed as the module loads.
+    "--iree-opt-const-eval=false",
+)
 #: IREE deals a reduction's terms out to a GPU's lanes, and fails if they gather, read their own
 #: index or form a recurrence. With this, one thread takes all of an element's terms.
 SERIAL_REDUCTIONS = ("--iree-codegen-llvmgpu-use-reduction-vector-distribution=false",)

@@ -18,9 +18,12 @@ from compiler_plugin.options import Options
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.passes.describe import Describe
 from compiler_plugin.passes.merge import Merge
-from compiler_plugin.pipeline import PIPELINE
+from compiler_plugin.pipeline import CPU_EXECUTABLES, PIPELINE
 from compiler_plugin.planning.problem import Problem
 from compiler_plugin.targets import Cpu
+
+#: Begins the section that ends MLIR's text form, and that holds the weights.
+_RESOURCES = b"\n{-#"
 
 
 @contextmanager
@@ -108,13 +111,28 @@ def compile(source: bytes, name: str, options: Options, dump_to: Path | None = N
     dumped = ("binaries", "intermediates") if dump_to else ()
     flags = [f"--iree-hal-dump-executable-{kind}-to={dump_to}" for kind in dumped]
     if isinstance(options.target, Cpu):
-        return iree_compile(lowered, *flags, *FOR_THE_CPU)
+        return compile_for_cpu(lowered, options, *flags)
     try:
         return iree_compile(lowered, *flags)
     except CompileError:
         if not is_known_slow:
             raise
         return iree_compile(lowered, *flags, *SERIAL_REDUCTIONS)
+
+
+def compile_for_cpu(lowered: bytes, options: Options, *flags: str) -> bytes:
+    """A .vmfb from the pipeline's output. IREE pauses for our passes on its executables."""
+    # As text, since bytecode loses the resources that IREE has packed into its own attributes.
+    pause = "--compile-to=executable-targets", "--mlir-print-debuginfo"
+    text, marker, resources = iree_compile(lowered, *pause, *flags, *FOR_THE_CPU).partition(
+        _RESOURCES
+    )
+    with ir.Context(), ir.Location.unknown():
+        module = ir.Module.parse(text).operation
+        run_passes(module, CPU_EXECUTABLES, options)
+        code, _, _ = module.get_asm(binary=True, enable_debug_info=True).partition(_RESOURCES)
+    mended = code + marker + resources
+    return iree_compile(mended, "--compile-from=executable-targets", *flags, *FOR_THE_CPU)
 
 
 def to_bytecode(module: ir.Operation) -> bytes:

@@ -8,7 +8,7 @@ from pathlib import Path
 from compiler_plugin import driver
 from compiler_plugin.errors import CompileError
 from compiler_plugin.options import Options
-from compiler_plugin.pipeline import PIPELINE
+from compiler_plugin.pipeline import CPU_EXECUTABLES, PIPELINE
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.targets import find_target
 
@@ -33,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
         help=f"treat each part between '{_SEPARATOR}' lines as a file, and go on after an error",
     )
     passes = parser.add_argument_group("passes, which run in the order given")
-    for stage in PIPELINE:
+    for stage in PIPELINE + CPU_EXECUTABLES:
         summary = (stage.__doc__ or "").splitlines()[0]
         passes.add_argument(
             f"--{stage.name}", dest="passes", action="append_const", const=stage, help=summary

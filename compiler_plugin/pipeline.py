@@ -13,6 +13,7 @@ from compiler_plugin.passes.fuse_epilogue import FuseEpilogue
 from compiler_plugin.passes.import_models import Import
 from compiler_plugin.passes.keep_arguments import KeepArguments
 from compiler_plugin.passes.keep_nans import KeepNans
+from compiler_plugin.passes.keep_subnormals import KeepSubnormals
 from compiler_plugin.passes.lower_casts import LowerCasts
 from compiler_plugin.passes.lower_contract import LowerContract
 from compiler_plugin.passes.lower_math import LowerMath
@@ -64,6 +65,9 @@ PIPELINE: tuple[type[Pass], ...] = (
     Export,
     KeepArguments,
 )
+
+#: These run on a CPU's executables, once IREE has lowered them to the LLVM dialect.
+CPU_EXECUTABLES: tuple[type[Pass], ...] = (KeepSubnormals,)
 
 #: Stock `iree-compile`'s hook sees one dispatch, and so takes the stages that need no more.
 _FOR_WHOLE_PROGRAMS = (
