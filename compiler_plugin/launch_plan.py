@@ -91,7 +91,7 @@ def _kernel(export: ir.Operation, dumped: Path) -> dict[str, Any]:
     variant, attributes = export.parent, ops.attributes_of(export)
     for variable in ops.walk(variant, "llvm.mlir.global"):
         is_state = variable.attributes["addr_space"].value == GLOBAL
-        # Those are kept by SM, and a workgroup has its SM to itself.
+        # A workgroup locks its slot of those, so launches that overlap may share them.
         if is_state and not _symbol(variable).endswith("tensor_maps"):
             raise CompileError(f"launches on two streams would share {_symbol(variable)}")
     shared = attributes.get("workgroup_local_memory")

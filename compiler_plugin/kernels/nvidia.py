@@ -41,6 +41,7 @@ def and_xor(value: Val, mask: int, flips: int) -> Val:
 
 
 def sm_id() -> Val:
+    """The SM that the thread is on at this moment. Preemption may move it to another."""
     return apply("nvvm.read.ptx.sreg.smid", type=ops.type_named("i32"))
 
 
@@ -51,6 +52,12 @@ def sync_warp() -> None:
 def sync_threads(barrier: Int, threads: int) -> None:
     """A named barrier. Number 0 is the whole workgroup's."""
     nvvm.BarrierOp(barrierId=as_val(barrier).raw, numberOfThreads=as_val(threads).raw)
+
+
+def sync_and_vote(barrier: Val, threads: int, condition: Val) -> Val:
+    """A named barrier that tells each thread whether `condition` held in any of them."""
+    text = f"barrier.cta.red.or.aligned.pred $0, $1, {threads}, $2;"
+    return Val(inline_ptx(text, "=b,r,b", barrier, condition, result=condition.type).result)
 
 
 def arrive_threads(barrier: Int, threads: int) -> None:
@@ -108,6 +115,10 @@ def copy_async(destination: Pointer, source: Pointer, size: int, valid: Val | No
     nvvm.CpAsyncOp(destination.raw, source.raw, size, cache, cpSize=read)
 
 
+def prefetch_to_l2(pointer: Pointer) -> None:
+    nvvm.PrefetchOp(pointer.raw, cacheLevel=nvvm.PrefetchCacheLevel.L2)
+
+
 def wait_for_all_copies() -> None:
     nvvm.cp_async_commit_group()
     nvvm.cp_async_wait_group(0)
@@ -119,6 +130,17 @@ def increment_wrapping(counter: Pointer, period: Int) -> Val:
     return Val(
         llvm.atomicrmw(operation, counter.raw, as_val(period - 1).raw, order, syncscope="device")
     )
+
+
+def swap(word: Pointer, value: Val) -> Val:
+    """Atomically store `value`, and give the old one. It orders no other access."""
+    operation, order = llvm.AtomicBinOp.xchg, llvm.AtomicOrdering.monotonic
+    return Val(llvm.atomicrmw(operation, word.raw, value.raw, order, syncscope="device"))
+
+
+def store_relaxed(flag: Pointer, value: Val) -> None:
+    order = llvm.AtomicOrdering.monotonic
+    llvm.store(value.raw, flag.raw, alignment=4, ordering=order, syncscope="device")
 
 
 def load_acquire(flag: Pointer) -> Val:

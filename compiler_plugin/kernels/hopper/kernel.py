@@ -82,8 +82,9 @@ class _Parts:
         else:
             self.scheduler = StaticScheduler(group)
         loads = self.loader.boxes()
-        maps = tensor_maps.allocate_maps(group, loads + result_boxes(group))
-        self.load_maps, store_maps = maps[: len(loads)], maps[len(loads) :]
+        self.load_maps = MapTable.allocate(group, "load", loads, owner=0)
+        store_maps = MapTable.allocate(group, "store", result_boxes(group), SPARE_WARP, len(loads))
+        self.tables = [table for table in (self.load_maps, store_maps) if table]
         self.writer = TmaWriter(group, store_maps) if store_maps else None
 
     def run(self) -> None:
@@ -111,11 +112,14 @@ class _Parts:
         registers = self.group.plan.producer_registers
         self._claim_registers(registers, nvvm.SetMaxRegisterAction.decrease)
         with self.start.producer(self._initialise_barriers):
-            self.loader.prepare(self.load_maps)
+            if self.load_maps:
+                with when(self.group.warp.equals(self.load_maps.owner)):
+                    self.load_maps.build()
         if self.writer:
             self.writer.prepare()
         self.loader.produce(self.scheduler, self.ring, self.load_maps)
         self.scheduler.serve()
+        tensor_maps.unlock_maps(self.group, self.tables)
 
     def _consume(self) -> None:
         group = self.group
@@ -130,6 +134,7 @@ class _Parts:
         self.scheduler.for_each(visit)
         if self.writer:
             self.writer.drain()
+        tensor_maps.finish_with_maps(group, self.tables)
 
     def _compute(self, work: Work) -> None:
         group, turns, writer = self.group, self.turns, self.writer

@@ -17,7 +17,7 @@ from compiler_plugin.kernels.hopper.ring import Ring
 from compiler_plugin.kernels.hopper.scales import ScaleRing
 from compiler_plugin.kernels.hopper.schedulers import StaticScheduler, Work
 from compiler_plugin.kernels.hopper.start import PRODUCERS
-from compiler_plugin.kernels.hopper.tensor_maps import Box, TensorMap, build_maps
+from compiler_plugin.kernels.hopper.tensor_maps import Box, MapTable, TensorMap
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
 from compiler_plugin.planning.hopper_plan import ROW_BYTES, WARP, WARPGROUP
 
@@ -40,8 +40,8 @@ class Loader(ABC):
         """The arrivals that fill a stage."""
 
     @abstractmethod
-    def produce(self, scheduler: StaticScheduler, ring: Ring, maps: list[TensorMap]) -> None:
-        """By the producer."""
+    def produce(self, scheduler: StaticScheduler, ring: Ring, table: MapTable | None) -> None:
+        """By the producer. `table` has the maps of `boxes`, and warp 0 has built it."""
 
     def boxes(self) -> list[Box]:
         return []
@@ -49,12 +49,6 @@ class Loader(ABC):
     def initialise(self, scheduler: StaticScheduler, ring: Ring) -> None:
         """By the thread that initialises the ring, afterwards."""
         return
-
-    def prepare(self, maps: list[TensorMap]) -> None:
-        """By the producer, before it may use any barrier. `maps` are for `boxes`."""
-        if maps:
-            with when(self.group.warp.equals(0)):
-                build_maps(maps, self.group.lane)
 
     def prime(self, scheduler: StaticScheduler) -> None:
         """By the consumers, before they may use any barrier."""
@@ -121,7 +115,7 @@ class CopyLoader(Loader):
     def fillers(self) -> int:
         return WARPGROUP * (1 + self.group.plan.converts_scales)
 
-    def produce(self, scheduler: StaticScheduler, ring: Ring, maps: list[TensorMap]) -> None:
+    def produce(self, scheduler: StaticScheduler, ring: Ring, table: MapTable | None) -> None:
         def fill(work: Work, step: Val, position: Val) -> None:
             self._copy_stage(work, step, ring.slot(position), self.group.thread, WARPGROUP)
             self._fetch_scales(work, step, self.group.thread, WARPGROUP)
@@ -172,10 +166,10 @@ class TmaLoader(Loader):
         nvidia.wait_for_all_copies()
         nvidia.fence_shared_for_async()
 
-    def produce(self, scheduler: StaticScheduler, ring: Ring, maps: list[TensorMap]) -> None:
+    def produce(self, scheduler: StaticScheduler, ring: Ring, table: MapTable | None) -> None:
         group, primed = self.group, self._primed_stages(scheduler)
 
-        def load_operands(work: Work, step: Val, position: Val) -> None:
+        def load_operands(maps: list[TensorMap], work: Work, step: Val, position: Val) -> None:
             full = ring.full(position)
             with when(nvidia.elect_one()):
                 full.arrive_expecting(group.plan.stage_bytes)
@@ -195,7 +189,8 @@ class TmaLoader(Loader):
             (full.arrive if group.plan.converts_scales else full.arrive_after_copies)()
 
         with when(group.warp.equals(0)):
-            _each_stage(scheduler, ring, load_operands, skip=primed)
+            assert table
+            _each_stage(scheduler, ring, partial(load_operands, table.maps()), skip=primed)
         if group.plan.scale_warps:
             with when(group.warp - 1 < group.plan.scale_warps):
                 _each_stage(scheduler, ring, load_scales)
@@ -232,10 +227,11 @@ class ConvertingLoader(Loader):
     def boxes(self) -> list[Box]:
         return self._boxes() if self._uses_tma else []
 
-    def produce(self, scheduler: StaticScheduler, ring: Ring, maps: list[TensorMap]) -> None:
+    def produce(self, scheduler: StaticScheduler, ring: Ring, table: MapTable | None) -> None:
         group, plan = self.group, self.group.plan
-        if maps:
+        if table:
             nvidia.sync_threads(PRODUCERS, self.warps * WARP)
+        maps = table.maps() if table else []
         # A second producer's warps come after the consumers'.
         warp = minimum(group.warp, group.warp % 4 + 4)
         team, member = warp // (self.warps // plan.teams), warp % (self.warps // plan.teams)

@@ -10,7 +10,7 @@ from compiler_plugin.kernels.hopper.workgroup import SPARE_WARP, Workgroup
 from compiler_plugin.planning.hopper_plan import WARP
 
 #: Named barriers. Numbers 1 to 3 belong to the consumer warpgroups.
-_FIRST_WARP, _OTHER_WARPS, _CONSUMERS, PRODUCERS = 4, 5, 6, 7
+_FIRST_WARP, _OTHER_WARPS, _CONSUMERS, PRODUCERS, FINISHED = 4, 5, 6, 7, 8
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,8 @@
-"""TMA's descriptors. IREE passes only pointers and integers, so the kernel builds its own."""
+"""TMA's descriptors. IREE passes only pointers and integers, so the kernel builds its own.
+
+A descriptor must lie in global memory. Each kernel has a table of slots there, and a workgroup
+locks one for as long as it runs. So launches may overlap on any streams, and need no workspace.
+"""
 
 from __future__ import annotations
 
@@ -8,16 +12,19 @@ from dataclasses import dataclass
 from iree.compiler import ir
 from iree.compiler.dialects import llvm, nvvm
 
-from compiler_plugin.ir.control import when
+from compiler_plugin.ir.control import branch, loop_while, when
 from compiler_plugin.ir.memory import CLUSTER_SHARED, Pointer, allocate_global
 from compiler_plugin.ir.values import Int, Val, apply, as_val
 from compiler_plugin.kernels import nvidia
 from compiler_plugin.kernels.arguments import GlobalTensor
+from compiler_plugin.kernels.hopper.start import FINISHED
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
 from compiler_plugin.kernels.nvidia import Barrier
-from compiler_plugin.planning.hopper_plan import TENSOR_MAP_BYTES
+from compiler_plugin.planning.hopper_plan import TENSOR_MAP_BYTES, WARP, WARPGROUP
 
-_MAX_SMS = 256
+#: More than can be running and preempted together, so that a free slot always exists.
+_SLOTS = 512
+_LOCK_BYTES = 4
 _SWIZZLES = {16: "no_swizzling", 32: "b32", 64: "b64", 128: "b128"}
 
 
@@ -37,8 +44,6 @@ class Box:
 class TensorMap:
     box: Box
     at: Pointer
-    #: Where it is put together, in shared memory.
-    draft: Pointer
 
     def load(self, to: Pointer, row: Int, column: Int, done: Barrier, copies: int = 1) -> None:
         """Fetch a box, with zeros past the edges, into `copies` workgroups of the cluster."""
@@ -60,32 +65,95 @@ class TensorMap:
         nvvm.CpAsyncBulkTensorSharedCTAToGlobalOp(self.at.generic().raw, source.raw, coordinates)
 
 
-def allocate_maps(group: Workgroup, boxes: Sequence[Box]) -> list[TensorMap]:
-    if not boxes:
-        return []
-    size = len(boxes) * TENSOR_MAP_BYTES
-    # A workgroup has its SM to itself, so launches that overlap never share a place here.
-    ours = allocate_global("tensor_maps", _MAX_SMS * size) + nvidia.sm_id() * size
-    drafts = group.region("tensor_maps")
-    offsets = range(0, size, TENSOR_MAP_BYTES)
-    return [TensorMap(box, ours + i, drafts + i) for box, i in zip(boxes, offsets, strict=True)]
+@dataclass(frozen=True)
+class MapTable:
+    """The tensor maps that one warp builds, and the slots in which workgroups keep them."""
 
+    group: Workgroup
+    boxes: Sequence[Box]
+    #: The warp that locks a slot, fills it and unlocks it.
+    owner: int
+    #: In shared memory, where the maps are put together. Afterwards it holds the slot's number.
+    drafts: Pointer
+    locks: Pointer
 
-def build_maps(maps: Sequence[TensorMap], lane: Val) -> None:
-    """By one warp. This takes about a microsecond, most of it waiting for memory."""
-    for map in maps:
-        (map.draft + lane * 4).store(as_val(0))
-    nvidia.sync_warp()
-    with when(lane.equals(0)):
+    @staticmethod
+    def allocate(
+        group: Workgroup, name: str, boxes: Sequence[Box], owner: int, first_draft: int = 0
+    ) -> MapTable | None:
+        if not boxes:
+            return None
+        size = _SLOTS * (_LOCK_BYTES + len(boxes) * TENSOR_MAP_BYTES)
+        drafts = group.region("tensor_maps") + first_draft * TENSOR_MAP_BYTES
+        return MapTable(group, boxes, owner, drafts, allocate_global(f"{name}_tensor_maps", size))
+
+    def _maps(self, slot: Val) -> list[TensorMap]:
+        start = self.locks + _SLOTS * _LOCK_BYTES + slot * (len(self.boxes) * TENSOR_MAP_BYTES)
+        return [TensorMap(box, start + i * TENSOR_MAP_BYTES) for i, box in enumerate(self.boxes)]
+
+    def _try_to_lock(self, slot: Val) -> tuple[Val, Val]:
+        """The slot, and whether another workgroup already had it."""
+        return slot, nvidia.swap(self.locks + slot * _LOCK_BYTES, as_val(1)) > 0
+
+    def build(self) -> None:
+        """By the owner. This takes about a microsecond, most of it waiting for memory."""
+        lane = self.group.lane
+        drafts = [self.drafts + number * TENSOR_MAP_BYTES for number in range(len(self.boxes))]
+
+        # The SM's own slot is free unless a workgroup that started here has been preempted.
+        # Its lines come into L2 together with the lock's, which saves a trip to memory.
+        first_choice = nvidia.sm_id() % _SLOTS
+        for map in self._maps(first_choice):
+            nvidia.prefetch_to_l2(map.at + lane * 4)
+
+        def lock_and_describe() -> Val:
+            attempt = self._try_to_lock(first_choice)
+            for draft, box in zip(drafts, self.boxes, strict=True):
+                _describe(draft, box)
+            with loop_while(lambda state: state[1], carry=attempt) as retry:
+                retry.carry = self._try_to_lock((retry.carry[0] + 1) % _SLOTS)
+            return retry.carry[0]
+
+        for draft in drafts:
+            (draft + lane * 4).store(as_val(0))
+        nvidia.sync_warp()
+        own = branch(lane.equals(0), lock_and_describe, lambda: as_val(0))
+        nvidia.sync_warp()
+        slot = nvidia.uniform(own)
+        maps = self._maps(slot)
+        for map, draft in zip(maps, drafts, strict=True):
+            _publish(map.at, draft)
         for map in maps:
-            _describe(map.draft, map.box)
-    nvidia.sync_warp()
-    for map in maps:
-        _publish(map.at, map.draft)
-    for map in maps:
-        # This waits for the copy, and drops any version that an earlier launch left in the SM.
-        size = as_val(TENSOR_MAP_BYTES).raw
-        nvvm.FenceProxyAcquireOp(nvvm.MemScopeKind.GPU, map.at.generic().raw, size)
+            # This waits for the copy, and drops any version that an earlier launch left in the SM.
+            size = as_val(TENSOR_MAP_BYTES).raw
+            nvvm.FenceProxyAcquireOp(nvvm.MemScopeKind.GPU, map.at.generic().raw, size)
+        with when(lane.equals(0)):
+            self.drafts.store(slot)
+        nvidia.sync_warp()
+
+    def maps(self) -> list[TensorMap]:
+        """By any whole warp that has synchronised with the owner since `build`."""
+        return self._maps(nvidia.uniform(self.drafts.load("i32")))
+
+
+def _finishing_threads(group: Workgroup, tables: Sequence[MapTable]) -> int:
+    return group.plan.consumers * WARPGROUP + len(tables) * WARP
+
+
+def finish_with_maps(group: Workgroup, tables: Sequence[MapTable]) -> None:
+    """By the consumers, once their last load has landed and TMA has read their last store."""
+    if tables:
+        nvidia.arrive_threads(FINISHED, _finishing_threads(group, tables))
+
+
+def unlock_maps(group: Workgroup, tables: Sequence[MapTable]) -> None:
+    """By the producer. Each table's owner waits for `finish_with_maps`."""
+    for table in tables:
+        with when(group.warp.equals(table.owner)):
+            lock = table.locks + table.drafts.load("i32") * _LOCK_BYTES
+            nvidia.sync_threads(FINISHED, _finishing_threads(group, tables))
+            with when(group.lane.equals(0)):
+                nvidia.store_relaxed(lock, as_val(0))
 
 
 def _describe(draft: Pointer, box: Box) -> None:

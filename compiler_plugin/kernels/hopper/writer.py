@@ -16,8 +16,8 @@ from compiler_plugin.kernels.arguments import Arguments, GlobalTensor, Sizes
 from compiler_plugin.kernels.epilogue import Epilogue
 from compiler_plugin.kernels.fragments import first_element
 from compiler_plugin.kernels.hopper.schedulers import Work
-from compiler_plugin.kernels.hopper.tensor_maps import Box, TensorMap, build_maps
-from compiler_plugin.kernels.hopper.workgroup import SPARE_WARP, Workgroup
+from compiler_plugin.kernels.hopper.tensor_maps import Box, MapTable, TensorMap
+from compiler_plugin.kernels.hopper.workgroup import Workgroup
 from compiler_plugin.kernels.nvidia import Barrier
 from compiler_plugin.kernels.tile_order import TileOrder
 from compiler_plugin.planning.hopper_plan import WARP, WARP_ROWS
@@ -36,7 +36,7 @@ class TmaWriter:
     """Each warp stores its own rows from its own buffers, unless the plan has several share."""
 
     group: Workgroup
-    maps: Sequence[TensorMap]
+    table: MapTable
 
     @property
     def _maps_ready(self) -> Barrier:
@@ -47,8 +47,8 @@ class TmaWriter:
 
     def prepare(self) -> None:
         """By the producer."""
-        with when(self.group.warp.equals(SPARE_WARP)):
-            build_maps(self.maps, self.group.lane)
+        with when(self.group.warp.equals(self.table.owner)):
+            self.table.build()
             with when(self.group.lane.equals(0)):
                 self._maps_ready.arrive()
 
@@ -61,27 +61,37 @@ class TmaWriter:
         corners = product(range(0, plan.group_rows, plan.instruction.m), columns)
 
         self._maps_ready.wait(parity=as_val(0))
+        maps: list[TensorMap] = []
         for piece, (row, column) in enumerate(corners):
             vectors = [values((row, column + i)) for i in range(0, plan.store_columns, width)]
             if piece == 0 or piece >= plan.store_buffers:
                 self._wait_for_buffers(busy=plan.store_buffers - 1 if piece else 0)
             tiles = self._buffer(piece % plan.store_buffers)
-            for tile, map, atoms in zip(tiles, self.maps, zip(*vectors, strict=True), strict=True):
-                is_transposed = map.box.tensor.spec.axes[0] == "n"
+            by_result = zip(tiles, self.table.boxes, zip(*vectors, strict=True), strict=True)
+            for tile, box, atoms in by_result:
+                is_transposed = box.tensor.spec.axes[0] == "n"
                 (self._stage_columns if is_transposed else self._stage_rows)(tile, atoms)
+            # wgmma starves this read of shared memory, but the fence waits for the stores anyway.
+            maps = maps or self.table.maps()
             nvidia.fence_shared_for_async()
             self._sync()
             with when((group.warp % 4).equals(0) if plan.store_warps > 1 else None):
                 corner = {"m": warp_row + row, "n": work.column + column}
-                self._send(epilogue.arguments, tiles, corner)
+                self._send(epilogue.arguments, maps, tiles, corner)
         epilogue.store_blocks()
 
-    def _send(self, arguments: Arguments, tiles: Sequence[SharedTile], corner: Sizes) -> None:
+    def _send(
+        self,
+        arguments: Arguments,
+        maps: Sequence[TensorMap],
+        tiles: Sequence[SharedTile],
+        corner: Sizes,
+    ) -> None:
         """TMA stops only at a tensor's edge, so the warp copies a piece that passes a group's."""
         pieces = list(zip(tiles, arguments.matrices, strict=True))
         fits = [self._fits(arguments, tile, result, corner) for tile, result in pieces]
         with when(nvidia.elect_one()):
-            for (tile, result), map, fit in zip(pieces, self.maps, fits, strict=True):
+            for (tile, result), map, fit in zip(pieces, maps, fits, strict=True):
                 row, column = (corner[axis] for axis in result.spec.axes)
                 with when(fit):
                     map.store(tile.start, row + result.first_row, column)
@@ -134,7 +144,7 @@ class TmaWriter:
         own = (group.warp - 4) // plan.store_warps * plan.store_buffers + number
         size = plan.store_warps * plan.store_buffer_bytes
         start = group.region("stores") + own * size
-        boxes = [map.box for map in self.maps]
+        boxes = self.table.boxes
         spacing = size // len(boxes)
         return [
             SharedTile.whole(

@@ -64,6 +64,9 @@ class WaveBarriers:
         self._barriers: dict[Hashable, Barrier] = {}
         self._members: dict[Barrier, slice] = {}
         self._awaited: dict[int, tuple[Barrier, int]] = {}
+        #: The phase that each wave last voted in, and the phases in which some wave voted true.
+        self._voted_in: dict[int, tuple[Barrier, int]] = {}
+        self._carried: set[tuple[Barrier, int]] = set()
 
     def arrive(
         self, name: Hashable, expected: int, waves: list[int], is_relaxed: bool = False
@@ -89,6 +92,14 @@ class WaveBarriers:
         for team, arriving in grouped((waves // size).tolist(), waves).items():
             barrier = self.arrive((team, number), size, arriving, is_relaxed)
             self._members[barrier] = slice(team * size, (team + 1) * size)
+
+    def vote(self, waves: Array, in_favour: Array) -> None:
+        """For waves that have just arrived at a barrier which also reduces a predicate."""
+        self._voted_in.update((wave, self._awaited[wave]) for wave in waves.tolist())
+        self._carried.update(self._awaited[wave] for wave in in_favour.tolist())
+
+    def outcomes(self, waves: Array) -> Array:
+        return np.array([self._voted_in[wave] in self._carried for wave in waves.tolist()])
 
     def try_to_pass(self, waves: Array) -> list[int]:
         """Those of the waves that may go on."""

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from iree.compiler import ir
 
 from compiler_plugin import driver
-from compiler_plugin.backend import FOR_THE_CPU, iree_compile
+from compiler_plugin.backend import iree_compile
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.values import Val, as_val
 from compiler_plugin.options import Options
@@ -19,7 +19,6 @@ IMPORTS = "sim"
 # These programs are small and run only a few times: compiling them is what takes the time.
 _QUICKLY = (
     "--mlir-disable-threading",
-    "--iree-opt-const-eval=false",
     "--iree-llvmcpu-debug-symbols=false",
 )
 
@@ -76,7 +75,7 @@ def split(source: bytes, name: str, options: Options, cpu: Cpu) -> SplitProgram:
         kernels = {kernel: _extract(module, op) for kernel, op in executables.items()}
         module.attributes["hal.device.targets"] = iree_attributes.device_targets(cpu)
         host = driver.to_bytecode(module)
-    return SplitProgram(iree_compile(host, *_QUICKLY, *FOR_THE_CPU), dispatches, kernels)
+    return SplitProgram(driver.compile_for_cpu(host, options, *_QUICKLY), dispatches, kernels)
 
 
 def lower_kernel(module: bytes) -> bytes:

@@ -8,7 +8,7 @@ from typing import Any
 
 from fp8_iree.check.sim.decoder import Decoder, Op, Symbol, decodes
 from fp8_iree.check.sim.errors import Fault
-from fp8_iree.check.sim.instructions import mbarriers, tma, wgmma
+from fp8_iree.check.sim.instructions import mbarriers, nvidia, tma, wgmma
 from fp8_iree.check.sim.types import Array
 
 
@@ -33,6 +33,9 @@ def _truth_table(decoder: Decoder, op: Op, found: re.Match[str]) -> Symbol:
 _PIECES: dict[str, Callable[[Decoder, Op, re.Match[str]], Any]] = {
     "": _pin,
     r"lop3\.b32 \$0, \$1, \$2, \$3, (?P<table>0x\w+);": _truth_table,
+    r"barrier\.cta\.red\.or\.aligned\.pred \$0, \$1, (?P<threads>\d+), \$2;": (
+        nvidia.reduce_at_barrier
+    ),
     wgmma.TEXT: wgmma.multiply,
     wgmma.SPARSE_TEXT: wgmma.multiply,
     re.escape(

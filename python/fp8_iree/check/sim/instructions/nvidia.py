@@ -1,5 +1,7 @@
 """NVIDIA's ops for synchronising, copying, crossing lanes and converting."""
 
+import re
+
 import numpy as np
 
 from fp8_iree.check.sim.barriers import grouped
@@ -24,8 +26,16 @@ def _barrier(decoder: Decoder, op: Op) -> None:
     waits = op.name == "nvvm.barrier"
     groups = op.groups() if waits else [op.operands[:-1], op.operands[-1:]]
     name, count = (group[0] if group else decoder.constant(0) for group in groups)
-    is_counted = bool(groups[1])
+    _arrive(decoder, name, count, is_counted=bool(groups[1]))
+    if waits:
+        _wait_at_barrier(decoder)
 
+
+def _wait_at_barrier(decoder: Decoder) -> None:
+    decoder.wait(lambda machine: machine.barriers.try_to_pass(machine.lanes.waves))
+
+
+def _arrive(decoder: Decoder, name: Symbol, count: Symbol, is_counted: bool) -> None:
     def arrive(machine: Machine, name: Array, count: Array) -> None:
         lanes, size = machine.lanes, machine.batch.workgroup_waves
         lanes.require_whole_waves()
@@ -43,8 +53,25 @@ def _barrier(decoder: Decoder, op: Op) -> None:
                 machine.barriers.arrive_in_teams(size, np.array(waves), number=number)
 
     decoder.act(arrive, name, count)
-    if waits:
-        decoder.wait(lambda machine: machine.barriers.try_to_pass(machine.lanes.waves))
+
+
+def reduce_at_barrier(decoder: Decoder, op: Op, found: re.Match[str]) -> Symbol:
+    """`barrier.red.or`: each thread learns whether the predicate held in any that arrived."""
+    name, predicate = op.operands
+
+    def vote(machine: Machine, predicate: Array) -> None:
+        lanes = machine.lanes
+        machine.barriers.vote(lanes.waves, lanes.wave[lanes.pick(predicate)[:, 0]])
+
+    def outcome(machine: Machine) -> Array:
+        lanes = machine.lanes
+        by_wave = machine.barriers.outcomes(lanes.waves)
+        return lanes.spread(by_wave[np.searchsorted(lanes.waves, lanes.wave), None])
+
+    _arrive(decoder, name, decoder.constant(int(found["threads"])), is_counted=True)
+    decoder.act(vote, predicate)
+    _wait_at_barrier(decoder)
+    return decoder.act(outcome)
 
 
 @decodes("nvvm.cp.async.shared.global")

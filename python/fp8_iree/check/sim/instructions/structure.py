@@ -82,7 +82,7 @@ def _shuffle(decoder: Decoder, op: Op) -> Symbol:
     return tuple(both[index] for index in op.raw.attributes["mask"])
 
 
-@decodes("llvm.freeze")
+@decodes("llvm.freeze", "llvm.intr.expect")
 def _freeze(decoder: Decoder, op: Op) -> Any:
     return op.operands[0]
 
@@ -129,8 +129,8 @@ def _special_register(decoder: Decoder, op: Op) -> Symbol:
         "ntid": lambda m: m.block[axis],
         "nctaid": lambda m: m.grid[axis],
         "laneid": lambda m: m.batch.thread_ids % m.batch.wave_size,
-        # The workgroups of a batch are resident together, each on a processor of its own.
-        "smid": lambda m: m.batch.workgroup_ids - m.batch.workgroups.start,
+        # Preemption can move a workgroup, so any number of live ones may have read the same SM.
+        "smid": lambda m: 0,
     }
     reader: Any = readers.get({"workitem.id": "tid", "workgroup.id": "ctaid"}.get(name, name))
     op.require(reader, "this register")
