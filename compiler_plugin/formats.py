@@ -88,6 +88,9 @@ E8M0 = "f8E8M0FNU"
 #: A CPU takes any smaller f32 for zero, such as 2^-127, the smallest E8M0.
 SMALLEST_NORMAL_F32 = 2.0**-126
 
+#: A computed block scale that may not fit an f32: an f32 in the low word, times 4 to the high one.
+WIDE_SCALE = "i64"
+
 #: The floats that IREE is never shown: they become bytes and integer code.
 NARROW_FLOATS = (*MINIFLOATS, E8M0)
 
@@ -101,7 +104,7 @@ INTEGERS = {
 
 OPERAND_FORMATS = (*MINIFLOATS, "f16", "bf16", "si8", "ui8", "si4", "ui4")
 SPARSE_FORMATS = (*FLOAT8, "si8", "ui8")
-SCALE_FORMATS = ("f32", "f16", "bf16", "f8E4M3FN", E8M0)
+SCALE_FORMATS = ("f32", "f16", "bf16", "f8E4M3FN", E8M0, WIDE_SCALE)
 ZERO_FORMATS = (*INTEGERS, "f32", "f16", "bf16")
 
 #: Bytes an element takes in a tensor, for every type that an epilogue can load and store.

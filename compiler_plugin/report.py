@@ -10,6 +10,7 @@ from compiler_plugin.dialects.computation import Computation
 from compiler_plugin.dialects.matmul_reader import read_matmul
 from compiler_plugin.dialects.quantiser import Quantiser
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
+from compiler_plugin.dialects.scaling import Scaled
 from compiler_plugin.formats import E8M0
 from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Apply
@@ -73,7 +74,12 @@ def _describe_quantiser(work: Quantiser) -> dict[str, Any]:
 
 
 def _describe_epilogue(work: Computation) -> dict[str, Any]:
-    applied = [each.name for each in expressions.nodes(work.epilogue) if isinstance(each, Apply)]
+    applied = []
+    for node in expressions.nodes(work.epilogue):
+        if scaled := Scaled.read(node):
+            applied += scaled.op_names
+        elif isinstance(node, Apply):
+            applied.append(node.name)
     return {
         "inputs": [str(indexed.spec(each)) for each in work.inputs],
         "fused": [name for name in applied if name != "arith.constant"],

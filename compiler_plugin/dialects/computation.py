@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 from iree.compiler import ir
 
 from compiler_plugin import rounding
-from compiler_plugin.dialects import maxima
+from compiler_plugin.dialects import maxima, scaling
 from compiler_plugin.errors import CompileError
 from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Apply, Expr, Load, Position
@@ -138,7 +138,12 @@ def read_epilogue(op: ir.Operation, leaves: Sequence[Expr], axes: str = "mn") ->
             require(well_formed, 'fp8.index takes axis = "m" or "n", and gives an index')
             known[each.result] = Position(each.result.type, axis)
         else:
-            is_ours = each.name in (maxima.NAME, SATURATE)
+            is_ours = each.name in (maxima.NAME, scaling.NAME, SATURATE)
             require(is_ours or Apply.accepts(each), f"its epilogue may not use {each.name}")
-            known[each.result] = Apply.of(each, map(expression, each.operands))
+            require(len(each.results) == 1, f"{each.name} gives one result")
+            known[each.result] = node = Apply.of(each, map(expression, each.operands))
+            is_valid = each.name != scaling.NAME or scaling.is_well_formed(node)
+            require(
+                is_valid, f"{scaling.NAME} takes an f32 and f32 factors, of which 'divisors' divide"
+            )
     return [expression(each) for each in inner[-1].operands]

@@ -2,15 +2,13 @@
 
 from dataclasses import replace
 
-from iree.compiler.dialects import arith
-
 from compiler_plugin.dialects.indexed import spec
 from compiler_plugin.dialects.scaled_matmul import Operand
+from compiler_plugin.dialects.scaling import Factor, plain_product
 from compiler_plugin.formats import (
-    E8M0,
     INTEGERS,
     MINIFLOATS,
-    SMALLEST_NORMAL_F32,
+    WIDE_SCALE,
     packing,
     storage_type,
 )
@@ -43,18 +41,23 @@ def centred(operand: Operand, element: str) -> Expr:
     return expressions.resize(difference, element)
 
 
+def scale_factors(scale: Load) -> list[Factor]:
+    """The f32 factors whose product is a scale. Only a `WIDE_SCALE` has more than one."""
+    if str(scale.type) != WIDE_SCALE:
+        return [Factor(number(scale, "f32"))]
+    high = _cast("arith.trunci", binary("arith.shrui", scale, literal(32, scale.type)), "i32")
+    biased = binary("arith.addi", high, literal(127, high.type))
+    power = _cast("arith.bitcast", binary("arith.shli", biased, literal(23, high.type)), "f32")
+    mantissa = _cast("arith.bitcast", _cast("arith.trunci", scale, "i32"), "f32")
+    return [Factor(mantissa), Factor(power), Factor(power)]
+
+
 def dequantised(operand: Operand, element: str) -> Expr:
-    """`(code - zero) * scale`."""
-    if operand.scale is None:
+    """`(code - zero) * scale`, as an i32, an f32 or an f64."""
+    if element == "i32":
         return centred(operand, element)
-    value, scale = centred(operand, "f32"), number(operand.scale, "f32")
-    if str(operand.scale.type) == E8M0:
-        # A CPU takes the smallest scale, 2^-127, for zero, so that is applied in two steps.
-        normal, half, one = (literal(each, scale.type) for each in (SMALLEST_NORMAL_F32, 0.5, 1.0))
-        is_smallest = expressions.compare(arith.CmpFPredicate.OLT, scale, normal)
-        value = binary("arith.mulf", value, expressions.select(is_smallest, half, one))
-        scale = expressions.select(is_smallest, normal, scale)
-    return expressions.resize(binary("arith.mulf", value, scale), element)
+    scales = scale_factors(operand.scale) if operand.scale else []
+    return plain_product([Factor(centred(operand, "f32")), *scales], element)
 
 
 def _cast(name: str, value: Expr, element: str) -> Expr:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from compiler_plugin.dialects import maxima
+from compiler_plugin.dialects.scaling import Scaled
 from compiler_plugin.ir.expressions import Apply, Expr, is_op
 
 _FREE_OPS = ("arith.constant", "arith.bitcast", "math.absf")
@@ -18,6 +19,8 @@ def instructions(epilogue: Sequence[Expr]) -> int:
 
 
 def _cost(node: Apply) -> int:
+    if scaled := Scaled.read(node):
+        return sum(1 + _SLOW_OP_COST * factor.divides for factor in scaled.factors)
     if node.name == "arith.divf":
         _, divisor = node.operands
         if maxima.within([divisor]):

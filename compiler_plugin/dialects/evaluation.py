@@ -1,13 +1,16 @@
 """Expressions over M, N and K as ordinary linalg, for IREE to compile."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 from iree.compiler import ir
 from iree.compiler.dialects import linalg, tensor
 
 from compiler_plugin.dialects.indexed import affine_map
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
-from compiler_plugin.ir import expressions, tensors
+from compiler_plugin.dialects.scaling import Factor, Scaled
+from compiler_plugin.formats import WIDE_SCALE
+from compiler_plugin.ir import exponents, expressions, ops, tensors
 from compiler_plugin.ir.expressions import Accumulator, Expr, Load, Position
 from compiler_plugin.ir.values import Int, Val
 from compiler_plugin.planning.problem import Dim, Indexing
@@ -23,8 +26,20 @@ def evaluate(
 
     `owners` has the group of each row, where G is not in the domain.
     """
+    roots, types = [expr for expr, _ in outputs], [(expr.type, at) for expr, at in outputs]
+    return combine(roots, list, types, domain, shape, owners)
+
+
+def combine(
+    roots: Sequence[Expr],
+    finish: Callable[[list[Val]], list[Val]],
+    outputs: Sequence[tuple[ir.Type, Indexing]],
+    domain: Indexing,
+    shape: Sequence[Int],
+    owners: ir.Value | None = None,
+) -> list[ir.Value]:
+    """As `evaluate`, for tensors of what `finish` makes of the values of `roots`."""
     axes = [dim.axis for dim in domain]
-    roots = [expr for expr, _ in outputs]
     # IREE tiles floordiv indexing maps wrongly, so coarser blocks are gathered instead.
     mapped = [read for read in expressions.loads(roots) if set(read.index) <= set(domain)]
     mapped = [read for read in mapped if isinstance(read.source.type, ir.RankedTensorType)]
@@ -36,7 +51,12 @@ def evaluate(
         if dim.axis == "g" and owners is not None:
             return Val(tensor.extract(owners, [position(Dim("m")).raw])).to("index") // dim.block
         loop = axes.index(dim.axis)
-        return Val(linalg.IndexOp(loop).result) // (dim.block // domain[loop].block)
+        common = math.gcd(dim.block, domain[loop].block)
+        return (
+            Val(linalg.IndexOp(loop).result)
+            * (domain[loop].block // common)
+            // (dim.block // common)
+        )
 
     def compute(elements: list[Val]) -> list[Val]:
         def leaf(node: Expr) -> Val:
@@ -51,21 +71,40 @@ def evaluate(
                 value = Val(node.source)
             return value.bitcast(str(node.type))
 
-        return expressions.build(roots, leaf)
+        return finish(expressions.build(roots, leaf))
 
-    def destination(expr: Expr, indexing: Indexing) -> tuple[ir.Value, ir.AffineMap]:
+    def destination(element: ir.Type, indexing: Indexing) -> tuple[ir.Value, ir.AffineMap]:
         sizes = [shape[domain.index(dim)] for dim in indexing]
-        return tensors.empty(sizes, expr.type), map_of(indexing)
+        return tensors.empty(sizes, element), map_of(indexing)
 
     inputs = [(read.source, map_of(read.index)) for read in mapped]
     return tensors.generic(inputs, [destination(*each) for each in outputs], compute)
 
 
 def epilogue(matmul: ScaledMatmul, sums: Expr, owners: ir.Value | None = None) -> list[ir.Value]:
-    """The matmul's results, given its sums over K."""
-    values = expressions.rewrite(
-        matmul.epilogue, lambda node: sums if isinstance(node, Accumulator) else node
-    )
+    """The matmul's results, given its sums over K. Those may be f64, where f32 lacks the range."""
+    narrow = expressions.resize(sums, "f32") if str(sums.type) == "f64" else sums
+
+    def expand(node: Expr) -> Expr:
+        if scaled := Scaled.read(node):
+            return scaled.in_f64(sums if scaled.value is narrow else scaled.value)
+        return narrow if isinstance(node, Accumulator) else node
+
+    values = expressions.rewrite(matmul.epilogue, expand)
     layouts = [result.indexing for result in matmul.results]
     domain = tuple(map(Dim, matmul.result_axes))
     return evaluate(list(zip(values, layouts, strict=True)), domain, matmul.shape(domain), owners)
+
+
+def wide_product(factors: Sequence[Factor], domain: Indexing, shape: Sequence[Int]) -> Load:
+    """A new tensor over `domain` that holds the product of the factors, as a `WIDE_SCALE`."""
+
+    def pack(values: list[Val]) -> list[Val]:
+        pairs = list(zip(values, factors, strict=True))
+        above, below = ([x for x, f in pairs if f.divides == side] for side in (False, True))
+        return [exponents.to_wide_scale(exponents.product(above, below))]
+
+    element = ops.type_named(WIDE_SCALE)
+    roots = [expressions.resize(factor.expr, "f32") for factor in factors]
+    (tensor,) = combine(roots, pack, [(element, domain)], domain, shape)
+    return Load(element, tensor, domain)

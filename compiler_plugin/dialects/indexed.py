@@ -1,12 +1,13 @@
 """The tensors that the fp8 ops index, and the affine maps that say how."""
 
+import math
 from collections.abc import Sequence
 
 from iree.compiler import ir
 
 from compiler_plugin.dialects.computation import require
-from compiler_plugin.ir import ops
-from compiler_plugin.ir.expressions import Load
+from compiler_plugin.ir import expressions, ops
+from compiler_plugin.ir.expressions import Expr, Load, Position
 from compiler_plugin.planning import problem
 from compiler_plugin.planning.problem import AXES, Dim, G, Indexing, TensorSpec
 
@@ -18,6 +19,16 @@ def load(source: ir.Value, indexing: Indexing, element: ir.Type | None = None) -
 
 def spec(read: Load) -> TensorSpec:
     return TensorSpec.of(str(read.type), read.index)
+
+
+def common_blocks(exprs: Sequence[Expr]) -> Indexing:
+    """The indexing of the coarsest blocks in which all of `exprs` are constant."""
+    blocks: dict[str, int] = {}
+    for node in expressions.nodes(exprs):
+        dims = node.index if isinstance(node, Load) else ()
+        for dim in (Dim(node.where),) if isinstance(node, Position) else dims:
+            blocks[dim.axis] = math.gcd(blocks.get(dim.axis, 0), dim.block)
+    return tuple(Dim(axis, blocks[axis]) for axis in sorted(blocks, key=lambda axis: axis != "g"))
 
 
 def affine_map(indexing: Indexing, axes: Sequence[str] = AXES) -> ir.AffineMap:

@@ -67,7 +67,14 @@ def _read(op: ir.Operation) -> ScaledMatmul:
     rest, loops = iter(values), _loops(attributes["lhs"])
     data = {name: _read_data(name, attributes[name], next(rest), loops) for name in sides}
     read = {each: _read_part(*each, attributes[each[0]], next(rest), loops) for each in parts}
-    lhs, rhs = (Operand(data[name], *(read.get((name, p)) for p in PARTS)) for name in sides)
+    lhs, rhs = (
+        Operand(
+            data[name],
+            **{part: read.get((name, part)) for part in PARTS},
+            rounds_to=_read_roundings(name, attributes[name]),
+        )
+        for name in sides
+    )
     require(not (lhs.metadata and rhs.metadata), "only one operand may be sparse")
     groups = _read_groups(attributes["groups"], next(rest)) if "groups" in attributes else None
     twin = None
@@ -108,6 +115,16 @@ def _read(op: ir.Operation) -> ScaledMatmul:
 def _loops(lhs: ir.DictAttr) -> Sequence[str]:
     is_map = isinstance(lhs["map"], ir.AffineMapAttr)
     return BATCHED_AXES if is_map and lhs["map"].value.n_dims == len(BATCHED_AXES) else AXES
+
+
+def _read_roundings(name: str, side: ir.DictAttr) -> tuple[str, ...]:
+    if "rounds_to" not in side:
+        return ()
+    types = (
+        tuple(map(str, side["rounds_to"])) if isinstance(side["rounds_to"], ir.ArrayAttr) else ("",)
+    )
+    require(set(types) <= {"f16", "bf16"}, f"{name}.rounds_to must be an array of f16 and bf16")
+    return types
 
 
 def _read_groups(kind: ir.Attribute, source: ir.Value) -> Groups:

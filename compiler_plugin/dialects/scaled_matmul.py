@@ -43,14 +43,19 @@ class Operand:
     zero: Load | None = None
     #: For a 2:4 sparse operand: where in each four along K the two codes of `data` lie.
     metadata: Load | None = None
+    #: The 16-bit float types in which `data - zero` may be formed, even if that rounds it.
+    rounds_to: tuple[str, ...] = ()
 
     @property
     def parts(self) -> list[Load]:
         return [self.data, *filter(None, (self.scale, self.zero, self.metadata))]
 
     def with_each(self, change: Callable[[Load], Load]) -> Operand:
-        optional = (self.scale, self.zero, self.metadata)
-        return Operand(change(self.data), *(each and change(each) for each in optional))
+        """The operand with `change` applied to each of its `parts`, in their order."""
+        parts = (self.data, self.scale, self.zero, self.metadata)
+        data, scale, zero, metadata = (part and change(part) for part in parts)
+        assert data
+        return Operand(data, scale, zero, metadata, self.rounds_to)
 
     @property
     def is_integer(self) -> bool:
@@ -199,6 +204,8 @@ class ScaledMatmul(Computation):
                     side[part] = affine_map(read.index, self.axes)
                     if read.type != ops.element_of(read.source.type):
                         side[f"{part}_format"] = read.type
+            if operand.zero and operand.rounds_to:
+                side["rounds_to"] = list(map(ops.type_named, operand.rounds_to))
             return side
 
         inputs = self.inputs

@@ -1,19 +1,29 @@
-"""Takes zero points out of an exact sum, since `code - zero` does not fit in a byte.
+"""Takes a zero point out of a matmul whose instruction has no type that holds `code - zero`.
 
-sum (a - x)(b - y)  =  sum a b  -  y sum a  -  x (sum b - K y)
+A sum in i32 multiplies bytes, and loses both zero points:
+
+    sum (a - x)(b - y)  =  sum a b  -  y sum a  -  x (sum b - K y)
+
+A sum of floats multiplies f16 or bf16. It keeps the code `n` that is nearest to the zero point, so
+that `b - n` is exact and the two sums do not cancel:
+
+    sum a (b - y)  =  sum a (b - n)  -  sum a (y - n)
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from iree.compiler.dialects import linalg
 
-from compiler_plugin.dialects import decoding, indexed, scaled_matmul
+from compiler_plugin.dialects import decoding, evaluation, indexed, scaled_matmul
 from compiler_plugin.dialects.computation import Result
 from compiler_plugin.dialects.scaled_matmul import Operand, ScaledMatmul
+from compiler_plugin.dialects.scaling import Factor, Scaled
+from compiler_plugin.formats import INTEGERS
 from compiler_plugin.ir import expressions, ops, tensors
-from compiler_plugin.ir.expressions import Expr, binary
-from compiler_plugin.ir.values import as_val
-from compiler_plugin.planning.problem import MN, Dim
+from compiler_plugin.ir.expressions import Apply, Expr, Load, binary, literal
+from compiler_plugin.ir.values import Int, as_val
+from compiler_plugin.planning.problem import MN, Dim, G, Indexing, block_along
 
 
 def moved_to_epilogue(matmul: ScaledMatmul) -> ScaledMatmul:
@@ -41,11 +51,107 @@ def moved_to_epilogue(matmul: ScaledMatmul) -> ScaledMatmul:
 
 def _row_sums(matmul: ScaledMatmul, axis: str) -> Expr:
     """Of the left operand, as a vector along `axis`. They are its product with ones."""
-    empty = tensors.empty([1, matmul.size("k")], ops.type_named("i8"))
-    ones = linalg.fill(as_val(1, "i8").raw, outs=[empty])
-    rhs = Operand(indexed.load(ones, (Dim("n"), Dim("k")), ops.type_named("si8")))
+    rhs = Operand(_ones((Dim("n"), Dim("k")), [1, matmul.size("k")]))
     stack = indexed.spec(matmul.lhs.data).stack
     results = (Result(scaled_matmul.accumulator("i32"), stack + MN),)
     sums = ScaledMatmul(matmul.lhs, rhs, results, sum_type="i32").build().result
     vector = tensors.reshape(sums, matmul.shape((*stack, Dim("m"))))
     return indexed.load(vector, (*stack, Dim(axis)))
+
+
+def _ones(indexing: Indexing, shape: Sequence[Int]) -> Load:
+    ones = linalg.fill(as_val(1, "i8").raw, outs=[tensors.empty(shape, ops.type_named("i8"))])
+    return indexed.load(ones, indexing, ops.type_named("si8"))
+
+
+def without_fraction(matmul: ScaledMatmul, axis: str) -> ScaledMatmul:
+    """The same results, with the nearest code as the zero point of the operand along `axis`.
+
+    This builds a second matmul, by ones, for what that leaves out.
+    """
+    side = "lhs" if axis == "m" else "rhs"
+    operand: Operand = getattr(matmul, side)
+    nearest, fraction = _split_zero_point(operand, matmul)
+    block_scales = decoding.scale_factors(operand.scale) if operand.scale else []
+    # What is constant along K is applied after the sum.
+    varies = block_along(indexed.common_blocks([fraction.expr]), "k") is not None
+    inner, outer = ([fraction, *block_scales], []) if varies else (block_scales, [fraction])
+
+    rows_are_alike = not inner and not matmul.problem.is_grouped(axis)
+    other = matmul.rhs if axis == "m" else matmul.lhs
+    needs_stack = "g" in matmul.axes and not (matmul.groups or indexed.spec(other.data).stack)
+    indexing = (*G * needs_stack, Dim(axis), Dim("k"))
+    shape = [
+        1 if rows_are_alike and dim.axis == axis else matmul.size(dim.axis) for dim in indexing
+    ]
+    ones = Operand(_ones(indexing, shape), _scale(inner, matmul) if varies else operand.scale)
+
+    # The sum's own scales stay on it, since they may be what brings it into range.
+    layout, sums = tuple(map(Dim, matmul.result_axes)), scaled_matmul.accumulator()
+    uses = _scaled_uses(matmul.epilogue, sums)
+    excesses = {use: Scaled(sums, (*outer, *factors)) for use, factors in uses.items()}
+    values = [sums] if rows_are_alike else [excess.build() for excess in excesses.values()]
+    results = tuple(Result(value, layout) for value in values)
+    built = _with_side(replace(matmul, results=results, notes=()), axis, ones).build().results
+    reads: list[Expr] = [indexed.load(tensor, layout) for tensor in built]
+    if rows_are_alike:
+        kept = tuple(dim for dim in layout if dim.axis != axis)
+        vector = indexed.load(tensors.reshape(built[0], matmul.shape(kept)), kept)
+        reads = [replace(excess, value=vector).build() for excess in excesses.values()]
+    corrected: dict[Expr, Expr] = {
+        use: binary("arith.subf", use, read) for use, read in zip(uses, reads, strict=True)
+    }
+
+    note = (
+        f"{side}'s codes less their zero points need more than 16 bits, "
+        "so a second matmul applies the zero points' fractions"
+    )
+    main = _with_side(matmul, axis, replace(operand, zero=nearest))
+    main = main.with_epilogue(expressions.substitute(matmul.epilogue, corrected))
+    return replace(main, notes=(*matmul.notes, note))
+
+
+def _scaled_uses(epilogue: Sequence[Expr], sums: Expr) -> dict[Expr, tuple[Factor, ...]]:
+    """Each `fp8.scale` of the sums with its factors, and the sums if anything else uses them."""
+    uses: dict[Expr, tuple[Factor, ...]] = {sums: ()} if sums in epilogue else {}
+    for node in expressions.nodes(epilogue):
+        if (scaled := Scaled.read(node)) and scaled.value == sums:
+            uses[node] = scaled.factors
+        elif sums in node.operands:
+            uses[sums] = ()
+    return uses
+
+
+def _with_side(matmul: ScaledMatmul, axis: str, operand: Operand) -> ScaledMatmul:
+    return replace(matmul, lhs=operand) if axis == "m" else replace(matmul, rhs=operand)
+
+
+def _split_zero_point(operand: Operand, matmul: ScaledMatmul) -> tuple[Load | None, Factor]:
+    """The nearest integer codes, and the f32 remainders. Float codes get no zero point."""
+    assert operand.zero
+    zero, domain = decoding.number(operand.zero, "f32"), operand.zero.index
+    parts = [zero]
+    if codes := INTEGERS.get(str(operand.data.type)):
+        low, high = (literal(float(codes.values[end]), zero.type) for end in (0, -1))
+        whole = Apply(
+            zero.type, "math.floor", (binary("arith.addf", zero, literal(0.5, zero.type)),)
+        )
+        whole = binary("arith.minnumf", binary("arith.maxnumf", whole, low), high)
+        integer = Apply(ops.type_named("i32"), "arith.fptosi", (whole,))
+        byte = Apply(ops.type_named("i8"), "arith.trunci", (integer,))
+        parts = [binary("arith.subf", zero, whole), byte]
+    outputs = [(part, domain) for part in parts]
+    remainders, *bytes = evaluation.evaluate(outputs, domain, matmul.shape(domain))
+    nearest = None
+    if codes:
+        nearest = indexed.load(
+            bytes[0], domain, ops.type_named("si8" if codes.is_signed else "ui8")
+        )
+    return nearest, Factor(indexed.load(remainders, domain))
+
+
+def _scale(factors: Sequence[Factor], matmul: ScaledMatmul) -> Load:
+    (first, *rest), domain = factors, indexed.common_blocks([factor.expr for factor in factors])
+    if isinstance(first.expr, Load) and not rest:
+        return first.expr
+    return evaluation.wide_product(factors, domain, matmul.shape(domain))

@@ -34,6 +34,14 @@ def as_bytes(constant: ir.Attribute) -> ir.Attribute:
     return ir.DenseElementsAttr.get(np.frombuffer(codes, np.int8), type=type)
 
 
+def nibbles_as_bytes(constant: ir.Attribute) -> ir.Attribute:
+    """An i4 constant as an i8 one, whose low bits are the same."""
+    if not isinstance(constant, ir.DenseElementsAttr):
+        return as_bytes(constant)
+    type = ops.with_element(constant.type, ops.type_named("i8"))
+    return ir.Attribute.parse(f"{str(constant).rpartition(' : ')[0]} : {type}")
+
+
 def retyped(resource: ir.Attribute, type: ir.Type) -> ir.Attribute:
     """The same bytes under another type. A resource whose data is elsewhere stays as it is."""
     if (blob := resources.data_of(resource)) is None:

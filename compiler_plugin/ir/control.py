@@ -7,12 +7,13 @@ everything else is taken to be constant.
 import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import reduce
 from typing import Any, Generic, TypeVar, overload
 
 from iree.compiler import ir
 
 from compiler_plugin.ir import ops
-from compiler_plugin.ir.values import Int, Val, as_val
+from compiler_plugin.ir.values import Int, Val, apply, as_val, constant
 
 T = TypeVar("T")
 
@@ -129,6 +130,18 @@ def branch(condition: Val, if_true: Callable[[], T], if_false: Callable[[], T]) 
     return rebuilt
 
 
+def unlikely(condition: Val) -> Val:
+    """`condition`, marked so that the code that it guards is laid out away from the usual path."""
+    return apply("llvm.intr.expect", condition, constant(0, "i1"))
+
+
+def rarely(condition: Val | bool | None, if_true: Callable[[], T], otherwise: T) -> T:
+    """`if_true() if condition else otherwise`, for an `unlikely` condition. `None` is false."""
+    if not isinstance(condition, Val):
+        return if_true() if condition else otherwise
+    return branch(unlikely(condition), if_true, lambda: otherwise)
+
+
 def check(condition: Val | bool, op: ir.Operation, message: str) -> None:
     """An error at `op` unless `condition` holds: now if that is known, or else at run time."""
     if isinstance(condition, Val):
@@ -145,3 +158,9 @@ def all_of(*conditions: Val | None) -> Val | None:
         if each is not None:
             result = each if result is None else result & each
     return result
+
+
+def any_of(*conditions: Val | None) -> Val | None:
+    """The disjunction, with `None` as false."""
+    present = [condition for condition in conditions if condition is not None]
+    return reduce(Val.__or__, present) if present else None

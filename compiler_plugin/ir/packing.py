@@ -49,7 +49,7 @@ def _spread(words: ir.Value) -> ir.Value:
 
 
 def pack(codes: ir.Value, word: str) -> ir.Value:
-    """The inverse of `unpack`. Rows must fill whole words."""
+    """The inverse of `unpack`, from four-bit elements or bytes. Rows must fill whole words."""
     shape, width = tensors.shape_of(codes), ops.type_named(word).width
     rank, count = len(shape), width // 4
     if ops.element_name(codes) == "i4":  # which IREE itself stores so
@@ -62,7 +62,8 @@ def pack(codes: ir.Value, word: str) -> ir.Value:
         for place in range(count):
             index = [*outer, last * count + place]
             code = apply("tensor.extract", Val(codes), *index, type=codes.type.element_type)
-            bits = code.bitcast("i4").to(f"i{width}") << 4 * place
+            nibble = code.bitcast("i4") if code.is_float else code & 15
+            bits = nibble.to(f"i{width}") << 4 * place
             total = bits if total is None else total | bits
         assert total is not None
         return [total.bitcast(word)]

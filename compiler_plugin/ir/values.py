@@ -199,6 +199,14 @@ def fma(a: Val, b: Val, c: Val) -> Val:
     return apply("math.fma", a, b, c)
 
 
+def magnitude(value: Val) -> Val:
+    return apply("math.absf", value)
+
+
+def compare_floats(predicate: arith.CmpFPredicate, left: Val, right: Val | float) -> Val:
+    return Val(arith.cmpf(predicate, left.raw, left.like(right).raw))
+
+
 def weighted_bits(number: Int, weights: Sequence[int]) -> Int:
     """The sum of the weights of the bits that are set, from the lowest."""
     total: Int = 0

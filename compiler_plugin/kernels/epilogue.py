@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from compiler_plugin.dialects import maxima
+from compiler_plugin.dialects.scaling import Scaled, within
 from compiler_plugin.formats import storage_type
-from compiler_plugin.ir import expressions
 from compiler_plugin.ir.control import all_of, when
 from compiler_plugin.ir.expressions import Accumulator, Apply, Expr, Load, Position
 from compiler_plugin.ir.values import (
@@ -19,8 +19,12 @@ from compiler_plugin.ir.values import (
     vector_of,
     vector_type,
 )
-from compiler_plugin.kernels.arguments import Arguments, GlobalTensor
+from compiler_plugin.kernels import scaled_sums
+from compiler_plugin.kernels.arguments import Arguments, GlobalTensor, Sizes
 from compiler_plugin.kernels.fragments import Fragment
+from compiler_plugin.kernels.recomputing import Recomputer
+from compiler_plugin.kernels.scaled_sums import RangeWatch, ScaledSums
+from compiler_plugin.kernels.scaling import Scale, rebalanced
 from compiler_plugin.kernels.teams import Team
 from compiler_plugin.planning.problem import block_along
 from compiler_plugin.targets.layouts import Offset
@@ -57,6 +61,7 @@ class Epilogue:
     team: Team
     #: Inputs that the kernel has brought closer than global memory.
     readers: dict[Load, Reader] = field(default_factory=dict)
+    watch: RangeWatch = field(default_factory=RangeWatch)
 
     def __post_init__(self) -> None:
         # A pair's second sums lie to the right of the first.
@@ -67,55 +72,120 @@ class Epilogue:
         #: By the node, and by which of the thread's blocks or atoms they are for.
         self._vectors: dict[tuple[Expr, Offset], Val] = {}
         self._maxima: dict[tuple[Expr, Offset], Val] = {}
+        self._strips: dict[tuple[Scaled, int], ScaledSums] = {}
 
     def evaluate(self, corner: Offset) -> list[Val]:
         """An atom's part of each matrix result, in its storage type."""
         values = [each.value for each in self.arguments.op.results if each.is_matrix]
         return [_to_storage(self._vector(each, corner), str(each.type)) for each in values]
 
-    def _vector(self, root: Expr, corner: Offset) -> Val:
+    def _vector(self, node: Expr, corner: Offset) -> Val:
         """What many atoms share, such as a block's scale, is computed for the first of them."""
+        steps = zip(self._spans[node], self.sums.layout.shape, strict=True)
+        rows, columns = (span if span % atom == 0 else 1 for span, atom in steps)
+        key = node, _block_at(corner, (rows, columns))
+        if key not in self._vectors:
+            self._vectors[key] = self._compute(node, corner)
+        return self._vectors[key]
 
-        def key(node: Expr) -> tuple[Expr, Offset]:
-            steps = zip(self._spans[node], self.sums.layout.shape, strict=True)
-            rows, columns = (span if span % atom == 0 else 1 for span, atom in steps)
-            return node, _block_at(corner, (rows, columns))
-
-        for node in expressions.nodes([root]) if key(root) not in self._vectors else ():
-            if key(node) not in self._vectors:
-                operands = [self._vectors[key(each)] for each in node.operands]
-                self._vectors[key(node)] = self._compute(node, corner, operands)
-        return self._vectors[key(root)]
-
-    def _compute(self, node: Expr, corner: Offset, operands: list[Val]) -> Val:
+    def _compute(self, node: Expr, corner: Offset) -> Val:
         offsets = self.sums.offsets(corner)
         if isinstance(node, Load):
-            return _from_storage(
-                vector_of([self._read(node, at) for at in offsets]), str(node.type)
-            )
+            return from_storage(vector_of([self._read(node, at) for at in offsets]), str(node.type))
         if isinstance(node, Position) and node.where == "g":
             return vector_of([as_val(self.arguments.group.number)] * len(offsets)).to("index")
         if isinstance(node, Position):
             return vector_of([self._position(at)[node.where] for at in offsets]).to("index")
-        if isinstance(node, Accumulator):
-            return self._atoms[corner[0], corner[1] + node.number * self._width]
+        if scaled := Scaled(node) if isinstance(node, Accumulator) else Scaled.read(node):
+            return self._scaled(scaled, corner)
         assert isinstance(node, Apply)
+        operands = [self._vector(operand, corner) for operand in node.operands]
         if node.name == maxima.NAME:
             return vector_of([self._maximum(node, at) for at in offsets])
         return node.build(operands, lanes=len(offsets))
+
+    def _scaled(self, scaled: Scaled, corner: Offset) -> Val:
+        """An atom of `fp8.scale`, or with no factors, of the sums themselves."""
+        width = scaled_sums.strip_columns(self.sums, len(scaled.factors))
+        first = corner[1] // width * width
+        corners = [at for at in self._corners if first <= at[1] < first + width]
+        if (scaled, first) not in self._strips:
+            self._strips[scaled, first] = self._strip(scaled, corners)
+        addend = self._vector(scaled.addend, corner) if scaled.addend else None
+        return self._strips[scaled, first].product(corners.index(corner), addend)
+
+    def _strip(self, scaled: Scaled, corners: Sequence[Offset]) -> ScaledSums:
+        value, first, recomputer = scaled.value, corners[0][1], None
+        if isinstance(value, Accumulator):
+            atoms = [
+                self._atoms[row, column + value.number * self._width] for row, column in corners
+            ]
+            if self.watch.may_recompute(len(scaled.factors)):
+                origin = self.row, self.column + first
+                recomputer = Recomputer(self.arguments, value.number, *origin, self._is_stored)
+        else:
+            atoms = [self._vector(value, corner) for corner in corners]
+        columns = corners[-1][1] + self.sums.layout.shape[1] - first
+        sums = Fragment(self.sums.layout, self.sums.rows, columns, tuple(atoms))
+
+        scales = self._scales(scaled, sums, corners)
+        is_extreme = self.watch.has_extreme_factor if scales else None
+        if is_extreme is None and self.watch.checks_factors:
+            values = {f: scale.values for f, scale in zip(scaled.factors, scales, strict=True)}
+            is_extreme = scaled_sums.any_extreme(
+                scaled.factors, values.__getitem__, self.watch.checks
+            )
+        return ScaledSums.of(sums, scales, is_extreme, self.watch, recomputer, self.team)
+
+    def _scales(self, scaled: Scaled, sums: Fragment, corners: Sequence[Offset]) -> list[Scale]:
+        """The factors of the atoms at `corners`, which make up `sums`."""
+        return [
+            Scale.of(sums, self._elements(factor.expr, corners).__getitem__, factor.divides)
+            for factor in scaled.factors
+        ]
+
+    def sums_with_exponents(self) -> Fragment:
+        """The sums, with the exponents of their `scaled_sums.separable_factors` applied."""
+        # A copy, so that what is read here is not taken for a value that later code may use.
+        own, atoms = replace(self), dict(self._atoms)
+        for scaled in within(self.arguments.op.epilogue):
+            assert isinstance(scaled.value, Accumulator)
+            places = [
+                (row, column + scaled.value.number * self._width) for row, column in self._corners
+            ]
+            sums = replace(self.sums, columns=self._width, atoms=tuple(atoms[at] for at in places))
+            moved, _ = rebalanced(sums, own._scales(scaled, sums, self._corners))
+            atoms.update(zip(places, moved.atoms, strict=True))
+        return self.sums.with_atoms(list(atoms.values()))
+
+    def _elements(self, node: Expr, corners: Sequence[Offset]) -> dict[Offset, Val]:
+        """A node's values, by offset from the first corner. Those that must be equal are one."""
+        shared: dict[Offset, Val] = {}
+        values: dict[Offset, Val] = {}
+        for corner in corners:
+            blocks = [_block_at(at, self._spans[node]) for at in self.sums.offsets(corner)]
+            if not shared.keys() >= set(blocks):
+                shared = (
+                    dict(zip(blocks, self._vector(node, corner).elements(), strict=True)) | shared
+                )
+            offsets = self.sums.offsets((corner[0], corner[1] - corners[0][1]))
+            values |= {at: shared[block] for at, block in zip(offsets, blocks, strict=True)}
+        return values
 
     def _position(self, offset: Offset) -> dict[str, Val]:
         return {"m": self.row + offset[0], "n": self.column + offset[1]}
 
     def _is_inside(self, offset: Offset, axes: Sequence[str] = "mn") -> Val | None:
         """`None` where whole tiles make that certain."""
+        return self._is_stored(self._position(offset), axes)
+
+    def _is_stored(self, position: Sizes, axes: Sequence[str] = "mn") -> Val | None:
         tests = []
         for axis in axes:
             size, tile = self.arguments.sizes[axis], self.tile["mn".index(axis)]
-            if axis == self.arguments.group.axis or not (
-                isinstance(size, int) and size % tile == 0
-            ):
-                tests.append(self.arguments.has_result_at(axis, self._position(offset)[axis]))
+            is_whole = isinstance(size, int) and size % tile == 0
+            if axis == self.arguments.group.axis or not is_whole:
+                tests.append(self.arguments.has_result_at(axis, as_val(position[axis])))
         return all_of(*tests)
 
     def _maximum(self, node: Apply, offset: Offset) -> Val:
@@ -230,7 +300,7 @@ def _combined(op: str, values: Sequence[Val]) -> Val:
     )
 
 
-def _from_storage(value: Val, element: str) -> Val:
+def from_storage(value: Val, element: str) -> Val:
     return value.to("i1") if element == "i1" else value.bitcast(element)
 
 

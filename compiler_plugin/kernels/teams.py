@@ -39,6 +39,10 @@ class Team:
         theirs = (slots + (wave // waves * waves + lane % waves) * 4).load("f32")
         return self._in_wave(op, theirs, range(count))
 
+    def any_in_warp(self, condition: Val) -> Val:
+        """For a branch that any lane may take. ptxas makes better code round a uniform one."""
+        return condition if self.target.driver == "hip" else nvidia.any_lane(condition)
+
     def _in_wave(self, op: str, value: Val, bits: Sequence[int]) -> Val:
         for bit in bits:
             if self.target.driver == "hip":

@@ -4,6 +4,7 @@ Everything here is a 32-bit word: eight nibbles, four bytes, or a pair of f16 or
 knows where words come from, or where they go.
 """
 
+import math
 import struct
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,11 +16,12 @@ from compiler_plugin.formats import (
     ELEMENT_BITS,
     INTEGERS,
     MINIFLOATS,
+    WIDE_SCALE,
     Integer,
     Minifloat,
     Specials,
 )
-from compiler_plugin.ir import casts, ops
+from compiler_plugin.ir import casts, exponents, ops
 from compiler_plugin.ir.values import Int, Val, apply, as_val, minimum, vector_of, vector_type
 from compiler_plugin.kernels import nvidia
 from compiler_plugin.kernels.permuting import permute, pick_bits, selector
@@ -280,6 +282,10 @@ def as_f32(code: Val, format: str) -> Val:
     """The scale or zero point whose bits are the low ones of an integer."""
     if format == E8M0:
         return casts.decode_e8m0(code.to("i8"))
+    if format == WIDE_SCALE:
+        # The sums that a scale outside f32's range enters are computed again, since they are NaN.
+        scale = exponents.from_wide_scale(code)
+        return scale.exponent.equals(0).select(scale.mantissa, math.nan)
     if format in MINIFLOATS:
         return casts.decode(code.to("i8"), MINIFLOATS[format])
     if integer := INTEGERS.get(format):

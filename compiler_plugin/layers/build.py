@@ -9,11 +9,12 @@ from compiler_plugin.dialects import indexed, scaled_matmul
 from compiler_plugin.dialects.computation import Result
 from compiler_plugin.dialects.indexed import affine_map
 from compiler_plugin.dialects.scaled_matmul import Groups, Operand, ScaledMatmul
+from compiler_plugin.dialects.scaling import Factor, Scaled
 from compiler_plugin.driver import to_bytecode
 from compiler_plugin.formats import ELEMENT_BYTES, FLOAT8, storage_type
 from compiler_plugin.importing.blocks import saturate
 from compiler_plugin.ir import expressions, ops, tensors
-from compiler_plugin.ir.expressions import Load
+from compiler_plugin.ir.expressions import Apply, Load
 from compiler_plugin.ir.values import Int, Val, apply
 from compiler_plugin.layers import UP_NAMES, Grouped, Layer, Linear, Quantise, quantising
 from compiler_plugin.planning.problem import (
@@ -120,26 +121,18 @@ def _product(layer: Linear, reads: dict[str, Load]) -> Load:
     )
     is_exact = layer.result == "i32" or scaled_matmul.fits_i32(lhs, rhs, layer.k)
     sum_type = "i32" if is_exact else "f32"
-    matmul = ScaledMatmul(
-        lhs, rhs, (Result(scaled_matmul.accumulator(sum_type)),), sum_type=sum_type
-    )
-
     stays_exact = layer.result == "i32" and not outer
-
-    def finish(value: Val, *rest: Val) -> Val:
-        if stays_exact:
-            return sum(rest, start=value)
-        if is_exact:
-            value = value.cast("arith.sitofp", "f32")
-        if factors := [each.to("f32") for each in rest[: len(outer)]]:
-            value *= math.prod(factors[1:], start=factors[0])
-        return value + rest[-1].to("f32") if "bias" in reads else value
-
+    value = scaled_matmul.accumulator(sum_type)
+    if is_exact and not stays_exact:
+        value = Apply(ops.type_named("f32"), "arith.sitofp", (value,))
+    value = Scaled(value, tuple(map(Factor, outer))).build()
+    if bias := reads.get("bias"):
+        addend = bias if stays_exact else expressions.resize(bias, "f32")
+        value = expressions.binary("arith.addi" if stays_exact else "arith.addf", value, addend)
+    matmul = ScaledMatmul(lhs, rhs, (Result(value),), sum_type=sum_type)
     op = matmul.build()
     del op.attributes["accumulate"]  # the compile's option decides
-    sums = indexed.load(op.result, MN)
-    inputs = [sums, *outer, *filter(None, [reads.get("bias")])]
-    return _each(finish, inputs, matmul.shape(MN), "i32" if stays_exact else "f32")
+    return indexed.load(op.result, MN)
 
 
 def _grouped_product(layer: Grouped, reads: dict[str, Load]) -> ir.Value:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
+from compiler_plugin.dialects.scaling import Factor
 from compiler_plugin.formats import MINIFLOATS
 from compiler_plugin.ir import constants, expressions, ops, tensors
 from compiler_plugin.ir.expressions import (
@@ -53,12 +54,6 @@ class _Sum(Expr):
     @property
     def operands(self) -> tuple[Expr, ...]:
         return (self.summand,)
-
-
-@dataclass(frozen=True)
-class Factor:
-    expr: Expr
-    divides: bool = False
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,8 @@ class Coded:
     expr: Expr
     format: str
     zero: Coded | None = None
+    #: The 16-bit types to which the program rounds `code - zero`, or that hold it exactly.
+    rounds_to: tuple[str, ...] = ()
 
     @property
     def is_narrow(self) -> bool:
@@ -90,7 +92,7 @@ class Reader:
                     zero = self._computed(expressions.resize(difference[1], "f32"), "f32")
                 found = replace(code, zero=zero)
         if found and found.is_narrow:
-            return found
+            return replace(found, rounds_to=_roundings(spelled, found)) if found.zero else found
         wide = unextended(spelled)
         return found if found and wide.type.width > 16 else self._computed(wide, str(wide.type))
 
@@ -123,6 +125,26 @@ class Reader:
     def _computed(self, expr: Expr, format: str) -> Coded:
         read = expr if isinstance(expr, Load) else self.tensors.get(expr)
         return Coded(replace(read, type=ops.type_named(format)) if read else expr, format)
+
+
+def _roundings(spelled: Expr, operand: Coded) -> tuple[str, ...]:
+    """`Coded.rounds_to`, for an operand with a zero point that the program writes as `spelled`."""
+    types = {str(spelled.type)}
+    while is_op(spelled, "arith.extf", "arith.truncf"):
+        (spelled,) = spelled.operands
+        types.add(str(spelled.type))
+    assert operand.zero
+    constant, codes = literal_value(operand.zero.expr), INTEGERS.get(operand.format)
+    if constant is not None and codes:
+        zero = constant % 256 if operand.zero.format == "ui8" else constant
+        types.update(
+            half for half in HALVES if all(_holds(half, code - zero) for code in codes.values)
+        )
+    return tuple(half for half in HALVES if half in types)
+
+
+def _holds(half: str, value: float) -> bool:
+    return bool(ir.FloatAttr.get(ops.type_named(half), value).value == value)
 
 
 def _is_stored_so(field: fields.Field, expr: Expr) -> bool:

@@ -4,10 +4,11 @@ from dataclasses import dataclass, field, replace
 
 from iree.compiler import ir
 
-from compiler_plugin.dialects import decoding, kernel_ops, scaled_matmul
+from compiler_plugin.dialects import decoding, kernel_ops, scaled_matmul, scaling
 from compiler_plugin.dialects.computation import Result
 from compiler_plugin.dialects.matmul_reader import read_matmul
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
+from compiler_plugin.dialects.scaling import Scaled
 from compiler_plugin.formats import ELEMENT_BYTES
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Apply, Expr, Load
@@ -40,14 +41,16 @@ def fuse(op: ir.Operation) -> None:
 
 
 def _sink_constant_scales(matmul: ScaledMatmul) -> ScaledMatmul:
-    scaled = accumulator = scaled_matmul.accumulator(matmul.sum_type)
-    operands = []
+    accumulator, factors, operands = scaled_matmul.accumulator(matmul.sum_type), [], []
     for operand in (matmul.lhs, matmul.rhs):
         if operand.scale and block_along(operand.scale.index, "k") is None:
-            scaled = expressions.binary("arith.mulf", scaled, decoding.number(operand.scale, "f32"))
+            factors += decoding.scale_factors(operand.scale)
             operand = replace(operand, scale=None)
         operands.append(operand)
-    epilogue = expressions.rewrite(matmul.epilogue, lambda n: scaled if n == accumulator else n)
+    scaled = Scaled(accumulator, tuple(factors)).build()
+    epilogue = expressions.rewrite(
+        matmul.epilogue, lambda node: scaled if node == accumulator else scaling.joined(node)
+    )
     return replace(matmul, lhs=operands[0], rhs=operands[1]).with_epilogue(epilogue)
 
 

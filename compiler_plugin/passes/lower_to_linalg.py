@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from iree.compiler import ir
 from iree.compiler.dialects import linalg, tensor
 
-from compiler_plugin.dialects import decoding, evaluation, indexed, sparsity
+from compiler_plugin.dialects import decoding, evaluation, indexed, scaling, sparsity
 from compiler_plugin.dialects.matmul_reader import matmuls_in
 from compiler_plugin.dialects.scaled_matmul import Operand, ScaledMatmul
 from compiler_plugin.ir import ops, tensors
@@ -13,12 +13,13 @@ from compiler_plugin.ir.control import loop
 from compiler_plugin.ir.values import Int, Val, as_val, clamped, minimum
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.planning.problem import MN, Dim
+from compiler_plugin.planning.range_checks import sum_range
 from compiler_plugin.targets import Cpu, Target
 
 
 @dataclass(frozen=True)
 class LowerToLinalg(Pass):
-    """Widen and scale each operand once, multiply in f32 or i32, and apply the epilogue."""
+    """Widen and scale each operand once, multiply them, and apply the epilogue."""
 
     name = "lower-to-linalg"
     target: Target
@@ -30,6 +31,14 @@ class LowerToLinalg(Pass):
                     ops.replace(op, _expand(matmul))
 
 
+def _sum_type(matmul: ScaledMatmul) -> str:
+    """The type to multiply in. It is f64 where f32 could overflow, or underflow, in our order."""
+    problem = matmul.problem
+    is_reordered = problem.scales or scaling.within(matmul.epilogue)
+    needs_range = problem.sum_type == "f32" and not sum_range(problem).fits_f32
+    return "f64" if is_reordered and needs_range else matmul.sum_type
+
+
 def _expand(matmul: ScaledMatmul) -> list[ir.Value]:
     """With counts, all rows are computed, as in a batch."""
     if matmul.groups and "g" not in matmul.result_axes:
@@ -39,7 +48,7 @@ def _expand(matmul: ScaledMatmul) -> list[ir.Value]:
         _widened(matmul, matmul.lhs, batch + "mk"),
         _widened(matmul, matmul.rhs, batch + "kn"),
     )
-    zeros = tensors.zeros(matmul.shape(layout), ops.type_named(matmul.sum_type))
+    zeros = tensors.zeros(matmul.shape(layout), ops.type_named(_sum_type(matmul)))
     sums = (linalg.batch_matmul if batch else linalg.matmul)(*operands, outs=[zeros])
     return evaluation.epilogue(matmul, indexed.load(tensors.barrier(sums), layout))
 
@@ -47,7 +56,7 @@ def _expand(matmul: ScaledMatmul) -> list[ir.Value]:
 def _widened(
     matmul: ScaledMatmul, operand: Operand, axes: str, owners: ir.Value | None = None
 ) -> ir.Value:
-    value = decoding.dequantised(sparsity.expanded(operand), matmul.sum_type)
+    value = decoding.dequantised(sparsity.expanded(operand), _sum_type(matmul))
     layout = tuple(map(Dim, axes))
     (matrix,) = evaluation.evaluate([(value, layout)], layout, matmul.shape(layout), owners)
     # Or IREE would fuse the conversion into the matmul, and repeat it for every tile.
@@ -57,7 +66,7 @@ def _widened(
 def _expand_by_offsets(matmul: ScaledMatmul, offsets: ir.Value) -> list[ir.Value]:
     """A matmul for each group's rows, in a loop."""
     g, m, n, k = map(matmul.size, "gmnk")
-    owners, element = _owners(offsets, m), ops.type_named(matmul.sum_type)
+    owners, element = _owners(offsets, m), ops.type_named(_sum_type(matmul))
     lhs, rhs = _widened(matmul, matmul.lhs, "mk", owners), _widened(matmul, matmul.rhs, "gkn")
     with loop(0, g, carry=(Val(tensors.zeros([m, n], element)), as_val(0))) as group:
         (sums, first), number = group.carry, group.index.to("index")

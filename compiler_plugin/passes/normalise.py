@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
-from compiler_plugin.dialects import evaluation, scaled_matmul
+from compiler_plugin.dialects import evaluation, scaled_matmul, scaling
 from compiler_plugin.dialects.matmul_reader import read_matmul
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.matching.tracing import Generic
 from compiler_plugin.passes.base import Pass
 
-_USER_OPS = (scaled_matmul.NAME, "fp8.index", "fp8.yield")
+_USER_OPS = (scaled_matmul.NAME, scaling.NAME, "fp8.index", "fp8.yield")
 
 
 @dataclass(frozen=True)

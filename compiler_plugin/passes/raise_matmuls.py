@@ -1,23 +1,24 @@
 """`raise`: every spelling of a quantised matmul becomes `fp8.scaled_matmul`."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 
 from compiler_plugin import report
-from compiler_plugin.dialects import evaluation, indexed, scaled_matmul
+from compiler_plugin.dialects import evaluation, indexed, scaled_matmul, scaling
 from compiler_plugin.dialects.computation import Result
+from compiler_plugin.dialects.indexed import common_blocks
 from compiler_plugin.dialects.scaled_matmul import Operand, ScaledMatmul
+from compiler_plugin.dialects.scaling import Factor, Scaled
 from compiler_plugin.formats import ELEMENT_BITS, INTEGERS, SCALE_FORMATS, packing
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.control import check
-from compiler_plugin.ir.expressions import Apply, Expr, Load, Position
+from compiler_plugin.ir.expressions import Apply, Expr, Load
 from compiler_plugin.ir.packing import pack
 from compiler_plugin.ir.values import Int, as_val
 from compiler_plugin.matching import binding, contraction
-from compiler_plugin.matching.contraction import Contraction, Factor
+from compiler_plugin.matching.contraction import Contraction
 from compiler_plugin.matching.digits import Axes
 from compiler_plugin.matching.operands import Coded, unextended
 from compiler_plugin.matching.tracing import RESHAPES, Generic, Opaque
@@ -96,19 +97,27 @@ def _scaled_matmul(found: Contraction, op: ir.Operation) -> ScaledMatmul:
     if stored is None:
         raise Opaque("its result interleaves the dimensions of M and N")
     (initial,) = binding.bind([found.initial], found.axes)
-    scales: dict[str, list[Factor]] = {"m": [], "n": [], "after": []}
+    scales: dict[str, list[Factor]] = {"m": [], "n": [], "either": [], "after": []}
     for factor in found.scales:
         spread = binding.repeated_over_batch(factor.expr, found.axes)
         (expr,) = binding.bind([spread], found.axes, _READABLE)
         scales[_place(expr)].append(Factor(expr, factor.divides))
+    for factor in scales["either"]:
+        # An operand's only scale is read as it is stored.
+        scales["n" if scales["m"] and not scales["n"] else "m"].append(factor)
 
     sides = {"m": found.lhs, "n": found.rhs}
     notes: list[str] = []
     data = {axis: _data(each, found.axes, axis, notes) for axis, each in sides.items()}
     plain = ScaledMatmul(Operand(data["m"]), Operand(data["n"]), ())
     lhs, rhs = (
-        Operand(data[axis], _scale(scales[axis], plain), _zero(each.zero, found.axes, axis, plain))
-        for axis, each in sides.items()
+        Operand(
+            data[axis],
+            _scale(scales[axis], plain),
+            _zero(coded.zero, found.axes, axis, plain),
+            rounds_to=coded.rounds_to,
+        )
+        for axis, coded in sides.items()
     )
     element = ops.element_name(op.result)
     if element == "i32" and not (lhs.is_integer and rhs.is_integer):
@@ -129,8 +138,7 @@ def _finished(sums: Expr, scales: Sequence[Factor], initial: Expr) -> Expr:
         return sums if is_zero else expressions.binary("arith.addi", sums, initial)
     if str(sums.type) == "i32":
         sums = Apply(ops.type_named("f32"), "arith.sitofp", (sums,))
-    if scales:
-        sums = _product([Factor(sums), *_grouped(scales)])
+    sums = Scaled(sums, tuple(scales)).build()
     if not is_zero:
         sums = expressions.binary("arith.addf", sums, expressions.resize(initial, "f32"))
     return expressions.resize(sums, str(initial.type))
@@ -150,16 +158,6 @@ def _check_packed_sizes(matmul: ScaledMatmul, axes: Axes, op: ir.Operation) -> N
             check(is_even, op, problem)
 
 
-def _domain(exprs: Sequence[Expr]) -> Indexing:
-    """The coarsest blocks in which all of `exprs` are constant."""
-    blocks: dict[str, int] = {}
-    for node in expressions.nodes(exprs):
-        dims = node.index if isinstance(node, Load) else ()
-        for dim in (Dim(node.where),) if isinstance(node, Position) else dims:
-            blocks[dim.axis] = math.gcd(blocks.get(dim.axis, 0), dim.block)
-    return tuple(Dim(axis, blocks[axis]) for axis in sorted(blocks, key=lambda each: each != "g"))
-
-
 def _check_block(what: str, domain: Indexing) -> None:
     if (block := block_along(domain, "k") or 0) % SCALE_BLOCK_MULTIPLE:
         raise Opaque(
@@ -168,41 +166,20 @@ def _check_block(what: str, domain: Indexing) -> None:
 
 
 def _place(scale: Expr) -> str:
-    """Where a scale is applied: with the operand that spans "m" or "n", or "after" the sum."""
-    domain = _domain([scale])
+    """Where a scale is applied: with the operand along "m", "n" or "either", or "after" the sum."""
+    domain = common_blocks([scale])
     if block_along(domain, "k") is None:
         return "after"
     _check_block("a scale", domain)
     if all(block_along(domain, axis) for axis in "mn"):
         raise Opaque("a scale varies along all of M, N and K")
-    return "n" if block_along(domain, "n") else "m"
-
-
-def _product(factors: Sequence[Factor]) -> Expr:
-    total: Expr | None = None
-    for factor in sorted(factors, key=lambda each: each.divides):
-        expr = expressions.resize(factor.expr, "f32")
-        if factor.divides:
-            total = expressions.binary(
-                "arith.divf", total or expressions.literal(1.0, expr.type), expr
-            )
-        else:
-            total = expr if total is None else expressions.binary("arith.mulf", total, expr)
-    assert total is not None
-    return total
-
-
-def _grouped(factors: Sequence[Factor]) -> list[Factor]:
-    """Multiply the per-tensor scales together first, so that an element pays for them once."""
-    scalars = [each for each in factors if not each.divides and not _domain([each.expr])]
-    others = [each for each in factors if each not in scalars]
-    return [Factor(_product(scalars)), *others] if scalars else others
+    return next((axis for axis in "mn" if block_along(domain, axis)), "either")
 
 
 def _data(coded: Coded, axes: Axes, axis: str, notes: list[str]) -> Load:
     """An operand's matrix: the tensor that it reads, or one that is computed for it."""
     (expr,) = binding.bind([coded.expr], axes, _READABLE)
-    domain = _domain([expr])
+    domain = common_blocks([expr])
     if any(dim.block > 1 for dim in domain):
         raise Opaque("an operand repeats its elements")
     if not domain and isinstance(expr, Load) and not isinstance(expr.source.type, ir.ShapedType):
@@ -266,7 +243,7 @@ def _zero(coded: Coded | None, axes: Axes, axis: str, matmul: ScaledMatmul) -> L
     if coded is None or expressions.literal_value(coded.expr) == 0:
         return None
     (expr,) = binding.bind([coded.expr], axes, _READABLE)
-    domain = _domain([expr])
+    domain = common_blocks([expr])
     if block_along(domain, OTHER_AXIS[axis]):
         raise Opaque("a zero point varies with the other operand")
     _check_block("a zero point", domain)
@@ -277,10 +254,12 @@ def _scale(factors: Sequence[Factor], matmul: ScaledMatmul) -> Load | None:
     """One tensor for an operand's scales along K. A single one keeps its type."""
     if not factors:
         return None
-    scale = unextended(_product(factors))
-    if str(scale.type) not in SCALE_FORMATS:
-        scale = _product(factors)
-    format, domain = str(scale.type), _domain([scale])
+    if not scaling.product_fits_f32(factors):
+        domain = common_blocks([factor.expr for factor in factors])
+        return evaluation.wide_product(factors, domain, matmul.shape(domain))
+    product = scaling.plain_product(factors, "f32")
+    scale = unextended(product) if str(unextended(product).type) in SCALE_FORMATS else product
+    format, domain = str(scale.type), common_blocks([scale])
     if expressions.is_op(scale, "arith.bitcast") and isinstance(scale.operands[0], Load):
         scale = scale.operands[0] if str(scale.operands[0].type) == "i8" else scale
     return _stored(scale, format, domain, lambda: matmul.shape(domain))

@@ -47,14 +47,15 @@ class Repack(Pass):
             if matmul.sum_type == "i32" and matmul.problem.zeros:
                 with ops.before(op):
                     ops.replace(op, zero_points.moved_to_epilogue(matmul).build().results)
+        for axis in "nm":
+            for op, matmul in matmuls_in(module):
+                if _would_round(matmul, axis, self.target, op):
+                    with ops.before(op):
+                        ops.replace(op, zero_points.without_fraction(matmul, axis).build().results)
         choose = cache(partial(repacking.choose, options=self.options))
         # Matmuls of one block share the copy of an operand.
         rewrite = cache(lambda block, data, k: _rewritten(data, k))
         for op, stored in matmuls_in(module):
-            try:
-                stage(stored.problem, self.target)
-            except CompileError as error:
-                raise ops.error_at(op, str(error)) from None
             with ops.before(op):
                 matmul = replace(stored, lhs=_as_row(stored.lhs), rhs=_as_row(stored.rhs))
                 if self.repack and "g" not in matmul.axes:
@@ -63,6 +64,16 @@ class Repack(Pass):
                     _check_row_length(matmul, self.target, op)
                 if matmul != stored:
                     ops.replace(op, matmul.build().results)
+
+
+def _would_round(matmul: ScaledMatmul, axis: str, target: Gpu, op: ir.Operation) -> bool:
+    """Whether a kernel would round the `code - zero` along `axis` where the program does not."""
+    try:
+        staging = stage(matmul.problem, target).operands[axis]
+    except CompileError as error:
+        raise ops.error_at(op, str(error)) from None
+    operand = matmul.lhs if axis == "m" else matmul.rhs
+    return not staging.centres_exactly and staging.element not in operand.rounds_to
 
 
 def _as_row(operand: Operand) -> Operand:

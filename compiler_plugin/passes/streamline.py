@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import permutations
 
@@ -11,6 +11,7 @@ from iree.compiler.dialects import arith
 
 from compiler_plugin.dialects import kernel_ops
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
+from compiler_plugin.dialects.scaling import Scaled
 from compiler_plugin.ir import expressions, ops, polynomials
 from compiler_plugin.ir.expressions import Apply, Expr, binary, is_op, literal, literal_value
 from compiler_plugin.passes.base import Pass
@@ -79,7 +80,7 @@ def _times(expr: Expr, factor: float) -> Expr:
     return binary("arith.mulf", expr, literal(factor, expr.type))
 
 
-def _exp(x: Expr, factor: float = 1.0) -> Expr:
+def _exp(x: Expr, factor: float) -> Expr:
     """exp(factor * x)."""
     return _approximate("math.exp2", _times(x, factor * math.log2(math.e)))
 
@@ -99,11 +100,12 @@ def _added_to_one(expr: Expr, function: str) -> Expr | None:
 def _streamlined(expr: Expr) -> Expr:
     if x := _added_to_one(expr, "math.tanh"):
         # This keeps its digits where tanh(x) nears -1.
-        return _doubled(_over_one_plus(literal(1.0, expr.type), _exp(x, -2.0)))
+        one = literal(1.0, expr.type)
+        return _doubled(_approximate("arith.divf", one, binary("arith.addf", _exp(x, -2.0), one)))
     if x := _added_to_one(expr, "math.erf"):
         return _doubled(_half_of_one_plus_erf(x))
     if _is_f32(expr, "arith.divf") and (x := _added_to_one(expr.operands[1], "math.exp")):
-        return _over_one_plus(expr.operands[0], _exp(x))
+        return binary("arith.mulf", expr.operands[0], _over_one_plus_exp(x))
     for doubled, other in permutations(expr.operands) if _is_f32(expr, "arith.mulf") else ():
         if x := _without_factor(doubled, 2.0):
             if literal_value(other) == 0.5:
@@ -118,8 +120,12 @@ def _doubled(x: Expr) -> Expr:
     return binary("arith.mulf", x, literal(2.0, x.type))
 
 
-def _over_one_plus(dividend: Expr, x: Expr) -> Expr:
-    return _approximate("arith.divf", dividend, binary("arith.addf", x, literal(1.0, x.type)))
+def _over_one_plus_exp(x: Expr) -> Expr:
+    """1 / (1 + exp(x)). Both sides are quartered, as the fast reciprocal of over 2^126 is zero."""
+    quarter = literal(0.25, x.type)
+    exponent = binary("arith.addf", _times(x, math.log2(math.e)), literal(-2.0, x.type))
+    divisor = binary("arith.addf", _approximate("math.exp2", exponent), quarter)
+    return _approximate("arith.divf", quarter, divisor)
 
 
 def _half_of_one_plus_erf(x: Expr) -> Expr:
@@ -139,9 +145,13 @@ def _contracted(roots: list[Expr]) -> list[Expr]:
 
     def visit(node: Expr, operands: list[Expr]) -> Expr:
         for side in (0, 1) if _is_f32(node, "arith.addf") else ():
-            if is_op(operands[side], "arith.mulf") and uses[node.operands[side]] == 1:
-                left, right = operands[side].operands
-                return _fma(left, right, operands[1 - side])
+            product, addend = operands[side], operands[1 - side]
+            if uses[node.operands[side]] > 1:
+                continue
+            if is_op(product, "arith.mulf"):
+                return _fma(product.operands[0], product.operands[1], addend)
+            if (scaled := Scaled.read(product)) and not scaled.addend:
+                return replace(scaled, addend=addend).build()
         return expressions.with_operands(node, operands)
 
     return expressions.fold(roots, visit)

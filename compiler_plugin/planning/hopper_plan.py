@@ -7,6 +7,7 @@ from functools import cached_property
 from compiler_plugin.planning.blocks import Blocks
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.problem import MN, Problem, TensorSpec, block_along
+from compiler_plugin.planning.range_checks import RangeChecks
 from compiler_plugin.planning.staging import Staged, stage
 from compiler_plugin.rounding import ceil_div, round_up
 from compiler_plugin.targets import Gpu
@@ -57,6 +58,10 @@ class HopperPlan:
     @cached_property
     def staged(self) -> Staged:
         return stage(self.problem, self.target, self.config.ragged, self.config.unpack)
+
+    @cached_property
+    def checks(self) -> RangeChecks:
+        return RangeChecks.of(self.problem, self.staged, self.config.swap)
 
     @cached_property
     def instruction(self) -> Instruction:
@@ -383,7 +388,7 @@ class HopperPlan:
 
     @property
     def shared_bytes(self) -> int:
-        """Over half of an SM's if there are tensor maps, which are kept by SM."""
+        """Over half of an SM's if there are tensor maps, so that the SM's own slot is free."""
         floor = self.target.shared_bytes // 2 if self.shared_regions["tensor_maps"] else 0
         return max(floor, sum(self.shared_regions.values()))
 

@@ -8,6 +8,7 @@ from compiler_plugin.formats import CHUNK_BYTES, ELEMENT_BITS
 from compiler_plugin.planning.blocks import Blocks
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.problem import Problem, block_along
+from compiler_plugin.planning.range_checks import RangeChecks
 from compiler_plugin.planning.scale_words import ScaleWords
 from compiler_plugin.planning.staging import SPARSE_CHUNK, Staged, stage
 from compiler_plugin.rounding import ceil_div, round_up
@@ -63,6 +64,10 @@ class PipelinedPlan:
     @cached_property
     def staged(self) -> Staged:
         return stage(self.problem, self.target, self.config.ragged)
+
+    @cached_property
+    def checks(self) -> RangeChecks:
+        return RangeChecks.of(self.problem, self.staged, self.config.swap)
 
     @property
     def elements(self) -> dict[str, str]:

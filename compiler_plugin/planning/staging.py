@@ -168,7 +168,13 @@ def stage(problem: Problem, target: Gpu, ragged: bool = False, unpacks: bool = F
         length = lengths[data.axes[-1]]
         alignment = alignment_of(data, length)
         staging = Staging(data, element, zero=zero, alignment=alignment, length=length)
-        if scale and not zero and (headroom := _headroom(data.element, scale.element, element)):
+        other, other_scale, _ = sides["n" if axis == "m" else "m"]
+        # A bf16 times a folded E8M0 scale can underflow before the bf16's own scale has raised it.
+        could_underflow = (
+            other.element == "bf16" and other_scale and scale and scale.element == E8M0
+        )
+        folds = not (zero or could_underflow)
+        if scale and folds and (headroom := _headroom(data.element, scale.element, element)):
             staging = replace(staging, scale=scale, factor=headroom)
         elif data.element in FLOAT8 and element in FLOAT8:
             staging = replace(

@@ -28,6 +28,9 @@ def spec(text):
     return TensorSpec(element, tuple(Dim(axis, int(block or 1)) for axis, _, block in parts))
 
 
+WIDE_ZEROS = ("f16", "bf16", "f32", "si32")
+
+
 def layer(shape, a, b, scales=(None, None), zeros=(None, None), result="f32"):
     (a, b), scales, zeros = ([e and spec(e) for e in pair] for pair in ((a, b), scales, zeros))
     return Linear(
@@ -154,7 +157,9 @@ def test_one_dispatch_converts_without_bank_conflicts(layer, backend):
     program = build(backend, layer, repack=False)
     check(program, layer)
     if backend.device == "sim":
-        (launch,) = program.launches
+        *corrections, launch = program.launches
+        # Only a zero point that 16 bits cannot subtract takes a matmul of its own.
+        assert not corrections or any(zero and zero.element in WIDE_ZEROS for zero in layer.zeros)
         # Hopper's ring of scales may have a few where it wraps.
         has_ring = backend.target == "sm_90a" and "partial sums" in str(program.signature().matmuls)
         assert has_ring or not launch.bank_conflicts["llvm.store"]

@@ -113,7 +113,7 @@ func.func @f(%a: tensor<4x64xf8E4M3FN>, %b: tensor<2x64xf8E5M2>, %c: tensor<2xf3
 
 // -----
 
-// CHECK: error: {{.*}}.mlir:{{[0-9]+}}:{{[0-9]+}}: fp8.scaled_matmul: lhs's scale must hold one of f32, f16, bf16, f8E4M3FN, f8E8M0FNU, not i16
+// CHECK: error: {{.*}}.mlir:{{[0-9]+}}:{{[0-9]+}}: fp8.scaled_matmul: lhs's scale must hold one of f32, f16, bf16, f8E4M3FN, f8E8M0FNU, i64, not i16
 #mk = affine_map<(m, n, k) -> (m, k)>
 #nk = affine_map<(m, n, k) -> (n, k)>
 #mn = affine_map<(m, n, k) -> (m, n)>

@@ -48,3 +48,22 @@ func.func @read_at_two_places(%a: !a, %b: !b) -> !c {
   %both = arith.addf %sums, %flipped : !c
   return %both : !c
 }
+
+// Scales that are constant along K join the epilogue's own, with the scalars first.
+// CHECK-LABEL: @scales(
+// CHECK: "fp8.scaled_matmul"(%arg0, %arg1, %arg3, %arg2, %arg4)
+// CHECK-NEXT: ^bb0(%[[SUM:[^:]*]]: f32, %[[ALL:[^:]*]]: f32, %[[ROW:[^:]*]]: f32, %[[BY:[^:]*]]: f32):
+// CHECK-NEXT: %[[X:.*]] = "fp8.scale"(%[[SUM]], %[[ALL]], %[[ROW]], %[[BY]]) {divisors = 1 : i64}
+// CHECK-NEXT: "fp8.yield"(%[[X]])
+func.func @scales(%a: !a, %b: !b, %rows: tensor<4xf32>, %all: tensor<f32>, %by: tensor<4xf32>) -> !c {
+  %d = "fp8.scaled_matmul"(%a, %b, %rows, %all, %by) ({
+  ^bb0(%sum: f32, %divisor: f32):
+    %x = "fp8.scale"(%sum, %divisor) {divisors = 1} : (f32, f32) -> f32
+    "fp8.yield"(%x) : (f32) -> ()
+  }, {}) {
+    lhs = {format = f8E4M3FN, map = affine_map<(m, n, k) -> (m, k)>, scale = affine_map<(m, n, k) -> (m)>},
+    rhs = {format = f8E5M2, map = affine_map<(m, n, k) -> (k, n)>, scale = affine_map<(m, n, k) -> ()>},
+    input_maps = [affine_map<(m, n, k) -> (n)>], result_maps = [affine_map<(m, n, k) -> (m, n)>]
+  } : (!a, !b, tensor<4xf32>, tensor<f32>, tensor<4xf32>) -> !c
+  return %d : !c
+}

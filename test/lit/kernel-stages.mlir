@@ -25,7 +25,7 @@
 // CONTRACT-NOT: "fp8.
 
 // CPU: tensor.extract %arg2
-// CPU: linalg.matmul ins({{.*}} : tensor<128x256xf32>, tensor<256x64xf32>)
+// CPU: linalg.matmul ins({{.*}} : tensor<128x256xf64>, tensor<256x64xf64>)
 // CPU: arith.truncf {{.*}} : f32 to bf16
 func.func @layer(%a: tensor<128x256xf8E4M3FN>, %b: tensor<64x256xf8E5M2>, %scale: tensor<128x2xf32>,
                  %bias: tensor<64xf32>) -> tensor<128x64xbf16> {

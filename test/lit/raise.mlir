@@ -24,7 +24,7 @@ func.func @bytes_into_an_accumulator(%a: tensor<4x8xi8>, %b: tensor<8x2xf8E5M2>,
 // CHECK-LABEL: @row_scale_moves_across_the_sum(
 // CHECK-NEXT: "fp8.scaled_matmul"(%arg0, %arg1, %arg2)
 // CHECK-NEXT: ^bb0(%[[SUM:[^:]*]]: f32, %[[SCALE:[^:]*]]: f32):
-// CHECK-NEXT: arith.mulf %[[SUM]], %[[SCALE]]
+// CHECK-NEXT: "fp8.scale"(%[[SUM]], %[[SCALE]])
 // CHECK: input_maps = [affine_map<(d0, d1, d2) -> (d0)>]
 func.func @row_scale_moves_across_the_sum(%a: tensor<4x8xf8E4M3FN>, %b: tensor<2x8xf8E5M2>, %scale: tensor<4xf32>) -> tensor<4x2xf32> {
   %empty = tensor.empty() : tensor<4x8xf32>

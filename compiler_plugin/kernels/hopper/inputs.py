@@ -1,18 +1,23 @@
 """Fetches the epilogue's scalars and vectors during the main loop, which hides their latency."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
+from compiler_plugin.dialects import scaling
+from compiler_plugin.dialects.scaling import Factor
 from compiler_plugin.formats import storage_type
-from compiler_plugin.ir.control import when
-from compiler_plugin.ir.expressions import Load
+from compiler_plugin.ir import expressions
+from compiler_plugin.ir.control import any_of, rarely, when
+from compiler_plugin.ir.expressions import Apply, Expr, Load
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Val, as_val, minimum, vector_type
+from compiler_plugin.kernels import nvidia, scaled_sums
 from compiler_plugin.kernels.arguments import GlobalTensor
-from compiler_plugin.kernels.epilogue import Reader
-from compiler_plugin.kernels.fragments import first_element
+from compiler_plugin.kernels.epilogue import Epilogue, Reader, from_storage
+from compiler_plugin.kernels.fragments import Fragment, first_element
 from compiler_plugin.kernels.hopper.schedulers import Work
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
+from compiler_plugin.kernels.scaling import Scale
 from compiler_plugin.planning.hopper_plan import WARPGROUP
 from compiler_plugin.planning.problem import TensorSpec
 from compiler_plugin.rounding import round_up
@@ -45,19 +50,36 @@ class EarlyInputs:
                 ]
         return EarlyInputs(group, held)
 
-    def share(self) -> dict[Load, Reader]:
-        """After the main loop: a reader for each input."""
-        group, plan = self.group, self.group.plan
-        readers = {
-            read: _constant(value)
-            for read, (value, *_) in self.held.items()
-            if not group.arguments.tensor(read).spec.indexing
-        }
-        if not plan.vector_bytes:
-            return readers
-        group.sync_consumer()  # the last tile's readers have finished
+    def share(self, epilogue: Epilogue) -> Epilogue:
+        """After the main loop: `epilogue`, with readers for its inputs and its scales checked."""
+        group, plan, held, is_extreme = self.group, self.group.plan, self.held, None
+        if plan.vector_bytes:
+            # This also waits until the last tile's readers have finished.
+            if (own := self._any_extreme_scale()) is None:
+                group.sync_consumer()
+            else:
+                is_extreme = nvidia.sync_and_vote(group.warp // 4, WARPGROUP, own)
+        factors = scaled_sums.separable_factors(epilogue.arguments.op.epilogue, epilogue.watch)
+        if is_extreme is not None and factors:
+            # With the mantissas shared in place of the scales, the epilogue needs no branch.
+            def rebalance() -> tuple[Fragment, tuple[tuple[Val, ...], ...]]:
+                return epilogue.sums_with_exponents(), tuple(map(self._mantissas, factors.values()))
+
+            as_they_are = epilogue.sums, tuple(tuple(held[read]) for read in factors)
+            sums, scales = rarely(nvidia.any_lane(is_extreme), rebalance, as_they_are)
+            held = held | dict(zip(factors, map(list, scales), strict=True))
+            watch = replace(epilogue.watch, checks_factors=False)
+            return replace(epilogue, sums=sums, readers=self._readers(held), watch=watch)
+        watch = replace(epilogue.watch, has_extreme_factor=is_extreme)
+        return replace(epilogue, readers=self._readers(held), watch=watch)
+
+    def _mantissas(self, factor: Factor) -> tuple[Val, ...]:
+        return Scale(tuple(self._values(factor)), (), factor.divides).split()[0].values
+
+    def _readers(self, held: dict[Load, list[Val]]) -> dict[Load, Reader]:
+        group, plan, readers = self.group, self.group.plan, {}
         start = group.region("vectors") + group.consumer * plan.vector_bytes
-        for read, values in self.held.items():
+        for read, values in held.items():
             spec = group.arguments.tensor(read).spec
             if length := plan.vector_length(spec):
                 for first, value in zip(range(0, length, WARPGROUP), values, strict=True):
@@ -66,8 +88,46 @@ class EarlyInputs:
                         (start + index * spec.element_bytes).store(value)
                 readers[read] = self._reader(start, spec)
                 start += round_up(length * spec.element_bytes, 16)
-        group.sync_consumer()
+            else:
+                readers[read] = _constant(
+                    nvidia.pinned(values[0]) if spec.bits == 32 else values[0]
+                )
+        if plan.vector_bytes:
+            group.sync_consumer()
         return readers
+
+    def _any_extreme_scale(self) -> Val | None:
+        """Check the factors of `fp8.scale` here, where each value is in one thread and not in 32.
+
+        This gives `None` unless every factor follows from the values held along one axis.
+        """
+        scalings = scaling.within(self.group.arguments.op.epilogue)
+        factors = [factor for scaled in scalings for factor in scaled.factors]
+        if not all(self._is_held(factor.expr) for factor in factors):
+            return None
+        checks = self.group.plan.checks
+        return any_of(*(scaled_sums.any_extreme(s.factors, self._values, checks) for s in scalings))
+
+    def _is_held(self, expr: Expr) -> bool:
+        leaves = [node for node in expressions.nodes([expr]) if not isinstance(node, Apply)]
+        reads = [leaf for leaf in leaves if isinstance(leaf, Load) and leaf in self.held]
+        axes = {axis for read in reads for axis in self.group.arguments.tensor(read).spec.axes}
+        return len(reads) == len(leaves) and len(axes) <= 1
+
+    def _values(self, factor: Factor) -> list[Val]:
+        """The factor at each row or column whose inputs this thread holds."""
+
+        def at(number: int) -> Val:
+            def leaf(read: Expr) -> Val:
+                assert isinstance(read, Load)
+                held = self.held[read]
+                return from_storage(held[number % len(held)], str(read.type))
+
+            return expressions.build([factor.expr], leaf)[0]
+
+        count = max((len(self.held[read]) for read in expressions.loads([factor.expr])), default=1)
+        # Pinned, or the test moves up to the load, and holds back the main loop until that lands.
+        return [nvidia.pinned(at(number)) for number in range(count)]
 
     def _reader(self, start: Pointer, spec: TensorSpec) -> Reader:
         layout, axis = self.group.plan.instruction.accumulator, "mn".index(spec.axes[0])

@@ -26,9 +26,11 @@ from compiler_plugin.kernels.hopper.schedulers import (
     Work,
 )
 from compiler_plugin.kernels.hopper.start import Start
-from compiler_plugin.kernels.hopper.workgroup import Workgroup
+from compiler_plugin.kernels.hopper.tensor_maps import MapTable
+from compiler_plugin.kernels.hopper.workgroup import SPARE_WARP, Workgroup
 from compiler_plugin.kernels.hopper.writer import TmaWriter, result_boxes
 from compiler_plugin.kernels.kernel import Kernel
+from compiler_plugin.kernels.scaled_sums import RangeWatch
 from compiler_plugin.kernels.teams import Team
 from compiler_plugin.kernels.tile_order import TileOrder
 from compiler_plugin.planning.hopper_plan import HopperPlan
@@ -155,7 +157,11 @@ class _Parts:
             )
             tile = order.height, order.width
             arguments = group.arguments.within(work.group)
-            epilogue = Epilogue(arguments, total, row, column, tile, team, inputs.share())
+            run = group.plan.scale_runs.get("n")
+            watch = RangeWatch(group.plan.checks, run.span if run else 1)
+            epilogue = inputs.share(
+                Epilogue(arguments, total, row, column, tile, team, watch=watch)
+            )
             if writer:
                 writer.store(epilogue, work)
             else:

@@ -168,7 +168,7 @@ class MainLoop:
                 sums = _finished(running[number], behind=(len(batch) - 1 - number) * groups)
                 if (interval, piece) == turns[-1]:
                     self.ring.release(position, self.group.lane)
-                totals[piece] = _pinned(promote(totals[piece], sums, scales[number]))
+                totals[piece] = _pinned(promote(totals[piece], sums, scales[number], plan.checks))
         return tuple(totals), next_is_full
 
 

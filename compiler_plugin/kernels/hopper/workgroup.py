@@ -39,7 +39,9 @@ class Workgroup:
     @staticmethod
     def enter(plan: HopperPlan, arguments: Arguments) -> Workgroup:
         shared = allocate_shared(plan.shared_bytes, SWIZZLE_ALIGNMENT)
-        thread = thread_id()
+        # Short of registers, ptxas rereads the thread's number and derives its addresses anew in
+        # the main loop. It cannot repeat a shuffle. Consumers that take turns would spill instead.
+        thread = thread_id() if plan.takes_turns else nvidia.exchange(thread_id(), 0)
         return Workgroup(
             plan, arguments, shared, workgroup_id(), thread, nvidia.uniform(thread // WARP)
         )

@@ -23,6 +23,7 @@ from compiler_plugin.kernels.pipelined.loaders import LOADERS
 from compiler_plugin.kernels.pipelined.scales import from_row, read_scales
 from compiler_plugin.kernels.pipelined.workgroup import Workgroup
 from compiler_plugin.kernels.promotion import BlockScales, promote
+from compiler_plugin.kernels.scaled_sums import RangeWatch
 from compiler_plugin.kernels.sparse import metadata_words
 from compiler_plugin.kernels.teams import Team
 from compiler_plugin.kernels.tile_order import Place, TileOrder, by_chiplet
@@ -125,7 +126,8 @@ def _multiply(
         for row in range(0, a.rows, height):
             rows = a.slice_rows(row, height).slice_k(k, plan.interval)
             partial = matmul(rows, b.slice_k(k, plan.interval), total.layout)
-            slabs.append(promote(total.slice_rows(row, height), partial, from_row(factors, row)))
+            slab = total.slice_rows(row, height)
+            slabs.append(promote(slab, partial, from_row(factors, row), plan.checks))
         total = Fragment.stack(slabs)
     return total
 
@@ -139,4 +141,6 @@ def _store(group: Workgroup, sums: Fragment) -> None:
         TileOrder(group.plan.tiling, group.arguments.sizes),
         Team(group.plan.target, group.thread),
     )
-    Epilogue(group.arguments, sums, row, column, (order.height, order.width), team).store()
+    tile, plan = (order.height, order.width), group.plan
+    watch = RangeWatch(plan.checks, plan.scale_span("n") if plan.checks.multiplies_scales else 1)
+    Epilogue(group.arguments, sums, row, column, tile, team, watch=watch).store()

@@ -116,7 +116,7 @@ class _Interpreter:
                 return []
         if op.name in tensors.HANDLERS:
             return [tensors.HANDLERS[op.name](op, operands)]
-        if op.name.startswith(("arith.", "math.")) and len(op.results) == 1:
+        if op.name.startswith(("arith.", "math.", "fp8.scale")) and len(op.results) == 1:
             return [scalars.apply(op, operands)]
         raise op.unsupported()
 

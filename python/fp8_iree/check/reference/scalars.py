@@ -107,7 +107,7 @@ def apply(op: Op, operands: Sequence[Estimate]) -> Estimate:
         raise op.unsupported(f"{op.name} that does not round to nearest, ties to even")
     if name.startswith("scaling_"):
         return _scaled(op, *operands)
-    function = _function(op, name)
+    function = _product_and_quotient(op) if op.name == "fp8.scale" else _function(op, name)
     if not is_float(element):
         return at_corners(lambda *arrays: wrap(np.asarray(function(*arrays)), element), operands)
     result = at_corners(lambda *arrays: np.asarray(function(*arrays), np.float64), operands)
@@ -116,9 +116,6 @@ def apply(op: Op, operands: Sequence[Estimate]) -> Estimate:
         result = Estimate(result.value, np.where(spans_zero, 0.0, result.low), result.high)
     if name in _RELATIVE or name in _ABSOLUTE:
         size = np.maximum(np.abs(result.value), float(name in _ABSOLUTE))
-        if name == "divf":  # whose reciprocal may be flushed to zero
-            is_huge = np.fmax(np.abs(operands[1].low), np.abs(operands[1].high)) > 2.0**126
-            size = np.where(is_huge, size / _APPROXIMATION, size)
         result = result.widened(size * _APPROXIMATION)
     return estimates.rounded(result, element, is_cast=op.name in FLOAT_CASTS)
 
@@ -133,6 +130,12 @@ def _scaled(op: Op, value: Estimate, scale: Estimate) -> Estimate:
         np.multiply if op.name == "arith.scaling_extf" else np.divide, [value, scale]
     )
     return estimates.rounded(estimates.rounded(result, "f32"), op.elements[0], is_cast=True)
+
+
+def _product_and_quotient(op: Op) -> Function:
+    """`fp8.scale`, whose last `divisors` operands divide."""
+    count = len(op.given) - op.attributes.get("divisors", 0)
+    return lambda *arrays: math.prod(arrays[:count]) / math.prod(arrays[count:])
 
 
 def constant(attribute: Any, element: str, op: Op) -> Estimate:
