@@ -50,7 +50,7 @@ CASES = [
     "(x * 1) >> 4",
     "(x * 1) << 4",
     "x**2",
-    "(x * 12345).sin()",
+    "(x * 16384).sin()",
     "x**0.5",
     "small[..., None] ** exponent",
     "column + signed",
