@@ -70,7 +70,7 @@ def benchmark_programs() -> dict[str, Program]:
 def _grouped_layers() -> dict[str, Any]:
     """As in the sections that go through PyTorch."""
     from compiler_plugin.layers import SCALE_FORMS, Grouped
-    from compiler_plugin.planning.problem import Dim, G, TensorSpec
+    from compiler_plugin.spec.tensors import Dim, G, TensorSpec
 
     def grouped(g: int, m: int, n: int, k: int, form: str, groups: str | None) -> Grouped:
         own, (a_scale, b_scale) = () if groups else G, SCALE_FORMS[form]

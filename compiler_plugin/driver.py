@@ -19,7 +19,7 @@ from compiler_plugin.passes.base import Pass
 from compiler_plugin.passes.describe import Describe
 from compiler_plugin.passes.merge import Merge
 from compiler_plugin.pipeline import CPU_EXECUTABLES, PIPELINE
-from compiler_plugin.planning.problem import Problem
+from compiler_plugin.spec.problems import Problem
 from compiler_plugin.targets import Cpu
 
 #: Begins the section that ends MLIR's text form, and that holds the weights.

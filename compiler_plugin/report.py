@@ -11,14 +11,14 @@ from compiler_plugin.dialects.matmul_reader import read_matmul
 from compiler_plugin.dialects.quantiser import Quantiser
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
 from compiler_plugin.dialects.scaling import Scaled
-from compiler_plugin.formats import E8M0
 from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Apply
 from compiler_plugin.planning import selection
 from compiler_plugin.planning.config import Variant
 from compiler_plugin.planning.planner import AnyPlanner
-from compiler_plugin.planning.problem import Problem
 from compiler_plugin.planning.staging import chunk_multiple, objection_to_sparse, stage
+from compiler_plugin.spec.formats import E8M0
+from compiler_plugin.spec.problems import Problem
 from compiler_plugin.targets import Gpu, Target
 
 _LEFT_TO_IREE = "fp8.left_to_iree"

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from itertools import product
 
-from compiler_plugin.formats import E8M0
 from compiler_plugin.layers import Linear
-from compiler_plugin.planning.problem import Dim
+from compiler_plugin.spec.formats import E8M0
+from compiler_plugin.spec.tensors import Dim
 from fp8_iree.measure import timing
 from fp8_iree.measure.tables import Row
 from fp8_iree_bench.cases import Shape

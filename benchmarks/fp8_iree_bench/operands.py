@@ -3,8 +3,8 @@
 from typing import Any
 
 from compiler_plugin.layers import SCALE_FORMS
-from compiler_plugin.planning.problem import Indexing, block_along
 from compiler_plugin.rounding import ceil_div
+from compiler_plugin.spec.tensors import Indexing, block_along
 from fp8_iree.measure.timing import import_torch, torch_on_gpu
 from fp8_iree.runtime.program import Program
 from fp8_iree_bench.cases import Case

@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any
 
 from compiler_plugin.layers import BLOCKS, Layer, Quantise
-from compiler_plugin.planning.problem import block_along
+from compiler_plugin.spec.tensors import block_along
 from fp8_iree import api
 from fp8_iree.compiler.layers import layer_source
 from fp8_iree.errors import Error

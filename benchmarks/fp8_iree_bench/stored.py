@@ -6,9 +6,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from compiler_plugin.formats import E8M0, FLOAT8, INTEGERS
 from compiler_plugin.layers import Linear
-from compiler_plugin.planning.problem import TensorSpec
+from compiler_plugin.spec.formats import E8M0, FLOAT8, INTEGERS
+from compiler_plugin.spec.tensors import TensorSpec
 from fp8_iree import api
 from fp8_iree.compiler.layers import layer_source
 from fp8_iree.measure.tables import Row

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 from compiler_plugin.layers import Linear
-from compiler_plugin.planning.problem import Dim
+from compiler_plugin.spec.tensors import Dim
 from fp8_iree.measure import timing
 from fp8_iree.measure.tables import Row
 from fp8_iree_bench import peers

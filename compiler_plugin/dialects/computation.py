@@ -13,7 +13,7 @@ from compiler_plugin.errors import CompileError
 from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Apply, Expr, Load, Position
 from compiler_plugin.ir.values import Int, Val, apply, ceil_div
-from compiler_plugin.planning.problem import MN, Indexing, TensorSpec
+from compiler_plugin.spec.tensors import MN, Indexing, TensorSpec
 
 #: A cast to FP8 that takes whatever is too large to the largest finite value, and keeps a NaN.
 SATURATE = "fp8.saturate"

@@ -5,15 +5,9 @@ from dataclasses import replace
 from compiler_plugin.dialects.indexed import spec
 from compiler_plugin.dialects.scaled_matmul import Operand
 from compiler_plugin.dialects.scaling import Factor, plain_product
-from compiler_plugin.formats import (
-    INTEGERS,
-    MINIFLOATS,
-    WIDE_SCALE,
-    packing,
-    storage_type,
-)
 from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Apply, Expr, Load, Position, binary, literal
+from compiler_plugin.spec.formats import INTEGERS, MINIFLOATS, WIDE_SCALE, packing, storage_type
 
 
 def number(read: Load, element: str) -> Expr:

@@ -9,11 +9,11 @@ from iree.compiler.dialects import linalg, tensor
 from compiler_plugin.dialects.indexed import affine_map
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
 from compiler_plugin.dialects.scaling import Factor, Scaled
-from compiler_plugin.formats import WIDE_SCALE
 from compiler_plugin.ir import exponents, expressions, ops, tensors
 from compiler_plugin.ir.expressions import Accumulator, Expr, Load, Position
 from compiler_plugin.ir.values import Int, Val
-from compiler_plugin.planning.problem import Dim, Indexing
+from compiler_plugin.spec.formats import WIDE_SCALE
+from compiler_plugin.spec.tensors import Dim, Indexing
 
 
 def evaluate(

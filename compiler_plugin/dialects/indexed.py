@@ -8,8 +8,7 @@ from iree.compiler import ir
 from compiler_plugin.dialects.computation import require
 from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Expr, Load, Position
-from compiler_plugin.planning import problem
-from compiler_plugin.planning.problem import AXES, Dim, G, Indexing, TensorSpec
+from compiler_plugin.spec.tensors import AXES, Dim, G, Indexing, TensorSpec, unstacked
 
 
 def load(source: ir.Value, indexing: Indexing, element: ir.Type | None = None) -> Load:
@@ -58,7 +57,7 @@ def read_indexing(
         plain = isinstance(expr, ir.AffineDimExpr) and block > 0
         require(plain, f"{what} may only use an axis, or an axis floordiv a block size")
         dims.append(Dim(loops[expr.position], block))
-    stack, rest = problem.unstacked(tuple(dims))
+    stack, rest = unstacked(tuple(dims))
     used = [dim.axis for dim in rest]
     require("g" not in used, f"{what} may only use g for its first dimension")
     require(not whole or stack in ((), G), f"{what} may not divide g")

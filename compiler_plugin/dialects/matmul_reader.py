@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from iree.compiler import ir
 
-from compiler_plugin import formats
 from compiler_plugin.dialects import computation, maxima
 from compiler_plugin.dialects.computation import Result, require
 from compiler_plugin.dialects.indexed import load, read_indexing, spec
@@ -20,13 +19,25 @@ from compiler_plugin.dialects.scaled_matmul import (
     sums,
 )
 from compiler_plugin.errors import CompileError
-from compiler_plugin.formats import ELEMENT_BYTES, INTEGERS, packing, storage_type
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.expressions import Load
-from compiler_plugin.planning import problem
 from compiler_plugin.planning.config import KernelConfig, Variant
-from compiler_plugin.planning.problem import AXES, BATCHED_AXES, Dim, G, Grouping, Indexing
 from compiler_plugin.rounding import ceil_div
+from compiler_plugin.spec import formats
+from compiler_plugin.spec.formats import ELEMENT_BYTES, INTEGERS, packing, storage_type
+from compiler_plugin.spec.problems import Grouping
+from compiler_plugin.spec.tensors import (
+    AXES,
+    BATCHED_AXES,
+    SCALE_BLOCK_MULTIPLE,
+    SPARSE_METADATA,
+    SPARSE_MULTIPLE,
+    SPARSE_VALUES,
+    Dim,
+    G,
+    Indexing,
+    block_along,
+)
 
 _AXES_OF = {"lhs": "mk", "rhs": "nk"}
 _GROUPINGS = ("offsets", "counts")
@@ -163,7 +174,7 @@ def _read_data(name: str, side: ir.DictAttr, source: ir.Value, loops: Sequence[s
         allowed = formats.SPARSE_FORMATS
         require(str(side["format"]) in allowed, f"a sparse {name} holds {', '.join(allowed)}")
         require("zero" not in side, f"a sparse {name} has no zero point")
-        _require_rows(name, "map", indexing, problem.SPARSE_VALUES)
+        _require_rows(name, "map", indexing, SPARSE_VALUES)
     return _read_as(str(side["format"]), name, source, indexing)
 
 
@@ -186,9 +197,9 @@ def _read_part(
     )
     indexing = read_indexing(side[part], f"{name}.{part}", _AXES_OF[name], loops=loops)
     if part == "metadata":
-        _require_rows(name, part, indexing, problem.SPARSE_METADATA)
+        _require_rows(name, part, indexing, SPARSE_METADATA)
     else:
-        block, multiple = problem.block_along(indexing, "k") or 0, problem.SCALE_BLOCK_MULTIPLE
+        block, multiple = block_along(indexing, "k") or 0, SCALE_BLOCK_MULTIPLE
         require(block % multiple == 0, f"{what} block along K must be a multiple of {multiple}")
     return _read_as(format, what, source, indexing)
 
@@ -223,7 +234,7 @@ def _verify_shapes(matmul: ScaledMatmul, op: ir.Operation) -> None:
         if side.metadata:
             is_alike = spec(side.metadata).stack == spec(side.data).stack
             require(is_alike, "a sparse operand's map and metadata must both use g, or neither")
-            require((matmul.static_size("k") or 0) % problem.SPARSE_MULTIPLE == 0, SPARSE_K_RULE)
+            require((matmul.static_size("k") or 0) % SPARSE_MULTIPLE == 0, SPARSE_K_RULE)
     for read in matmul.operands:
         shape = tensors.static_shape(read.source)
         for actual, dim in zip(shape, spec(read).stored_indexing, strict=True):

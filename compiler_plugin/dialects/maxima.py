@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Accumulator, Apply, Expr, Load, Position, is_op
-from compiler_plugin.planning.problem import Dim, Indexing
+from compiler_plugin.spec.tensors import Dim, Indexing
 
 NAME = "fp8.block_max"
 

@@ -17,8 +17,8 @@ from compiler_plugin.dialects.indexed import affine_map, load, read_indexing
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.expressions import Load
 from compiler_plugin.ir.values import Int
-from compiler_plugin.planning.problem import Dim
 from compiler_plugin.planning.quantiser_plan import QuantiserPlan
+from compiler_plugin.spec.tensors import Dim
 
 NAME = "fp8.quantise"
 

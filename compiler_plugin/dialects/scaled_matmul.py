@@ -10,24 +10,31 @@ from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 
-from compiler_plugin import formats
 from compiler_plugin.dialects import computation, epilogue_cost, maxima
 from compiler_plugin.dialects.computation import Computation, Result
 from compiler_plugin.dialects.indexed import affine_map, spec
-from compiler_plugin.formats import INTEGERS
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Accumulator, Apply, Expr, Load, Position
 from compiler_plugin.ir.values import Int
-from compiler_plugin.planning import problem
 from compiler_plugin.planning.config import Variant
-from compiler_plugin.planning.problem import AXES, BATCHED_AXES, Grouping, Problem
+from compiler_plugin.spec import formats
+from compiler_plugin.spec.formats import INTEGERS
+from compiler_plugin.spec.problems import Grouping, Problem
+from compiler_plugin.spec.tensors import (
+    AXES,
+    BATCHED_AXES,
+    OTHER_AXIS,
+    SPARSE_MULTIPLE,
+    block_along,
+    transpose,
+)
 
 NAME = "fp8.scaled_matmul"
 #: On a `linalg.generic`: the matmul that is raised from it accumulates in the fast mode.
 FAST_MARK = "fp8.fast_accumulation"
 #: Internal. The second right operand's tensors come before the inputs, and its sum after the first.
 PAIRED = "paired"
-SPARSE_K_RULE = f"with a sparse operand, K must be a multiple of {problem.SPARSE_MULTIPLE}"
+SPARSE_K_RULE = f"with a sparse operand, K must be a multiple of {SPARSE_MULTIPLE}"
 
 #: An operand's optional tensors, in their written order, and the formats that each may have.
 PARTS = {"scale": formats.SCALE_FORMATS, "zero": formats.ZERO_FORMATS, "metadata": ("i8",)}
@@ -61,7 +68,7 @@ class Operand:
     def is_integer(self) -> bool:
         """Whether it can be summed in i32, once its scale is set aside."""
         parts = [self.data, *filter(None, [self.zero])]
-        is_uniform = not self.zero or problem.block_along(self.zero.index, "k") is None
+        is_uniform = not self.zero or block_along(self.zero.index, "k") is None
         return is_uniform and all(str(each.type) in INTEGERS for each in parts)
 
 
@@ -157,18 +164,18 @@ class ScaledMatmul(Computation):
         """The same results, with the operands, and so M and N, exchanged."""
 
         def flip(read: Load) -> Load:
-            return replace(read, index=problem.transpose(read.index))
+            return replace(read, index=transpose(read.index))
 
         def flip_leaf(node: Expr) -> Expr:
             if isinstance(node, Position):
-                return replace(node, where=problem.OTHER_AXIS[node.where])
+                return replace(node, where=OTHER_AXIS[node.where])
             if isinstance(node, Apply) and node.name == maxima.NAME:
-                return maxima.over(node, problem.transpose(maxima.block_of(node)))
+                return maxima.over(node, transpose(maxima.block_of(node)))
             return flip(node) if isinstance(node, Load) else node
 
         lhs, rhs = self.rhs.with_each(flip), self.lhs.with_each(flip)
         values = expressions.rewrite(self.epilogue, flip_leaf)
-        indexings = [problem.transpose(result.indexing) for result in self.results]
+        indexings = [transpose(result.indexing) for result in self.results]
         results = tuple(map(Result, values, indexings))
         groups = self.groups and replace(self.groups, grouping=self.groups.grouping.transposed())
         return replace(self, lhs=lhs, rhs=rhs, results=results, groups=groups)

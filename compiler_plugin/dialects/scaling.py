@@ -12,10 +12,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from compiler_plugin.formats import MINIFLOATS, SCALE_FORMATS
 from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Apply, Expr, binary, is_op, literal
-from compiler_plugin.ranges import Range
+from compiler_plugin.spec.formats import MINIFLOATS, SCALE_FORMATS
+from compiler_plugin.spec.ranges import Range
 
 NAME = "fp8.scale"
 

@@ -9,7 +9,7 @@ from compiler_plugin.dialects.scaled_matmul import Operand
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.expressions import Load
 from compiler_plugin.ir.values import Val
-from compiler_plugin.planning.problem import Dim
+from compiler_plugin.spec.tensors import Dim
 
 _NIBBLES = 0x11111111
 

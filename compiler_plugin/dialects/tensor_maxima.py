@@ -16,7 +16,7 @@ from compiler_plugin.dialects.indexed import load
 from compiler_plugin.dialects.quantiser import Quantiser
 from compiler_plugin.ir import expressions, tensors
 from compiler_plugin.ir.expressions import Apply, Expr
-from compiler_plugin.planning.problem import Dim, Indexing
+from compiler_plugin.spec.tensors import Dim, Indexing
 
 C = TypeVar("C", bound=Computation)
 

@@ -24,10 +24,10 @@ from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 
-from compiler_plugin.formats import CHUNK_BYTES, ELEMENT_BITS, INTEGERS
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val, apply
+from compiler_plugin.spec.formats import CHUNK_BYTES, ELEMENT_BITS, INTEGERS
 
 SHARED_TILE, JOIN, SPLIT = "fp8.shared_tile", "fp8.join", "fp8.split"
 SCALE_TILE, SPARSE_TILE = "fp8.scale_tile", "fp8.sparse_tile"

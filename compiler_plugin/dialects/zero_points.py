@@ -19,11 +19,11 @@ from compiler_plugin.dialects import decoding, evaluation, indexed, scaled_matmu
 from compiler_plugin.dialects.computation import Result
 from compiler_plugin.dialects.scaled_matmul import Operand, ScaledMatmul
 from compiler_plugin.dialects.scaling import Factor, Scaled
-from compiler_plugin.formats import INTEGERS
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Apply, Expr, Load, binary, literal
 from compiler_plugin.ir.values import Int, as_val
-from compiler_plugin.planning.problem import MN, Dim, G, Indexing, block_along
+from compiler_plugin.spec.formats import INTEGERS
+from compiler_plugin.spec.tensors import MN, Dim, G, Indexing, block_along
 
 
 def moved_to_epilogue(matmul: ScaledMatmul) -> ScaledMatmul:

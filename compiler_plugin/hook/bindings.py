@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
-from compiler_plugin.formats import CHUNK_BYTES
 from compiler_plugin.hook import scalars
 from compiler_plugin.hook.scalars import Recomputer, Unfit
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.values import Int, Val, as_val
 from compiler_plugin.rounding import ceil_div
+from compiler_plugin.spec.formats import CHUNK_BYTES
 
 SUBSPAN = "hal.interface.binding.subspan"
 LOAD = "iree_tensor_ext.dispatch.tensor.load"

@@ -5,7 +5,6 @@ import re
 from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
-from compiler_plugin.formats import NARROW_FLOATS
 from compiler_plugin.hook import bindings
 from compiler_plugin.ir import ops
 from compiler_plugin.passes import expand_blocks, expand_narrow
@@ -13,6 +12,7 @@ from compiler_plugin.passes.expand_math import ExpandMath
 from compiler_plugin.passes.keep_nans import KeepNans
 from compiler_plugin.passes.lower_casts import LowerCasts
 from compiler_plugin.passes.store_as_bytes import StoreAsBytes
+from compiler_plugin.spec.formats import NARROW_FLOATS
 from compiler_plugin.targets import Target
 
 _NARROW_ELEMENT = re.compile(f"({'|'.join(NARROW_FLOATS)})(?=>)")

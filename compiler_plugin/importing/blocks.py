@@ -9,10 +9,10 @@ from operator import and_
 from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
-from compiler_plugin.formats import MINIFLOATS
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.control import check
 from compiler_plugin.ir.values import Int, Val, apply, as_val, ceil_div, minimum
+from compiler_plugin.spec.formats import MINIFLOATS
 
 #: How one dimension of a tensor is indexed: by a loop, with the loop's iterations to an element, or
 #: by nothing if its size is 1.

@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 from iree.compiler import ir
 
-from compiler_plugin.formats import E8M0, MINIFLOATS
 from compiler_plugin.importing import blocks, torch_values
 from compiler_plugin.importing.torch_values import element_name, option, stored_element
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.floats import compare
 from compiler_plugin.ir.values import Val, apply
+from compiler_plugin.spec.formats import E8M0, MINIFLOATS
 
 _NARROW_FLOATS = (*MINIFLOATS, E8M0)
 _WIDE_FLOATS = ("f16", "bf16", "f32", "f64")

@@ -5,11 +5,12 @@ from iree.compiler import ir
 from compiler_plugin.dialects import indexed, scaled_matmul
 from compiler_plugin.dialects.computation import Result
 from compiler_plugin.dialects.scaled_matmul import Groups, Operand, ScaledMatmul
-from compiler_plugin.formats import FLOAT8
 from compiler_plugin.importing import torch_values
 from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Load
-from compiler_plugin.planning.problem import Dim, G, Grouping
+from compiler_plugin.spec.formats import FLOAT8
+from compiler_plugin.spec.problems import Grouping
+from compiler_plugin.spec.tensors import Dim, G
 
 
 def convert(op: ir.Operation) -> None:

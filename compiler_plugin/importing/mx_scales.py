@@ -7,11 +7,11 @@ GPU kernels want that matrix padded to tiles of 128 x 4. On CUDA the tiles are a
 from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
-from compiler_plugin.formats import E8M0
 from compiler_plugin.importing.blocks import Blocked, equal, may_equal, may_have_shape
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.control import check
 from compiler_plugin.ir.values import Int, Val, apply, ceil_div
+from compiler_plugin.spec.formats import E8M0
 from compiler_plugin.targets import Target
 
 #: The elements along K that one scale covers, by the scale's type.

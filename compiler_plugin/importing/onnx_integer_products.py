@@ -7,12 +7,12 @@ finds the codes and their zero points again, so these matmuls get kernels.
 from iree.compiler import ir
 from iree.compiler.dialects import tensor
 
-from compiler_plugin.formats import MINIFLOATS
 from compiler_plugin.importing import blocks, casts, onnx_quantisation, torch_values
 from compiler_plugin.importing.blocks import Blocked
 from compiler_plugin.importing.torch_values import element_name, option
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.values import Val, apply, constant
+from compiler_plugin.spec.formats import MINIFLOATS
 
 #: By plain operator: the axis that a vector of scales or zero points follows, first in the left and
 #: the right operand, and then in the result.

@@ -5,13 +5,13 @@ IREE's importer has no blocks, ignores `saturate`, and hides FP8 operands from `
 
 from iree.compiler import ir
 
-from compiler_plugin.formats import E8M0, MINIFLOATS
 from compiler_plugin.importing import blocks, casts, torch_values
 from compiler_plugin.importing.blocks import Blocked, Step
 from compiler_plugin.importing.torch_values import option
 from compiler_plugin.ir import constants, ops, tensors
 from compiler_plugin.ir.floats import compare
 from compiler_plugin.ir.values import Val, apply
+from compiler_plugin.spec.formats import E8M0, MINIFLOATS
 
 #: `TensorProto.DataType`s that the `precision` attribute may name.
 _PRECISIONS = {1: "f32", 10: "f16", 16: "bf16"}

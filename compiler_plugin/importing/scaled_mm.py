@@ -9,12 +9,12 @@ from operator import or_
 from iree.compiler import ir
 
 from compiler_plugin.dialects.scaled_matmul import FAST_MARK
-from compiler_plugin.formats import FLOAT8
 from compiler_plugin.importing import blocks, mx_scales, torch_values
 from compiler_plugin.importing.blocks import Blocked, Step
 from compiler_plugin.ir import ops, packing, tensors
 from compiler_plugin.ir.control import check
 from compiler_plugin.ir.values import Int, Val, apply, ceil_div
+from compiler_plugin.spec.formats import FLOAT8
 from compiler_plugin.targets import Target
 
 _M, _N, _K = range(3)

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
-from compiler_plugin.formats import Minifloat, Specials
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.values import Val
+from compiler_plugin.spec.formats import Minifloat, Specials
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import re
 import numpy as np
 from iree.compiler import ir
 
-from compiler_plugin.formats import E8M0, MINIFLOATS
 from compiler_plugin.ir import ops, resources
+from compiler_plugin.spec.formats import E8M0, MINIFLOATS
 
 
 def as_bytes(constant: ir.Attribute) -> ir.Attribute:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from iree.compiler.dialects import arith
 
 from compiler_plugin.ir.values import Val, apply, compare_floats, magnitude, minimum
-from compiler_plugin.ranges import NORMAL_F32
+from compiler_plugin.spec.ranges import NORMAL_F32
 
 _MANTISSA_BITS, _BIAS = 23, 127
 _Predicate = arith.CmpFPredicate

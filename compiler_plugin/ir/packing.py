@@ -3,9 +3,9 @@
 from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
-from compiler_plugin.formats import INTEGERS
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.values import Val, apply
+from compiler_plugin.spec.formats import INTEGERS
 
 
 def unpack(words: ir.Value, element: str) -> ir.Value:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from iree.compiler.dialects import amdgpu, llvm, rocdl
 
-from compiler_plugin.formats import CHUNK_BYTES
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val, apply, as_val, vector_type
+from compiler_plugin.spec.formats import CHUNK_BYTES
 
 _RESOURCE_SPACE = 8
 #: A resource's last word. Raw accesses ignore its data format, but format 0 means "unbound".

@@ -10,7 +10,7 @@ from compiler_plugin.dialects.tiles import SharedTile
 from compiler_plugin.ir.expressions import Load
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val, ceil_div, widened
-from compiler_plugin.planning.problem import TensorSpec
+from compiler_plugin.spec.tensors import TensorSpec
 
 #: A value for each of the axes, or for some of them. In a kernel these are 32 bits wide.
 Sizes = Mapping[str, Int]

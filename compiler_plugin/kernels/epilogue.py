@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 
 from compiler_plugin.dialects import maxima
 from compiler_plugin.dialects.scaling import Scaled, within
-from compiler_plugin.formats import storage_type
 from compiler_plugin.ir.control import all_of, when
 from compiler_plugin.ir.expressions import Accumulator, Apply, Expr, Load, Position
 from compiler_plugin.ir.values import (
@@ -26,7 +25,8 @@ from compiler_plugin.kernels.recomputing import Recomputer
 from compiler_plugin.kernels.scaled_sums import RangeWatch, ScaledSums
 from compiler_plugin.kernels.scaling import Scale, rebalanced
 from compiler_plugin.kernels.teams import Team
-from compiler_plugin.planning.problem import block_along
+from compiler_plugin.spec.formats import storage_type
+from compiler_plugin.spec.tensors import block_along
 from compiler_plugin.targets.layouts import Offset
 
 #: Atoms evaluated before any is stored, so that their inputs' loads are in flight together.

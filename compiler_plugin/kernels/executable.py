@@ -6,15 +6,15 @@ from itertools import count
 from iree.compiler import ir
 
 from compiler_plugin.dialects.computation import Computation
-from compiler_plugin.formats import ELEMENT_BITS
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.expressions import Load
 from compiler_plugin.ir.memory import GLOBAL, Pointer
 from compiler_plugin.ir.values import Int, Val, apply, as_val, maximum
 from compiler_plugin.kernels.arguments import Arguments, GlobalTensor
 from compiler_plugin.kernels.kernel import Launchable
-from compiler_plugin.planning.problem import TensorSpec
 from compiler_plugin.rounding import ceil_div
+from compiler_plugin.spec.formats import ELEMENT_BITS
+from compiler_plugin.spec.tensors import TensorSpec
 from compiler_plugin.targets import iree_attributes
 
 _VARIANT = "variant"

@@ -11,9 +11,9 @@ from iree.compiler.dialects import linalg
 
 from compiler_plugin.dialects import indexed, tiles
 from compiler_plugin.dialects.tiles import LeftTile, ScaleTile, SharedTile
-from compiler_plugin.formats import INTEGERS
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.values import Int, Val, constant, vector_type, weighted_bits
+from compiler_plugin.spec.formats import INTEGERS
 from compiler_plugin.targets.layouts import LaneLayout, Offset
 
 

@@ -7,7 +7,7 @@ from compiler_plugin.ir.values import Int, Val, as_val, clamped
 from compiler_plugin.kernels.arguments import Arguments, Group, Sizes
 from compiler_plugin.kernels.tile_order import Place, TileOrder
 from compiler_plugin.planning.config import KernelConfig
-from compiler_plugin.planning.problem import Problem
+from compiler_plugin.spec.problems import Problem
 
 
 def most_tiles(problem: Problem, tiling: KernelConfig, sizes: Sizes) -> Int:

@@ -9,7 +9,7 @@ from iree.compiler.dialects import gpu
 from compiler_plugin.ir.values import Int, Val
 from compiler_plugin.kernels.arguments import Arguments, Sizes
 from compiler_plugin.planning.config import KernelConfig
-from compiler_plugin.planning.problem import Problem
+from compiler_plugin.spec.problems import Problem
 from compiler_plugin.targets import Gpu
 
 

@@ -9,7 +9,7 @@ from compiler_plugin.ir.values import Val, apply, fma, magnitude, vector_of
 from compiler_plugin.kernels.fragments import Fragment
 from compiler_plugin.kernels.scaling import any_outside
 from compiler_plugin.planning.range_checks import RangeChecks, Window
-from compiler_plugin.ranges import NORMAL_F32
+from compiler_plugin.spec.ranges import NORMAL_F32
 
 _SMALLEST_F32 = 2.0**-149
 

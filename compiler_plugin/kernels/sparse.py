@@ -11,8 +11,8 @@ from collections.abc import Iterator
 
 from compiler_plugin.dialects.sparsity import ordered
 from compiler_plugin.dialects.tiles import SharedTile
-from compiler_plugin.formats import CHUNK_BYTES
 from compiler_plugin.ir.values import Val
+from compiler_plugin.spec.formats import CHUNK_BYTES
 
 
 def metadata_words(tile: SharedTile, thread: Val, height: int) -> tuple[Val, ...]:

@@ -11,7 +11,11 @@ from functools import cached_property
 
 from iree.compiler.dialects import nvvm
 
-from compiler_plugin.formats import (
+from compiler_plugin.ir import casts, exponents, ops
+from compiler_plugin.ir.values import Int, Val, apply, as_val, minimum, vector_of, vector_type
+from compiler_plugin.kernels import nvidia
+from compiler_plugin.kernels.permuting import permute, pick_bits, selector
+from compiler_plugin.spec.formats import (
     E8M0,
     ELEMENT_BITS,
     INTEGERS,
@@ -21,10 +25,6 @@ from compiler_plugin.formats import (
     Minifloat,
     Specials,
 )
-from compiler_plugin.ir import casts, exponents, ops
-from compiler_plugin.ir.values import Int, Val, apply, as_val, minimum, vector_of, vector_type
-from compiler_plugin.kernels import nvidia
-from compiler_plugin.kernels.permuting import permute, pick_bits, selector
 from compiler_plugin.targets import Gpu
 
 _EACH_BYTE, _EACH_HALF = 0x01010101, 0x00010001

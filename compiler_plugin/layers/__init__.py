@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from compiler_plugin.planning.problem import (
+from compiler_plugin.rounding import ceil_div
+from compiler_plugin.spec.tensors import (
     MN,
     SPARSE_METADATA,
     SPARSE_VALUES,
@@ -12,7 +13,6 @@ from compiler_plugin.planning.problem import (
     Indexing,
     TensorSpec,
 )
-from compiler_plugin.rounding import ceil_div
 
 _M, _N, _K, _K128 = Dim("m"), Dim("n"), Dim("k"), Dim("k", 128)
 

@@ -11,20 +11,14 @@ from compiler_plugin.dialects.indexed import affine_map
 from compiler_plugin.dialects.scaled_matmul import Groups, Operand, ScaledMatmul
 from compiler_plugin.dialects.scaling import Factor, Scaled
 from compiler_plugin.driver import to_bytecode
-from compiler_plugin.formats import ELEMENT_BYTES, FLOAT8, storage_type
 from compiler_plugin.importing.blocks import saturate
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Apply, Load
 from compiler_plugin.ir.values import Int, Val, apply
 from compiler_plugin.layers import UP_NAMES, Grouped, Layer, Linear, Quantise, quantising
-from compiler_plugin.planning.problem import (
-    MN,
-    Grouping,
-    Indexing,
-    TensorSpec,
-    block_along,
-    transpose,
-)
+from compiler_plugin.spec.formats import ELEMENT_BYTES, FLOAT8, storage_type
+from compiler_plugin.spec.problems import Grouping
+from compiler_plugin.spec.tensors import MN, Indexing, TensorSpec, block_along, transpose
 
 
 def bytecode(layer: Layer) -> bytes:

@@ -3,11 +3,11 @@
 from iree.compiler import ir
 
 from compiler_plugin.dialects.indexed import affine_map
-from compiler_plugin.formats import FLOAT8
 from compiler_plugin.importing.blocks import saturate
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.values import Int, Val, apply, ceil_div
-from compiler_plugin.planning.problem import MN, Dim, Indexing, block_along
+from compiler_plugin.spec.formats import FLOAT8
+from compiler_plugin.spec.tensors import MN, Dim, Indexing, block_along
 
 #: The smallest normal f32. It keeps a block of zeros from dividing by zero.
 _SMALLEST_SCALE = 2.0**-126

@@ -14,7 +14,6 @@ from iree.compiler import ir
 from iree.compiler.dialects import nvvm
 
 from compiler_plugin.dialects.tiles import ScaleTile, SharedTile
-from compiler_plugin.formats import E8M0, MINIFLOATS
 from compiler_plugin.ir.control import branch
 from compiler_plugin.ir.values import Val, as_val
 from compiler_plugin.kernels import nvidia
@@ -22,6 +21,7 @@ from compiler_plugin.kernels.kernel import thread_id
 from compiler_plugin.lowering import mma_sync
 from compiler_plugin.lowering.contraction import TileContraction
 from compiler_plugin.lowering.mma_sync import Registers
+from compiler_plugin.spec.formats import E8M0, MINIFLOATS
 from compiler_plugin.targets.instructions import NVFP4, Instruction
 from compiler_plugin.targets.layouts import QUAD
 

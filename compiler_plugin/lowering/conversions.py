@@ -5,9 +5,9 @@ from collections.abc import Callable
 from iree.compiler import ir
 from iree.compiler.dialects import arith, nvvm
 
-from compiler_plugin.formats import Minifloat
 from compiler_plugin.ir import casts, ops
 from compiler_plugin.ir.values import Val, apply, vector_of, vector_type
+from compiler_plugin.spec.formats import Minifloat
 from compiler_plugin.targets import Gpu
 
 

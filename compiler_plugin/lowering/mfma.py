@@ -11,10 +11,10 @@ from itertools import product
 from iree.compiler.dialects import amdgpu
 
 from compiler_plugin.dialects.tiles import SharedTile
-from compiler_plugin.formats import CHUNK_BYTES, ELEMENT_BITS, INTEGERS
 from compiler_plugin.ir.values import Val, vector_of, vector_type
 from compiler_plugin.kernels.kernel import thread_id
 from compiler_plugin.lowering.contraction import TileContraction
+from compiler_plugin.spec.formats import CHUNK_BYTES, ELEMENT_BITS, INTEGERS
 from compiler_plugin.targets.instructions import Instruction
 
 #: The instructions take only signed bytes. Flipping an unsigned one's top bit takes this from it.

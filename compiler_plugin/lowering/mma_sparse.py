@@ -5,7 +5,6 @@ from itertools import product
 from iree.compiler.dialects import nvvm
 
 from compiler_plugin.dialects.tiles import SparseTile
-from compiler_plugin.formats import INTEGERS
 from compiler_plugin.ir.values import Val, as_val
 from compiler_plugin.kernels.kernel import thread_id
 from compiler_plugin.lowering.contraction import TileContraction
@@ -18,6 +17,7 @@ from compiler_plugin.lowering.mma_sync import (
     shape_of,
     struct_like,
 )
+from compiler_plugin.spec.formats import INTEGERS
 from compiler_plugin.targets.instructions import Instruction
 
 

@@ -4,13 +4,13 @@ from collections.abc import Container, Sequence
 
 from iree.compiler import ir
 
-from compiler_plugin.formats import ELEMENT_BITS, ELEMENT_BYTES
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Expr, Load, Position
 from compiler_plugin.ir.values import Int
 from compiler_plugin.matching.digits import Axes, Digits, flatten
 from compiler_plugin.matching.tracing import Opaque
-from compiler_plugin.planning.problem import Dim, G, Indexing, unstacked
+from compiler_plugin.spec.formats import ELEMENT_BITS, ELEMENT_BYTES
+from compiler_plugin.spec.tensors import Dim, G, Indexing, unstacked
 
 
 def can_bind(expr: Expr, axes: Axes, types: Container[str] = ELEMENT_BYTES) -> bool:

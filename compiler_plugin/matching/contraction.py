@@ -13,7 +13,6 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith
 
 from compiler_plugin.dialects.scaling import Factor
-from compiler_plugin.formats import MINIFLOATS
 from compiler_plugin.ir import constants, expressions, ops, tensors
 from compiler_plugin.ir.expressions import (
     Accumulator,
@@ -36,6 +35,7 @@ from compiler_plugin.matching.operands import (
     unrounded,
 )
 from compiler_plugin.matching.tracing import Generic, Opaque, Tracer, any_element
+from compiler_plugin.spec.formats import MINIFLOATS
 
 #: What a generic that gives codes may do, and still only be reading them from another tensor.
 _UNPACKING_OPS = {*fields.OPS, "linalg.index", "linalg.yield", "tensor.extract"}

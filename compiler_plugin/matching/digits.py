@@ -11,8 +11,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from compiler_plugin.planning.problem import Dim, Indexing
 from compiler_plugin.rounding import ceil_div
+from compiler_plugin.spec.tensors import Dim, Indexing
 
 
 @dataclass(frozen=True, eq=False)

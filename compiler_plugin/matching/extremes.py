@@ -13,7 +13,7 @@ from compiler_plugin.ir.expressions import Apply, Expr, is_op
 from compiler_plugin.matching import tracing
 from compiler_plugin.matching.digits import Digits, Index
 from compiler_plugin.matching.tracing import Generic
-from compiler_plugin.planning.problem import Indexing
+from compiler_plugin.spec.tensors import Indexing
 
 #: The digits of each of a generic's loops, by position.
 Counters = dict[int, Digits]

@@ -15,7 +15,7 @@ from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Expr, Load
 from compiler_plugin.matching import neighbours, tracing
 from compiler_plugin.matching.neighbours import unshaped
-from compiler_plugin.planning.problem import Indexing
+from compiler_plugin.spec.tensors import Indexing
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 
-from compiler_plugin.formats import INTEGERS, MINIFLOATS, NARROW_FLOATS
 from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Apply, Expr, Load, is_op, literal_value
 from compiler_plugin.matching import fields
+from compiler_plugin.spec.formats import INTEGERS, MINIFLOATS, NARROW_FLOATS
 
 HALVES = ("f16", "bf16")
 WIDE_FLOATS = (*HALVES, "f32")

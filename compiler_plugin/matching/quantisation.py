@@ -14,15 +14,15 @@ from iree.compiler import ir
 
 from compiler_plugin.dialects import maxima
 from compiler_plugin.dialects.computation import Result
-from compiler_plugin.formats import ELEMENT_BYTES
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Accumulator, Apply, Expr, Load, is_op
 from compiler_plugin.matching import binding, digits, neighbours, padding
 from compiler_plugin.matching.digits import Axes, Digit, Digits, Index, Loop
 from compiler_plugin.matching.extremes import Counters, Extreme, extreme_of
 from compiler_plugin.matching.tracing import Generic, Opaque, Tracer, any_index
-from compiler_plugin.planning.problem import MN, Indexing, block_along
 from compiler_plugin.rounding import ceil_div
+from compiler_plugin.spec.formats import ELEMENT_BYTES
+from compiler_plugin.spec.tensors import MN, Indexing, block_along
 
 Shape = Sequence[int | None]
 

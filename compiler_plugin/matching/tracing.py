@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 from iree.compiler import ir
 
-from compiler_plugin.formats import ELEMENT_BYTES
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Apply, Expr, Load, Position
 from compiler_plugin.matching import digits
 from compiler_plugin.matching.digits import Digit, Digits, Index, Loop
+from compiler_plugin.spec.formats import ELEMENT_BYTES
 
 RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape", "flow.tensor.reshape", "tensor.cast")
 BITCASTS = ("tensor.bitcast", "flow.tensor.bitcast", "iree_tensor_ext.bitcast")

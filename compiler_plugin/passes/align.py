@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from iree.compiler import ir
 
 from compiler_plugin.dialects import kernel_ops
-from compiler_plugin.formats import CHUNK_BYTES, ELEMENT_BYTES
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.matching.tracing import BITCASTS, RESHAPES
 from compiler_plugin.passes.base import Pass
+from compiler_plugin.spec.formats import CHUNK_BYTES, ELEMENT_BYTES
 from compiler_plugin.targets import Gpu, Target
 
 _VIEWS = (*RESHAPES, *BITCASTS, "tensor.reshape")

@@ -11,7 +11,7 @@ from compiler_plugin.ir.control import check
 from compiler_plugin.ir.values import Int, Val, as_val
 from compiler_plugin.matching.tracing import Generic
 from compiler_plugin.passes.base import Pass
-from compiler_plugin.planning.problem import SPARSE_MULTIPLE
+from compiler_plugin.spec.tensors import SPARSE_MULTIPLE
 
 #: Kernels count rows, columns and steps of K in 32 bits. Only their offsets have 64.
 _SIZE_LIMIT = 2**31

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
-from compiler_plugin.formats import E8M0, SMALLEST_NORMAL_F32
 from compiler_plugin.ir import casts, ops, packing, tensors
 from compiler_plugin.ir.values import Val, apply
 from compiler_plugin.matching.tracing import BITCASTS
 from compiler_plugin.passes.base import Pass
+from compiler_plugin.spec.formats import E8M0, SMALLEST_NORMAL_F32
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ from compiler_plugin.dialects.computation import Result
 from compiler_plugin.dialects.matmul_reader import read_matmul
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
 from compiler_plugin.dialects.scaling import Scaled
-from compiler_plugin.formats import ELEMENT_BYTES
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Apply, Expr, Load
 from compiler_plugin.matching import binding, neighbours, tracing
 from compiler_plugin.matching.digits import Axes, Index, Loop
 from compiler_plugin.matching.tracing import Generic, Opaque, Tracer
 from compiler_plugin.passes.base import Pass
-from compiler_plugin.planning.problem import block_along
+from compiler_plugin.spec.formats import ELEMENT_BYTES
+from compiler_plugin.spec.tensors import block_along
 
 
 @dataclass(frozen=True)

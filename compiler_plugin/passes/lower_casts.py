@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from iree.compiler import ir
 
 from compiler_plugin.dialects.computation import SATURATE
-from compiler_plugin.formats import E8M0, MINIFLOATS, NARROW_FLOATS, Minifloat
 from compiler_plugin.ir import casts, ops
 from compiler_plugin.ir.values import Val
 from compiler_plugin.lowering import conversions
 from compiler_plugin.passes.base import Pass
+from compiler_plugin.spec.formats import E8M0, MINIFLOATS, NARROW_FLOATS, Minifloat
 from compiler_plugin.targets import Gpu, Target
 
 #: The ops that move bits without looking at them.

@@ -12,8 +12,8 @@ from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.control import loop
 from compiler_plugin.ir.values import Int, Val, as_val, clamped, minimum
 from compiler_plugin.passes.base import Pass
-from compiler_plugin.planning.problem import MN, Dim
 from compiler_plugin.planning.range_checks import sum_range
+from compiler_plugin.spec.tensors import MN, Dim
 from compiler_plugin.targets import Cpu, Target
 
 

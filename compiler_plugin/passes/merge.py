@@ -14,7 +14,8 @@ from compiler_plugin.matching.merging import Candidate
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.planning import selection
 from compiler_plugin.planning.config import KernelConfig
-from compiler_plugin.planning.problem import Dim, Problem
+from compiler_plugin.spec.problems import Problem
+from compiler_plugin.spec.tensors import Dim
 from compiler_plugin.targets import Gpu, Target
 
 

@@ -11,7 +11,6 @@ from compiler_plugin.dialects.computation import Result
 from compiler_plugin.dialects.indexed import common_blocks
 from compiler_plugin.dialects.scaled_matmul import Operand, ScaledMatmul
 from compiler_plugin.dialects.scaling import Factor, Scaled
-from compiler_plugin.formats import ELEMENT_BITS, INTEGERS, SCALE_FORMATS, packing
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.control import check
 from compiler_plugin.ir.expressions import Apply, Expr, Load
@@ -24,7 +23,8 @@ from compiler_plugin.matching.operands import Coded, unextended
 from compiler_plugin.matching.tracing import RESHAPES, Generic, Opaque
 from compiler_plugin.options import Accumulate
 from compiler_plugin.passes.base import Pass
-from compiler_plugin.planning.problem import (
+from compiler_plugin.spec.formats import ELEMENT_BITS, INTEGERS, SCALE_FORMATS, packing
+from compiler_plugin.spec.tensors import (
     OTHER_AXIS,
     SCALE_BLOCK_MULTIPLE,
     Dim,

@@ -9,7 +9,6 @@ from compiler_plugin import report
 from compiler_plugin.dialects import indexed, kernel_ops, maxima, quantiser
 from compiler_plugin.dialects.computation import Result
 from compiler_plugin.dialects.quantiser import Quantiser
-from compiler_plugin.formats import FLOAT8
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Apply, Expr
 from compiler_plugin.matching import neighbours, quantisation, tracing
@@ -17,6 +16,7 @@ from compiler_plugin.matching.extremes import Extreme
 from compiler_plugin.matching.quantisation import BlockTracer, Reduction
 from compiler_plugin.matching.tracing import Generic, Opaque
 from compiler_plugin.passes.base import Pass
+from compiler_plugin.spec.formats import FLOAT8
 from compiler_plugin.targets import Gpu, Target
 
 _MOVES = (

@@ -21,9 +21,10 @@ from compiler_plugin.passes.base import Pass
 from compiler_plugin.planning import repacking
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.pipelined_plan import LONGEST_BUFFER_ROW
-from compiler_plugin.planning.problem import Dim, Problem, unstacked
 from compiler_plugin.planning.repacking import Repacked
 from compiler_plugin.planning.staging import stage
+from compiler_plugin.spec.problems import Problem
+from compiler_plugin.spec.tensors import Dim, unstacked
 from compiler_plugin.targets import Gpu, Target
 
 

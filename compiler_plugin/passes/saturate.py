@@ -7,10 +7,10 @@ from iree.compiler.dialects import arith
 
 from compiler_plugin.dialects import kernel_ops, maxima
 from compiler_plugin.dialects.computation import SATURATE
-from compiler_plugin.formats import FLOAT8
 from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Apply, Expr, binary, is_op, literal, literal_value
 from compiler_plugin.passes.base import Pass
+from compiler_plugin.spec.formats import FLOAT8
 from compiler_plugin.targets import Gpu, Target
 
 Predicate = arith.CmpFPredicate

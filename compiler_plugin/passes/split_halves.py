@@ -14,7 +14,7 @@ from compiler_plugin.matching import neighbours
 from compiler_plugin.matching.tracing import RESHAPES, Generic
 from compiler_plugin.passes import fuse_epilogue
 from compiler_plugin.passes.base import Pass
-from compiler_plugin.planning.problem import MN, block_along
+from compiler_plugin.spec.tensors import MN, block_along
 from compiler_plugin.targets import Gpu, Target
 
 

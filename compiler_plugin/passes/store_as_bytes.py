@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
-from compiler_plugin.formats import NARROW_FLOATS
 from compiler_plugin.ir import constants, ops, tensors
 from compiler_plugin.ir.values import Val
 from compiler_plugin.matching.tracing import BITCASTS
 from compiler_plugin.passes import nibbles
 from compiler_plugin.passes.base import Pass
+from compiler_plugin.spec.formats import NARROW_FLOATS
 
 #: IREE's runtime has no element type for these, so callers pass their codes as i8.
 _UNKNOWN_TO_RUNTIME = ("f8E4M3B11FNUZ", "f8E8M0FNU", "f6E3M2FN", "f6E2M3FN", "f4E2M1FN")

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from compiler_plugin.formats import CHUNK_BYTES, ELEMENT_BITS
-from compiler_plugin.planning.problem import TensorSpec, block_along
 from compiler_plugin.planning.staging import LINE_BYTES, WORD_BYTES, Staging
 from compiler_plugin.rounding import ceil_div
+from compiler_plugin.spec.formats import CHUNK_BYTES, ELEMENT_BITS
+from compiler_plugin.spec.tensors import TensorSpec, block_along
 
 
 @dataclass(frozen=True)

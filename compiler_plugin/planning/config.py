@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any
 
 from compiler_plugin.errors import CompileError
@@ -66,6 +66,10 @@ class KernelConfig:
     @property
     def cluster(self) -> int:
         return self.cluster_m * self.cluster_n * self.split_k
+
+    def of_results(self, right_operands: int) -> KernelConfig:
+        """The configuration with the results' tile, whose columns the right operands share."""
+        return replace(self, tile_n=self.tile_n // right_operands)
 
     def changes(self) -> dict[str, Any]:
         """The fields that differ from their defaults."""

@@ -13,8 +13,8 @@ from compiler_plugin.planning.hopper_plan import (
     HopperPlan,
 )
 from compiler_plugin.planning.planner import Planner, Requirement
-from compiler_plugin.planning.problem import MN, Dim, Indexing
 from compiler_plugin.rounding import ceil_div
+from compiler_plugin.spec.tensors import MN, Dim, Indexing
 
 #: Registers that a consumer needs besides its accumulators and what it holds for the epilogue.
 _BOOKKEEPING_REGISTERS = 26

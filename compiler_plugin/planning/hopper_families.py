@@ -10,8 +10,9 @@ from typing import ClassVar
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.hopper_plan import ROW_BYTES, TMA_ALIGNMENT, HopperPlan
 from compiler_plugin.planning.planner import Planner
-from compiler_plugin.planning.problem import MN, Problem
 from compiler_plugin.planning.staging import stage
+from compiler_plugin.spec.problems import Problem
+from compiler_plugin.spec.tensors import MN
 
 _WIDTHS = (8, 16, 24, 32, 40, 48, 56, *range(64, 257, 16))
 #: Registers for sums. More than this fit, but were measured to run a tenth slower.

@@ -6,10 +6,11 @@ from functools import cached_property
 
 from compiler_plugin.planning.blocks import Blocks
 from compiler_plugin.planning.config import KernelConfig
-from compiler_plugin.planning.problem import MN, Problem, TensorSpec, block_along
 from compiler_plugin.planning.range_checks import RangeChecks
 from compiler_plugin.planning.staging import Staged, stage
 from compiler_plugin.rounding import ceil_div, round_up
+from compiler_plugin.spec.problems import Problem
+from compiler_plugin.spec.tensors import MN, TensorSpec, block_along
 from compiler_plugin.targets import Gpu
 from compiler_plugin.targets.instructions import Instruction
 
@@ -53,7 +54,7 @@ class HopperPlan:
 
     @cached_property
     def tiling(self) -> KernelConfig:
-        return self.problem.tiling(self.config)
+        return self.config.of_results(self.problem.weights)
 
     @cached_property
     def staged(self) -> Staged:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 
-from compiler_plugin.formats import CHUNK_BYTES
 from compiler_plugin.planning import pipelined_cost
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.pipelined_plan import (
@@ -14,8 +13,9 @@ from compiler_plugin.planning.pipelined_plan import (
     PipelinedPlan,
 )
 from compiler_plugin.planning.planner import Planner
-from compiler_plugin.planning.problem import Dim, Indexing
 from compiler_plugin.planning.staging import LINE_BYTES, SPARSE_CHUNK
+from compiler_plugin.spec.formats import CHUNK_BYTES
+from compiler_plugin.spec.tensors import Dim, Indexing
 from compiler_plugin.targets.instructions import Instruction
 
 _ROW_BYTES = (16, 32, 64, 128, 256, 512)

@@ -4,14 +4,15 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from compiler_plugin.formats import CHUNK_BYTES, ELEMENT_BITS
 from compiler_plugin.planning.blocks import Blocks
 from compiler_plugin.planning.config import KernelConfig
-from compiler_plugin.planning.problem import Problem, block_along
 from compiler_plugin.planning.range_checks import RangeChecks
 from compiler_plugin.planning.scale_words import ScaleWords
 from compiler_plugin.planning.staging import SPARSE_CHUNK, Staged, stage
 from compiler_plugin.rounding import ceil_div, round_up
+from compiler_plugin.spec.formats import CHUNK_BYTES, ELEMENT_BITS
+from compiler_plugin.spec.problems import Problem
+from compiler_plugin.spec.tensors import block_along
 from compiler_plugin.targets import Gpu
 from compiler_plugin.targets.instructions import Instruction
 
@@ -59,7 +60,7 @@ class PipelinedPlan:
 
     @cached_property
     def tiling(self) -> KernelConfig:
-        return self.problem.tiling(self.config)
+        return self.config.of_results(self.problem.weights)
 
     @cached_property
     def staged(self) -> Staged:

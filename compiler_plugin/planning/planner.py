@@ -7,8 +7,9 @@ from functools import cached_property
 from typing import ClassVar, Generic, Protocol, TypeVar
 
 from compiler_plugin.planning.config import KernelConfig
-from compiler_plugin.planning.problem import Indexing, Problem
 from compiler_plugin.planning.staging import chunk_multiple
+from compiler_plugin.spec.problems import Problem
+from compiler_plugin.spec.tensors import Indexing
 from compiler_plugin.targets import Gpu
 from compiler_plugin.targets.instructions import Instruction
 

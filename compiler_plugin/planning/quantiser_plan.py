@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from compiler_plugin.planning.problem import Dim, Indexing, block_along
 from compiler_plugin.rounding import ceil_div, round_up
+from compiler_plugin.spec.tensors import Dim, Indexing, block_along
 from compiler_plugin.targets.layouts import LaneLayout, Offset
 
 #: Neighbours that a thread takes together: one 16-byte load of bf16.

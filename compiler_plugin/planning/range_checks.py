@@ -15,10 +15,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from compiler_plugin.formats import E8M0, WIDE_SCALE
-from compiler_plugin.planning.problem import Problem, TensorSpec
 from compiler_plugin.planning.staging import Staged
-from compiler_plugin.ranges import NORMAL_F32, Range
+from compiler_plugin.spec.formats import E8M0, WIDE_SCALE
+from compiler_plugin.spec.problems import Problem
+from compiler_plugin.spec.ranges import NORMAL_F32, Range
+from compiler_plugin.spec.tensors import TensorSpec
 
 #: The most of K that a partial sum covers.
 _LONGEST_INTERVAL = 1024

@@ -5,11 +5,12 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations
 
-from compiler_plugin.formats import CHUNK_BYTES
 from compiler_plugin.options import Options
 from compiler_plugin.planning import selection
-from compiler_plugin.planning.problem import Dim, Problem, TensorSpec
 from compiler_plugin.rounding import round_up
+from compiler_plugin.spec.formats import CHUNK_BYTES
+from compiler_plugin.spec.problems import Problem
+from compiler_plugin.spec.tensors import Dim, TensorSpec
 from compiler_plugin.targets import Gpu
 
 #: To launch a pass, and for its first loads to arrive.

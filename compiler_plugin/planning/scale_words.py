@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from compiler_plugin.planning.problem import Dim, TensorSpec
 from compiler_plugin.planning.staging import WORD_BYTES
 from compiler_plugin.rounding import ceil_div
+from compiler_plugin.spec.tensors import Dim, TensorSpec
 
 
 @dataclass(frozen=True)

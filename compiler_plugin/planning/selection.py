@@ -12,7 +12,8 @@ from compiler_plugin.planning.config import KernelConfig, Variant
 from compiler_plugin.planning.hopper import HopperPlanner
 from compiler_plugin.planning.pipelined import PipelinedPlanner
 from compiler_plugin.planning.planner import AnyPlanner, Requirement
-from compiler_plugin.planning.problem import Problem, block_along
+from compiler_plugin.spec.problems import Problem
+from compiler_plugin.spec.tensors import block_along
 from compiler_plugin.targets import Gpu
 
 _PLANNERS: dict[str, type[AnyPlanner]] = {"hopper": HopperPlanner, "pipelined": PipelinedPlanner}

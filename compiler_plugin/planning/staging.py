@@ -11,14 +11,16 @@ from functools import cached_property, lru_cache
 from itertools import product
 
 from compiler_plugin.errors import CompileError
-from compiler_plugin.formats import CHUNK_BYTES, E8M0, ELEMENT_BITS, FLOAT8, INTEGERS, MINIFLOATS
-from compiler_plugin.planning.problem import (
-    SPARSE_METADATA,
-    SPARSE_MULTIPLE,
-    Problem,
-    TensorSpec,
-    block_along,
+from compiler_plugin.spec.formats import (
+    CHUNK_BYTES,
+    E8M0,
+    ELEMENT_BITS,
+    FLOAT8,
+    INTEGERS,
+    MINIFLOATS,
 )
+from compiler_plugin.spec.problems import Problem
+from compiler_plugin.spec.tensors import SPARSE_METADATA, SPARSE_MULTIPLE, TensorSpec, block_along
 from compiler_plugin.targets import Gpu
 from compiler_plugin.targets.instructions import BlockScale
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from itertools import product
 
-from compiler_plugin.formats import E8M0
+from compiler_plugin.spec.formats import E8M0
 from compiler_plugin.targets.layouts import (
     MFMA_16X16,
     MFMA_32X32,

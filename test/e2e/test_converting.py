@@ -10,9 +10,9 @@ from harness import GPUS_ONLY, by_default_on
 from programs import E4M3, E4M3_B11, E4M3_FNUZ, E5M2, E5M2_FNUZ
 
 import fp8_iree
-from compiler_plugin.formats import E8M0, ELEMENT_BYTES, INTEGERS, MINIFLOATS
 from compiler_plugin.layers import Linear
-from compiler_plugin.planning.problem import Dim, TensorSpec
+from compiler_plugin.spec.formats import E8M0, ELEMENT_BYTES, INTEGERS, MINIFLOATS
+from compiler_plugin.spec.tensors import Dim, TensorSpec
 from fp8_iree.compiler.layers import layer_source
 from fp8_iree.runtime.dtypes import NUMPY_TYPES
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from compiler_plugin.formats import ELEMENT_BYTES, storage_type
 from compiler_plugin.layers import Linear
-from compiler_plugin.planning.problem import Dim, TensorSpec
+from compiler_plugin.spec.formats import ELEMENT_BYTES, storage_type
+from compiler_plugin.spec.tensors import Dim, TensorSpec
 from fp8_iree.compiler.layers import layer_source
 from fp8_iree.runtime.dtypes import NUMPY_TYPES
 

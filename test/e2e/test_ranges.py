@@ -8,7 +8,7 @@ from harness import GPUS_ONLY, by_default_on
 from programs import E2M1, E4M3, E5M2, E8M0, Function
 
 from compiler_plugin.layers import SCALE_FORMS, Grouped, Linear
-from compiler_plugin.planning.problem import Dim, G, TensorSpec
+from compiler_plugin.spec.tensors import Dim, G, TensorSpec
 from fp8_iree.check.reference import Accumulation
 from fp8_iree.compiler.explanation import signatures
 from fp8_iree.compiler.layers import layer_source

@@ -8,9 +8,9 @@ import pytest
 from harness import by_default_on
 
 import fp8_iree
-from compiler_plugin.formats import E8M0, ELEMENT_BYTES
 from compiler_plugin.layers import SCALE_FORMS, Grouped, Linear
-from compiler_plugin.planning.problem import SPARSE_VALUES, Dim, G, TensorSpec
+from compiler_plugin.spec.formats import E8M0, ELEMENT_BYTES
+from compiler_plugin.spec.tensors import SPARSE_VALUES, Dim, G, TensorSpec
 from fp8_iree.compiler.layers import layer_source
 from fp8_iree.runtime.dtypes import NUMPY_TYPES
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fp8_iree
-from compiler_plugin.formats import FLOAT8
+from compiler_plugin.spec.formats import FLOAT8
 
 TYPES = ", ".join(f"tensor<?x{name}>" for name in FLOAT8)
 CASTS = "\n".join(

@@ -11,7 +11,8 @@ import fp8_iree
 from compiler_plugin.options import Options
 from compiler_plugin.planning import repacking, selection
 from compiler_plugin.planning.config import KernelConfig
-from compiler_plugin.planning.problem import MN, Dim, Problem, TensorSpec
+from compiler_plugin.spec.problems import Problem
+from compiler_plugin.spec.tensors import MN, Dim, TensorSpec
 from compiler_plugin.targets import find_target
 from fp8_iree import cli
 from fp8_iree.compiler import tuning_store

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from compiler_plugin.matching import digits
 from compiler_plugin.matching.digits import Axes, Loop
-from compiler_plugin.planning.problem import Dim
+from compiler_plugin.spec.tensors import Dim
 
 shapes = st.lists(st.sampled_from([1, 2, 3, 4, 6]), min_size=1, max_size=3)
 repeatable = settings(deadline=None, derandomize=True, database=None)

@@ -10,11 +10,11 @@ import pytest
 from assembly import assemble, check_ptx
 
 from compiler_plugin import driver
-from compiler_plugin.formats import E8M0
 from compiler_plugin.layers import BLOCKS, SCALE_FORMS, Linear
 from compiler_plugin.layers.build import bytecode
 from compiler_plugin.options import Options
-from compiler_plugin.planning.problem import Dim, TensorSpec
+from compiler_plugin.spec.formats import E8M0
+from compiler_plugin.spec.tensors import Dim, TensorSpec
 from compiler_plugin.targets import TARGETS, Gpu, find_target
 
 ROOT = Path(__file__).parents[2]

@@ -8,7 +8,8 @@ import pytest
 import fp8_iree
 from compiler_plugin.options import Options
 from compiler_plugin.planning import selection
-from compiler_plugin.planning.problem import MN, Dim, Problem, TensorSpec
+from compiler_plugin.spec.problems import Problem
+from compiler_plugin.spec.tensors import MN, Dim, TensorSpec
 from compiler_plugin.targets import find_target
 from fp8_iree.compiler import request
 

@@ -6,7 +6,6 @@ from functools import cache
 from itertools import product
 
 from compiler_plugin.dialects.tiles import SharedTile
-from compiler_plugin.formats import CHUNK_BYTES, ELEMENT_BITS
 from compiler_plugin.ir.control import all_of, branch, when
 from compiler_plugin.ir.values import Int, Val, as_val, maximum, minimum, vector_of
 from compiler_plugin.kernels import permuting
@@ -15,8 +14,9 @@ from compiler_plugin.kernels.converting.dealing import Deal
 from compiler_plugin.kernels.converting.dequantiser import Dequantiser
 from compiler_plugin.kernels.converting.reading import Reader, Words, reader_for
 from compiler_plugin.planning.blocks import Blocks
-from compiler_plugin.planning.problem import TensorSpec
 from compiler_plugin.planning.staging import WORD_BYTES
+from compiler_plugin.spec.formats import CHUNK_BYTES, ELEMENT_BITS
+from compiler_plugin.spec.tensors import TensorSpec
 from compiler_plugin.targets import Gpu
 
 #: A row and a K, from a thread's first.

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from compiler_plugin.dialects.tiles import SharedTile
-from compiler_plugin.formats import CHUNK_BYTES, ELEMENT_BITS
 from compiler_plugin.ir.values import Int, Val, weighted_bits
 from compiler_plugin.planning.blocks import Blocks
 from compiler_plugin.planning.staging import WORD_BYTES
+from compiler_plugin.spec.formats import CHUNK_BYTES, ELEMENT_BITS
 
 #: How many lanes' chunks are written in one cycle, if each has banks of its own.
 _LANES_TOGETHER = 8

@@ -12,7 +12,6 @@ from itertools import pairwise
 from typing import TypeVar
 
 from compiler_plugin.dialects import sparsity
-from compiler_plugin.formats import CHUNK_BYTES
 from compiler_plugin.ir.control import branch
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val, as_val, minimum, vector_of, vector_type, widened
@@ -21,6 +20,7 @@ from compiler_plugin.kernels.arguments import GlobalTensor, Sizes, Source
 from compiler_plugin.kernels.permuting import permute, selector
 from compiler_plugin.planning.blocks import Blocks
 from compiler_plugin.planning.staging import WORD_BYTES
+from compiler_plugin.spec.formats import CHUNK_BYTES
 from compiler_plugin.targets import Gpu
 
 Words = tuple[Val, ...]

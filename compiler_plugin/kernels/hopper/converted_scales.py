@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 
-from compiler_plugin.formats import CHUNK_BYTES
 from compiler_plugin.ir.control import all_of, branch, when
 from compiler_plugin.ir.values import Val, constant, vector_type
 from compiler_plugin.kernels import widening
@@ -13,7 +12,8 @@ from compiler_plugin.kernels.arguments import GlobalTensor
 from compiler_plugin.kernels.hopper.scales import ScaleRing
 from compiler_plugin.kernels.hopper.schedulers import Work
 from compiler_plugin.planning.hopper_plan import ScaleRun
-from compiler_plugin.planning.problem import Dim
+from compiler_plugin.spec.formats import CHUNK_BYTES
+from compiler_plugin.spec.tensors import Dim
 
 #: Loads that a thread has in flight together. Each holds up to four of its few registers.
 _IN_FLIGHT = 4

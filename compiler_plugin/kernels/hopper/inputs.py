@@ -5,7 +5,6 @@ from functools import cache
 
 from compiler_plugin.dialects import scaling
 from compiler_plugin.dialects.scaling import Factor
-from compiler_plugin.formats import storage_type
 from compiler_plugin.ir import expressions
 from compiler_plugin.ir.control import any_of, rarely, when
 from compiler_plugin.ir.expressions import Apply, Expr, Load
@@ -19,8 +18,9 @@ from compiler_plugin.kernels.hopper.schedulers import Work
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
 from compiler_plugin.kernels.scaling import Scale
 from compiler_plugin.planning.hopper_plan import WARPGROUP
-from compiler_plugin.planning.problem import TensorSpec
 from compiler_plugin.rounding import round_up
+from compiler_plugin.spec.formats import storage_type
+from compiler_plugin.spec.tensors import TensorSpec
 
 
 @dataclass(frozen=True)

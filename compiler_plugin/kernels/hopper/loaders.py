@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from compiler_plugin.dialects.tiles import SharedTile
-from compiler_plugin.formats import CHUNK_BYTES
 from compiler_plugin.ir.control import branch, keep_rolled, loop, when
 from compiler_plugin.ir.values import Val, as_val, minimum
 from compiler_plugin.kernels import copying, nvidia
@@ -20,6 +19,7 @@ from compiler_plugin.kernels.hopper.start import PRODUCERS
 from compiler_plugin.kernels.hopper.tensor_maps import Box, MapTable, TensorMap
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
 from compiler_plugin.planning.hopper_plan import ROW_BYTES, WARP, WARPGROUP
+from compiler_plugin.spec.formats import CHUNK_BYTES
 
 #: About what memory can deliver to one SM while its tensor maps are being built.
 _HEAD_START_BYTES = 96 * 1024

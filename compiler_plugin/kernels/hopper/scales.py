@@ -14,7 +14,7 @@ from compiler_plugin.kernels.hopper.schedulers import Work
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
 from compiler_plugin.kernels.promotion import BlockScales
 from compiler_plugin.planning.hopper_plan import ScaleRun
-from compiler_plugin.planning.problem import block_along
+from compiler_plugin.spec.tensors import block_along
 from compiler_plugin.targets.layouts import Offset
 
 

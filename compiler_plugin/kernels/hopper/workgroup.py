@@ -19,7 +19,7 @@ from compiler_plugin.planning.hopper_plan import (
     WARPGROUP,
     HopperPlan,
 )
-from compiler_plugin.planning.problem import SPARSE_METADATA
+from compiler_plugin.spec.tensors import SPARSE_METADATA
 
 #: The producer's warp that the TMA loader leaves free for odd jobs.
 SPARE_WARP = 3

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from iree.compiler.dialects import gpu, nvvm
 
 from compiler_plugin.dialects.tiles import SharedTile
-from compiler_plugin.formats import CHUNK_BYTES
 from compiler_plugin.ir.control import when
 from compiler_plugin.ir.values import Int, Val, minimum
 from compiler_plugin.kernels import amd, copying, nvidia
@@ -16,6 +15,7 @@ from compiler_plugin.kernels.converting import converter
 from compiler_plugin.kernels.converting.converter import Converter
 from compiler_plugin.kernels.converting.reading import RowBuffer
 from compiler_plugin.kernels.pipelined.workgroup import Workgroup
+from compiler_plugin.spec.formats import CHUNK_BYTES
 
 #: What a loader keeps in registers from one step to the next, for each operand that it converts.
 Held = tuple[converter.Held, ...]

@@ -9,7 +9,7 @@ from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val, ceil_div
 from compiler_plugin.kernels.arguments import Arguments
 from compiler_plugin.planning.pipelined_plan import PipelinedPlan
-from compiler_plugin.planning.problem import SPARSE_METADATA
+from compiler_plugin.spec.tensors import SPARSE_METADATA
 
 
 @dataclass(frozen=True)

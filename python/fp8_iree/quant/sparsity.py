@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from compiler_plugin.formats import FLOAT8
-from compiler_plugin.planning.problem import SPARSE_MULTIPLE
+from compiler_plugin.spec.formats import FLOAT8
+from compiler_plugin.spec.tensors import SPARSE_MULTIPLE
 from fp8_iree.errors import ArgumentError
 from fp8_iree.runtime.arrays import Array, to_numpy
 from fp8_iree.runtime.dtypes import NUMPY_TYPES

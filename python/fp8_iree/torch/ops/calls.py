@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from compiler_plugin.formats import CHUNK_BYTES
 from compiler_plugin.layers import Grouped, Layer, Linear, Quantise
+from compiler_plugin.spec.formats import CHUNK_BYTES
 from compiler_plugin.targets import Gpu
 from fp8_iree import api
 from fp8_iree.compiler.layers import layer_source

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from compiler_plugin import layers
-from compiler_plugin.planning.problem import Dim, Indexing, TensorSpec
 from compiler_plugin.rounding import ceil_div
+from compiler_plugin.spec.tensors import Dim, Indexing, TensorSpec
 from fp8_iree.errors import ArgumentError
 from fp8_iree.quant.quantisation import element_of
 from fp8_iree.torch.dtypes import FLOATS, FP8, SCALES, dtype_of, element

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from compiler_plugin.layers import Linear
-from compiler_plugin.planning.problem import Dim, Indexing
+from compiler_plugin.spec.tensors import Dim, Indexing
 from fp8_iree.errors import ArgumentError
 from fp8_iree.torch.dtypes import F32, FLOATS, FP4, FP8, SCALES, element, text_of
 from fp8_iree.torch.ops import calls, gradients, scales

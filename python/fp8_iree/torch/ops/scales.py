@@ -5,8 +5,8 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from compiler_plugin.planning.problem import Dim, Indexing
 from compiler_plugin.rounding import ceil_div
+from compiler_plugin.spec.tensors import Dim, Indexing
 from fp8_iree.errors import ArgumentError
 
 _BLOCK = 128

@@ -4,114 +4,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
 
-from compiler_plugin.formats import ELEMENT_BITS, packing
-from compiler_plugin.planning.config import KernelConfig
-
-AXES = ("m", "n", "k")
-#: G numbers the matrices of a batch, or the groups of rows. It only ever indexes a first dimension.
-BATCHED_AXES = ("g", *AXES)
-OTHER_AXIS = {"g": "g", "m": "n", "n": "m", "k": "k"}
-
-#: Scale blocks along K are whole multiples of the shortest 16-bit matrix instruction.
-SCALE_BLOCK_MULTIPLE = 16
-
-
-@dataclass(frozen=True)
-class Dim:
-    """A tensor dimension that is indexed by `axis // block`."""
-
-    axis: str
-    block: int = 1
-
-    def __str__(self) -> str:
-        return self.axis if self.block == 1 else f"{self.axis}/{self.block}"
-
-
-#: How a row-major tensor is indexed. `()` is a scalar and `(Dim("n"),)` one value a column.
-Indexing = tuple[Dim, ...]
-
-MN: Indexing = (Dim("m"), Dim("n"))
-G: Indexing = (Dim("g"),)
-
-
-def unstacked(indexing: Indexing) -> tuple[Indexing, Indexing]:
-    """Any dimension along G, and the others."""
-    count = int(bool(indexing) and indexing[0].axis == "g")
-    return indexing[:count], indexing[count:]
-
-
-#: The last dimension of a 2:4 sparse operand's values, and of its bytes of metadata.
-SPARSE_VALUES, SPARSE_METADATA = Dim("k", 2), Dim("k", 8)
-#: Its K is a multiple of this, so rows of values are whole chunks and those of metadata words.
-SPARSE_MULTIPLE = 32
-
-
-def transpose(indexing: Indexing) -> Indexing:
-    return tuple(replace(dim, axis=OTHER_AXIS[dim.axis]) for dim in indexing)
-
-
-def block_along(indexing: Indexing, axis: str) -> int | None:
-    """How many neighbours along `axis` share an element, or `None` if they all do."""
-    return next((dim.block for dim in indexing if dim.axis == axis), None)
-
-
-@dataclass(frozen=True)
-class TensorSpec:
-    #: The real format, such as "si4", whatever type the tensor stores it in.
-    element: str
-    #: Of one group's part. By element, even where two share a byte.
-    indexing: Indexing
-    #: The dimension along G that comes before those, unless all groups share the tensor.
-    stack: Indexing = ()
-
-    @staticmethod
-    def of(element: str, indexing: Indexing) -> TensorSpec:
-        """From the indexing of the whole tensor."""
-        stack, rest = unstacked(indexing)
-        return TensorSpec(element, rest, stack)
-
-    @property
-    def bits(self) -> int:
-        """What an element takes in memory."""
-        return ELEMENT_BITS[self.element]
-
-    @property
-    def is_sparse(self) -> bool:
-        """Whether it is the values of a 2:4 sparse operand."""
-        return SPARSE_VALUES in self.indexing
-
-    @property
-    def operand_bits(self) -> int:
-        """What an operand takes in memory for each row and K, with any metadata."""
-        return self.bits // 2 + 1 if self.is_sparse else self.bits
-
-    @property
-    def packing(self) -> int:
-        """How many neighbours in a row share a byte."""
-        return packing(self.element)
-
-    @cached_property
-    def element_bytes(self) -> int:
-        assert self.packing == 1, f"{self} has no whole number of bytes an element"
-        return self.bits // 8
-
-    @property
-    def stored_indexing(self) -> Indexing:
-        """How the tensor that holds it is indexed."""
-        last = [replace(dim, block=dim.block * self.packing) for dim in self.indexing[-1:]]
-        return (*self.stack, *self.indexing[:-1], *last)
-
-    @property
-    def axes(self) -> tuple[str, ...]:
-        return tuple(dim.axis for dim in self.indexing)
-
-    def transposed(self) -> TensorSpec:
-        return replace(self, indexing=transpose(self.indexing))
-
-    def __str__(self) -> str:
-        return f"{self.element}[{','.join(map(str, self.stack + self.indexing))}]"
+from compiler_plugin.spec.tensors import (
+    OTHER_AXIS,
+    Dim,
+    Indexing,
+    TensorSpec,
+    block_along,
+    transpose,
+)
 
 
 @dataclass(frozen=True)
@@ -177,10 +78,6 @@ class Problem:
     def parts(self, axis: str) -> int:
         """How many operands divide a tile's rows along `axis` among them."""
         return self.weights if axis == "n" else 1
-
-    def tiling(self, config: KernelConfig) -> KernelConfig:
-        """`config` with the tile of the results, which is narrower than that of a pair's sums."""
-        return replace(config, tile_n=config.tile_n // self.weights)
 
     @property
     def scales(self) -> tuple[TensorSpec, ...]:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from compiler_plugin.formats import E8M0, INTEGERS, MINIFLOATS, WIDE_SCALE, Specials
+from compiler_plugin.spec.formats import E8M0, INTEGERS, MINIFLOATS, WIDE_SCALE, Specials
 
 
 @dataclass(frozen=True)

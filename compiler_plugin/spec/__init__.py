@@ -1,0 +1,1 @@
+"""Formats, tensors and problems, as plain data that imports no other part of the compiler."""
