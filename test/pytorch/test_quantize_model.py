@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import warnings
 from functools import partial
 
@@ -21,7 +22,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
 
-from fp8_iree import SlowPathWarning
+from fp8_iree import ArgumentError, SlowPathWarning
 from fp8_iree.torch import (
     Linear,
     quantization_report,
@@ -91,6 +92,74 @@ def test_a_write_to_the_weight_is_kept(linear, layer):
     assert_close(layer.weight.dequantize(), 2 * rounded(linear.weight, "e4m3", "row"))
 
 
+@pytest.mark.filterwarnings("ignore::fp8_iree.SlowPathWarning")
+@pytest.mark.parametrize("view", [torch.t, lambda w: w[:8]], ids=["transpose", "slice"])
+def test_a_layer_may_be_given_a_view_of_a_weight(device, view):
+    square = quantize_model(nn.Linear(64, 64, bias=False, device=device), "fp8-weights")
+    x, weight = torch.randn(3, 64, device=device), view(square.weight)
+    exact = (x @ view(square.weight.dequantize()).T).cpu()
+    assert_close(torch.func.functional_call(square, {"weight": weight}, x), exact)
+    assigned, written = copy.deepcopy(square), copy.deepcopy(square)
+    assigned.weight = None
+    assigned.weight = nn.Parameter(weight)
+    assert_close(assigned(x), exact)
+    assert_close(x @ assigned.state_dict()["weight"].T, exact)
+    written.weight.data = weight
+    assert_close(written(x), exact, 0.05)
+    assert written.weight_codes.shape == weight.shape
+
+
+def test_a_weight_keeps_its_attributes(linear):
+    linear.weight.group = "no decay"
+    assert copy.deepcopy(quantize_model(linear)).weight.group == "no decay"
+
+
+def test_a_layer_whose_own_attribute_would_be_hidden_is_left(linear):
+    linear.register_buffer("input_scale", torch.full([K], 3.0))
+    with pytest.warns(SlowPathWarning, match="it has its own input_scale"):
+        quantize_model(linear)
+    assert (linear.input_scale == 3).all()
+
+
+@pytest.mark.filterwarnings("ignore:quantize_model converted")
+def test_lazy_modules_are_left():
+    model = quantize_model(nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.Linear(8, 8)))
+    assert list(quantization_report(model).converted) == ["2"]
+
+
+def test_quantising_under_inference_mode_leaves_a_layer_that_passes_gradients(device, linear, x):
+    linear.to(device)
+    with torch.inference_mode():
+        quantize_model(linear)
+    with torch.enable_grad():
+        linear(x.requires_grad_()).sum().backward()
+    assert_close(x.grad, linear.weight.dequantize().cpu().double().sum(0).expand(3, K))
+
+
+def test_accelerate_can_place_a_model_that_has_ties(device):
+    accelerate = pytest.importorskip("accelerate")
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(3)))
+    model[2].weight = model[0].weight
+    x = torch.randn(3, 64, device=device)
+    exact = copy.deepcopy(quantize_model(model)).to(device)(x)
+    accelerate.dispatch_model(model, {"": 0 if x.is_cuda else "cpu"}, force_hooks=True)
+    assert torch.equal(model(x), exact)
+    again = type(model[0].weight)(model[0].weight, requires_grad=False)
+    assert isinstance(again, nn.Parameter) and again.codes is model[0].weight_codes
+
+
+def test_offloaded_weights_stay_floats(device):
+    accelerate = pytest.importorskip("accelerate")
+    model, x = nn.Sequential(nn.Linear(64, 64)), torch.randn(3, 64)
+    with pytest.raises(ArgumentError, match="cannot be offloaded"):
+        accelerate.cpu_offload(quantize_model(copy.deepcopy(model)), device)
+    exact = model(x)
+    accelerate.cpu_offload(model, device)
+    with pytest.warns(SlowPathWarning, match="accelerate has offloaded its weight"):
+        quantize_model(model)
+    assert_close(model(x), exact)
+
+
 def test_under_autocast(linear, layer, x):
     with torch.autocast(x.device.type, BF16):
         result = layer(x.float())
@@ -125,6 +194,7 @@ def test_a_model_can_be_copied_pickled_traced_and_exported(layer, x):
     twins = [
         copy.deepcopy(model),
         torch.load(io.BytesIO(file.getvalue()), weights_only=False),
+        pickle.loads(pickle.dumps(model)),
         torch.fx.symbolic_trace(model),
         torch.export.export(model, (x,)).module(),
     ]

@@ -23,14 +23,17 @@ class QuantizedLayer(Module):
     """What a float layer's class gains when its `weight` becomes a `QuantizedWeight`.
 
     The float class alone would compute the same. This saves the weight as plain tensors, keeps it
-    quantised through `to`, and shortens a call. Given a float weight again, it does none of that.
+    quantised through `to`, and shortens a call. Given a float weight again, or a slice or a
+    transpose of a quantised one, it does none of that.
     """
 
     weight: Any
+    #: The float class keeps its weight as K x N.
+    is_transposed = False
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
-        if isinstance(weight, QuantizedWeight) and not has_torch_function_unary(input):
+        if _fits(self, weight) and not has_torch_function_unary(input):
             return products.linear(input, weight, self.bias)
         return super().forward(input)
 
@@ -50,12 +53,12 @@ class QuantizedLayer(Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         weight = quantized_weight(self)
-        is_float_weight = name == "weight" and value is not None and value.itemsize > 1
+        is_float_weight = name == "weight" and (value is None or value.itemsize > 1)
         if weight is not None and name in _ATTRIBUTES and not is_float_weight:
             if name == "input_scale" and value is not None and not self.recipe.activations:
                 raise ArgumentError("a recipe that leaves activations alone has no input scale")
             parts = weight.parts | {_ATTRIBUTES[name]: None if value is None else value.detach()}
-            name, value = "weight", QuantizedWeight(weight.scheme, parts, weight.dtype)
+            name, value = "weight", QuantizedWeight.of(weight.scheme, parts, weight.dtype)
         if name in self._parameters and not isinstance(value, Parameter | None):
             value = Parameter(value, value.requires_grad)
         super().__setattr__(name, value)
@@ -79,6 +82,8 @@ class QuantizedLayer(Module):
         converted = weight.map(keeping_type, convert(weight.new_empty(0)).dtype)
         if converted.is_meta == weight.is_meta:
             weight.data = converted  # so that layers which share the weight go on sharing it
+            if weight.grad is not None:
+                weight.grad = convert(weight.grad)
         else:
             weight = Parameter(converted, weight.requires_grad)
         self._parameters["weight"] = None
@@ -91,6 +96,8 @@ class QuantizedLayer(Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if (weight := quantized_weight(self)) is not None:
             destination.update(state.entries(weight, prefix))
+        elif isinstance(view := self._parameters.get("weight"), QuantizedWeight) and not keep_vars:
+            destination[f"{prefix}weight"] = view.detach().dequantize()
 
     def _load_from_state_dict(
         self, entries: Any, prefix: str, metadata: Any, strict: bool, missing: Any, *rest: Any
@@ -147,7 +154,13 @@ class Linear(QuantizedLayer, torch.nn.Linear):
 
 def quantized_weight(module: Module) -> QuantizedWeight | None:
     weight = vars(module).get("_parameters", {}).get("weight")
-    return weight if isinstance(weight, QuantizedWeight) else None
+    return weight if isinstance(module, QuantizedLayer) and _fits(module, weight) else None
+
+
+def _fits(layer: QuantizedLayer, weight: Any) -> bool:
+    """Whether the codes of `weight` are the N x K matrix that this layer multiplies by."""
+    is_whole = isinstance(weight, QuantizedWeight) and weight.is_whole
+    return is_whole and weight.scheme.transposed == layer.is_transposed
 
 
 def is_conv1d(module: Module) -> bool:
@@ -175,6 +188,23 @@ def why_not_copyable(layer: Module) -> str | None:
     return None if "weight" in layer._parameters else "its weight is not a parameter"
 
 
+def why_not_quantizable(layer: Module) -> str | None:
+    """Why `install` would change what this float layer does."""
+    weight = layer._parameters.get("weight")
+    if weight is None:
+        return "a hook computes its weight, as after weight_norm or prune"
+    if type(weight) is not Parameter or weight.layout is not torch.strided:
+        return f"its weight is a {type(weight).__name__} of layout {weight.layout}"
+    if weight.dtype not in (*FLOATS, torch.float64):
+        return f"its weight is {weight.dtype}"
+    if weight.is_meta and hasattr(layer, "_hf_hook"):
+        return "accelerate has offloaded its weight"
+    own = {*vars(layer), *layer._parameters, *layer._buffers, *layer._modules} - {"weight"}
+    if taken := own & {*_ATTRIBUTES, "recipe", "accumulate"}:
+        return f"it has its own {min(taken)}, a name that a quantised layer uses"
+    return None if weight.numel() else "its weight is empty"
+
+
 def scheme_for(layer: Module, recipe: Recipe, accumulate: str) -> Scheme:
     """How a float layer's weight is quantised by this recipe."""
     transposed = is_conv1d(layer)
@@ -184,6 +214,8 @@ def scheme_for(layer: Module, recipe: Recipe, accumulate: str) -> Scheme:
 
 def install(layer: Module, weight: QuantizedWeight) -> None:
     """Give a float layer a quantised weight. It stays the same object, with all else it has."""
+    # `transformers` initialises again a parameter that has lost its mark.
+    attributes = vars(layer.weight)
     if is_conv1d(layer):
         from fp8_iree.torch.nn.conv1d import Conv1D
 
@@ -191,3 +223,4 @@ def install(layer: Module, weight: QuantizedWeight) -> None:
     else:
         layer.__class__ = Linear
     layer.weight = weight
+    vars(layer.weight).update(attributes | vars(layer.weight))

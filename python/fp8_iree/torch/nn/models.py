@@ -4,9 +4,9 @@ import logging
 import warnings
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import Module
 
@@ -15,6 +15,7 @@ from fp8_iree.torch.nn import fusion, linear, state
 from fp8_iree.torch.nn.obstacles import find_obstacles
 from fp8_iree.torch.nn.recipes import Recipe, find_recipe
 from fp8_iree.torch.nn.report import quantization_report, why_left
+from fp8_iree.torch.nn.schemes import Scheme
 from fp8_iree.torch.nn.weights import QuantizedWeight
 
 _log = logging.getLogger("fp8_iree")
@@ -50,12 +51,14 @@ def quantize_model(
     for layer in layers:
         if layer not in obstacles and layer.weight not in weights:
             scheme = linear.scheme_for(layer, recipe, accumulate)
-            weight = QuantizedWeight.from_float(scheme, layer.weight)
-            weights[layer.weight] = nn.Parameter(weight, requires_grad=False)
+            with torch.inference_mode(layer.weight.is_inference()):
+                weight = QuantizedWeight.from_float(scheme, layer.weight)
+                weights[layer.weight] = nn.Parameter(weight, requires_grad=False)
     convert(model, {layer: weights[layer.weight] for layer in layers if layer not in obstacles})
     for layer in layers:
-        if layer in obstacles and "weight" in layer._parameters:
-            layer.register_load_state_dict_pre_hook(partial(_accept_codes, recipe, accumulate))
+        if layer in obstacles and not linear.why_not_quantizable(layer):
+            layer._withheld_scheme = linear.scheme_for(layer, recipe, accumulate)
+            layer.register_load_state_dict_pre_hook(_accept_codes)
     if fuse:
         fusion.fuse_gated_mlps(model)
 
@@ -92,16 +95,21 @@ def _matching(model: Module, patterns: str | Sequence[str]) -> set[Module]:
     return found
 
 
-def _accept_codes(
-    recipe: Recipe, accumulate: str, layer: Module, entries: Any, prefix: str, *rest: Any
-) -> None:
-    """Quantise a layer that was left, when a state dict holds codes for it.
+def withheld_scheme(layer: Module) -> Scheme | None:
+    """The scheme that `quantize_model` would have given this layer, had it not been tied."""
+    scheme: Scheme | None = vars(layer).get("_withheld_scheme")
+    return scheme
+
+
+def _accept_codes(layer: Module, entries: Any, prefix: str, *rest: Any) -> None:
+    """Quantise a tied layer that was left, when a state dict holds codes for it.
 
     PyTorch would otherwise cast the codes to floats, into whatever the weight is tied to.
     """
-    if linear.is_float_layer(layer) and prefix + state.KEYS["scale"] in entries:
-        recipe = state.recorded_recipe(entries, prefix) or recipe
-        scheme = linear.scheme_for(layer, recipe, accumulate)
+    codes, withheld = entries.get(f"{prefix}weight"), withheld_scheme(layer)
+    if withheld and linear.is_float_layer(layer) and codes is not None and codes.itemsize == 1:
+        recipe = state.recorded_recipe(entries, prefix) or withheld.recipe
+        scheme = linear.scheme_for(layer, recipe, withheld.accumulate)
         weight = QuantizedWeight.zeros(scheme, layer.weight.dtype, layer.weight.device)
         _, _, missing, *_ = rest
         state.gather(weight, entries, prefix, missing)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import Module
 
-from fp8_iree.torch.dtypes import FLOATS
 from fp8_iree.torch.nn import linear
 
 
@@ -33,17 +32,11 @@ def _obstacle(module: Module) -> str | None:
     if linear.quantized_weight(module) is not None:
         return None
     if linear.is_float_layer(module):
-        weight = module._parameters.get("weight")
-        if weight is None:
-            return "a hook computes its weight, as after weight_norm or prune"
-        if type(weight) is not nn.Parameter or weight.layout is not torch.strided:
-            return f"its weight is a {type(weight).__name__} of layout {weight.layout}"
-        if weight.dtype not in (*FLOATS, torch.float64):
-            return f"its weight is {weight.dtype}"
-        return None if weight.numel() else "its weight is empty"
+        return linear.why_not_quantizable(module)
     if isinstance(module, nn.Linear):
         return f"it is a {type(module).__name__}, and a subclass of Linear may compute anything"
-    stacks = [p for p in module.parameters(recurse=False) if p.dim() == 3 and min(p.shape) > 1]
+    shapes = [p.shape for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p)]
+    stacks = [shape for shape in shapes if len(shape) == 3 and min(shape) > 1]
     is_convolution = isinstance(module, nn.modules.conv._ConvNd)
     if isinstance(module, nn.MultiheadAttention) or (stacks and not is_convolution):
         return f"it is a {type(module).__name__}, whose matrices are not linear layers"

@@ -70,4 +70,4 @@ def gather(weight: QuantizedWeight, state: dict[str, Any], prefix: str, missing:
         if given.shape != part.shape and not given.numel() == part.numel() == 1:
             raise ArgumentError(f"{key} must be {text_of(part)}, but is {text_of(given)}")
         parts[name] = given.detach().to(part.dtype).reshape(part.shape)
-    state[f"{prefix}weight"] = QuantizedWeight(weight.scheme, parts, weight.dtype)
+    state[f"{prefix}weight"] = QuantizedWeight.of(weight.scheme, parts, weight.dtype)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from fp8_iree.errors import ArgumentError
-from fp8_iree.torch.dtypes import text_of
+from fp8_iree.torch.dtypes import as_bits, text_of
 from fp8_iree.torch.nn import products
 from fp8_iree.torch.nn.schemes import Scheme, dequantized
 
@@ -21,7 +22,10 @@ PARTS = ("codes", "scale", "zero_point", "tensor_scale", "input_scale")
 
 _MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.__matmul__, Tensor.mm)
 #: These read a tensor's memory without going through PyTorch's dispatcher.
-_EXPORTS = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__)
+_EXPORTS = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.__format__)
+#: Libraries find ties by `data_ptr`, so each weight needs its own. A kernel that is given one must
+#: fault, and not read the codes as floats, so it has this bit, which no mapped address has.
+_UNMAPPED = 1 << 62
 
 
 class QuantizedWeight(Tensor):
@@ -38,29 +42,39 @@ class QuantizedWeight(Tensor):
     zero_point: Tensor | None
     tensor_scale: Tensor | None
     input_scale: Tensor | None
+    #: This shows the matrix as its layer does, and is no slice or transpose of it.
+    is_whole: bool
 
     @staticmethod
-    def __new__(
-        cls: Any, scheme: Scheme, parts: dict[str, Any], dtype: torch.dtype, layout: Any = None
-    ) -> Any:
-        shape, strides, offset = layout or (scheme.shape, None, None)
-        device = parts["codes"].device
-        return Tensor._make_wrapper_subclass(
-            cls, shape, strides, offset, dtype=dtype, device=device
-        )
+    def __new__(cls: Any, data: Tensor, requires_grad: bool = False) -> Any:
+        """Wrap a weight again, as `Parameter` does. `accelerate` calls this after it moves one."""
+        if not isinstance(data, QuantizedWeight) or data.is_meta:
+            raise ArgumentError(
+                "a quantised weight cannot be offloaded, or rebuilt from one plain tensor;"
+                " give the layer's name to quantize_model's skip"
+            )
+        return torch.nn.Parameter(data, requires_grad)
 
-    def __init__(
-        self, scheme: Scheme, parts: dict[str, Any], dtype: torch.dtype, layout: Any = None
-    ) -> None:
-        self.scheme = scheme
+    @staticmethod
+    def of(
+        scheme: Scheme, parts: dict[str, Any], dtype: torch.dtype, layout: Any = None
+    ) -> "QuantizedWeight":
+        """The weight that has these parts, or its view with `layout`'s shape and strides."""
+        shape, strides, offset = layout or (scheme.shape, None, None)
+        weight: QuantizedWeight = Tensor._make_wrapper_subclass(
+            QuantizedWeight, shape, strides, offset, dtype=dtype, device=parts["codes"].device
+        )
+        weight.scheme = scheme
+        weight.is_whole = weight.shape == scheme.shape and weight.is_contiguous()
         for name in PARTS:
-            setattr(self, name, parts.get(name))
+            setattr(weight, name, parts.get(name))
+        return weight
 
     @staticmethod
     def from_float(scheme: Scheme, weight: Tensor) -> "QuantizedWeight":
         """Quantise a float weight that has the scheme's shape."""
         parts = scheme.recipe.tensors(weight.t() if scheme.transposed else weight)
-        return QuantizedWeight(scheme, parts, weight.dtype)
+        return QuantizedWeight.of(scheme, parts, weight.dtype)
 
     @staticmethod
     def zeros(scheme: Scheme, dtype: torch.dtype, device: Any) -> "QuantizedWeight":
@@ -76,7 +90,7 @@ class QuantizedWeight(Tensor):
     ) -> "QuantizedWeight":
         """A weight of each part after `change`, which must keep the parts' shapes and types."""
         parts = {name: change(part) for name, part in self.parts.items()}
-        return QuantizedWeight(self.scheme, parts, dtype or self.dtype, _layout(self))
+        return QuantizedWeight.of(self.scheme, parts, dtype or self.dtype, _layout(self))
 
     def dequantize(self) -> Tensor:
         """The values as a plain tensor."""
@@ -85,10 +99,20 @@ class QuantizedWeight(Tensor):
     def __repr__(self) -> str:
         return f"QuantizedWeight({text_of(self)} on {self.device}, {self.scheme.recipe.text})"
 
+    def data_ptr(self) -> int:
+        start = self.codes.data_ptr()
+        return _UNMAPPED + start + self.storage_offset() if start else 0
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """The parts are pickled as integers, since `pickle` cannot load PyTorch's FP8 tensors."""
+        parts = {name: (as_bits(part), part.dtype) for name, part in self.parts.items()}
+        attributes = {name: value for name, value in vars(self).items() if name not in PARTS}
+        return _unpickled, (parts, attributes, self.dtype, _layout(self), self.requires_grad)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedWeight":
-        twin = self.map(lambda part: copy.deepcopy(part, memo))
-        is_parameter = isinstance(self, torch.nn.Parameter)
-        return torch.nn.Parameter(twin, self.requires_grad) if is_parameter else twin
+        rebuild, arguments = self.__reduce_ex__(None)
+        twin: QuantizedWeight = rebuild(*copy.deepcopy(arguments, memo))
+        return twin
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return list(self.parts), (self.scheme, self.dtype, self.storage_offset())
@@ -98,7 +122,7 @@ class QuantizedWeight(Tensor):
         parts: dict[str, Tensor], context: Any, shape: Any, strides: Any
     ) -> "QuantizedWeight":
         scheme, dtype, offset = context
-        return QuantizedWeight(scheme, parts, dtype, (shape, strides, offset))
+        return QuantizedWeight.of(scheme, parts, dtype, (shape, strides, offset))
 
     @classmethod
     def __torch_function__(
@@ -175,16 +199,21 @@ def _hollow(weight: QuantizedWeight, device: Any) -> Tensor:
 def _view(weight: QuantizedWeight, like: Tensor) -> QuantizedWeight:
     # A view shares its base's version counter, which an inference tensor could not hold.
     with torch.inference_mode(weight.is_inference()):
-        return QuantizedWeight(weight.scheme, weight.parts, weight.dtype, _layout(like))
+        return QuantizedWeight.of(weight.scheme, weight.parts, weight.dtype, _layout(like))
 
 
-def _is_whole(tensor: Any) -> bool:
-    """Whether this is a quantised weight as its layer shows it, and no other view of one."""
-    return (
-        isinstance(tensor, QuantizedWeight)
-        and tensor.shape == tensor.scheme.shape
-        and tensor.is_contiguous()
-    )
+def _unpickled(
+    bits: dict[str, Any], attributes: dict[str, Any], dtype: Any, layout: Any, requires_grad: bool
+) -> QuantizedWeight:
+    parts = {name: part.view(part_type) for name, (part, part_type) in bits.items()}
+    weight = QuantizedWeight.of(attributes["scheme"], parts, dtype, layout)
+    weight.__dict__.update(attributes)
+    weight.requires_grad = requires_grad
+    return weight
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    return isinstance(tensor, QuantizedWeight) and tensor.is_whole
 
 
 def _linear_operands(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any] | None:
@@ -202,7 +231,7 @@ def _linear_operands(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, A
         return None
     weight = weight if weight.scheme.transposed == is_k_by_n else weight.t()
     has_plain_bias = bias is None or bias.shape == (weight.scheme.out_features,)
-    is_product = _is_whole(weight) and has_plain_bias and not isinstance(input, QuantizedWeight)
+    is_product = weight.is_whole and has_plain_bias and not isinstance(input, QuantizedWeight)
     return (input, weight, bias) if is_product else None
 
 
@@ -225,19 +254,24 @@ def _copy_parts(target: Tensor, source: Tensor) -> bool:
 
 
 def _set_data(weight: Tensor, value: Tensor) -> None:
-    """`weight.data = value`, which may change the weight's device and type."""
+    """`weight.data = value`, which may change the weight's device, type and shape."""
     if not isinstance(weight, QuantizedWeight):
         weight.data = value.dequantize()
         return
+    if value is weight:
+        return
     if value.dtype == weight.codes.dtype:
-        value = QuantizedWeight(weight.scheme, weight.parts | {"codes": value}, weight.dtype)
-    elif not isinstance(value, QuantizedWeight):
-        if value.shape != weight.scheme.shape or value.itemsize == 1:
-            raise ArgumentError(f"{weight} cannot take data that is {text_of(value)}")
-        value, input_scale = QuantizedWeight.from_float(weight.scheme, value), weight.input_scale
+        value = QuantizedWeight.of(weight.scheme, weight.parts | {"codes": value}, weight.dtype)
+    elif not (_is_whole(value) and value.scheme.transposed == weight.scheme.transposed):
+        if value.dim() != 2 or not value.numel() or value.itemsize == 1:
+            raise ArgumentError(f"{weight!r} cannot take data that is {text_of(value)}")
+        n, k = value.shape[:: -1 if weight.scheme.transposed else 1]
+        scheme = replace(weight.scheme, out_features=n, in_features=k)
+        floats = value.dequantize() if isinstance(value, QuantizedWeight) else value
+        value, input_scale = QuantizedWeight.from_float(scheme, floats), weight.input_scale
         value.input_scale = None if input_scale is None else input_scale.to(value.device)
     weight.data = value
-    for name in ("scheme", *PARTS):
+    for name in ("scheme", "is_whole", *PARTS):
         setattr(weight, name, getattr(value, name))
 
 
