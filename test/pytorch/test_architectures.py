@@ -109,6 +109,18 @@ def test_a_saved_model_generates_the_same(device, tmp_path, architecture):
     assert torch.equal(*(m.to(device).generate(prompt, **options) for m in (saved, loaded)))
 
 
+@pytest.mark.parametrize("architecture", ["distilbert", "gemma2", "llama"])
+def test_a_model_on_the_meta_device_gets_the_buffers_that_are_not_saved(
+    device, tmp_path, architecture
+):
+    saved = quantize_model(tiny(architecture), "fp8-weights")
+    saved.save_pretrained(tmp_path, max_shard_size="20KB")
+    with torch.device("meta"):
+        model = tiny(architecture)
+    load_safetensors(model, tmp_path)
+    assert torch.equal(*(outputs(m.to(device), device) for m in (saved, model)))
+
+
 @pytest.mark.parametrize(("architecture", "adapted"), [("gpt2", "c_attn"), ("llama", "q_proj")])
 def test_lora_gets_the_gradients_of_the_dequantised_model(device, architecture, adapted):
     peft, model = pytest.importorskip("peft"), tiny(architecture).to(device)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from float_layers import BF16, K, N, assert_close, expected, float_layer, rounded, uneven
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save_file, save_model
 from torch import nn
 
 import fp8_iree
@@ -108,7 +108,69 @@ def test_tied_tensors_must_agree(tmp_path):
         model = tied_model()
     load_safetensors(model, path)
     assert torch.equal(model[1].weight, table)
-    assert model[1].weight.data_ptr() == model[0].weight.data_ptr()
+    assert model[1].weight is model[0].weight
+
+
+@pytest.mark.parametrize("built_on", ["cpu", "meta"])
+@pytest.mark.parametrize("records_recipes", [True, False])
+def test_shared_codes_are_stored_and_loaded_once(tmp_path, built_on, records_recipes):
+    def build():
+        first, second = float_layer(), float_layer()
+        second.weight = first.weight
+        return nn.ModuleList([first, second, first])
+
+    saved, path = quantize_model(build()), tmp_path / "model.safetensors"
+    save_model(saved, path)
+    if not records_recipes:
+        stored = {k: v.clone() for k, v in load_file(path).items() if ".recipe:" not in k}
+        save_file(stored, path)
+    with torch.device(built_on):
+        model = build()
+    load_safetensors(model, path)
+    assert model[1].weight is model[0].weight and torch.equal(model[1].bias, saved[1].bias)
+    assert torch.equal(model[1].weight.dequantize(), saved[1].weight.dequantize())
+
+
+def test_a_meta_buffer_that_no_checkpoint_holds_is_an_error(tmp_path):
+    save_file(checkpoint(float_layer(), "row"), tmp_path / "model.safetensors")
+    model = nn.Sequential(float_layer())
+    model[0].register_buffer("positions", torch.arange(4), persistent=False)
+    with pytest.raises(LoadError, match=r"the buffer 0\.positions is on the meta device"):
+        load_safetensors(model.to("meta"), tmp_path)
+    assert type(model[0]) is nn.Linear
+
+
+def test_an_index_names_the_files_of_a_checkpoint(tmp_path):
+    tensors, index = checkpoint(float_layer(), "row"), tmp_path / "model.safetensors.index.json"
+    shards = {key: f"shard-{number}.safetensors" for number, key in enumerate(tensors)}
+    (tmp_path / "blobs").mkdir()
+    for key, name in shards.items():
+        save_file({key: tensors[key]}, tmp_path / "blobs" / key)
+        (tmp_path / name).symlink_to(tmp_path / "blobs" / key)
+    index.write_text(json.dumps({"weight_map": shards}))
+    save_file(checkpoint(float_layer(), "row"), tmp_path / "older.safetensors")
+    (tmp_path / "._shard-0.safetensors").write_bytes(bytes(64))
+    for path in (tmp_path, index):
+        (layer,) = load_safetensors(nn.Sequential(float_layer()), path)
+        assert torch.equal(layer.weight_codes.float(), tensors["0.weight"].float())
+    (tmp_path / shards["0.bias"]).unlink()
+    with pytest.raises(LoadError, match=f"lists {shards['0.bias']}, which is not in its folder"):
+        load_safetensors(nn.Sequential(float_layer()), tmp_path)
+
+
+def test_other_files_in_the_folder_add_only_what_fits_the_model(tmp_path):
+    save_file(checkpoint(float_layer(), "tensor"), tmp_path / "model.safetensors")
+    others = {"0.input_scale": torch.tensor(0.5), "logits": torch.ones(3)}
+    save_file(others, tmp_path / "calibration.safetensors")
+    with pytest.warns(RuntimeWarning, match="no place for 1 tensors .* logits"):
+        assert load_safetensors(nn.Sequential(float_layer()), tmp_path)[0].input_scale == 0.5
+
+
+def test_a_git_lfs_pointer_is_named(tmp_path):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n"
+    (tmp_path / "model.safetensors").write_text(pointer)
+    with pytest.raises(LoadError, match="is a Git LFS pointer"):
+        load_safetensors(nn.Sequential(float_layer()), tmp_path)
 
 
 def test_a_loaded_model_does_not_depend_on_its_file(tmp_path):
@@ -164,6 +226,7 @@ def compressed_tensors(inputs=None, **fields):
         ),
         ("row", compressed_tensors(transform_config={"config_groups": {}}), "a transform_config"),
         ("row", compressed_tensors(config_groups=3), "malformed field"),
+        ("row", compressed_tensors(format="pack-quantized"), "the format 'pack-quantized'"),
         ("row", {"quant_method": "quark"}, "the quant_method 'quark'"),
         ("row", {"quant_method": "fp8", "weight_block_size": [128, 128]}, "configuration states"),
     ],
@@ -179,9 +242,21 @@ def test_the_configuration_beside_a_checkpoint_is_followed(tmp_path, block, stat
             load()
 
 
+def test_a_quantised_layer_must_agree_with_the_configuration(tmp_path):
+    tensors = checkpoint(float_layer(), "row", "weight_scale_inv")
+    save_file(tensors, tmp_path / "model.safetensors")
+    config = {"text_config": {"quantization_config": compressed_tensors()}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(LoadError, match="is configured as format=e4m3,block=row, not"):
+        load_safetensors(quantize_model(nn.Sequential(float_layer()), "row"), tmp_path)
+    model = load_safetensors(quantize_model(nn.Sequential(float_layer()), "fp8-weights"), tmp_path)
+    assert torch.equal(model[0].weight_scale.flatten(), tensors["0.weight_scale_inv"])
+
+
 @pytest.mark.filterwarnings("ignore::fp8_iree.SlowPathWarning")
+@pytest.mark.parametrize("route", ["whole", "key by key", "file"])
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_state_dict_that_records_no_recipe_loads(recipe):
+def test_a_state_dict_that_records_no_recipe_loads(tmp_path, recipe, route):
     """Version 0.1.0 saved this file, from a model whose head was tied and was quantised too."""
     stored = load_file(Path(__file__).with_name("state_dicts_0.1.0.safetensors"))
     state = {
@@ -189,7 +264,16 @@ def test_a_state_dict_that_records_no_recipe_loads(recipe):
     }
     model = nn.Sequential(nn.Embedding(4, 32), nn.Linear(32, 32), nn.Linear(32, 4, bias=False))
     model[2].weight = model[0].weight
-    quantize_model(model, recipe).load_state_dict(state)
+    quantize_model(model, recipe)
+    if route == "whole":
+        model.load_state_dict(state)
+    elif route == "key by key":
+        for key in sorted(state):
+            model.load_state_dict({key: state[key]}, strict=False)
+    else:
+        save_file(state, tmp_path / "model.safetensors")
+        load_safetensors(model, tmp_path)
+    assert model[2].recipe == RECIPES[recipe]
     assert {key for key in model.state_dict() if ".recipe:" not in key} == state.keys()
     for key, tensor in state.items():
         assert torch.equal(model.state_dict()[key].float(), tensor.float())

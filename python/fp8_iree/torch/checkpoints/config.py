@@ -25,7 +25,11 @@ class Config:
 
     def __init__(self, folder: Path) -> None:
         self._file = folder / "config.json"
-        self._fields = self._read("quantization_config") or self._read("compression_config")
+        self._fields = (
+            self._read("quantization_config")
+            or self._read("compression_config")
+            or self._read("text_config", "quantization_config")
+        )
         self._method = self._fields.get("quant_method")
         if not self._fields:
             self._file = folder / "hf_quant_config.json"
@@ -42,6 +46,8 @@ class Config:
             "modelopt",
         ):
             raise self._refusal(f"the quant_method {self._method!r}")
+        if self._method == "compressed-tensors" and self._fields.get("format") not in _FP8_FORMATS:
+            raise self._refusal(f"the format {self._fields['format']!r}")
 
     def for_layer(self, name: str) -> Stated | None:
         """What is stated for the layer of this name, whose weights are FP8, if anything is."""
@@ -101,9 +107,12 @@ class Config:
                 return height, width
         raise self._refusal(f"the strategy {scheme['strategy']!r}")
 
-    def _read(self, key: str) -> dict[str, Any]:
+    def _read(self, *keys: str) -> dict[str, Any]:
         try:
-            return dict(json.loads(self._file.read_bytes()).get(key) or {})
+            fields = json.loads(self._file.read_bytes())
+            for key in keys:
+                fields = fields.get(key) or {}
+            return dict(fields)
         except FileNotFoundError:
             return {}
         except (OSError, ValueError, TypeError, AttributeError) as error:
@@ -113,6 +122,8 @@ class Config:
         return LoadError(f"{self._file} asks for {feature}, which is not implemented")
 
 
+#: The formats of compressed-tensors in which a layer's weight may be plain FP8 codes, or floats.
+_FP8_FORMATS = (None, "dense", "float-quantized", "naive-quantized", "mixed-precision")
 _MODELOPT = {
     "FP8": Stated("tensor", "tensor", is_static=True),
     "FP8_PER_CHANNEL_PER_TOKEN": Stated("row", "row"),

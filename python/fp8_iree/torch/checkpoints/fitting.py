@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -47,9 +47,9 @@ def fitted(state: State, wanted: State, path: Path) -> State:
 
 
 def _converted(name: str, stored: Tensor, dtype: torch.dtype) -> Tensor:
-    """A tensor in the model's type, which may round it and must hold its range."""
-    value = stored.to(dtype)
-    if value is not stored:
+    """A copy of a tensor in the model's type, which may round it and must hold its range."""
+    value = stored.to(dtype, copy=True)
+    if dtype != stored.dtype:
         kept = value.isinf() == stored.isinf() if dtype.is_floating_point else value == stored
         if not kept.all():
             raise LoadError(f"{name} has values that {dtype} cannot hold")
@@ -60,14 +60,19 @@ def _is_named(key: str, patterns: Sequence[str]) -> bool:
     return any(key == pattern or fnmatchcase(key, pattern) for pattern in patterns)
 
 
-def check_unused(model: Module, unused: State, ignore: Sequence[str], path: Path) -> None:
-    """A tensor inside one of the model's modules is an error, and a whole other part a warning."""
+def check_unused(
+    model: Module, unused: State, beside: Collection[str], ignore: Sequence[str], path: Path
+) -> None:
+    """A tensor inside one of the model's modules is an error, and a whole other part a warning.
+
+    A bare name belongs to the model itself, unless it is from a file `beside` the checkpoint's own.
+    """
     strangers = []
     for key, tensor in sorted(unused.items()):
         if _is_named(key, ignore) or _is_needless(model, key, tensor):
             continue
         first, dot, _ = key.partition(".")
-        if not dot or first in model._modules or first.isdigit():
+        if not (dot or key in beside) or first in model._modules or first.isdigit():
             raise LoadError(
                 f"the model has no place for {key} of {path}, which may change its result; "
                 "if it does not, name it in ignore="
