@@ -16,7 +16,7 @@ from compiler_plugin.ir.expressions import Apply
 from compiler_plugin.planning import selection
 from compiler_plugin.planning.config import Variant
 from compiler_plugin.planning.planner import AnyPlanner
-from compiler_plugin.planning.staging import chunk_multiple, objection_to_sparse, stage
+from compiler_plugin.planning.staging import chunk_multiple, stage, why_not_sparse
 from compiler_plugin.spec.formats import E8M0
 from compiler_plugin.spec.problems import Problem
 from compiler_plugin.targets import Gpu, Target
@@ -159,7 +159,7 @@ def _unused_sparsity(problem: Problem, target: Gpu) -> Iterator[str]:
     """A warning, on a chip whose sparse instructions the user could have expected."""
     if any(each.is_sparse for each in target.instructions):
         staged = stage(problem.transposed() if problem.rhs.is_sparse else problem, target)
-        reason = objection_to_sparse(staged.problem, target, problem.k or 0)
+        reason = why_not_sparse(staged.problem, target, problem.k or 0)
         otherwise = "it is the kernel's right operand" if staged.is_sparse else "it is converted"
         yield f"the sparse operand is multiplied with its zeros: {reason or otherwise}"
 

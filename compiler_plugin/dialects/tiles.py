@@ -139,7 +139,7 @@ class SparseTile:
     """A 2:4 sparse left operand. Its `columns` count the zeros, and those of `values` do not."""
 
     values: SharedTile
-    #: A word for each instruction, row by row, as `kernels.sparse` deals them to lanes.
+    #: A word for each instruction, row by row, as `gpu.sparse` deals them to lanes.
     metadata: tuple[Val, ...]
 
     @property

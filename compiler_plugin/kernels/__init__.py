@@ -1,1 +1,1 @@
-"""The parts that the `tile` pass assembles into kernels."""
+"""The kernels that the `tile` pass builds, each assembled from the parts in `gpu/`."""

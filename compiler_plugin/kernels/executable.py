@@ -6,11 +6,11 @@ from itertools import count
 from iree.compiler import ir
 
 from compiler_plugin.dialects.computation import Computation
+from compiler_plugin.gpu.arguments import Arguments, GlobalTensor
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.expressions import Load
 from compiler_plugin.ir.memory import GLOBAL, Pointer
 from compiler_plugin.ir.values import Int, Val, apply, as_val, maximum
-from compiler_plugin.kernels.arguments import Arguments, GlobalTensor
 from compiler_plugin.kernels.kernel import Launchable
 from compiler_plugin.rounding import ceil_div
 from compiler_plugin.spec.formats import ELEMENT_BITS

@@ -4,10 +4,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from iree.compiler import ir
-from iree.compiler.dialects import gpu
 
-from compiler_plugin.ir.values import Int, Val
-from compiler_plugin.kernels.arguments import Arguments, Sizes
+from compiler_plugin.gpu.arguments import Arguments, Sizes
+from compiler_plugin.ir.values import Int
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.spec.problems import Problem
 from compiler_plugin.targets import Gpu
@@ -50,11 +49,3 @@ class Kernel(Launchable):
     @property
     def cluster(self) -> int:
         return self.config.cluster
-
-
-def thread_id() -> Val:
-    return Val(gpu.thread_id(gpu.Dimension.x)).to("i32")
-
-
-def workgroup_id() -> Val:
-    return Val(gpu.block_id(gpu.Dimension.x)).to("i32")

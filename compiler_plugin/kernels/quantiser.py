@@ -6,16 +6,17 @@ from itertools import count
 from typing import TypeVar
 
 from compiler_plugin.dialects import maxima
+from compiler_plugin.gpu.arguments import Arguments, Sizes
+from compiler_plugin.gpu.epilogue.epilogue import Epilogue
+from compiler_plugin.gpu.fragments import Fragment, first_element
+from compiler_plugin.gpu.isa.ids import thread_id, workgroup_id
+from compiler_plugin.gpu.teams import Team
 from compiler_plugin.ir import expressions
 from compiler_plugin.ir.control import loop, when
 from compiler_plugin.ir.expressions import Expr, Load
 from compiler_plugin.ir.memory import allocate_shared
 from compiler_plugin.ir.values import Int, Val, apply, as_val, ceil_div, constant, maximum
-from compiler_plugin.kernels.arguments import Arguments, Sizes
-from compiler_plugin.kernels.epilogue import Epilogue
-from compiler_plugin.kernels.fragments import Fragment, first_element
-from compiler_plugin.kernels.kernel import Launchable, thread_id, workgroup_id
-from compiler_plugin.kernels.teams import Team
+from compiler_plugin.kernels.kernel import Launchable
 from compiler_plugin.planning.quantiser_plan import QuantiserPlan
 from compiler_plugin.targets import Gpu
 

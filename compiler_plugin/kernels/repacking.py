@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from iree.compiler.dialects import gpu
 
 from compiler_plugin.dialects.tiles import SharedTile
+from compiler_plugin.gpu.arguments import Arguments, Sizes, Source
+from compiler_plugin.gpu.copy import copying
+from compiler_plugin.gpu.copy.converter import Converter
+from compiler_plugin.gpu.isa.ids import thread_id, workgroup_id
 from compiler_plugin.ir.control import when
 from compiler_plugin.ir.memory import allocate_shared
 from compiler_plugin.ir.values import Int, ceil_div, maximum, vector_type
-from compiler_plugin.kernels import copying
-from compiler_plugin.kernels.arguments import Arguments, Sizes, Source
-from compiler_plugin.kernels.converting.converter import Converter
-from compiler_plugin.kernels.kernel import Launchable, thread_id, workgroup_id
+from compiler_plugin.kernels.kernel import Launchable
 from compiler_plugin.planning.blocks import Blocks
 from compiler_plugin.planning.staging import LINE_BYTES, WORD_BYTES, Staging, alignment_of
 from compiler_plugin.spec.formats import CHUNK_BYTES

@@ -14,10 +14,10 @@ from iree.compiler import ir
 from iree.compiler.dialects import nvvm
 
 from compiler_plugin.dialects.tiles import ScaleTile, SharedTile
+from compiler_plugin.gpu.isa import nvidia
+from compiler_plugin.gpu.isa.ids import thread_id
 from compiler_plugin.ir.control import branch
 from compiler_plugin.ir.values import Val, as_val
-from compiler_plugin.kernels import nvidia
-from compiler_plugin.kernels.kernel import thread_id
 from compiler_plugin.lowering import mma_sync
 from compiler_plugin.lowering.contraction import TileContraction
 from compiler_plugin.lowering.mma_sync import Registers

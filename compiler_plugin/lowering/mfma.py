@@ -11,8 +11,8 @@ from itertools import product
 from iree.compiler.dialects import amdgpu
 
 from compiler_plugin.dialects.tiles import SharedTile
+from compiler_plugin.gpu.isa.ids import thread_id
 from compiler_plugin.ir.values import Val, vector_of, vector_type
-from compiler_plugin.kernels.kernel import thread_id
 from compiler_plugin.lowering.contraction import TileContraction
 from compiler_plugin.spec.formats import CHUNK_BYTES, ELEMENT_BITS, INTEGERS
 from compiler_plugin.targets.instructions import Instruction

@@ -5,8 +5,8 @@ from itertools import product
 from iree.compiler.dialects import nvvm
 
 from compiler_plugin.dialects.tiles import SparseTile
+from compiler_plugin.gpu.isa.ids import thread_id
 from compiler_plugin.ir.values import Val, as_val
-from compiler_plugin.kernels.kernel import thread_id
 from compiler_plugin.lowering.contraction import TileContraction
 from compiler_plugin.lowering.mma_sync import (
     PTX_TYPES,

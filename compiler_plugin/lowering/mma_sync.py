@@ -10,10 +10,10 @@ from iree.compiler import ir
 from iree.compiler.dialects import llvm, nvvm, vector
 
 from compiler_plugin.dialects.tiles import SharedTile
+from compiler_plugin.gpu.isa import nvidia
+from compiler_plugin.gpu.isa.ids import thread_id
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.values import Val, apply, constant, vector_of
-from compiler_plugin.kernels import nvidia
-from compiler_plugin.kernels.kernel import thread_id
 from compiler_plugin.lowering.contraction import TileContraction
 from compiler_plugin.spec.formats import CHUNK_BYTES, INTEGERS
 from compiler_plugin.targets.instructions import Instruction

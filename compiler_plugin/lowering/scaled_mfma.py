@@ -11,8 +11,8 @@ from itertools import product
 from iree.compiler.dialects import amdgpu
 
 from compiler_plugin.dialects.tiles import ScaleTile
+from compiler_plugin.gpu.isa.ids import thread_id
 from compiler_plugin.ir.values import Val, as_val, vector_of
-from compiler_plugin.kernels.kernel import thread_id
 from compiler_plugin.lowering import mfma
 from compiler_plugin.lowering.contraction import TileContraction
 from compiler_plugin.spec.formats import E8M0

@@ -4,9 +4,9 @@ from iree.compiler import ir
 from iree.compiler.dialects import llvm, nvvm
 
 from compiler_plugin.dialects.tiles import LeftTile, RegisterTile, SharedTile, SparseTile
+from compiler_plugin.gpu.isa import nvidia
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.values import Val, apply, as_val, vector_of
-from compiler_plugin.kernels import nvidia
 from compiler_plugin.lowering.contraction import TileContraction
 from compiler_plugin.spec.formats import ELEMENT_BITS, INTEGERS
 from compiler_plugin.targets.instructions import Instruction

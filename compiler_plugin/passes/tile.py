@@ -64,7 +64,7 @@ def _check_kernels(matmul: ScaledMatmul, target: Gpu, op: ir.Operation) -> None:
         raise ops.error_at(op, "no kernel has been selected for this matmul; run 'select' first")
     planner = selection.planner_for(matmul.problem, target)
     for variant in matmul.kernels:
-        if reason := selection.objection(planner, variant.config):
+        if reason := selection.why_illegal(planner, variant.config):
             raise ops.error_at(op, f"the kernel {variant.config} cannot be built: {reason}")
 
 

@@ -23,7 +23,7 @@ _CURSOR_REGISTERS = 4
 _MAX_CLUSTER = 8
 
 
-def _objections_to_converting(plan: HopperPlan) -> Iterator[str]:
+def _broken_converting_rules(plan: HopperPlan) -> Iterator[str]:
     config = plan.config
     if config.producers > 2:
         yield "up to two warpgroups convert"
@@ -67,7 +67,7 @@ class HopperPlanner(Planner[HopperPlan]):
         for ragged in self.raggedness:
             yield from hopper_families.family_for(self, ragged).candidates()
 
-    def objections(self, config: KernelConfig) -> Iterator[str]:
+    def broken_rules(self, config: KernelConfig) -> Iterator[str]:
         plan, problem = self.plan(config), self.oriented(config)
         if config.tile_k not in [plan.panel_k << doublings for doublings in range(4)]:
             yield f"tile_k must be 1, 2, 4 or 8 times {plan.panel_k}"
@@ -104,7 +104,7 @@ class HopperPlanner(Planner[HopperPlan]):
         if problem.grouping and (config.scheduler != "static" or config.split_k > 1):
             yield "groups of rows are scheduled statically, each tile with all of K"
         if plan.staged.converted:
-            yield from _objections_to_converting(plan)
+            yield from _broken_converting_rules(plan)
         elif config.producers > 1:
             yield "only an operand that is converted has use for more producers"
         elif config.loader == "copy" and plan.panel_bytes > 256 * ROW_BYTES:

@@ -116,8 +116,8 @@ class PipelinedPlanner(Planner[PipelinedPlan]):
                     tile_m, tile_n, tile_k, 2, groups_m, groups_n, swap=swap, band=band
                 )
 
-    def objections(self, config: KernelConfig) -> Iterator[str]:
-        return self._objections(self.plan(config), self._is_short_of_registers)
+    def broken_rules(self, config: KernelConfig) -> Iterator[str]:
+        return self._broken_rules(self.plan(config), self._is_short_of_registers)
 
     @cached_property
     def _is_short_of_registers(self) -> bool:
@@ -125,9 +125,9 @@ class PipelinedPlanner(Planner[PipelinedPlan]):
         if self.problem.weights > 1 or self.problem.maxima:
             return False
         general = (self.plan(each) for each in self.candidates() if not self.requirements(each))
-        return all(any(self._objections(each, takes_all_registers=False)) for each in general)
+        return all(any(self._broken_rules(each, takes_all_registers=False)) for each in general)
 
-    def _objections(self, plan: PipelinedPlan, takes_all_registers: bool) -> Iterator[str]:
+    def _broken_rules(self, plan: PipelinedPlan, takes_all_registers: bool) -> Iterator[str]:
         config, target = plan.config, self.target
         if foreign := config.changes().keys() - _FIELDS:
             yield f"{target.name} kernels have no choice of {min(foreign)}"

@@ -72,7 +72,7 @@ class Planner(ABC, Generic[P]):
         """The configurations worth scoring. Some may be illegal."""
 
     @abstractmethod
-    def objections(self, config: KernelConfig) -> Iterator[str]:
+    def broken_rules(self, config: KernelConfig) -> Iterator[str]:
         """Why the kernel cannot be built so. Each may assume that those before it did not apply."""
 
     @abstractmethod

@@ -4,9 +4,9 @@ A kernel multiplies codes first and scales afterwards, which is not the program'
 in f32's range in two ways, each of which costs nothing unless a check fails:
 
 - The epilogue compares each of its scales with a window. Outside it, powers of two are moved from
-  the scales to the sums first (`kernels/scaling.py`).
+  the scales to the sums first (`gpu/epilogue/scaling.py`).
 - Where the main loop can leave the range, a sum that may have done so is computed again, one
-  scaled term at a time (`kernels/recomputing.py`).
+  scaled term at a time (`gpu/epilogue/recomputing.py`).
 
 A check that the formats rule out is not built.
 """

@@ -50,7 +50,7 @@ def run_time_requirements(planner: AnyPlanner, config: KernelConfig) -> list[Req
     return [r for r in planner.requirements(config) if getattr(planner.problem, r.axis) is None]
 
 
-def objection(
+def why_illegal(
     planner: AnyPlanner, config: KernelConfig, batch_invariant: bool = False
 ) -> str | None:
     """Why `config` cannot be used for the planner's problem, if it cannot."""
@@ -58,7 +58,9 @@ def objection(
         return "splitting K makes a row's result depend on M, which batch_invariant forbids"
     if planner.problem.weights > 1 and (config.swap or config.groups_n > 1):
         return "a thread must hold both sums of a pair, so each group takes whole rows of the tile"
-    if reason := next(planner.objections(config), None) or _objection_to_maxima(planner, config):
+    if reason := next(planner.broken_rules(config), None) or _why_maxima_are_illegal(
+        planner, config
+    ):
         return reason
     for requirement in planner.requirements(config):
         size = getattr(planner.problem, requirement.axis)
@@ -67,7 +69,7 @@ def objection(
     return None
 
 
-def _objection_to_maxima(planner: AnyPlanner, config: KernelConfig) -> str | None:
+def _why_maxima_are_illegal(planner: AnyPlanner, config: KernelConfig) -> str | None:
     """An epilogue takes a block's maximum within one wave, and a tensor's in parts."""
     problem = planner.oriented(config)
     for block, wave in product(filter(None, problem.maxima), planner.wave_block(config)):
@@ -85,7 +87,9 @@ def legal_configs(planner: AnyPlanner, batch_invariant: bool = False) -> list[Ke
     any_rows = replace(planner.problem, m=None)
     for source in (planner, planner_for(any_rows, planner.target)):
         candidates = dict.fromkeys(source.candidates())
-        legal = [config for config in candidates if not objection(planner, config, batch_invariant)]
+        legal = [
+            config for config in candidates if not why_illegal(planner, config, batch_invariant)
+        ]
         if legal or planner.problem.m is None:
             break
     return legal
@@ -125,12 +129,12 @@ def select(problem: Problem, options: Options) -> tuple[Variant, ...]:
     # A ragged kernel expands a sparse operand, so it only serves where no other can.
     first = [each for each in legal if not (each.ragged and problem.is_sparse)] or legal
     if options.config:
-        if reason := objection(planner, options.config, options.batch_invariant):
+        if reason := why_illegal(planner, options.config, options.batch_invariant):
             raise CompileError(f"the pinned kernel cannot be used: {reason}")
         if options.reentrant and options.config.scheduler != "static":
             raise CompileError("the pinned kernel cannot be used: its launches may not overlap")
         variants = [Variant(options.config)]
-    elif tuned and not objection(planner, tuned, options.batch_invariant):
+    elif tuned and not why_illegal(planner, tuned, options.batch_invariant):
         variants = [Variant(tuned)]
     elif not legal:
         raise CompileError(f"no {options.target.name} kernel fits the matmul {problem.key}")
@@ -188,7 +192,9 @@ def available(planner: AnyPlanner, options: Options) -> list[KernelConfig]:
         return []
     if options.config:
         return (
-            [] if objection(planner, options.config, options.batch_invariant) else [options.config]
+            []
+            if why_illegal(planner, options.config, options.batch_invariant)
+            else [options.config]
         )
     return legal
 

@@ -187,12 +187,12 @@ def stage(problem: Problem, target: Gpu, ragged: bool = False, unpacks: bool = F
         scales.append(None if staging.scale else scale)
     left = replace(problem, lhs_zero=None, rhs_zero=None, lhs_scale=scales[0], rhs_scale=scales[1])
     left = replace(left, lhs=tiles[0], rhs=tiles[1])
-    if problem.lhs.is_sparse and not objection_to_sparse(left, target, lengths["k"] or 0):
+    if problem.lhs.is_sparse and not why_not_sparse(left, target, lengths["k"] or 0):
         operands["m"] = replace(operands["m"], stays_sparse=not operands["m"].is_widened)
     return Staged(operands, left, unpacks)
 
 
-def objection_to_sparse(tiles: Problem, target: Gpu, k: int) -> str | None:
+def why_not_sparse(tiles: Problem, target: Gpu, k: int) -> str | None:
     """Why no sparse instruction can take the left operand of a `Staged.problem`, if none can."""
     lhs, rhs = tiles.lhs.element, tiles.rhs.element
     known = target.instructions_for(lhs, rhs, is_sparse=True)

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 
+from compiler_plugin.gpu import widening
+from compiler_plugin.gpu.arguments import GlobalTensor
 from compiler_plugin.ir.control import all_of, branch, when
 from compiler_plugin.ir.values import Val, constant, vector_type
-from compiler_plugin.kernels import widening
-from compiler_plugin.kernels.arguments import GlobalTensor
 from compiler_plugin.kernels.hopper.scales import ScaleRing
 from compiler_plugin.kernels.hopper.schedulers import Work
 from compiler_plugin.planning.hopper_plan import ScaleRun

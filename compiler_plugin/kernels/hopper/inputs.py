@@ -5,18 +5,19 @@ from functools import cache
 
 from compiler_plugin.dialects import scaling
 from compiler_plugin.dialects.scaling import Factor
+from compiler_plugin.gpu.arguments import GlobalTensor
+from compiler_plugin.gpu.epilogue import scaled_sums
+from compiler_plugin.gpu.epilogue.epilogue import Epilogue, Reader, from_storage
+from compiler_plugin.gpu.epilogue.scaling import Scale
+from compiler_plugin.gpu.fragments import Fragment, first_element
+from compiler_plugin.gpu.isa import nvidia
 from compiler_plugin.ir import expressions
 from compiler_plugin.ir.control import any_of, rarely, when
 from compiler_plugin.ir.expressions import Apply, Expr, Load
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Val, as_val, minimum, vector_type
-from compiler_plugin.kernels import nvidia, scaled_sums
-from compiler_plugin.kernels.arguments import GlobalTensor
-from compiler_plugin.kernels.epilogue import Epilogue, Reader, from_storage
-from compiler_plugin.kernels.fragments import Fragment, first_element
 from compiler_plugin.kernels.hopper.schedulers import Work
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
-from compiler_plugin.kernels.scaling import Scale
 from compiler_plugin.planning.hopper_plan import WARPGROUP
 from compiler_plugin.rounding import round_up
 from compiler_plugin.spec.formats import storage_type

@@ -6,18 +6,21 @@ from functools import cached_property
 from iree.compiler import ir
 from iree.compiler.dialects import nvvm
 
+from compiler_plugin.gpu.arguments import Arguments, Sizes
+from compiler_plugin.gpu.epilogue.epilogue import Epilogue
+from compiler_plugin.gpu.epilogue.scaled_sums import RangeWatch
+from compiler_plugin.gpu.fragments import Fragment, first_element
+from compiler_plugin.gpu.isa import nvidia
+from compiler_plugin.gpu.ring import Ring, Turns
+from compiler_plugin.gpu.schedule.tile_order import TileOrder
+from compiler_plugin.gpu.teams import Team
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.control import branch, when
 from compiler_plugin.ir.values import Int
-from compiler_plugin.kernels import nvidia
-from compiler_plugin.kernels.arguments import Arguments, Sizes
-from compiler_plugin.kernels.epilogue import Epilogue
-from compiler_plugin.kernels.fragments import Fragment, first_element
 from compiler_plugin.kernels.hopper import reductions, schedulers, tensor_maps
 from compiler_plugin.kernels.hopper.inputs import EarlyInputs
 from compiler_plugin.kernels.hopper.loaders import loader_for
 from compiler_plugin.kernels.hopper.main_loop import MainLoop
-from compiler_plugin.kernels.hopper.ring import Ring, Turns
 from compiler_plugin.kernels.hopper.schedulers import (
     DynamicScheduler,
     GroupedScheduler,
@@ -30,9 +33,6 @@ from compiler_plugin.kernels.hopper.tensor_maps import MapTable
 from compiler_plugin.kernels.hopper.workgroup import SPARE_WARP, Workgroup
 from compiler_plugin.kernels.hopper.writer import TmaWriter, result_boxes
 from compiler_plugin.kernels.kernel import Kernel
-from compiler_plugin.kernels.scaled_sums import RangeWatch
-from compiler_plugin.kernels.teams import Team
-from compiler_plugin.kernels.tile_order import TileOrder
 from compiler_plugin.planning.hopper_plan import HopperPlan
 
 

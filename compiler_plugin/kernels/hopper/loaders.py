@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from compiler_plugin.dialects.tiles import SharedTile
+from compiler_plugin.gpu.arguments import GlobalTensor
+from compiler_plugin.gpu.copy import copying
+from compiler_plugin.gpu.copy.converter import Converter, Held
+from compiler_plugin.gpu.isa import nvidia
+from compiler_plugin.gpu.ring import Ring
 from compiler_plugin.ir.control import branch, keep_rolled, loop, when
 from compiler_plugin.ir.values import Val, as_val, minimum
-from compiler_plugin.kernels import copying, nvidia
-from compiler_plugin.kernels.arguments import GlobalTensor
-from compiler_plugin.kernels.converting.converter import Converter, Held
 from compiler_plugin.kernels.hopper.converted_scales import ConvertedScaleRing
-from compiler_plugin.kernels.hopper.ring import Ring
 from compiler_plugin.kernels.hopper.scales import ScaleRing
 from compiler_plugin.kernels.hopper.schedulers import StaticScheduler, Work
 from compiler_plugin.kernels.hopper.start import PRODUCERS

@@ -8,17 +8,17 @@ from itertools import product
 from iree.compiler.dialects import nvvm
 
 from compiler_plugin.dialects.tiles import LeftTile, SharedTile, SparseTile
+from compiler_plugin.gpu.fragments import Fragment, matmul
+from compiler_plugin.gpu.isa import nvidia
+from compiler_plugin.gpu.promotion import promote
+from compiler_plugin.gpu.ring import Ring
+from compiler_plugin.gpu.sparse import metadata_words
 from compiler_plugin.ir.control import loop, when
 from compiler_plugin.ir.values import Val, constant, vector_of
-from compiler_plugin.kernels import nvidia
-from compiler_plugin.kernels.fragments import Fragment, matmul
-from compiler_plugin.kernels.hopper.ring import Ring
 from compiler_plugin.kernels.hopper.scales import ScaleRing
 from compiler_plugin.kernels.hopper.schedulers import Work
 from compiler_plugin.kernels.hopper.unpacking import Unpacker
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
-from compiler_plugin.kernels.promotion import promote
-from compiler_plugin.kernels.sparse import metadata_words
 from compiler_plugin.targets.layouts import LaneLayout
 
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
+from compiler_plugin.gpu.fragments import Fragment
+from compiler_plugin.gpu.isa import nvidia
+from compiler_plugin.gpu.isa.nvidia import Barrier
 from compiler_plugin.ir.control import branch, loop, spin_until, when
 from compiler_plugin.ir.memory import Pointer, allocate_global
 from compiler_plugin.ir.values import Int, Val, as_val
-from compiler_plugin.kernels import nvidia
-from compiler_plugin.kernels.fragments import Fragment
 from compiler_plugin.kernels.hopper.schedulers import StreamKScheduler, Work
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
-from compiler_plugin.kernels.nvidia import Barrier
 from compiler_plugin.planning.hopper_plan import WARP, WARPGROUP
 
 Finish = Callable[[Fragment], None]

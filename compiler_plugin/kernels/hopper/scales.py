@@ -4,15 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
+from compiler_plugin.gpu import promotion
+from compiler_plugin.gpu.arguments import GlobalTensor
+from compiler_plugin.gpu.fragments import Fragment, first_element
+from compiler_plugin.gpu.isa import nvidia
+from compiler_plugin.gpu.promotion import BlockScales
 from compiler_plugin.ir.control import all_of, loop, when
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val, vector_type
-from compiler_plugin.kernels import nvidia, promotion
-from compiler_plugin.kernels.arguments import GlobalTensor
-from compiler_plugin.kernels.fragments import Fragment, first_element
 from compiler_plugin.kernels.hopper.schedulers import Work
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
-from compiler_plugin.kernels.promotion import BlockScales
 from compiler_plugin.planning.hopper_plan import ScaleRun
 from compiler_plugin.spec.tensors import block_along
 from compiler_plugin.targets.layouts import Offset

@@ -8,15 +8,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from compiler_plugin.gpu.arguments import Group, Sizes
+from compiler_plugin.gpu.isa import nvidia
+from compiler_plugin.gpu.ring import Ring
+from compiler_plugin.gpu.schedule.grouped_order import Cursor, GroupedOrder, most_tiles
+from compiler_plugin.gpu.schedule.tile_order import Place, TileOrder
 from compiler_plugin.ir.control import loop, loop_while, when
 from compiler_plugin.ir.memory import Pointer, allocate_global
 from compiler_plugin.ir.values import Int, Val, as_val, ceil_div, maximum, minimum
-from compiler_plugin.kernels import nvidia
-from compiler_plugin.kernels.arguments import Group, Sizes
-from compiler_plugin.kernels.grouped_order import Cursor, GroupedOrder, most_tiles
-from compiler_plugin.kernels.hopper.ring import Ring
 from compiler_plugin.kernels.hopper.workgroup import SPARE_WARP, Workgroup
-from compiler_plugin.kernels.tile_order import Place, TileOrder
 from compiler_plugin.planning.hopper_plan import TICKETS, WARP, HopperPlan
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from compiler_plugin.gpu.isa import nvidia
 from compiler_plugin.ir.control import when
-from compiler_plugin.kernels import nvidia
 from compiler_plugin.kernels.hopper.workgroup import SPARE_WARP, Workgroup
 from compiler_plugin.planning.hopper_plan import WARP
 

@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from iree.compiler import ir
 from iree.compiler.dialects import llvm, nvvm
 
+from compiler_plugin.gpu.arguments import GlobalTensor
+from compiler_plugin.gpu.isa import nvidia
+from compiler_plugin.gpu.isa.nvidia import Barrier
 from compiler_plugin.ir.control import branch, loop_while, when
 from compiler_plugin.ir.memory import CLUSTER_SHARED, Pointer, allocate_global
 from compiler_plugin.ir.values import Int, Val, apply, as_val
-from compiler_plugin.kernels import nvidia
-from compiler_plugin.kernels.arguments import GlobalTensor
 from compiler_plugin.kernels.hopper.start import FINISHED
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
-from compiler_plugin.kernels.nvidia import Barrier
 from compiler_plugin.planning.hopper_plan import TENSOR_MAP_BYTES, WARP, WARPGROUP
 
 #: More than can be running and preempted together, so that a free slot always exists.

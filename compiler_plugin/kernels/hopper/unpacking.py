@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from compiler_plugin.dialects.tiles import RegisterTile
+from compiler_plugin.gpu.copy.dequantiser import Dequantiser
+from compiler_plugin.gpu.fragments import first_element
+from compiler_plugin.gpu.permuting import permute, selector
 from compiler_plugin.ir.values import Int, Val, minimum, vector_of, vector_type
-from compiler_plugin.kernels.converting.dequantiser import Dequantiser
-from compiler_plugin.kernels.fragments import first_element
 from compiler_plugin.kernels.hopper.schedulers import Work
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
-from compiler_plugin.kernels.permuting import permute, selector
 from compiler_plugin.spec.formats import CHUNK_BYTES, ELEMENT_BITS
 from compiler_plugin.spec.tensors import TensorSpec, block_along
 from compiler_plugin.targets.layouts import QUAD

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from itertools import product
 
 from compiler_plugin.dialects.tiles import SharedTile
+from compiler_plugin.gpu.arguments import Arguments
+from compiler_plugin.gpu.isa import nvidia
+from compiler_plugin.gpu.isa.ids import thread_id, workgroup_id
 from compiler_plugin.ir.memory import Pointer, allocate_shared
 from compiler_plugin.ir.values import Int, Val
-from compiler_plugin.kernels import nvidia
-from compiler_plugin.kernels.arguments import Arguments
-from compiler_plugin.kernels.kernel import thread_id, workgroup_id
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.hopper_plan import (
     ROW_BYTES,

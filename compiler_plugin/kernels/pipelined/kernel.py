@@ -8,25 +8,26 @@ from functools import cached_property
 from iree.compiler import ir
 
 from compiler_plugin.dialects.tiles import SharedTile, SparseTile
+from compiler_plugin.gpu.arguments import Arguments, Sizes
+from compiler_plugin.gpu.epilogue.epilogue import Epilogue
+from compiler_plugin.gpu.epilogue.scaled_sums import RangeWatch
+from compiler_plugin.gpu.fragments import Fragment, first_element, matmul
+from compiler_plugin.gpu.isa import amd, nvidia
+from compiler_plugin.gpu.isa.ids import thread_id, workgroup_id
+from compiler_plugin.gpu.promotion import BlockScales, promote
+from compiler_plugin.gpu.schedule.grouped_order import GroupedOrder, most_tiles
+from compiler_plugin.gpu.schedule.tile_order import Place, TileOrder, by_chiplet
+from compiler_plugin.gpu.sparse import metadata_words
+from compiler_plugin.gpu.teams import Team
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.control import keep_rolled, loop, when
 from compiler_plugin.ir.memory import allocate_shared
 from compiler_plugin.ir.values import Int, Val
-from compiler_plugin.kernels import amd, nvidia
-from compiler_plugin.kernels.arguments import Arguments, Sizes
-from compiler_plugin.kernels.epilogue import Epilogue
-from compiler_plugin.kernels.fragments import Fragment, first_element, matmul
-from compiler_plugin.kernels.grouped_order import GroupedOrder, most_tiles
-from compiler_plugin.kernels.kernel import Kernel, thread_id, workgroup_id
+from compiler_plugin.kernels.kernel import Kernel
 from compiler_plugin.kernels.pipelined.instruction_scales import ScaleLoader
 from compiler_plugin.kernels.pipelined.loaders import LOADERS
 from compiler_plugin.kernels.pipelined.scales import from_row, read_scales
 from compiler_plugin.kernels.pipelined.workgroup import Workgroup
-from compiler_plugin.kernels.promotion import BlockScales, promote
-from compiler_plugin.kernels.scaled_sums import RangeWatch
-from compiler_plugin.kernels.sparse import metadata_words
-from compiler_plugin.kernels.teams import Team
-from compiler_plugin.kernels.tile_order import Place, TileOrder, by_chiplet
 from compiler_plugin.planning.pipelined_plan import PipelinedPlan
 
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from iree.compiler.dialects import gpu, nvvm
 
 from compiler_plugin.dialects.tiles import SharedTile
+from compiler_plugin.gpu.arguments import GlobalTensor
+from compiler_plugin.gpu.copy import converter, copying
+from compiler_plugin.gpu.copy.converter import Converter
+from compiler_plugin.gpu.copy.reading import RowBuffer
+from compiler_plugin.gpu.isa import amd, nvidia
 from compiler_plugin.ir.control import when
 from compiler_plugin.ir.values import Int, Val, minimum
-from compiler_plugin.kernels import amd, copying, nvidia
-from compiler_plugin.kernels.arguments import GlobalTensor
-from compiler_plugin.kernels.converting import converter
-from compiler_plugin.kernels.converting.converter import Converter
-from compiler_plugin.kernels.converting.reading import RowBuffer
 from compiler_plugin.kernels.pipelined.workgroup import Workgroup
 from compiler_plugin.spec.formats import CHUNK_BYTES
 

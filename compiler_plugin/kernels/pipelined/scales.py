@@ -3,11 +3,11 @@
 from dataclasses import replace
 from functools import cache
 
+from compiler_plugin.gpu import promotion, widening
+from compiler_plugin.gpu.fragments import Fragment, first_element
+from compiler_plugin.gpu.promotion import BlockScales
 from compiler_plugin.ir.values import Val, minimum
-from compiler_plugin.kernels import promotion, widening
-from compiler_plugin.kernels.fragments import Fragment, first_element
 from compiler_plugin.kernels.pipelined.workgroup import Workgroup
-from compiler_plugin.kernels.promotion import BlockScales
 
 
 def read_scales(group: Workgroup, sums: Fragment, k: Val) -> BlockScales:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from compiler_plugin.dialects.tiles import ScaleTile, SharedTile
+from compiler_plugin.gpu.arguments import Arguments
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val, ceil_div
-from compiler_plugin.kernels.arguments import Arguments
 from compiler_plugin.planning.pipelined_plan import PipelinedPlan
 from compiler_plugin.spec.tensors import SPARSE_METADATA
 

@@ -6,6 +6,13 @@ from dataclasses import dataclass, field, replace
 
 from compiler_plugin.dialects import maxima
 from compiler_plugin.dialects.scaling import Scaled, within
+from compiler_plugin.gpu.arguments import Arguments, GlobalTensor, Sizes
+from compiler_plugin.gpu.epilogue import scaled_sums
+from compiler_plugin.gpu.epilogue.recomputing import Recomputer
+from compiler_plugin.gpu.epilogue.scaled_sums import RangeWatch, ScaledSums
+from compiler_plugin.gpu.epilogue.scaling import Scale, rebalanced
+from compiler_plugin.gpu.fragments import Fragment
+from compiler_plugin.gpu.teams import Team
 from compiler_plugin.ir.control import all_of, when
 from compiler_plugin.ir.expressions import Accumulator, Apply, Expr, Load, Position
 from compiler_plugin.ir.values import (
@@ -18,13 +25,6 @@ from compiler_plugin.ir.values import (
     vector_of,
     vector_type,
 )
-from compiler_plugin.kernels import scaled_sums
-from compiler_plugin.kernels.arguments import Arguments, GlobalTensor, Sizes
-from compiler_plugin.kernels.fragments import Fragment
-from compiler_plugin.kernels.recomputing import Recomputer
-from compiler_plugin.kernels.scaled_sums import RangeWatch, ScaledSums
-from compiler_plugin.kernels.scaling import Scale, rebalanced
-from compiler_plugin.kernels.teams import Team
 from compiler_plugin.spec.formats import storage_type
 from compiler_plugin.spec.tensors import block_along
 from compiler_plugin.targets.layouts import Offset

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from functools import reduce
 
 from compiler_plugin.dialects.scaling import Factor, Scaled, within
+from compiler_plugin.gpu.epilogue import recomputing, scaling
+from compiler_plugin.gpu.epilogue.recomputing import Recomputer
+from compiler_plugin.gpu.epilogue.scaling import Scale
+from compiler_plugin.gpu.fragments import Fragment
+from compiler_plugin.gpu.teams import Team
 from compiler_plugin.ir import expressions
 from compiler_plugin.ir.control import any_of, rarely
 from compiler_plugin.ir.expressions import Accumulator, Expr, Load
 from compiler_plugin.ir.values import Val, apply, fma
-from compiler_plugin.kernels import recomputing, scaling
-from compiler_plugin.kernels.fragments import Fragment
-from compiler_plugin.kernels.recomputing import Recomputer
-from compiler_plugin.kernels.scaling import Scale
-from compiler_plugin.kernels.teams import Team
 from compiler_plugin.planning.range_checks import RangeChecks
 
 _NARROWEST_STRIP = 32

@@ -11,10 +11,10 @@ from functools import cached_property
 
 from iree.compiler.dialects import nvvm
 
+from compiler_plugin.gpu.isa import nvidia
+from compiler_plugin.gpu.permuting import permute, pick_bits, selector
 from compiler_plugin.ir import casts, exponents, ops
 from compiler_plugin.ir.values import Int, Val, apply, as_val, minimum, vector_of, vector_type
-from compiler_plugin.kernels import nvidia
-from compiler_plugin.kernels.permuting import permute, pick_bits, selector
 from compiler_plugin.spec.formats import (
     E8M0,
     ELEMENT_BITS,

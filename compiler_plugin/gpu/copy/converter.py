@@ -6,13 +6,13 @@ from functools import cache
 from itertools import product
 
 from compiler_plugin.dialects.tiles import SharedTile
+from compiler_plugin.gpu import permuting
+from compiler_plugin.gpu.arguments import Source
+from compiler_plugin.gpu.copy.dealing import Deal
+from compiler_plugin.gpu.copy.dequantiser import Dequantiser
+from compiler_plugin.gpu.copy.reading import Reader, Words, reader_for
 from compiler_plugin.ir.control import all_of, branch, when
 from compiler_plugin.ir.values import Int, Val, as_val, maximum, minimum, vector_of
-from compiler_plugin.kernels import permuting
-from compiler_plugin.kernels.arguments import Source
-from compiler_plugin.kernels.converting.dealing import Deal
-from compiler_plugin.kernels.converting.dequantiser import Dequantiser
-from compiler_plugin.kernels.converting.reading import Reader, Words, reader_for
 from compiler_plugin.planning.blocks import Blocks
 from compiler_plugin.planning.staging import WORD_BYTES
 from compiler_plugin.spec.formats import CHUNK_BYTES, ELEMENT_BITS

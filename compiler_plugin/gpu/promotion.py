@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
+from compiler_plugin.gpu.epilogue.scaling import any_outside
+from compiler_plugin.gpu.fragments import Fragment
 from compiler_plugin.ir.values import Val, apply, fma, magnitude, vector_of
-from compiler_plugin.kernels.fragments import Fragment
-from compiler_plugin.kernels.scaling import any_outside
 from compiler_plugin.planning.range_checks import RangeChecks, Window
 from compiler_plugin.spec.ranges import NORMAL_F32
 

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from compiler_plugin.gpu.isa import nvidia
+from compiler_plugin.gpu.isa.nvidia import Barrier
 from compiler_plugin.ir.control import when
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val
-from compiler_plugin.kernels import nvidia
-from compiler_plugin.kernels.nvidia import Barrier
 from compiler_plugin.planning.hopper_plan import BARRIER_BYTES
 
 

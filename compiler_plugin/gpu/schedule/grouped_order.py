@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from compiler_plugin.gpu.arguments import Arguments, Group, Sizes
+from compiler_plugin.gpu.schedule.tile_order import Place, TileOrder
 from compiler_plugin.ir.control import loop_while
 from compiler_plugin.ir.values import Int, Val, as_val, clamped
-from compiler_plugin.kernels.arguments import Arguments, Group, Sizes
-from compiler_plugin.kernels.tile_order import Place, TileOrder
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.spec.problems import Problem
 

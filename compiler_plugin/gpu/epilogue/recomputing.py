@@ -12,6 +12,10 @@ from itertools import zip_longest
 from iree.compiler.dialects import arith
 
 from compiler_plugin.dialects import sparsity
+from compiler_plugin.gpu import widening
+from compiler_plugin.gpu.arguments import Arguments, GlobalTensor, Sizes, Source
+from compiler_plugin.gpu.epilogue.scaling import any_outside
+from compiler_plugin.gpu.fragments import Fragment
 from compiler_plugin.ir import exponents
 from compiler_plugin.ir.control import all_of, any_of, keep_rolled, loop, loop_while, rarely
 from compiler_plugin.ir.values import (
@@ -26,10 +30,6 @@ from compiler_plugin.ir.values import (
     vector_of,
     weighted_bits,
 )
-from compiler_plugin.kernels import widening
-from compiler_plugin.kernels.arguments import Arguments, GlobalTensor, Sizes, Source
-from compiler_plugin.kernels.fragments import Fragment
-from compiler_plugin.kernels.scaling import any_outside
 from compiler_plugin.planning.range_checks import HARMLESS_GAIN, RangeChecks, Window
 from compiler_plugin.spec.formats import WIDE_SCALE
 

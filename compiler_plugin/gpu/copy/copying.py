@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from compiler_plugin.dialects.tiles import SharedTile
+from compiler_plugin.gpu.arguments import GlobalTensor
 from compiler_plugin.ir.control import all_of
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val
-from compiler_plugin.kernels.arguments import GlobalTensor
 from compiler_plugin.spec.formats import CHUNK_BYTES
 
 

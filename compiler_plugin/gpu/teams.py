@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from iree.compiler.dialects import gpu
 
+from compiler_plugin.gpu.isa import amd, nvidia
 from compiler_plugin.ir.control import when
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Val, apply
-from compiler_plugin.kernels import amd, nvidia
 from compiler_plugin.targets import Gpu
 
 

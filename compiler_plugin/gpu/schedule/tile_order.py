@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from compiler_plugin.gpu.arguments import Group, Sizes
 from compiler_plugin.ir.values import Int, Val, ceil_div, maximum, minimum
-from compiler_plugin.kernels.arguments import Group, Sizes
 from compiler_plugin.planning.config import KernelConfig
 
 

@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 
 from iree.compiler.dialects import arith
 
+from compiler_plugin.gpu.fragments import Fragment
 from compiler_plugin.ir import exponents
 from compiler_plugin.ir.control import any_of
 from compiler_plugin.ir.values import Val, compare_floats, magnitude, vector_of
-from compiler_plugin.kernels.fragments import Fragment
 from compiler_plugin.planning.range_checks import Window
 from compiler_plugin.targets.layouts import Offset
 

@@ -12,12 +12,12 @@ from itertools import pairwise
 from typing import TypeVar
 
 from compiler_plugin.dialects import sparsity
+from compiler_plugin.gpu.arguments import GlobalTensor, Sizes, Source
+from compiler_plugin.gpu.isa import amd
+from compiler_plugin.gpu.permuting import permute, selector
 from compiler_plugin.ir.control import branch
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val, as_val, minimum, vector_of, vector_type, widened
-from compiler_plugin.kernels import amd
-from compiler_plugin.kernels.arguments import GlobalTensor, Sizes, Source
-from compiler_plugin.kernels.permuting import permute, selector
 from compiler_plugin.planning.blocks import Blocks
 from compiler_plugin.planning.staging import WORD_BYTES
 from compiler_plugin.spec.formats import CHUNK_BYTES

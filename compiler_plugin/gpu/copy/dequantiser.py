@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from compiler_plugin.gpu import widening
+from compiler_plugin.gpu.arguments import Sizes, Source
+from compiler_plugin.gpu.widening import Widening
 from compiler_plugin.ir.values import Val, as_val
-from compiler_plugin.kernels import widening
-from compiler_plugin.kernels.arguments import Sizes, Source
-from compiler_plugin.kernels.widening import Widening
 from compiler_plugin.planning.staging import Staging
 from compiler_plugin.spec.tensors import TensorSpec
 from compiler_plugin.targets import Gpu

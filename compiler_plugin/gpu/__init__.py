@@ -1,0 +1,1 @@
+"""The kit of parts from which kernels are assembled. Each part has one role, and no kernel."""

@@ -1,0 +1,1 @@
+"""Parts that turn a thread's finished sums into results."""

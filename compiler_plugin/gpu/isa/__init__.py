@@ -1,0 +1,1 @@
+"""Wrappers for single instructions, which know nothing of tiles or kernels."""

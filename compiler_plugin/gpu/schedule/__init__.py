@@ -1,0 +1,1 @@
+"""Parts that say which tile, and which range of K, a workgroup takes."""

@@ -1,1 +1,0 @@
-"""The loader for operands that are not stored as their tiles want them. Every kernel shares it."""
