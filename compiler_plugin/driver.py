@@ -9,6 +9,7 @@ from iree.compiler import ir
 
 from compiler_plugin import report
 from compiler_plugin.abi import REFLECTION_KEY
+from compiler_plugin.analysis.problems import problem_of
 from compiler_plugin.backend import FOR_THE_CPU, SERIAL_REDUCTIONS, iree_compile
 from compiler_plugin.dialects.matmul_reader import matmuls_in
 from compiler_plugin.errors import CompileError
@@ -18,7 +19,7 @@ from compiler_plugin.options import Options
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.passes.describe import Describe
 from compiler_plugin.passes.merge import Merge
-from compiler_plugin.pipeline import CPU_EXECUTABLES, PIPELINE
+from compiler_plugin.pipeline import CPU_EXECUTABLES, stages
 from compiler_plugin.spec.problems import Problem
 from compiler_plugin.targets import Cpu
 
@@ -64,13 +65,6 @@ def _named(location: ir.Location, name: str) -> ir.Location:
     return ir.Location.file(file, line, column)
 
 
-def stages(stop_after: str | None = None) -> Sequence[type[Pass]]:
-    names = [stage.name for stage in PIPELINE]
-    if stop_after is not None and stop_after not in names:
-        raise CompileError(f"unknown stage '{stop_after}'; the stages are {', '.join(names)}")
-    return PIPELINE if stop_after is None else PIPELINE[: names.index(stop_after) + 1]
-
-
 def run_passes(module: ir.Operation, passes: Sequence[type[Pass]], options: Options) -> None:
     for stage in passes:
         stage.configured(options).run(module)
@@ -79,7 +73,7 @@ def run_passes(module: ir.Operation, passes: Sequence[type[Pass]], options: Opti
 
 def lower(source: bytes, name: str, options: Options, stop_after: str | None = None) -> str:
     """The program as MLIR text, after the whole pipeline or after the stage `stop_after`."""
-    passes = stages(stop_after)
+    passes = stages(options.target, stop_after)
     with parsed(source, name) as module:
         run_passes(module, passes, options)
         return str(module.get_asm())
@@ -88,7 +82,7 @@ def lower(source: bytes, name: str, options: Options, stop_after: str | None = N
 def describe(source: bytes, name: str, options: Options) -> dict[str, str]:
     """The record that compiling would store for each public function."""
     with parsed(source, name) as module:
-        run_passes(module, stages(Describe.name), options)
+        run_passes(module, stages(options.target, Describe.name), options)
         tables = {
             op.attributes["sym_name"].value: op.attributes["iree.reflection"]
             for op in ops.entry_points(module)
@@ -99,14 +93,14 @@ def describe(source: bytes, name: str, options: Options) -> dict[str, str]:
 def problems(source: bytes, name: str, options: Options) -> list[Problem]:
     """Each FP8 matmul, as `select` would see it."""
     with parsed(source, name) as module:
-        run_passes(module, stages(Merge.name), options)
-        return [matmul.problem for _, matmul in matmuls_in(module)]
+        run_passes(module, stages(options.target, Merge.name), options)
+        return [problem_of(matmul) for _, matmul in matmuls_in(module)]
 
 
 def compile(source: bytes, name: str, options: Options, dump_to: Path | None = None) -> bytes:
     """The program as a .vmfb. `dump_to` receives the kernels' PTX or AMD assembly."""
     with parsed(source, name) as module:
-        run_passes(module, PIPELINE, options)
+        run_passes(module, stages(options.target), options)
         lowered, is_known_slow = to_bytecode(module), report.has_slow_matmul(module)
     dumped = ("binaries", "intermediates") if dump_to else ()
     flags = [f"--iree-hal-dump-executable-{kind}-to={dump_to}" for kind in dumped]

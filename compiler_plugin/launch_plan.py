@@ -22,7 +22,7 @@ from compiler_plugin.errors import CompileError
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.memory import GLOBAL
 from compiler_plugin.options import Options
-from compiler_plugin.pipeline import PIPELINE
+from compiler_plugin.pipeline import stages
 
 _MAIN = "main"
 #: Kernels are in the LLVM dialect by then, and the host's work is still `stream` commands.
@@ -51,7 +51,7 @@ _FORWARDING = (
 def build(source: bytes, name: str, options: Options) -> dict[str, Any]:
     """The plan of the function `main`."""
     with driver.parsed(source, name) as module:
-        driver.run_passes(module, PIPELINE, options)
+        driver.run_passes(module, stages(options.target), options)
         record = _keep_only_in_place_main(module)
         lowered = driver.to_bytecode(module)
     scheduled = iree_compile(lowered, f"--compile-to={_PHASE}", "--emit-mlir-bytecode")

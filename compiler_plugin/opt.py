@@ -8,9 +8,9 @@ from pathlib import Path
 from compiler_plugin import driver
 from compiler_plugin.errors import CompileError
 from compiler_plugin.options import Options
-from compiler_plugin.pipeline import CPU_EXECUTABLES, PIPELINE
+from compiler_plugin.pipeline import CPU, CPU_EXECUTABLES, GPU
 from compiler_plugin.planning.config import KernelConfig
-from compiler_plugin.targets import find_target
+from compiler_plugin.targets import Cpu, find_target
 
 _SEPARATOR = "// -----"
 _AS_THERE = "as in 'fp8-iree compile'"
@@ -33,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
         help=f"treat each part between '{_SEPARATOR}' lines as a file, and go on after an error",
     )
     passes = parser.add_argument_group("passes, which run in the order given")
-    for stage in PIPELINE + CPU_EXECUTABLES:
+    for stage in dict.fromkeys(GPU + CPU + CPU_EXECUTABLES):
         summary = (stage.__doc__ or "").splitlines()[0]
         passes.add_argument(
             f"--{stage.name}", dest="passes", action="append_const", const=stage, help=summary
@@ -52,6 +52,9 @@ def main() -> int:
         options = Options(
             find_target(arguments.target), arguments.accumulate, arguments.batch_invariant, config
         )
+        for stage in arguments.passes or ():
+            if isinstance(options.target, Cpu) and stage not in CPU + CPU_EXECUTABLES:
+                raise CompileError(f"--{stage.name} is a pass for GPU targets")
     except (CompileError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

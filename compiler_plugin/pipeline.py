@@ -1,5 +1,6 @@
 """The stages from a user's program to MLIR that stock `iree-compile` finishes."""
 
+from compiler_plugin.errors import CompileError
 from compiler_plugin.passes.align import Align
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.passes.check_sizes import CheckSizes
@@ -30,60 +31,51 @@ from compiler_plugin.passes.store_as_bytes import StoreAsBytes
 from compiler_plugin.passes.streamline import Streamline
 from compiler_plugin.passes.tile import Tile
 from compiler_plugin.passes.vectorize import Vectorize
+from compiler_plugin.targets import Gpu, Target
 
-PIPELINE: tuple[type[Pass], ...] = (
+Pipeline = tuple[type[Pass], ...]
+
+GPU: Pipeline = (
     # What to compute.
-    Import,
-    ExpandNarrow,
-    Normalise,
-    ExpandMath,
-    Raise,
-    SplitHalves,
-    RaiseQuantisation,
-    CheckValues,
-    FuseEpilogue,
-    CheckSizes,
+    Import, ExpandNarrow, Normalise, ExpandMath, Raise, SplitHalves, RaiseQuantisation, CheckValues,
+    FuseEpilogue, CheckSizes,
     # How to compute it.
-    Align,
-    Repack,
-    Merge,
-    Select,
-    Describe,
-    # The kernels; or on a CPU, plain linalg.
-    LowerToLinalg,
-    Saturate,
-    Streamline,
-    Tile,
-    Vectorize,
-    LowerContract,
-    LowerMath,
+    Align, Repack, Merge, Select, Describe,
+    # The kernels.
+    Saturate, Streamline, Tile, Vectorize, LowerContract, LowerMath,
     # What IREE needs.
-    ExpandBlocks,
-    LowerCasts,
-    KeepNans,
-    StoreAsBytes,
-    Export,
-    KeepArguments,
-)
+    ExpandBlocks, LowerCasts, KeepNans, StoreAsBytes, Export, KeepArguments,
+)  # fmt: skip
+
+CPU: Pipeline = (
+    # What to compute.
+    Import, ExpandNarrow, Normalise, ExpandMath, Raise, CheckValues, FuseEpilogue, CheckSizes,
+    Describe,
+    # Plain linalg again, in a form that IREE runs well.
+    LowerToLinalg,
+    # What IREE needs.
+    ExpandBlocks, LowerCasts, KeepNans, StoreAsBytes, Export, KeepArguments,
+)  # fmt: skip
 
 #: These run on a CPU's executables, once IREE has lowered them to the LLVM dialect.
-CPU_EXECUTABLES: tuple[type[Pass], ...] = (KeepSubnormals,)
+CPU_EXECUTABLES: Pipeline = (KeepSubnormals,)
 
-#: Stock `iree-compile`'s hook sees one dispatch, and so takes the stages that need no more.
-_FOR_WHOLE_PROGRAMS = (
-    Import,
-    SplitHalves,
-    RaiseQuantisation,
-    CheckValues,
-    Align,
-    Merge,
-    Describe,
-    ExpandBlocks,
-    StoreAsBytes,
-    Export,
-    KeepArguments,
+#: Stock `iree-compile`'s hook sees one dispatch, so it has no pass that adds or joins any. It may
+#: give the dispatch back after each of the first two parts.
+HOOK: tuple[Pipeline, Pipeline, Pipeline] = (
+    (ExpandNarrow, Normalise, ExpandMath, Raise, FuseEpilogue, CheckSizes),
+    (Repack, Select),
+    (Saturate, Streamline, Tile, Vectorize, LowerContract, LowerMath, LowerCasts, KeepNans),
 )
-PLANNING_A_DISPATCH, BUILDING_A_DISPATCH = (
-    tuple(stage for stage in part if stage not in _FOR_WHOLE_PROGRAMS)
-    for part in (PIPELINE[: PIPELINE.index(Describe)], PIPELINE[PIPELINE.index(Describe) :])
-)
+
+
+def stages(target: Target, stop_after: str | None = None) -> Pipeline:
+    """The target's pipeline, or its passes up to and including the one named `stop_after`."""
+    passes = GPU if isinstance(target, Gpu) else CPU
+    names = [stage.name for stage in passes]
+    if stop_after is not None and stop_after not in names:
+        known = ", ".join(names)
+        raise CompileError(
+            f"unknown stage '{stop_after}'; the stages for {target.name} are {known}"
+        )
+    return passes if stop_after is None else passes[: names.index(stop_after) + 1]

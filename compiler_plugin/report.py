@@ -1,10 +1,12 @@
 """What became of each matmul and quantiser, for `fp8-iree explain` and for warnings."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from iree.compiler import ir
 
+from compiler_plugin.analysis import selected
+from compiler_plugin.analysis.problems import plan_of, problem_of
 from compiler_plugin.dialects import indexed, quantiser, scaled_matmul
 from compiler_plugin.dialects.computation import Computation
 from compiler_plugin.dialects.matmul_reader import read_matmul
@@ -58,7 +60,7 @@ def quantisers(function: ir.Operation) -> list[dict[str, Any]]:
 
 
 def _describe_quantiser(work: Quantiser) -> dict[str, Any]:
-    plan, remarks = work.plan, []
+    plan, remarks = plan_of(work), []
     if plan.parts:
         remarks.append("a second, small kernel combines the workgroups' maxima")
     elif plan.loops and any(each.is_matrix for each in work.results):
@@ -93,7 +95,7 @@ def matmuls(function: ir.Operation, target: Target) -> list[dict[str, Any]]:
     for op in ops.walk(function, scaled_matmul.NAME, "linalg.generic"):
         entry: dict[str, Any] = {"location": ops.describe_location(op.location)}
         if op.name == scaled_matmul.NAME:
-            entries.append(entry | _describe(read_matmul(op), target))
+            entries.append(entry | _describe(read_matmul(op), selected.variants(op), target))
         elif _LEFT_TO_IREE in op.attributes:
             reason = op.attributes[_LEFT_TO_IREE].value
             slow = _SLOW in op.attributes and isinstance(target, Gpu)
@@ -102,13 +104,13 @@ def matmuls(function: ir.Operation, target: Target) -> list[dict[str, Any]]:
     return entries
 
 
-def _describe(matmul: ScaledMatmul, target: Target) -> dict[str, Any]:
-    problem = matmul.problem
+def _describe(matmul: ScaledMatmul, variants: Sequence[Variant], target: Target) -> dict[str, Any]:
+    problem = problem_of(matmul)
     kernels, remarks, warnings = [], [], list(matmul.notes)
     if isinstance(target, Gpu):
         planner = selection.planner_for(problem, target)
-        kernels = [_describe_kernel(planner, each) for each in matmul.kernels]
-        is_sparse = any(planner.plan(each.config).instruction.is_sparse for each in matmul.kernels)
+        kernels = [_describe_kernel(planner, variant) for variant in variants]
+        is_sparse = any(planner.plan(v.config).instruction.is_sparse for v in variants)
         remarks = list(_routes(problem, target, is_sparse))
         if problem.is_sparse and not is_sparse:
             warnings += _unused_sparsity(problem, target)
@@ -119,7 +121,7 @@ def _describe(matmul: ScaledMatmul, target: Target) -> dict[str, Any]:
         **(_describe_batch(problem) if "g" in matmul.axes else {}),
         "key": problem.key,
         "operands": [str(problem.lhs), str(problem.rhs)],
-        "paired": bool(matmul.twin),
+        "paired": len(matmul.rights) > 1,
         "block_scales": list(map(str, problem.scales)),
         "zero_points": list(map(str, problem.zeros)),
         "accumulate": matmul.accumulate,

@@ -26,6 +26,16 @@ def walk(root: ir.Operation) -> Iterator[tuple[ir.Operation, Computation]]:
     return ((op, read(op)) for op in ops.walk(root, *NAMES))
 
 
+def rebuild(op: ir.Operation, work: Computation) -> None:
+    """Replace an op with a changed one, which keeps the `fp8.` attributes that passes attached."""
+    with ops.before(op):
+        built = work.build()
+    for name, attribute in ops.attributes_of(op).items():
+        if name.startswith("fp8."):
+            built.attributes[name] = attribute
+    ops.replace(op, built.results)
+
+
 def traced(size: Int) -> Int:
     """`size`, from an op's operands if it is `tensor.dim` of one of its results."""
     asked = tensors.asked_dimension(size)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from iree.compiler import ir
 
@@ -10,7 +11,6 @@ from compiler_plugin.dialects.computation import Result, require
 from compiler_plugin.dialects.indexed import load, read_indexing, spec
 from compiler_plugin.dialects.scaled_matmul import (
     NAME,
-    PAIRED,
     PARTS,
     SPARSE_K_RULE,
     Groups,
@@ -21,7 +21,6 @@ from compiler_plugin.dialects.scaled_matmul import (
 from compiler_plugin.errors import CompileError
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.expressions import Load
-from compiler_plugin.planning.config import KernelConfig, Variant
 from compiler_plugin.rounding import ceil_div
 from compiler_plugin.spec import formats
 from compiler_plugin.spec.formats import ELEMENT_BYTES, INTEGERS, packing, storage_type
@@ -59,44 +58,49 @@ def matmuls_in(root: ir.Operation) -> Iterator[tuple[ir.Operation, ScaledMatmul]
 
 def _read(op: ir.Operation) -> ScaledMatmul:
     attributes = ops.attributes_of(op)
-    sides = {name: attributes.get(name) for name in ("lhs", "rhs")}
+    written = attributes.get("rhs")
+    rights = list(written) if isinstance(written, ir.ArrayAttr) and len(written) else [written]
+    require(all(right == rights[0] for right in rights), "its right operands must be alike")
+    sides: dict[str, Any] = {"lhs": attributes.get("lhs"), "rhs": rights[0]}
     for name, side in sides.items():
         complete = isinstance(side, ir.DictAttr) and "format" in side and "map" in side
         require(complete, f"'{name}' must be a dictionary with a format and a map")
     arrays = {
         name: attributes.get(name, ir.ArrayAttr.get([]))
-        for name in ("input_maps", "result_maps", "kernels", "notes")
+        for name in ("input_maps", "result_maps", "notes")
     }
     for name, array in arrays.items():
         require(isinstance(array, ir.ArrayAttr), f"'{name}' must be an array")
     values = list(op.operands)
-    parts = [(name, part) for part in PARTS for name in sides if part in attributes[name]]
-    twins = (1 + sum(name == "rhs" for name, _ in parts)) * (PAIRED in attributes)
-    count = 2 + len(parts) + ("groups" in attributes) + twins + len(arrays["input_maps"])
+    parts = [(name, part) for part in PARTS for name in sides if part in sides[name]]
+    others = (1 + sum(name == "rhs" for name, _ in parts)) * (len(rights) - 1)
+    count = 2 + len(parts) + ("groups" in attributes) + others + len(arrays["input_maps"])
     require(len(values) == count, f"its attributes describe {count} operands, not {len(values)}")
 
-    rest, loops = iter(values), _loops(attributes["lhs"])
-    data = {name: _read_data(name, attributes[name], next(rest), loops) for name in sides}
-    read = {each: _read_part(*each, attributes[each[0]], next(rest), loops) for each in parts}
+    rest, loops = iter(values), _loops(sides["lhs"])
+    data = {name: _read_data(name, sides[name], next(rest), loops) for name in sides}
+    read = {
+        (name, part): _read_part(name, part, sides[name], next(rest), loops) for name, part in parts
+    }
     lhs, rhs = (
         Operand(
             data[name],
             **{part: read.get((name, part)) for part in PARTS},
-            rounds_to=_read_roundings(name, attributes[name]),
+            rounds_to=_read_roundings(name, sides[name]),
         )
         for name in sides
     )
     require(not (lhs.metadata and rhs.metadata), "only one operand may be sparse")
     groups = _read_groups(attributes["groups"], next(rest)) if "groups" in attributes else None
-    twin = None
-    if twins:
-        twin = rhs.with_each(lambda part: replace(part, source=next(rest)))
+    further = [rhs.with_each(lambda part: replace(part, source=next(rest))) for _ in rights[1:]]
     inputs = [
         load(next(rest), read_indexing(m, "an input map", "mn", loops=loops))
         for m in arrays["input_maps"]
     ]
     sum_type = _read_sum_type(op, lhs, rhs)
-    epilogue = computation.read_epilogue(op, [*sums(sum_type, twin), *inputs], "".join(loops[:-1]))
+    epilogue = computation.read_epilogue(
+        op, [*sums(sum_type, len(rights)), *inputs], "".join(loops[:-1])
+    )
     whole = not maxima.within(epilogue)
     indexings = [
         read_indexing(m, "a result map", "mn", whole, loops) for m in arrays["result_maps"]
@@ -108,13 +112,11 @@ def _read(op: ir.Operation) -> ScaledMatmul:
     require(accumulate in ("precise", "fast"), '\'accumulate\' must be "precise" or "fast"')
     matmul = ScaledMatmul(
         lhs,
-        rhs,
+        (rhs, *further),
         tuple(map(Result, epilogue, indexings)),
         accumulate,
-        tuple(map(_read_variant, arrays["kernels"])),
         tuple(each.value for each in arrays["notes"] if isinstance(each, ir.StringAttr)),
         sum_type,
-        twin,
         groups,
     )
     require(matmul.axes == loops, "its maps are from (g, m, n, k) just when G has a size")
@@ -147,8 +149,8 @@ def _read_groups(kind: ir.Attribute, source: ir.Value) -> Groups:
 
 def _verify_batch(matmul: ScaledMatmul) -> None:
     specs = list(map(spec, matmul.operands))
-    is_paired = any(each.stack and each.packing > 1 and not each.indexing for each in specs)
-    require(not is_paired, "4-bit codes may not be packed along g")
+    packs_g = any(each.stack and each.packing > 1 and not each.indexing for each in specs)
+    require(not packs_g, "4-bit codes may not be packed along g")
     require(not maxima.within(matmul.epilogue), "with g, its epilogue may take no maxima")
     results = [each.spec for each in matmul.results]
     if "g" in matmul.result_axes:
@@ -156,13 +158,6 @@ def _verify_batch(matmul: ScaledMatmul) -> None:
     else:
         uses_both = any(each.stack and "m" in each.axes for each in (*specs, *results))
         require(not uses_both, "with offsets, m settles the group, so no map may use both")
-
-
-def _read_variant(entry: ir.Attribute) -> Variant:
-    require(isinstance(entry, ir.DictAttr) and "config" in entry, "each kernel needs a 'config'")
-    ranges = entry["m"] if "m" in entry else ()  # noqa: SIM401 (DictAttr has no `get`)
-    rows = tuple((first.value, last.value) for first, last in ranges)
-    return Variant(KernelConfig.parse(entry["config"].value), rows)
 
 
 def _read_data(name: str, side: ir.DictAttr, source: ir.Value, loops: Sequence[str]) -> Load:

@@ -11,13 +11,12 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
-from compiler_plugin.dialects import computation, maxima
+from compiler_plugin.dialects import computation
 from compiler_plugin.dialects.computation import Computation, Result
 from compiler_plugin.dialects.indexed import affine_map, load, read_indexing
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.expressions import Load
 from compiler_plugin.ir.values import Int
-from compiler_plugin.planning.quantiser_plan import QuantiserPlan
 from compiler_plugin.spec.tensors import Dim
 
 NAME = "fp8.quantise"
@@ -46,11 +45,6 @@ class Quantiser(Computation):
     def size(self, axis: str) -> Int:
         span = self._dimension(axis)
         return tensors.size_of(*span) if span else 1
-
-    @property
-    def plan(self) -> QuantiserPlan:
-        block = next(map(maxima.block_of, maxima.within(self.epilogue)), None)
-        return QuantiserPlan(self.static_size("m"), self.static_size("n"), block)
 
     def build(self) -> ir.Operation:
         inputs = self.inputs

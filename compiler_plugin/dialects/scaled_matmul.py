@@ -10,16 +10,15 @@ from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 
-from compiler_plugin.dialects import computation, epilogue_cost, maxima
+from compiler_plugin.dialects import computation, maxima
 from compiler_plugin.dialects.computation import Computation, Result
 from compiler_plugin.dialects.indexed import affine_map, spec
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Accumulator, Apply, Expr, Load, Position
 from compiler_plugin.ir.values import Int
-from compiler_plugin.planning.config import Variant
 from compiler_plugin.spec import formats
 from compiler_plugin.spec.formats import INTEGERS
-from compiler_plugin.spec.problems import Grouping, Problem
+from compiler_plugin.spec.problems import Grouping
 from compiler_plugin.spec.tensors import (
     AXES,
     BATCHED_AXES,
@@ -32,8 +31,6 @@ from compiler_plugin.spec.tensors import (
 NAME = "fp8.scaled_matmul"
 #: On a `linalg.generic`: the matmul that is raised from it accumulates in the fast mode.
 FAST_MARK = "fp8.fast_accumulation"
-#: Internal. The second right operand's tensors come before the inputs, and its sum after the first.
-PAIRED = "paired"
 SPARSE_K_RULE = f"with a sparse operand, K must be a multiple of {SPARSE_MULTIPLE}"
 
 #: An operand's optional tensors, in their written order, and the formats that each may have.
@@ -95,18 +92,21 @@ class ScaledMatmul(Computation):
     noun = "matmul"
 
     lhs: Operand
-    rhs: Operand
+    #: The right operands, each of which gives the epilogue a sum. Users write one, and `merge`
+    #: adds others of the same formats and layout.
+    rights: tuple[Operand, ...]
     results: tuple[Result, ...]
     accumulate: str = "precise"
-    #: What `select` chose. At run time the first kernel that applies is used.
-    kernels: tuple[Variant, ...] = ()
     #: What was done to the operands on the way here that costs time, for the user to hear about.
     notes: tuple[str, ...] = ()
     #: The type of the epilogue's `Accumulator`: see `Problem.sum_type`.
     sum_type: str = "f32"
-    #: From `merge`: a second right operand, with the formats and the layout of the first.
-    twin: Operand | None = None
     groups: Groups | None = None
+
+    @property
+    def rhs(self) -> Operand:
+        """The first right operand, whose formats and layout are those of all."""
+        return self.rights[0]
 
     @property
     def axes(self) -> Sequence[str]:
@@ -130,13 +130,13 @@ class ScaledMatmul(Computation):
     @property
     def operands(self) -> list[Load]:
         optional = (getattr(side, part) for part in PARTS for side in (self.lhs, self.rhs))
-        twin = self.twin.parts if self.twin else []
+        others = [part for right in self.rights[1:] for part in right.parts]
         sides = [self.lhs.data, self.rhs.data, *filter(None, optional)]
-        return [*sides, *self._bounds, *twin, *self.inputs]
+        return [*sides, *self._bounds, *others, *self.inputs]
 
     @property
     def weights(self) -> int:
-        return 2 if self.twin else 1
+        return len(self.rights)
 
     def _dimension(self, axis: str) -> tuple[ir.Value, int, int]:
         """An operand dimension that spans `axis`, and how many codes an element of it holds.
@@ -173,35 +173,13 @@ class ScaledMatmul(Computation):
                 return maxima.over(node, transpose(maxima.block_of(node)))
             return flip(node) if isinstance(node, Load) else node
 
-        lhs, rhs = self.rhs.with_each(flip), self.lhs.with_each(flip)
+        (rhs,) = self.rights
+        lhs, rights = rhs.with_each(flip), (self.lhs.with_each(flip),)
         values = expressions.rewrite(self.epilogue, flip_leaf)
         indexings = [transpose(result.indexing) for result in self.results]
         results = tuple(map(Result, values, indexings))
         groups = self.groups and replace(self.groups, grouping=self.groups.grouping.transposed())
-        return replace(self, lhs=lhs, rhs=rhs, results=results, groups=groups)
-
-    @property
-    def problem(self) -> Problem:
-        return Problem(
-            m=self.static_size("m"),
-            n=self.static_size("n"),
-            k=self.static_size("k"),
-            lhs=spec(self.lhs.data),
-            rhs=spec(self.rhs.data),
-            lhs_scale=spec(self.lhs.scale) if self.lhs.scale else None,
-            rhs_scale=spec(self.rhs.scale) if self.rhs.scale else None,
-            inputs=tuple(map(spec, self.inputs)),
-            results=tuple(each.spec for each in self.results if each.is_matrix),
-            precise=self.accumulate == "precise",
-            epilogue_cost=epilogue_cost.instructions(self.epilogue),
-            lhs_zero=spec(self.lhs.zero) if self.lhs.zero else None,
-            rhs_zero=spec(self.rhs.zero) if self.rhs.zero else None,
-            sum_type=self.sum_type,
-            weights=self.weights,
-            maxima=tuple(dict.fromkeys(map(maxima.block_of, maxima.within(self.epilogue)))),
-            g=self.static_size("g") if "g" in self.axes else 1,
-            grouping=self.groups.grouping if self.groups else None,
-        )
+        return replace(self, lhs=lhs, rights=rights, results=results, groups=groups)
 
     def build(self) -> ir.Operation:
         def describe(operand: Operand) -> dict[str, object]:
@@ -215,11 +193,9 @@ class ScaledMatmul(Computation):
                 side["rounds_to"] = list(map(ops.type_named, operand.rounds_to))
             return side
 
-        inputs = self.inputs
+        inputs, rights = self.inputs, list(map(describe, self.rights))
         optional = {
-            "kernels": list(map(_describe_variant, self.kernels)),
             "notes": self.notes,
-            PAIRED: bool(self.twin),
             "groups": self.groups and self.groups.grouping.kind,
         }
         op = ops.create(
@@ -229,13 +205,13 @@ class ScaledMatmul(Computation):
             # MLIR's inliner crashes on an unregistered op with exactly one region.
             regions=2,
             lhs=describe(self.lhs),
-            rhs=describe(self.rhs),
+            rhs=rights if len(rights) > 1 else rights[0],
             input_maps=[affine_map(each.index, self.axes) for each in inputs],
             result_maps=[affine_map(each.indexing, self.axes) for each in self.results],
             accumulate=self.accumulate,
             **{name: value for name, value in optional.items() if value},
         )
-        computation.build_epilogue(op, [*sums(self.sum_type, self.twin), *inputs], self.epilogue)
+        computation.build_epilogue(op, [*sums(self.sum_type, len(rights)), *inputs], self.epilogue)
         return op
 
 
@@ -243,9 +219,6 @@ def accumulator(sum_type: str = "f32", number: int = 0) -> Expr:
     return Accumulator(ops.type_named(sum_type), number)
 
 
-def sums(sum_type: str, twin: Operand | None) -> list[Expr]:
-    return [accumulator(sum_type, number) for number in range(2 if twin else 1)]
-
-
-def _describe_variant(variant: Variant) -> dict[str, object]:
-    return {"config": str(variant.config), **({"m": variant.rows} if variant.rows else {})}
+def sums(sum_type: str, count: int) -> list[Expr]:
+    """The epilogue's first arguments: a sum for each right operand."""
+    return [accumulator(sum_type, number) for number in range(count)]

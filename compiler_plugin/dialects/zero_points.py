@@ -28,7 +28,9 @@ from compiler_plugin.spec.tensors import MN, Dim, G, Indexing, block_along
 
 def moved_to_epilogue(matmul: ScaledMatmul) -> ScaledMatmul:
     """The same results from a matmul without them. It builds the sums of rows that it reads."""
-    plain = replace(matmul, lhs=replace(matmul.lhs, zero=None), rhs=replace(matmul.rhs, zero=None))
+    plain = replace(
+        matmul, lhs=replace(matmul.lhs, zero=None), rights=(replace(matmul.rhs, zero=None),)
+    )
     x, y = (each.zero and decoding.number(each.zero, "i32") for each in (matmul.lhs, matmul.rhs))
     total = accumulator = scaled_matmul.accumulator("i32")
 
@@ -54,7 +56,7 @@ def _row_sums(matmul: ScaledMatmul, axis: str) -> Expr:
     rhs = Operand(_ones((Dim("n"), Dim("k")), [1, matmul.size("k")]))
     stack = indexed.spec(matmul.lhs.data).stack
     results = (Result(scaled_matmul.accumulator("i32"), stack + MN),)
-    sums = ScaledMatmul(matmul.lhs, rhs, results, sum_type="i32").build().result
+    sums = ScaledMatmul(matmul.lhs, (rhs,), results, sum_type="i32").build().result
     vector = tensors.reshape(sums, matmul.shape((*stack, Dim("m"))))
     return indexed.load(vector, (*stack, Dim(axis)))
 
@@ -77,7 +79,7 @@ def without_fraction(matmul: ScaledMatmul, axis: str) -> ScaledMatmul:
     varies = block_along(indexed.common_blocks([fraction.expr]), "k") is not None
     inner, outer = ([fraction, *block_scales], []) if varies else (block_scales, [fraction])
 
-    rows_are_alike = not inner and not matmul.problem.is_grouped(axis)
+    rows_are_alike = not inner and not (matmul.groups and matmul.groups.grouping.axis == axis)
     other = matmul.rhs if axis == "m" else matmul.lhs
     needs_stack = "g" in matmul.axes and not (matmul.groups or indexed.spec(other.data).stack)
     indexing = (*G * needs_stack, Dim(axis), Dim("k"))
@@ -123,7 +125,7 @@ def _scaled_uses(epilogue: Sequence[Expr], sums: Expr) -> dict[Expr, tuple[Facto
 
 
 def _with_side(matmul: ScaledMatmul, axis: str, operand: Operand) -> ScaledMatmul:
-    return replace(matmul, lhs=operand) if axis == "m" else replace(matmul, rhs=operand)
+    return replace(matmul, lhs=operand) if axis == "m" else replace(matmul, rights=(operand,))
 
 
 def _split_zero_point(operand: Operand, matmul: ScaledMatmul) -> tuple[Load | None, Factor]:

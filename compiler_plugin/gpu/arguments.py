@@ -142,9 +142,9 @@ class Arguments:
         return tensor
 
     def sources(self, axis: str) -> list[Source]:
-        """The operand whose rows lie along `axis`, and any twin."""
+        """The operands whose rows lie along `axis`: the left one, or the right ones."""
         matmul = self.matmul
-        operands = [matmul.lhs] if axis == "m" else [matmul.rhs, *filter(None, [matmul.twin])]
+        operands = [matmul.lhs] if axis == "m" else matmul.rights
         return [
             Source(
                 self.tensor(each.data),

@@ -26,7 +26,7 @@ def convert(op: ir.Operation) -> None:
     element = str(torch_values.builtin_type(op.result.type, op).element_type)
     value = expressions.resize(scaled_matmul.accumulator(), element)
     result = Result(value, tuple(map(Dim, own + "mn")))
-    matmul = ScaledMatmul(lhs, rhs, (result,), "fast", groups=groups).build()
+    matmul = ScaledMatmul(lhs, (rhs,), (result,), "fast", groups=groups).build()
     if not torch_values.constant(fast, op):
         del matmul.attributes["accumulate"]  # the compile's option decides
     torch_values.replace(op, matmul.result)

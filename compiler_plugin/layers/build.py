@@ -123,7 +123,7 @@ def _product(layer: Linear, reads: dict[str, Load]) -> Load:
     if bias := reads.get("bias"):
         addend = bias if stays_exact else expressions.resize(bias, "f32")
         value = expressions.binary("arith.addi" if stays_exact else "arith.addf", value, addend)
-    matmul = ScaledMatmul(lhs, rhs, (Result(value),), sum_type=sum_type)
+    matmul = ScaledMatmul(lhs, (rhs,), (Result(value),), sum_type=sum_type)
     op = matmul.build()
     del op.attributes["accumulate"]  # the compile's option decides
     return indexed.load(op.result, MN)
@@ -138,7 +138,7 @@ def _grouped_product(layer: Grouped, reads: dict[str, Load]) -> ir.Value:
         Operand(reads[x], reads[f"{x}_scale"], metadata=reads.get(f"{x}_metadata")) for x in "ab"
     )
     groups = Groups(Grouping(layer.groups), reads["bounds"]) if layer.groups else None
-    op = ScaledMatmul(lhs, rhs, (result,), groups=groups).build()
+    op = ScaledMatmul(lhs, (rhs,), (result,), groups=groups).build()
     del op.attributes["accumulate"]  # the compile's option decides
     return op.result
 

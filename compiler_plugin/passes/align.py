@@ -11,7 +11,6 @@ from compiler_plugin.ir import ops, tensors
 from compiler_plugin.matching.tracing import BITCASTS, RESHAPES
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.spec.formats import CHUNK_BYTES, ELEMENT_BYTES
-from compiler_plugin.targets import Gpu, Target
 
 _VIEWS = (*RESHAPES, *BITCASTS, "tensor.reshape")
 _SLICES = ("tensor.extract_slice", "flow.tensor.slice")
@@ -23,11 +22,8 @@ class Align(Pass):
     """Have IREE copy the slices that it would otherwise pass in place, at an unaligned offset."""
 
     name = "align"
-    target: Target
 
     def run(self, module: ir.Operation) -> None:
-        if not isinstance(self.target, Gpu):
-            return
         for op in ops.walk(module, *kernel_ops.NAMES):
             for number, operand in enumerate(op.operands):
                 if _is_cut_unevenly(operand):

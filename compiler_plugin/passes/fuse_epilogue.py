@@ -51,7 +51,7 @@ def _sink_constant_scales(matmul: ScaledMatmul) -> ScaledMatmul:
     epilogue = expressions.rewrite(
         matmul.epilogue, lambda node: scaled if node == accumulator else scaling.joined(node)
     )
-    return replace(matmul, lhs=operands[0], rhs=operands[1]).with_epilogue(epilogue)
+    return replace(matmul, lhs=operands[0], rights=(operands[1],)).with_epilogue(epilogue)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from compiler_plugin.ir.values import Val
 from compiler_plugin.lowering import block_scale, mfma, mma_sparse, mma_sync, scaled_mfma, wgmma
 from compiler_plugin.lowering.contraction import READS, TileContraction
 from compiler_plugin.passes.base import Pass
-from compiler_plugin.targets import Gpu, Target
+from compiler_plugin.targets import Gpu
 from compiler_plugin.targets.instructions import Instruction
 
 _FAMILIES: dict[str, Callable[[TileContraction, Instruction], list[Val]]] = {
@@ -41,11 +41,9 @@ class LowerContract(Pass):
     """Choose the instruction from each contraction's shape and types, and emit it."""
 
     name = "lower-contract"
-    target: Target
+    target: Gpu
 
     def run(self, module: ir.Operation) -> None:
-        if not isinstance(self.target, Gpu):
-            return
         for function in ops.walk(module, "func.func"):
             if ops.walk(function, tiles.SHARED_TILE):
                 for op in ops.walk(function, "vector.contract"):

@@ -9,7 +9,7 @@ from iree.compiler.dialects import nvvm
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.values import Val, vector_of
 from compiler_plugin.passes.base import Pass
-from compiler_plugin.targets import Gpu, Target
+from compiler_plugin.targets import Gpu
 
 
 @dataclass(frozen=True)
@@ -17,10 +17,10 @@ class LowerMath(Pass):
     """In kernels, `exp2` and division marked `fastmath<afn>` use the special function unit."""
 
     name = "lower-math"
-    target: Target
+    target: Gpu
 
     def run(self, module: ir.Operation) -> None:
-        if not (isinstance(self.target, Gpu) and self.target.driver == "cuda"):
+        if self.target.driver != "cuda":
             return
         for executable in ops.walk(module, "hal.executable"):
             for op in filter(_is_approximate, ops.walk(executable, "math.exp2", "arith.divf")):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from iree.compiler import ir
 from iree.compiler.dialects import linalg, tensor
 
+from compiler_plugin.analysis.problems import problem_of
 from compiler_plugin.dialects import decoding, evaluation, indexed, scaling, sparsity
 from compiler_plugin.dialects.matmul_reader import matmuls_in
 from compiler_plugin.dialects.scaled_matmul import Operand, ScaledMatmul
@@ -14,7 +15,6 @@ from compiler_plugin.ir.values import Int, Val, as_val, clamped, minimum
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.planning.range_checks import sum_range
 from compiler_plugin.spec.tensors import MN, Dim
-from compiler_plugin.targets import Cpu, Target
 
 
 @dataclass(frozen=True)
@@ -22,18 +22,16 @@ class LowerToLinalg(Pass):
     """Widen and scale each operand once, multiply them, and apply the epilogue."""
 
     name = "lower-to-linalg"
-    target: Target
 
     def run(self, module: ir.Operation) -> None:
-        if isinstance(self.target, Cpu):
-            for op, matmul in matmuls_in(module):
-                with ops.before(op):
-                    ops.replace(op, _expand(matmul))
+        for op, matmul in matmuls_in(module):
+            with ops.before(op):
+                ops.replace(op, _expand(matmul))
 
 
 def _sum_type(matmul: ScaledMatmul) -> str:
     """The type to multiply in. It is f64 where f32 could overflow, or underflow, in our order."""
-    problem = matmul.problem
+    problem = problem_of(matmul)
     is_reordered = problem.scales or scaling.within(matmul.epilogue)
     needs_range = problem.sum_type == "f32" and not sum_range(problem).fits_f32
     return "f64" if is_reordered and needs_range else matmul.sum_type

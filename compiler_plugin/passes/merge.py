@@ -5,6 +5,7 @@ from functools import cache
 
 from iree.compiler import ir
 
+from compiler_plugin.analysis.problems import problem_of
 from compiler_plugin.dialects import kernel_ops, maxima, quantiser, scaled_matmul
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
 from compiler_plugin.ir import expressions, ops
@@ -16,7 +17,7 @@ from compiler_plugin.planning import selection
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.spec.problems import Problem
 from compiler_plugin.spec.tensors import Dim
-from compiler_plugin.targets import Gpu, Target
+from compiler_plugin.targets import Gpu
 
 
 @dataclass(frozen=True)
@@ -24,13 +25,11 @@ class Merge(Pass):
     """Pair two matmuls of one input whose results meet, and take a quantiser into an epilogue."""
 
     name = "merge"
-    target: Target
+    target: Gpu
     batch_invariant: bool = False
     config: KernelConfig | None = None
 
     def run(self, module: ir.Operation) -> None:
-        if not isinstance(self.target, Gpu):
-            return
         found = list(kernel_ops.walk(module))
         if len(found) < 2:
             return
@@ -38,11 +37,11 @@ class Merge(Pass):
             kernel_ops.resolve_sizes(op, work)
         pays = cache(lambda apart, merged: selection.merging_pays(apart, merged, self.options))
         # A merge removes its own op and an earlier one, so the ops still to come stay.
-        for name, combine in ((scaled_matmul.NAME, _paired), (quantiser.NAME, _with_quantiser)):
+        for name, combine in ((scaled_matmul.NAME, _gated_pair), (quantiser.NAME, _with_quantiser)):
             for op in ops.walk(module, name):
                 for candidate in Candidate.into(op):
                     merged = combine(candidate)
-                    if merged and _fits(merged) and pays(_problems(candidate), merged.problem):
+                    if merged and _fits(merged) and pays(_problems(candidate), problem_of(merged)):
                         candidate.replace_with(merged)
                         break
 
@@ -57,23 +56,24 @@ def _fits(matmul: ScaledMatmul) -> bool:
 
 def _problems(candidate: Candidate) -> tuple[Problem, ...]:
     both = candidate.first, candidate.second
-    return tuple(each.problem for each in both if isinstance(each, ScaledMatmul))
+    return tuple(problem_of(work) for work in both if isinstance(work, ScaledMatmul))
 
 
-def _paired(candidate: Candidate) -> ScaledMatmul | None:
+def _gated_pair(candidate: Candidate) -> ScaledMatmul | None:
     first, second = candidate.first, candidate.second
     assert isinstance(second, ScaledMatmul)
 
     def main_loop(matmul: ScaledMatmul) -> object:
-        return matmul.lhs, replace(matmul.problem, inputs=(), results=(), epilogue_cost=0)
+        return matmul.lhs, replace(problem_of(matmul), inputs=(), results=(), epilogue_cost=0)
 
-    # Sparse weights must be the instruction's left operand, which a pair cannot be.
-    if first.twin or first.rhs.metadata or main_loop(first) != main_loop(second):
+    # A tile holds two right operands at most, and sparse weights must be the left operand.
+    rights = first.rights + second.rights
+    if len(rights) > 2 or first.rhs.metadata or main_loop(first) != main_loop(second):
         return None
     own, other = (scaled_matmul.accumulator(first.sum_type, number) for number in (0, 1))
     renumbered = second.with_epilogue(expressions.substitute(second.epilogue, {own: other}))
     notes = tuple(dict.fromkeys(first.notes + second.notes))
-    return replace(first, twin=second.rhs, results=candidate.results(renumbered), notes=notes)
+    return replace(first, rights=rights, results=candidate.results(renumbered), notes=notes)
 
 
 def _with_quantiser(candidate: Candidate) -> ScaledMatmul | None:

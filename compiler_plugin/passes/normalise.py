@@ -24,8 +24,10 @@ class Normalise(Pass):
     def run(self, module: ir.Operation) -> None:
         for op in ops.walk(module):
             if op.name == scaled_matmul.NAME:
-                if read_matmul(op).twin:
-                    raise ops.error_at(op, "'paired' is internal; write the two matmuls")
+                if len(read_matmul(op).rights) > 1:
+                    raise ops.error_at(
+                        op, "several right operands are internal; write a matmul for each"
+                    )
             elif op.name in _USER_OPS and op.parent.name != scaled_matmul.NAME:
                 raise ops.error_at(op, f"{op.name} belongs in the epilogue of {scaled_matmul.NAME}")
             elif op.name not in _USER_OPS and not op.context.is_registered_operation(op.name):

@@ -109,7 +109,7 @@ def _scaled_matmul(found: Contraction, op: ir.Operation) -> ScaledMatmul:
     sides = {"m": found.lhs, "n": found.rhs}
     notes: list[str] = []
     data = {axis: _data(each, found.axes, axis, notes) for axis, each in sides.items()}
-    plain = ScaledMatmul(Operand(data["m"]), Operand(data["n"]), ())
+    plain = ScaledMatmul(Operand(data["m"]), (Operand(data["n"]),), ())
     lhs, rhs = (
         Operand(
             data[axis],
@@ -128,7 +128,7 @@ def _scaled_matmul(found: Contraction, op: ir.Operation) -> ScaledMatmul:
     sum_type = "i32" if is_exact else "f32"
     value = _finished(scaled_matmul.accumulator(sum_type), scales["after"], initial)
     results = (Result(value, binding.with_axes(stored, plain.result_axes)),)
-    return ScaledMatmul(lhs, rhs, results, notes=tuple(notes), sum_type=sum_type)
+    return ScaledMatmul(lhs, (rhs,), results, notes=tuple(notes), sum_type=sum_type)
 
 
 def _finished(sums: Expr, scales: Sequence[Factor], initial: Expr) -> Expr:

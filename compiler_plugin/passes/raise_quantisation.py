@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from iree.compiler import ir
 
 from compiler_plugin import report
+from compiler_plugin.analysis.problems import plan_of
 from compiler_plugin.dialects import indexed, kernel_ops, maxima, quantiser
 from compiler_plugin.dialects.computation import Result
 from compiler_plugin.dialects.quantiser import Quantiser
@@ -17,7 +18,6 @@ from compiler_plugin.matching.quantisation import BlockTracer, Reduction
 from compiler_plugin.matching.tracing import Generic, Opaque
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.spec.formats import FLOAT8
-from compiler_plugin.targets import Gpu, Target
 
 _MOVES = (
     *tracing.RESHAPES,
@@ -31,11 +31,8 @@ class RaiseQuantisation(Pass):
     """Recognise quantisation, and the largest magnitude of a tensor, a row or a block."""
 
     name = "raise-quantisation"
-    target: Target
 
     def run(self, module: ir.Operation) -> None:
-        if not isinstance(self.target, Gpu):
-            return
         # Last first, so that a reduction in several steps is taken whole.
         for step in (_raise_maximum, _raise_cast):
             if sum(map(step, reversed(ops.walk(module, "linalg.generic")))):
@@ -198,7 +195,7 @@ def _build(work: Quantiser) -> list[ir.Value]:
     No element of such a tensor can be scaled until a kernel has seen them all.
     """
     matrices = [result for result in work.results if result.is_matrix]
-    if not (work.plan.parts and matrices):
+    if not (plan_of(work).parts and matrices):
         return list(work.build().results)
     found = maxima.within(matrix.value for matrix in matrices)
     scalars = [result for result in work.results if not result.is_matrix]

@@ -7,6 +7,7 @@ from functools import cache, partial
 from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
+from compiler_plugin.analysis.problems import problem_of
 from compiler_plugin.dialects import evaluation, indexed, zero_points
 from compiler_plugin.dialects.matmul_reader import matmuls_in
 from compiler_plugin.dialects.repacking import K_MAJOR, Repacking
@@ -25,7 +26,7 @@ from compiler_plugin.planning.repacking import Repacked
 from compiler_plugin.planning.staging import stage
 from compiler_plugin.spec.problems import Problem
 from compiler_plugin.spec.tensors import Dim, unstacked
-from compiler_plugin.targets import Gpu, Target
+from compiler_plugin.targets import Gpu
 
 
 @dataclass(frozen=True)
@@ -36,16 +37,14 @@ class Repack(Pass):
     """
 
     name = "repack"
-    target: Target
+    target: Gpu
     repack: bool = True
     batch_invariant: bool = False
     config: KernelConfig | None = None
 
     def run(self, module: ir.Operation) -> None:
-        if not isinstance(self.target, Gpu):
-            return
         for op, matmul in matmuls_in(module):
-            if matmul.sum_type == "i32" and matmul.problem.zeros:
+            if matmul.sum_type == "i32" and problem_of(matmul).zeros:
                 with ops.before(op):
                     ops.replace(op, zero_points.moved_to_epilogue(matmul).build().results)
         for axis in "nm":
@@ -58,7 +57,7 @@ class Repack(Pass):
         rewrite = cache(lambda block, data, k: _rewritten(data, k))
         for op, stored in matmuls_in(module):
             with ops.before(op):
-                matmul = replace(stored, lhs=_as_row(stored.lhs), rhs=_as_row(stored.rhs))
+                matmul = replace(stored, lhs=_as_row(stored.lhs), rights=(_as_row(stored.rhs),))
                 if self.repack and "g" not in matmul.axes:
                     matmul = _repacked(matmul, choose, partial(rewrite, op.block))
                 if self.target.driver == "hip":
@@ -70,7 +69,7 @@ class Repack(Pass):
 def _would_round(matmul: ScaledMatmul, axis: str, target: Gpu, op: ir.Operation) -> bool:
     """Whether a kernel would round the `code - zero` along `axis` where the program does not."""
     try:
-        staging = stage(matmul.problem, target).operands[axis]
+        staging = stage(problem_of(matmul), target).operands[axis]
     except CompileError as error:
         raise ops.error_at(op, str(error)) from None
     operand = matmul.lhs if axis == "m" else matmul.rhs
@@ -97,16 +96,16 @@ def _repacked(
     constants = tuple(
         axis for axis, each in sides.items() if neighbours.is_constant(each.data.source)
     )
-    way = choose(matmul.problem, constants)
+    way = choose(problem_of(matmul), constants)
     for axis in way.axes:
         data = sides[axis].data
         if axis not in constants:
             name = "lhs" if axis == "m" else "rhs"
-            step = "transposed" if way.k == matmul.problem.k else f"padded to K = {way.k}"
+            step = "transposed" if way.k == problem_of(matmul).k else f"padded to K = {way.k}"
             notes += (f"{name} is {step} first, which is predicted to beat reading it as stored",)
         data = replace(data, source=rewrite(data, way.k), index=(Dim(axis), Dim("k")))
         sides[axis] = replace(sides[axis], data=data)
-    return replace(matmul, lhs=sides["m"], rhs=sides["n"], notes=notes)
+    return replace(matmul, lhs=sides["m"], rights=(sides["n"],), notes=notes)
 
 
 def _rewritten(data: Load, k: int) -> ir.Value:
@@ -139,6 +138,6 @@ def _nibbles_transposed(source: ir.Value) -> ir.Value:
 
 def _check_row_length(matmul: ScaledMatmul, target: Gpu, op: ir.Operation) -> None:
     """Buffer loads have 32-bit offsets, which must reach every row of a tile."""
-    widest = max(matmul.problem.lhs.bits, matmul.problem.rhs.bits)
+    widest = max(problem_of(matmul).lhs.bits, problem_of(matmul).rhs.bits)
     limit = LONGEST_BUFFER_ROW * 8 // widest
     check(matmul.size("k") <= limit, op, f"on {target.name}, K can be at most {limit}")

@@ -11,7 +11,6 @@ from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Apply, Expr, binary, is_op, literal, literal_value
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.spec.formats import FLOAT8
-from compiler_plugin.targets import Gpu, Target
 
 Predicate = arith.CmpFPredicate
 
@@ -38,14 +37,13 @@ class Saturate(Pass):
     """Shorten `cast(clamp(x / scale))` to FP8, without changing a bit of its result."""
 
     name = "saturate"
-    target: Target
 
     def run(self, module: ir.Operation) -> None:
-        for op, work in kernel_ops.walk(module) if isinstance(self.target, Gpu) else ():
+        for op, work in kernel_ops.walk(module):
             with ops.before(op):
                 epilogue = expressions.rewrite(work.epilogue, _saturating)
                 if epilogue != work.epilogue:
-                    ops.replace(op, work.with_epilogue(epilogue).build().results)
+                    kernel_ops.rebuild(op, work.with_epilogue(epilogue))
 
 
 def _saturating(cast: Expr) -> Expr:

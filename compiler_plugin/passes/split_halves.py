@@ -15,7 +15,6 @@ from compiler_plugin.matching.tracing import RESHAPES, Generic
 from compiler_plugin.passes import fuse_epilogue
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.spec.tensors import MN, block_along
-from compiler_plugin.targets import Gpu, Target
 
 
 @dataclass(frozen=True)
@@ -23,11 +22,8 @@ class SplitHalves(Pass):
     """Take apart a gated pair whose weights are stored as one, so that `merge` can pair them."""
 
     name = "split-halves"
-    target: Target
 
     def run(self, module: ir.Operation) -> None:
-        if not isinstance(self.target, Gpu):
-            return
         changed = False
         for op in ops.walk(module, scaled_matmul.NAME):
             if slices := _slices_after(op):
@@ -116,4 +112,6 @@ def _half(matmul: ScaledMatmul, first: int, count: int) -> ScaledMatmul:
         return cut(node) if isinstance(node, Load) else node
 
     part = matmul.rhs.with_each(cut)
-    return replace(matmul, rhs=part).with_epilogue(expressions.rewrite(matmul.epilogue, shift))
+    return replace(matmul, rights=(part,)).with_epilogue(
+        expressions.rewrite(matmul.epilogue, shift)
+    )

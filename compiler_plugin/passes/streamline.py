@@ -15,7 +15,6 @@ from compiler_plugin.dialects.scaling import Scaled
 from compiler_plugin.ir import expressions, ops, polynomials
 from compiler_plugin.ir.expressions import Apply, Expr, binary, is_op, literal, literal_value
 from compiler_plugin.passes.base import Pass
-from compiler_plugin.targets import Gpu, Target
 
 #: log2(erfc(t)) / t for t up to `_ERFC_RANGE`, highest power first. A minimax fit, weighted so that
 #: erfc is within 1e-7. Beyond the range erfc is under 2e-8, and the last slope takes it to zero.
@@ -37,17 +36,14 @@ class Streamline(Pass):
     """Fuse multiplies into adds, and shorten `1 + tanh(x)`, `1 + erf(x)` and `y / (1 + exp(x))`."""
 
     name = "streamline"
-    target: Target
 
     def run(self, module: ir.Operation) -> None:
-        if not isinstance(self.target, Gpu):
-            return
         for op, work in kernel_ops.walk(module):
             with ops.before(op):
                 epilogue = expressions.rewrite(work.epilogue, _streamlined)
                 if isinstance(work, ScaledMatmul):
                     epilogue = _contracted(epilogue)
-                ops.replace(op, work.with_epilogue(epilogue).build().results)
+                kernel_ops.rebuild(op, work.with_epilogue(epilogue))
 
 
 def _is_f32(expr: Expr, name: str) -> bool:

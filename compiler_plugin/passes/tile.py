@@ -8,6 +8,8 @@ from itertools import count
 from iree.compiler import ir
 
 from compiler_plugin.abi import GROUPED_KERNEL, MAX_BINDINGS
+from compiler_plugin.analysis import selected
+from compiler_plugin.analysis.problems import plan_of, problem_of
 from compiler_plugin.dialects import indexed, quantiser, repacking
 from compiler_plugin.dialects.computation import Computation
 from compiler_plugin.dialects.matmul_reader import matmuls_in
@@ -28,7 +30,7 @@ from compiler_plugin.kernels.repacking import RepackingKernel
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.planning import selection
 from compiler_plugin.planning.config import KernelConfig, Variant
-from compiler_plugin.targets import Gpu, Target
+from compiler_plugin.targets import Gpu
 
 _KERNELS: dict[str, type[Kernel]] = {"hopper": HopperKernel, "pipelined": PipelinedKernel}
 
@@ -38,32 +40,34 @@ class Tile(Pass):
     """Build the selected kernels as executables, and replace each op with their dispatch."""
 
     name = "tile"
-    target: Target
+    target: Gpu
 
     def run(self, module: ir.Operation) -> None:
-        if isinstance(self.target, Gpu):
-            library = _Library(module, self.target)
-            for op, matmul in matmuls_in(module):
-                _check_kernels(matmul, self.target, op)
-                with ops.before(op):
-                    results = library.call(matmul, matmul.kernels)
-                ops.replace(op, [each.raw for each in results])
-            for op in ops.walk(module, quantiser.NAME):
-                with ops.before(op):
-                    ops.replace(op, library.quantise(Quantiser.read(op)))
-            for op in ops.walk(module, repacking.NAME):
-                with ops.before(op):
-                    ops.replace(op, library.repack(Repacking.read(op)))
+        library = _Library(module, self.target)
+        for op, matmul in matmuls_in(module):
+            variants = selected.variants(op)
+            _check_kernels(matmul, variants, self.target, op)
+            with ops.before(op):
+                results = library.call(matmul, variants)
+            ops.replace(op, [each.raw for each in results])
+        for op in ops.walk(module, quantiser.NAME):
+            with ops.before(op):
+                ops.replace(op, library.quantise(Quantiser.read(op)))
+        for op in ops.walk(module, repacking.NAME):
+            with ops.before(op):
+                ops.replace(op, library.repack(Repacking.read(op)))
 
 
-def _check_kernels(matmul: ScaledMatmul, target: Gpu, op: ir.Operation) -> None:
+def _check_kernels(
+    matmul: ScaledMatmul, variants: Sequence[Variant], target: Gpu, op: ir.Operation
+) -> None:
     bindings = sum(isinstance(each.type, ir.ShapedType) for each in (*op.operands, *op.results))
     if bindings > MAX_BINDINGS:
         raise ops.error_at(op, f"a kernel takes at most {MAX_BINDINGS} tensors, not {bindings}")
-    if not matmul.kernels:
+    if not variants:
         raise ops.error_at(op, "no kernel has been selected for this matmul; run 'select' first")
-    planner = selection.planner_for(matmul.problem, target)
-    for variant in matmul.kernels:
+    planner = selection.planner_for(problem_of(matmul), target)
+    for variant in variants:
         if reason := selection.why_illegal(planner, variant.config):
             raise ops.error_at(op, f"the kernel {variant.config} cannot be built: {reason}")
 
@@ -93,7 +97,7 @@ class _Library:
             conditions.append(
                 reduce(Val.__or__, [(m >= low) & (m <= high) for low, high in variant.rows])
             )
-        planner = selection.planner_for(matmul.problem, self.target)
+        planner = selection.planner_for(problem_of(matmul), self.target)
         for requirement in selection.run_time_requirements(planner, variant.config):
             size = as_val(matmul.size(requirement.axis), "index")
             conditions.append((size > 0) & (size % requirement.multiple).equals(0))
@@ -103,7 +107,7 @@ class _Library:
         oriented = matmul.transposed() if config.swap else matmul
         # These schedulers keep state in the kernel's own memory, and IREE may overlap dispatches.
         owner = None if config.scheduler == "static" else object()
-        kernel = _KERNELS[self.target.kernel](oriented.problem, config, self.target)
+        kernel = _KERNELS[self.target.kernel](problem_of(oriented), config, self.target)
         kind = GROUPED_KERNEL if matmul.groups else "fp8_matmul"
         stem = f"{kind}_{config.tile_m}x{config.tile_n}x{config.tile_k}"
 
@@ -112,11 +116,11 @@ class _Library:
 
         if () not in kernel.problem.maxima:
             return tuple(map(Val, launch(oriented)))
-        block = selection.planner_for(matmul.problem, self.target).wave_block(config)
+        block = selection.planner_for(problem_of(matmul), self.target).wave_block(config)
         return tuple(map(Val, self._in_parts(InParts(oriented, block), launch)))
 
     def quantise(self, work: Quantiser) -> list[ir.Value]:
-        if block := work.plan.parts:
+        if block := plan_of(work).parts:
             return self._in_parts(InParts(work, block), self._launch_quantiser)
         return self._launch_quantiser(work)
 
@@ -130,7 +134,7 @@ class _Library:
         return parts.results(first, self._launch_quantiser(parts.second(first)))
 
     def _launch_quantiser(self, work: Quantiser) -> list[ir.Value]:
-        return self._launch("fp8_quantise", work, QuantiserKernel(work.plan, self.target))
+        return self._launch("fp8_quantise", work, QuantiserKernel(plan_of(work), self.target))
 
     def _launch(
         self, stem: str, work: Computation, kernel: Launchable, owner: object = None

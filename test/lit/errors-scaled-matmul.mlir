@@ -282,19 +282,6 @@ func.func @f(%a: tensor<4x64xf8E4M3FN>, %b: tensor<2x64xf8E5M2>) {
 
 // -----
 
-// CHECK: error: {{.*}}.mlir:{{[0-9]+}}:{{[0-9]+}}: fp8.scaled_matmul: each kernel needs a 'config'
-#mk = affine_map<(m, n, k) -> (m, k)>
-#nk = affine_map<(m, n, k) -> (n, k)>
-#mn = affine_map<(m, n, k) -> (m, n)>
-func.func @f(%a: tensor<4x64xf8E4M3FN>, %b: tensor<2x64xf8E5M2>) {
-  %r = "fp8.scaled_matmul"(%a, %b) ({ ^bb0(%sum: f32): "fp8.yield"(%sum) : (f32) -> () }, {})
-    {lhs = {format = f8E4M3FN, map = #mk}, rhs = {format = f8E5M2, map = #nk}, result_maps = [#mn], kernels = [{}]}
-    : (tensor<4x64xf8E4M3FN>, tensor<2x64xf8E5M2>) -> tensor<4x2xf32>
-  return
-}
-
-// -----
-
 // CHECK: error: {{.*}}.mlir:{{[0-9]+}}:{{[0-9]+}}: fp8.scaled_matmul: tensor<4x64xi8> does not fit K = 64
 #mk = affine_map<(m, n, k) -> (m, k)>
 #nk = affine_map<(m, n, k) -> (n, k)>
@@ -334,13 +321,13 @@ func.func @f(%a: tensor<4x64xi8>, %b: tensor<2x64xi8>, %c: tensor<4xf32>) {
 
 // -----
 
-// CHECK: error: {{.*}}.mlir:{{[0-9]+}}:{{[0-9]+}}: 'paired' is internal; write the two matmuls
+// CHECK: error: {{.*}}.mlir:{{[0-9]+}}:{{[0-9]+}}: several right operands are internal
 #mk = affine_map<(m, n, k) -> (m, k)>
 #nk = affine_map<(m, n, k) -> (n, k)>
 #mn = affine_map<(m, n, k) -> (m, n)>
 func.func @f(%a: tensor<4x64xi8>, %b: tensor<2x64xi8>) {
   %r = "fp8.scaled_matmul"(%a, %b, %b) ({ ^bb0(%x: f32, %y: f32): "fp8.yield"(%y) : (f32) -> () }, {})
-    {lhs = {format = si8, map = #mk}, rhs = {format = si8, map = #nk}, paired, result_maps = [#mn]}
+    {lhs = {format = si8, map = #mk}, rhs = [{format = si8, map = #nk}, {format = si8, map = #nk}], result_maps = [#mn]}
     : (tensor<4x64xi8>, tensor<2x64xi8>, tensor<2x64xi8>) -> tensor<4x2xf32>
   return
 }

@@ -14,7 +14,7 @@
 // CHECK: %[[RESULT:.*]] = "fp8.scaled_matmul"(%arg0, %[[LEFT]], %[[RIGHT]])
 // CHECK-NEXT: ^bb0(%[[FIRST:[^:]*]]: f32, %[[SECOND:[^:]*]]: f32):
 // CHECK-NEXT: arith.subf %[[SECOND]], %[[FIRST]]
-// CHECK: paired = true
+// CHECK: rhs = [{format = {{.*}}}, {format = {{.*}}}]
 // CHECK-NEXT: return %[[RESULT]]
 func.func @halves(%x: !x, %w: !w) -> !half {
   %zeros = arith.constant dense<0.0> : !both
@@ -27,7 +27,7 @@ func.func @halves(%x: !x, %w: !w) -> !half {
 
 // CHECK-LABEL: @overlapping_slices(
 // CHECK: "fp8.scaled_matmul"(%arg0, %arg1)
-// CHECK-NOT: paired
+// CHECK-NOT: rhs = [
 func.func @overlapping_slices(%x: !x, %w: !w) -> !half {
   %zeros = arith.constant dense<0.0> : !both
   %sums = linalg.matmul indexing_maps = [#lhs, #rhs, #out] ins(%x, %w : !x, !w) outs(%zeros : !both) -> !both

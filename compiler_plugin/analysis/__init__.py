@@ -1,0 +1,1 @@
+"""Joins the ops to the planners, which do not know each other."""

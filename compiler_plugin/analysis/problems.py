@@ -1,0 +1,37 @@
+"""An op as the plain data from which its kernel is chosen."""
+
+from compiler_plugin.analysis import epilogue_cost
+from compiler_plugin.dialects import maxima
+from compiler_plugin.dialects.indexed import spec
+from compiler_plugin.dialects.quantiser import Quantiser
+from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
+from compiler_plugin.planning.quantiser_plan import QuantiserPlan
+from compiler_plugin.spec.problems import Problem
+
+
+def problem_of(matmul: ScaledMatmul) -> Problem:
+    return Problem(
+        m=matmul.static_size("m"),
+        n=matmul.static_size("n"),
+        k=matmul.static_size("k"),
+        lhs=spec(matmul.lhs.data),
+        rhs=spec(matmul.rhs.data),
+        lhs_scale=spec(matmul.lhs.scale) if matmul.lhs.scale else None,
+        rhs_scale=spec(matmul.rhs.scale) if matmul.rhs.scale else None,
+        inputs=tuple(map(spec, matmul.inputs)),
+        results=tuple(result.spec for result in matmul.results if result.is_matrix),
+        precise=matmul.accumulate == "precise",
+        epilogue_cost=epilogue_cost.instructions(matmul.epilogue),
+        lhs_zero=spec(matmul.lhs.zero) if matmul.lhs.zero else None,
+        rhs_zero=spec(matmul.rhs.zero) if matmul.rhs.zero else None,
+        sum_type=matmul.sum_type,
+        weights=matmul.weights,
+        maxima=tuple(dict.fromkeys(map(maxima.block_of, maxima.within(matmul.epilogue)))),
+        g=matmul.static_size("g") if "g" in matmul.axes else 1,
+        grouping=matmul.groups.grouping if matmul.groups else None,
+    )
+
+
+def plan_of(quantiser: Quantiser) -> QuantiserPlan:
+    block = next(map(maxima.block_of, maxima.within(quantiser.epilogue)), None)
+    return QuantiserPlan(quantiser.static_size("m"), quantiser.static_size("n"), block)

@@ -1,0 +1,32 @@
+"""The attribute in which `select` leaves its choice of kernels for a matmul.
+
+    fp8.kernels = [{config = "tile_m=64,...", m = [[0, 128]]}, {config = "tile_m=128,..."}]
+
+At run time, the first kernel that applies is used.
+"""
+
+from collections.abc import Sequence
+
+from iree.compiler import ir
+
+from compiler_plugin.ir import ops
+from compiler_plugin.planning.config import KernelConfig, Variant
+
+_ATTRIBUTE = "fp8.kernels"
+
+
+def attach(op: ir.Operation, variants: Sequence[Variant]) -> None:
+    entries = [{"config": str(v.config), **({"m": v.rows} if v.rows else {})} for v in variants]
+    op.attributes[_ATTRIBUTE] = ops.attribute(entries)
+
+
+def variants(op: ir.Operation) -> tuple[Variant, ...]:
+    """The kernels that were selected for a matmul. There are none on a CPU, or before `select`."""
+    found = []
+    for entry in ops.attributes_of(op).get(_ATTRIBUTE, ()):
+        if not (isinstance(entry, ir.DictAttr) and "config" in entry):
+            raise ops.error_at(op, f"each of {_ATTRIBUTE} needs a 'config'")
+        ranges = entry["m"] if "m" in entry else ()  # noqa: SIM401 (DictAttr has no `get`)
+        rows = tuple((first.value, last.value) for first, last in ranges)
+        found.append(Variant(KernelConfig.parse(entry["config"].value), rows))
+    return tuple(found)
