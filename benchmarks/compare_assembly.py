@@ -69,15 +69,20 @@ def benchmark_programs() -> dict[str, Program]:
 
 def _grouped_layers() -> dict[str, Any]:
     """As in the sections that go through PyTorch."""
-    from compiler_plugin.layers import SCALE_FORMS, Grouped
+    from compiler_plugin.layers import SCALE_FORMS, Cast, Layer, Matmul, Operand
     from compiler_plugin.spec.tensors import Dim, G, TensorSpec
 
-    def grouped(g: int, m: int, n: int, k: int, form: str, groups: str | None) -> Grouped:
-        own, (a_scale, b_scale) = () if groups else G, SCALE_FORMS[form]
-        a, b = ((Dim(axis), Dim("k")) for axis in "mn")
-        operands = TensorSpec("f8E4M3FN", a, own), TensorSpec("f8E4M3FN", b, G)
-        scales = TensorSpec("f32", a_scale, own), TensorSpec("f32", b_scale, G)
-        return Grouped(g, m, n, k, operands, scales, groups)
+    def grouped(g: int, m: int, n: int, k: int, form: str, groups: str | None) -> Layer:
+        a, b = (
+            Operand(
+                TensorSpec("f8E4M3FN", (Dim(rows), Dim("k")), stack),
+                TensorSpec("f32", scale, stack),
+            )
+            for rows, scale, stack in zip(
+                "mn", SCALE_FORMS[form], (() if groups else G, G), strict=True
+            )
+        )
+        return Layer.of((m, n, k, g), Matmul(a, b, groups=groups), Cast("bf16"))
 
     return {
         "Batches": grouped(64, 512, 512, 512, "row", None),

@@ -3,7 +3,12 @@
 from dataclasses import dataclass
 from itertools import product
 
-from compiler_plugin.layers import SCALE_FORMS, Linear
+from compiler_plugin.layers import (
+    Activation,
+    Cast,
+    Layer,
+    Matmul,
+)
 from fp8_iree import api
 from fp8_iree.compiler.layers import layer_source
 from fp8_iree.measure.tables import Row
@@ -77,10 +82,16 @@ class Case:
         return {"shape": "x".join(map(str, self.shape)), "form": self.form}
 
     @property
-    def layer(self) -> Linear:
+    def matmul(self) -> Matmul:
+        return Matmul.of(self.scales, bias=self.result if self.gelu else None)
+
+    @property
+    def layer(self) -> Layer:
         m, n, k = self.shape
-        scales = SCALE_FORMS[self.scales]
-        return Linear(None if self.dynamic_m else m, n, k, scales, self.gelu, result=self.result)
+        gelu = [Activation(self.gelu)] if self.gelu else []
+        return Layer.of(
+            (None if self.dynamic_m else m, n, k), self.matmul, *gelu, Cast(self.result)
+        )
 
     @property
     def floor(self) -> float:

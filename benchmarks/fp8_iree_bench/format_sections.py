@@ -1,13 +1,17 @@
 """The benchmark's measurements of other layouts, of the MX formats, and of integers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import product
 
-from compiler_plugin.layers import Linear
+from compiler_plugin.layers import (
+    Cast,
+    Layer,
+    Matmul,
+    Operand,
+)
 from compiler_plugin.spec.formats import E8M0
-from compiler_plugin.spec.tensors import Dim
 from fp8_iree.measure import timing
 from fp8_iree.measure.tables import Row
 from fp8_iree_bench.cases import Shape
@@ -16,17 +20,18 @@ from fp8_iree_bench.peers import Call
 from fp8_iree_bench.stored import LayerCase, StoredOperands
 
 SHAPES = ((4096, 4096, 4096), (16, 8192, 8192))
-_M, _N, _K = map(Dim, "mnk")
 
 
-def plain(shape: Shape, format: str) -> Linear:
-    result = "bf16" if format.startswith("f") else "i32"
-    return Linear(*shape, scales=(None, None), operands=(format, format), result=result)
+def plain(shape: Shape, format: str, a_layout: str = "m,k", b_layout: str = "n,k") -> Layer:
+    a, b = (Operand.parse(f"{format}[{layout}]") for layout in (a_layout, b_layout))
+    if format.startswith("f"):
+        return Layer.of(shape, Matmul(a, b), Cast("bf16"))
+    return Layer.of(shape, Matmul(a, b, element="i32"))
 
 
-def mx(shape: Shape, format: str) -> Linear:
-    scales = (_M, Dim("k", 32)), (_N, Dim("k", 32))
-    return replace(plain(shape, format), scales=scales, scale_types=(E8M0, E8M0))
+def mx(shape: Shape, format: str) -> Layer:
+    a, b = (Operand.parse(f"{format}[{rows},k]", f"{E8M0}[{rows},k/32]") for rows in "mn")
+    return Layer.of(shape, Matmul(a, b), Cast("bf16"))
 
 
 @dataclass(frozen=True)
@@ -34,12 +39,14 @@ class Layouts(Section):
     """Each layout beside the K-major one: as the cost model has it, and as a single dispatch."""
 
     def trials(self) -> Sequence[tuple[LayerCase, ...]]:
-        others = list(product(((_M, _K), (_K, _M)), ((_N, _K), (_K, _N))))[1:]
-        layers = [plain(shape, format) for shape in SHAPES for format in ("f8E4M3FN", "ui8")]
+        others = list(product(("m,k", "k,m"), ("n,k", "k,n")))[1:]
+        pairs = [
+            (plain(shape, format), plain(shape, format, *layouts))
+            for shape, format, layouts in product(SHAPES, ("f8E4M3FN", "ui8"), others)
+        ]
         return [
-            (LayerCase(layer), LayerCase(other), LayerCase(other, repack=False))
-            for layer in layers
-            for other in (replace(layer, layouts=layouts) for layouts in others)
+            (LayerCase(k_major), LayerCase(other), LayerCase(other, repack=False))
+            for k_major, other in pairs
         ]
 
     def measure(self, *cases: LayerCase) -> Row:

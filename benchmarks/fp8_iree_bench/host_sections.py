@@ -13,7 +13,10 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from compiler_plugin.layers import Linear
+from compiler_plugin.layers import (
+    Layer,
+    Matmul,
+)
 from fp8_iree import api
 from fp8_iree.compiler.layers import layer_source
 from fp8_iree.errors import Error
@@ -91,7 +94,7 @@ def cpu_times(target: str | None) -> Iterator[Row]:
     a, b = np.random.default_rng(0).normal(size=(2, size, size)).astype(ml_dtypes.float8_e4m3fn)
     one = np.ones((), np.float32)
     contenders = {
-        "ours_ms": (layer_source(Linear(size, size, size, result="f32")), (a, b, one, one)),
+        "ours_ms": (layer_source(Layer.of([size] * 3, Matmul.of("tensor"))), (a, b, one, one)),
         "f32_ms": (_F32_MATMUL.encode(), (a.astype(np.float32), b.T.astype(np.float32))),
     }
     exact = a.astype(np.float64) @ b.T.astype(np.float64)

@@ -1,12 +1,17 @@
 """The benchmark's measurements of dynamic quantisation, alone and in a matmul's epilogue."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from typing import Any
 
-from compiler_plugin.layers import BLOCKS, Layer, Quantise
+from compiler_plugin.layers import (
+    BLOCKS,
+    Input,
+    Layer,
+    Quantise,
+)
 from compiler_plugin.spec.tensors import block_along
 from fp8_iree import api
 from fp8_iree.compiler.layers import layer_source
@@ -58,8 +63,8 @@ class _Matrix:
     block: str
 
     @property
-    def layer(self) -> Quantise:
-        return Quantise(*self.shape, BLOCKS[self.block])
+    def layer(self) -> Layer:
+        return Layer.of(self.shape, Input("bf16"), Quantise(BLOCKS[self.block]))
 
     def compile(self, target: str | None) -> Program:
         return api.compile(layer_source(self.layer), target)
@@ -103,7 +108,7 @@ class _QuantisingLayer:
 
     @property
     def layer(self) -> Layer:
-        return replace(self.case.layer, result="f8E4M3FN", result_block=BLOCKS["1x128"])
+        return self.case.layer.then(Quantise(BLOCKS["1x128"]))
 
     def compile(self, target: str | None) -> Program:
         options = {"accumulate": self.case.accumulate, "config": self.case.config}

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from typing import Any
 
-from compiler_plugin.layers import Linear
+from compiler_plugin.layers import (
+    Matmul,
+)
 from fp8_iree.measure import timing
 from fp8_iree.measure.tables import Row
 from fp8_iree.quant.sparsity import compress_2to4
@@ -26,8 +28,8 @@ _ALGORITHMS = range(64)
 @dataclass(frozen=True)
 class SparseCase(Case):
     @property
-    def layer(self) -> Linear:
-        return replace(super().layer, sparse=True)
+    def matmul(self) -> Matmul:
+        return super().matmul.sparse
 
 
 class PrunedOperands(Operands):

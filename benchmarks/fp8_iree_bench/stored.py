@@ -6,7 +6,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from compiler_plugin.layers import Linear
+from compiler_plugin.layers import (
+    Layer,
+)
 from compiler_plugin.spec.formats import E8M0, FLOAT8, INTEGERS
 from compiler_plugin.spec.tensors import TensorSpec
 from fp8_iree import api
@@ -22,7 +24,7 @@ from fp8_iree_bench.checking import BoundCall, Checker
 class LayerCase:
     """A layer to time. Its sizes are static, and it has no zero points and no activation."""
 
-    layer: Linear
+    layer: Layer
     repack: bool = True
     config: str | None = None
 
@@ -37,8 +39,8 @@ class LayerCase:
 
 
 class StoredOperands(Checker):
-    def __init__(self, layer: Linear) -> None:
-        super().__init__(layer, _torch_type(layer.result))
+    def __init__(self, layer: Layer) -> None:
+        super().__init__(layer, _torch_type(layer.results["result"].element))
         torch_on_gpu().manual_seed(0)
         self.layer = layer
         drawn = {name: self._draw(spec) for name, spec in layer.arguments.items()}

@@ -60,7 +60,8 @@ def calls(operands: StoredOperands) -> Iterator[Callable[[], Any]]:
         tensor.view(torch.uint8) if name.endswith("scale") else tensor
         for name, tensor in operands.stored.items()
     ]
-    constants = layer.n, layer.k, _FORMATS[layer.operands[0]], layer.arguments["a"].packing
+    codes = layer.arguments["a"]
+    constants = layer.n, layer.k, _FORMATS[codes.element], codes.packing
 
     def call(tiling: Tiling) -> Any:
         *tile, warps, stages = tiling

@@ -4,8 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from compiler_plugin.layers import Linear
-from compiler_plugin.spec.tensors import Dim
+from compiler_plugin.layers import (
+    Cast,
+    Layer,
+    Matmul,
+    Operand,
+)
 from fp8_iree.measure import timing
 from fp8_iree.measure.tables import Row
 from fp8_iree_bench import peers
@@ -15,22 +19,16 @@ from fp8_iree_bench.stored import LayerCase, StoredOperands
 
 #: The activations' type, the weights' type, and how the weights' scales are indexed.
 FORMS = {
-    "bf16-s4": ("bf16", "si4", (Dim("n"), Dim("k", 128))),
-    "bf16-s8": ("bf16", "si8", (Dim("n"),)),
-    "f16-s8-bias": ("f16", "si8", (Dim("n"),)),
+    "bf16-s4": ("bf16", "si4", "n,k/128"),
+    "bf16-s8": ("bf16", "si8", "n"),
+    "f16-s8-bias": ("f16", "si8", "n"),
 }
 
 
-def layer(shape: Shape, form: str) -> Linear:
+def layer(shape: Shape, form: str) -> Layer:
     wide, narrow, scale = FORMS[form]
-    return Linear(
-        *shape,
-        scales=(None, scale),
-        operands=(wide, narrow),
-        result=wide,
-        scale_types=(wide, wide),
-        bias=wide if form.endswith("-bias") else None,
-    )
+    x, weights = Operand.parse(f"{wide}[m,k]"), Operand.parse(f"{narrow}[n,k]", f"{wide}[{scale}]")
+    return Layer.of(shape, Matmul(x, weights, wide if form.endswith("-bias") else None), Cast(wide))
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ class NarrowWeights(Section):
         (case,) = cases
         operands = StoredOperands(case.layer)
         others = {peers.TORCH: _cublas(operands)}
-        if find_spec("humming") and not case.layer.bias:
+        if find_spec("humming") and "bias" not in case.layer.arguments:
             others["humming"] = _humming(operands)
         for name, call in others.items():
             operands.check_peer(call(), name)

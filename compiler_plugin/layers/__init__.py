@@ -1,7 +1,17 @@
-"""Common quantised layers as data. `layers.build` writes one as a program."""
+"""Quantised layers as plain data, composed of steps. `layers.build` writes one as a program.
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass
+A layer starts with a step that makes an M x N matrix, and each later step changes that matrix:
+
+    Layer.of((m, n, k), Matmul.of("row", bias="bf16"), Activation("tanh"), Cast("bf16"))
+
+Its function, `main`, takes each step's arguments in turn. Integers and 4- and 6-bit floats are
+passed as i8, stored as `formats.ELEMENT_BITS` says.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from compiler_plugin.rounding import ceil_div
 from compiler_plugin.spec.tensors import (
@@ -33,170 +43,204 @@ BLOCKS: dict[str, Indexing] = {
     "1x32": (_M, Dim("n", 32)),
 }
 
-#: The arguments of a gated `Linear`'s second product, by those of its first.
-UP_NAMES = {
-    "b": "up",
-    "b_scale": "up_scale",
-    "b_zero": "up_zero",
-    "b_metadata": "up_metadata",
-    "bias": "up_bias",
-}
+#: A function's arguments or results, by name and in order.
+Tensors = dict[str, TensorSpec]
 
 
-class Layer(ABC):
-    """A program with one function, `main`. Subclasses have a field for the size of each axis."""
+def _present(**specs: TensorSpec | None) -> Tensors:
+    return {name: spec for name, spec in specs.items() if spec}
+
+
+class Step:
+    """One part of a layer."""
 
     @property
-    @abstractmethod
-    def arguments(self) -> dict[str, TensorSpec]:
-        """By name, in order."""
+    def arguments(self) -> Tensors:
+        return {}
+
+    def results(self, before: Tensors) -> Tensors:
+        """The results of a layer that ends with this step, given those of one that ends before."""
+        return before
+
+
+@dataclass(frozen=True)
+class Input(Step):
+    """Starts a layer with a matrix that is an argument."""
+
+    element: str
 
     @property
-    @abstractmethod
-    def results(self) -> dict[str, TensorSpec]:
-        """By name, in order."""
+    def arguments(self) -> Tensors:
+        return {"x": TensorSpec(self.element, MN)}
+
+    def results(self, before: Tensors) -> Tensors:
+        return {"result": self.arguments["x"]}
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One side of a matmul, which stands for `(codes - zero) * scale`."""
+
+    codes: TensorSpec
+    scale: TensorSpec | None = None
+    zero: TensorSpec | None = None
+
+    @staticmethod
+    def parse(codes: str, scale: str | None = None, zero: str | None = None) -> Operand:
+        """An operand whose tensors are written as `explain` prints them, such as "f32[n,k/128]"."""
+        parts = (TensorSpec.parse(text) if text else None for text in (scale, zero))
+        return Operand(TensorSpec.parse(codes), *parts)
+
+
+@dataclass(frozen=True)
+class Matmul(Step):
+    """Starts a layer with the f32 product of `a` and `b`, whose tensors may have the axis G."""
+
+    a: Operand
+    b: Operand
+    #: The type of a bias for each column, if one is added.
+    bias: str | None = None
+    #: Multiply the sums by one more f32 number, as NVFP4 does.
+    tensor_scale: bool = False
+    #: What the argument `bounds` holds, if the rows are in groups: "offsets" or "counts".
+    groups: str | None = None
+    #: "i32" gives the exact sum of integers that have no scales.
+    element: str = "f32"
+
+    @staticmethod
+    def of(form: str, bias: str | None = None) -> Matmul:
+        """K-major E4M3 operands, with f32 scales in one of the `SCALE_FORMS`."""
+        a, b = (
+            Operand(TensorSpec("f8E4M3FN", (rows, _K)), TensorSpec("f32", scale))
+            for rows, scale in zip((_M, _N), SCALE_FORMS[form], strict=True)
+        )
+        return Matmul(a, b, bias)
+
+    @property
+    def sparse(self) -> Matmul:
+        """The same matmul with a 2:4 sparse `b`, as `fp8_iree.compress_2to4` stores it."""
+        codes = replace(self.b.codes, indexing=(_N, SPARSE_VALUES))
+        return replace(self, b=replace(self.b, codes=codes))
+
+    @property
+    def arguments(self) -> Tensors:
+        a, b, stack = self.a, self.b, self.b.codes.stack
+        return _present(
+            a=a.codes,
+            b=b.codes,
+            a_scale=a.scale,
+            b_scale=b.scale,
+            a_zero=a.zero,
+            b_zero=b.zero,
+            b_metadata=TensorSpec("i8", (_N, SPARSE_METADATA), stack)
+            if b.codes.is_sparse
+            else None,
+            bounds=TensorSpec("i32", (), G) if self.groups else None,
+            tensor_scale=TensorSpec("f32", ()) if self.tensor_scale else None,
+            bias=TensorSpec(self.bias, (_N,), stack) if self.bias else None,
+        )
+
+    def results(self, before: Tensors) -> Tensors:
+        return {"result": TensorSpec(self.element, MN, self.a.codes.stack)}
+
+
+@dataclass(frozen=True)
+class GatedPair(Step):
+    """Starts a layer with `activation(gate) * up`, where `up` has a `b` and a bias of its own."""
+
+    gate: Matmul
+    activation: Activation
+
+    @property
+    def up_names(self) -> dict[str, str]:
+        """The name of each argument of `up`, by that of its like in `gate`."""
+        own = (name for name in self.gate.arguments if name in ("b", "bias") or name[:2] == "b_")
+        return {name: f"up_{name}" for name in own}
+
+    @property
+    def arguments(self) -> Tensors:
+        shared = self.gate.arguments
+        return shared | {up: shared[name] for name, up in self.up_names.items()}
+
+    def results(self, before: Tensors) -> Tensors:
+        return self.gate.results(before)
+
+
+@dataclass(frozen=True)
+class Activation(Step):
+    """Applies "silu", or GELU in its "tanh" or its "erf" form."""
+
+    kind: str
+
+
+@dataclass(frozen=True)
+class Cast(Step):
+    """Rounds the matrix to a float type. A cast to FP8 saturates."""
+
+    element: str
+    #: If given, first divide by f32 scales that are an argument, and are indexed like this.
+    divisor: Indexing | None = None
+    layout: Indexing = MN
+
+    @property
+    def arguments(self) -> Tensors:
+        return {} if self.divisor is None else {"result_scale": TensorSpec("f32", self.divisor)}
+
+    def results(self, before: Tensors) -> Tensors:
+        return before | {"result": TensorSpec(self.element, self.layout, before["result"].stack)}
+
+
+@dataclass(frozen=True)
+class Quantise(Step):
+    """Gives FP8 codes and f32 scales, with the same bits as `fp8_iree.quantize`."""
+
+    #: How the scales are indexed, in either order.
+    block: Indexing
+    element: str = "f8E4M3FN"
+
+    def results(self, before: Tensors) -> Tensors:
+        codes = replace(before["result"], element=self.element)
+        return before | {"result": codes, "scale": TensorSpec("f32", self.block)}
+
+
+@dataclass(frozen=True)
+class Amax(Step):
+    """Also gives the largest magnitude of the matrix, as it is at this step."""
+
+    def results(self, before: Tensors) -> Tensors:
+        return before | {"amax": TensorSpec("f32", ())}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A program with one function. A size is `None` if it is dynamic, or if no tensor has it."""
+
+    steps: tuple[Step, ...]
+    m: int | None
+    n: int | None
+    k: int | None = None
+    g: int | None = None
+
+    @staticmethod
+    def of(sizes: Sequence[int | None], *steps: Step) -> Layer:
+        """A layer whose `sizes` are M and N, and then K and G if it has them."""
+        return Layer(steps, *sizes)
+
+    def then(self, *steps: Step) -> Layer:
+        return replace(self, steps=self.steps + steps)
+
+    @property
+    def arguments(self) -> Tensors:
+        return {name: spec for step in self.steps for name, spec in step.arguments.items()}
+
+    @property
+    def results(self) -> Tensors:
+        results: Tensors = {}
+        for step in self.steps:
+            results = step.results(results)
+        return results
 
     def shape(self, spec: TensorSpec) -> list[int | None]:
         """A tensor's shape as it is stored, with `None` where that is dynamic."""
         sizes = [(getattr(self, dim.axis), dim.block) for dim in spec.stored_indexing]
         return [size and ceil_div(size, block) for size, block in sizes]
-
-
-@dataclass(frozen=True)
-class Quantise(Layer):
-    """`main(x)` gives FP8 codes and f32 scales, with the same bits as `fp8_iree.quantize`."""
-
-    #: `None` for a dynamic size.
-    m: int | None
-    n: int | None
-    #: How the scales are indexed, in either order.
-    block: Indexing = BLOCKS["1x128"]
-    element: str = "bf16"
-    result: str = "f8E4M3FN"
-    #: Take the scales as a second argument, and give only the codes.
-    given_scale: bool = False
-
-    @property
-    def arguments(self) -> dict[str, TensorSpec]:
-        scale = {"scale": TensorSpec("f32", self.block)} if self.given_scale else {}
-        return {"x": TensorSpec(self.element, MN)} | scale
-
-    @property
-    def results(self) -> dict[str, TensorSpec]:
-        scale = {} if self.given_scale else {"scale": TensorSpec("f32", self.block)}
-        return {"result": TensorSpec(self.result, MN)} | scale
-
-
-@dataclass(frozen=True)
-class Grouped(Layer):
-    """`main(a, b, a_scale, b_scale, b_metadata, bounds, bias)`: a batch, or groups of rows.
-
-    It takes only those that it has. A tensor that all groups share has no `stack`.
-    """
-
-    #: `None` for a dynamic size.
-    g: int | None
-    m: int | None
-    n: int | None
-    k: int | None
-    operands: tuple[TensorSpec, TensorSpec]
-    scales: tuple[TensorSpec, TensorSpec]
-    #: What `bounds` holds: "offsets" or "counts". A batch has none.
-    groups: str | None = None
-    #: Add a bias of this type for each column of each group.
-    bias: str | None = None
-    result: str = "bf16"
-
-    @property
-    def arguments(self) -> dict[str, TensorSpec]:
-        b = self.operands[1]
-        specs = {
-            **dict(zip(("a", "b", "a_scale", "b_scale"), self.operands + self.scales, strict=True)),
-            "b_metadata": TensorSpec("i8", (_N, SPARSE_METADATA), b.stack) if b.is_sparse else None,
-            "bounds": TensorSpec("i32", (), G) if self.groups else None,
-            "bias": TensorSpec(self.bias, (_N,), G) if self.bias else None,
-        }
-        return {name: spec for name, spec in specs.items() if spec}
-
-    @property
-    def results(self) -> dict[str, TensorSpec]:
-        return {"result": TensorSpec(self.result, MN, () if self.groups == "offsets" else G)}
-
-
-@dataclass(frozen=True)
-class Linear(Layer):
-    """`main(a, b, a_scale, b_scale, a_zero, b_zero, b_metadata, tensor_scale, bias, result_scale)`.
-
-    It takes only those that it has. Each pair is for `a` and then `b`. Integers and 4- and 6-bit
-    floats are passed as i8, stored as `formats.ELEMENT_BITS` says. An FP8 result saturates.
-    With a `gate`, `up` and its own parts and bias follow, each like that of `b`.
-    """
-
-    #: `None` for a dynamic size.
-    m: int | None
-    n: int | None
-    k: int | None
-    scales: tuple[Indexing | None, Indexing | None] = SCALE_FORMS["tensor"]
-    #: Add a bias for each column, and apply GELU in its "tanh" or its "erf" form.
-    gelu: str | None = None
-    operands: tuple[str, str] = ("f8E4M3FN", "f8E4M3FN")
-    #: "i32" gives the exact sum of integers that have no scales.
-    result: str = "bf16"
-    scale_types: tuple[str, str] = ("f32", "f32")
-    zeros: tuple[TensorSpec | None, TensorSpec | None] = (None, None)
-    layouts: tuple[Indexing, Indexing] = ((_M, _K), (_N, _K))
-    result_layout: Indexing = MN
-    #: One more f32 factor for the whole sum, as NVFP4 has.
-    tensor_scale: bool = False
-    #: Add a bias of this type for each column. With `gelu`, it defaults to the result's.
-    bias: str | None = None
-    #: Divide the result by one f32 number.
-    result_scale: bool = False
-    #: Multiply by `a` times a second weight, after this activation: "silu", or a form of GELU.
-    gate: str | None = None
-    #: Round the result to `unquantised`, quantise it as `Quantise` does, and give its scales too.
-    result_block: Indexing | None = None
-    unquantised: str = "bf16"
-    #: Give the largest magnitude of the result too, from before any scaling and rounding.
-    amax: bool = False
-    #: `b` is 2:4 sparse, as `fp8_iree.compress_2to4` stores it.
-    sparse: bool = False
-
-    @property
-    def arguments(self) -> dict[str, TensorSpec]:
-        a_scale, b_scale = (
-            None if indexing is None else TensorSpec(element, indexing)
-            for element, indexing in zip(self.scale_types, self.scales, strict=True)
-        )
-        bias = self.bias or (self.gelu and self.rounded)
-        specs = {
-            "a": TensorSpec(self.operands[0], self.layouts[0]),
-            "b": TensorSpec(
-                self.operands[1], (_N, SPARSE_VALUES) if self.sparse else self.layouts[1]
-            ),
-            "a_scale": a_scale,
-            "b_scale": b_scale,
-            "a_zero": self.zeros[0],
-            "b_zero": self.zeros[1],
-            "b_metadata": TensorSpec("i8", (_N, SPARSE_METADATA)) if self.sparse else None,
-            "tensor_scale": TensorSpec("f32", ()) if self.tensor_scale else None,
-            "bias": TensorSpec(bias, (_N,)) if bias else None,
-            "result_scale": TensorSpec("f32", ()) if self.result_scale else None,
-        }
-        if self.gate:
-            specs |= {up: specs[name] for name, up in UP_NAMES.items()}
-        return {name: spec for name, spec in specs.items() if spec}
-
-    @property
-    def rounded(self) -> str:
-        """The type of the result, before any dynamic quantisation."""
-        return self.result if self.result_block is None else self.unquantised
-
-    @property
-    def results(self) -> dict[str, TensorSpec]:
-        specs = {
-            "result": TensorSpec(self.result, self.result_layout),
-            "scale": None if self.result_block is None else TensorSpec("f32", self.result_block),
-            "amax": TensorSpec("f32", ()) if self.amax else None,
-        }
-        return {name: spec for name, spec in specs.items() if spec}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from iree.compiler import ir
 
@@ -14,15 +15,26 @@ from compiler_plugin.driver import to_bytecode
 from compiler_plugin.importing.blocks import saturate
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Apply, Load
-from compiler_plugin.ir.values import Int, Val, apply
-from compiler_plugin.layers import UP_NAMES, Grouped, Layer, Linear, Quantise, quantising
+from compiler_plugin.ir.values import Val, apply
+from compiler_plugin.layers import (
+    Activation,
+    Amax,
+    Cast,
+    GatedPair,
+    Input,
+    Layer,
+    Matmul,
+    Quantise,
+    Step,
+    quantising,
+)
 from compiler_plugin.spec.formats import ELEMENT_BYTES, FLOAT8, storage_type
 from compiler_plugin.spec.problems import Grouping
-from compiler_plugin.spec.tensors import MN, Indexing, TensorSpec, block_along, transpose
+from compiler_plugin.spec.tensors import MN, Indexing, TensorSpec, block_along, transpose, unstacked
 
 
 def bytecode(layer: Layer) -> bytes:
-    with ir.Context() as context, ir.Location.name(type(layer).__name__.lower()):
+    with ir.Context() as context, ir.Location.name("layer"):
         context.load_all_available_dialects()
         context.allow_unregistered_dialects = True
         module = ir.Module.create()
@@ -48,59 +60,59 @@ def _type(layer: Layer, spec: TensorSpec) -> ir.Type:
 
 
 def _compute(layer: Layer, reads: dict[str, Load]) -> list[ir.Value]:
-    if isinstance(layer, Quantise) and layer.given_scale:
-        x, scales = reads["x"].source, reads["scale"].source
-        return [quantising.codes(x, scales, layer.result, layer.block)]
-    if isinstance(layer, Quantise):
-        return quantising.quantise(reads["x"].source, layer.result, layer.block)
-    if isinstance(layer, Grouped):
-        return [_grouped_product(layer, reads)]
-    assert isinstance(layer, Linear)
-    wide = [_product(layer, reads)]
-    if layer.gate:
-        second = {name: reads[up] for name, up in UP_NAMES.items() if up in reads}
-        wide.append(_product(layer, reads | second))
-
-    def activate(value: Val, up: Val | None = None) -> Val:
-        value = _gelu(value, layer.gelu) if layer.gelu else value
-        if layer.gate and up is not None:
-            value = (_silu(value) if layer.gate == "silu" else _gelu(value, layer.gate)) * up
-        return value
-
-    def narrow(value: Val, scale: Val | None = None) -> Val:
-        value = value if scale is None else apply("arith.divf", value, scale)
-        return (saturate(value, layer.rounded) if layer.rounded in FLOAT8 else value).to(
-            layer.rounded
-        )
-
-    shape = tensors.shape_of(wide[0].source)
-    active = _each(activate, wide, shape, str(wide[0].type))
-    scale = [reads["result_scale"]] if layer.result_scale else []
-    results = [_each(narrow, [active, *scale], shape, layer.rounded, layer.result_layout).source]
-    if layer.result_block is not None:
-        block = layer.result_block if layer.result_layout == MN else transpose(layer.result_block)
-        results = quantising.quantise(results[0], layer.result, block)
-    return [*results, quantising.largest_magnitude(active.source, ())] if layer.amax else results
+    first, *rest = layer.steps
+    matrix = _start(first, reads, layer.k)
+    extras: list[ir.Value] = []
+    for step in rest:
+        match step:
+            case Activation(kind):
+                matrix = _elementwise(partial(_activate, kind), [matrix], "f32", matrix.index)
+            case Cast(element, divisor, layout):
+                inputs = [matrix] if divisor is None else [matrix, reads["result_scale"]]
+                stack, _ = unstacked(matrix.index)
+                matrix = _elementwise(partial(_cast, element), inputs, element, stack + layout)
+            case Quantise(block, element):
+                block = block if matrix.index == MN else transpose(block)
+                codes, scales = quantising.quantise(matrix.source, element, block)
+                matrix, extras = indexed.load(codes, matrix.index), [*extras, scales]
+            case Amax():
+                extras.append(quantising.largest_magnitude(matrix.source, ()))
+            case _:
+                raise TypeError(f"{step} can only start a layer")
+    return [matrix.source, *extras]
 
 
-def _each(
-    compute: Callable[..., Val],
-    inputs: list[Load],
-    shape: list[Int],
-    element: str,
-    layout: Indexing = MN,
+def _start(step: Step, reads: dict[str, Load], k: int | None) -> Load:
+    match step:
+        case Input():
+            return reads["x"]
+        case Matmul():
+            return _product(step, reads, k)
+        case GatedPair(matmul, Activation(kind)):
+            of_up = {name: reads[up] for name, up in step.up_names.items()}
+            pair = [_product(matmul, reads, k), _product(matmul, reads | of_up, k)]
+            return _elementwise(
+                lambda gate, up: _activate(kind, gate) * up, pair, "f32", pair[0].index
+            )
+    raise TypeError(f"{step} cannot start a layer")
+
+
+def _elementwise(
+    compute: Callable[..., Val], inputs: list[Load], element: str, layout: Indexing
 ) -> Load:
-    """An M x N matrix, element by element."""
-    empty = tensors.empty([shape[MN.index(dim)] for dim in layout], ops.type_named(element))
+    """A tensor with the axes of the first input, in the order of `layout`."""
+    sizes = dict(zip(inputs[0].index, tensors.shape_of(inputs[0].source), strict=True))
+    empty = tensors.empty([sizes[dim] for dim in layout], ops.type_named(element))
+    loops = "gmn"[-len(layout) :]
     (result,) = tensors.generic(
-        [(read.source, affine_map(read.index, "mn")) for read in inputs],
-        [(empty, affine_map(layout, "mn"))],
+        [(read.source, affine_map(read.index, loops)) for read in inputs],
+        [(empty, affine_map(layout, loops))],
         lambda elements: [compute(*elements[:-1])],
     )
     return indexed.load(result, layout)
 
 
-def _product(layer: Linear, reads: dict[str, Load]) -> Load:
+def _product(matmul: Matmul, reads: dict[str, Load], k: int | None) -> Load:
     """`a` times `b`, scaled, plus any bias."""
     scales = {name: reads[name] for name in ("a_scale", "b_scale", "tensor_scale") if name in reads}
     inner: dict[str, Load] = {
@@ -113,42 +125,33 @@ def _product(layer: Linear, reads: dict[str, Load]) -> Load:
         )
         for x in "ab"
     )
-    is_exact = layer.result == "i32" or scaled_matmul.fits_i32(lhs, rhs, layer.k)
-    sum_type = "i32" if is_exact else "f32"
-    stays_exact = layer.result == "i32" and not outer
+    stays_exact = matmul.element == "i32"
+    sum_type = "i32" if stays_exact or scaled_matmul.fits_i32(lhs, rhs, k) else "f32"
     value = scaled_matmul.accumulator(sum_type)
-    if is_exact and not stays_exact:
+    if sum_type != matmul.element:
         value = Apply(ops.type_named("f32"), "arith.sitofp", (value,))
     value = Scaled(value, tuple(map(Factor, outer))).build()
     if bias := reads.get("bias"):
         addend = bias if stays_exact else expressions.resize(bias, "f32")
         value = expressions.binary("arith.addi" if stays_exact else "arith.addf", value, addend)
-    matmul = ScaledMatmul(lhs, (rhs,), (Result(value),), sum_type=sum_type)
-    op = matmul.build()
+    layout = matmul.a.codes.stack + MN
+    groups = Groups(Grouping(matmul.groups), reads["bounds"]) if matmul.groups else None
+    op = ScaledMatmul(
+        lhs, (rhs,), (Result(value, layout),), sum_type=sum_type, groups=groups
+    ).build()
     del op.attributes["accumulate"]  # the compile's option decides
-    return indexed.load(op.result, MN)
+    return indexed.load(op.result, layout)
 
 
-def _grouped_product(layer: Grouped, reads: dict[str, Load]) -> ir.Value:
-    value = scaled_matmul.accumulator()
-    if layer.bias:
-        value = expressions.binary("arith.addf", value, expressions.resize(reads["bias"], "f32"))
-    result = Result(expressions.resize(value, layer.result), layer.results["result"].stack + MN)
-    lhs, rhs = (
-        Operand(reads[x], reads[f"{x}_scale"], metadata=reads.get(f"{x}_metadata")) for x in "ab"
-    )
-    groups = Groups(Grouping(layer.groups), reads["bounds"]) if layer.groups else None
-    op = ScaledMatmul(lhs, (rhs,), (result,), groups=groups).build()
-    del op.attributes["accumulate"]  # the compile's option decides
-    return op.result
+def _cast(element: str, value: Val, divisor: Val | None = None) -> Val:
+    value = value.to("f32") if divisor is None else apply("arith.divf", value.to("f32"), divisor)
+    return (saturate(value, element) if element in FLOAT8 else value).to(element)
 
 
-def _silu(x: Val) -> Val:
-    return apply("arith.divf", x, apply("math.exp", apply("arith.negf", x)) + 1.0)
-
-
-def _gelu(x: Val, form: str) -> Val:
-    if form == "erf":
+def _activate(kind: str, x: Val) -> Val:
+    if kind == "silu":
+        return apply("arith.divf", x, apply("math.exp", apply("arith.negf", x)) + 1.0)
+    if kind == "erf":
         return x * 0.5 * (apply("math.erf", x * math.sqrt(0.5)) + 1.0)
     inner = (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)
     return x * 0.5 * (apply("math.tanh", inner) + 1.0)

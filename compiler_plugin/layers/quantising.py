@@ -22,10 +22,10 @@ def quantise(x: ir.Value, format: str, block: Indexing) -> list[ir.Value]:
         return [apply("arith.maximumf", ratio, ratio.like(_SMALLEST_SCALE))]
 
     (scales,) = tensors.generic([(amax, own)], [(_like(amax, "f32"), own)], scale)
-    return [codes(x, scales, format, block), scales]
+    return [_codes(x, scales, format, block), scales]
 
 
-def codes(x: ir.Value, scales: ir.Value, format: str, block: Indexing) -> ir.Value:
+def _codes(x: ir.Value, scales: ir.Value, format: str, block: Indexing) -> ir.Value:
     def code(elements: list[Val]) -> list[Val]:
         return [
             saturate(apply("arith.divf", elements[0].to("f32"), elements[1]), format).to(format)

@@ -70,6 +70,13 @@ class TensorSpec:
         stack, rest = unstacked(indexing)
         return TensorSpec(element, rest, stack)
 
+    @staticmethod
+    def parse(text: str) -> TensorSpec:
+        """The spec that prints as `text`, such as "f16[n,k/128]"."""
+        element, _, dims = text.removesuffix("]").partition("[")
+        parts = [dim.partition("/") for dim in dims.split(",") if dim]
+        return TensorSpec.of(element, tuple(Dim(axis, int(block or 1)) for axis, _, block in parts))
+
     @property
     def bits(self) -> int:
         """What an element takes in memory."""

@@ -10,38 +10,28 @@ from harness import GPUS_ONLY, by_default_on
 from programs import E4M3, E4M3_B11, E4M3_FNUZ, E5M2, E5M2_FNUZ
 
 import fp8_iree
-from compiler_plugin.layers import Linear
+from compiler_plugin.layers import (
+    Cast,
+    Layer,
+    Matmul,
+    Operand,
+)
 from compiler_plugin.spec.formats import E8M0, ELEMENT_BYTES, INTEGERS, MINIFLOATS
-from compiler_plugin.spec.tensors import Dim, TensorSpec
+from compiler_plugin.spec.tensors import TensorSpec
 from fp8_iree.compiler.layers import layer_source
 from fp8_iree.runtime.dtypes import NUMPY_TYPES
 
 E2M1, E2M3, E3M2 = "f4E2M1FN", "f6E2M3FN", "f6E3M2FN"
 INTEGER_TYPES = {"si4": ml_dtypes.int4, "ui4": ml_dtypes.uint4, "si8": np.int8, "si32": np.int32}
 TYPES = NUMPY_TYPES | INTEGER_TYPES
-
-
-def spec(text):
-    """A tensor as `explain` writes it: "f16[n,k/128]"."""
-    element, _, dims = text.removesuffix("]").partition("[")
-    parts = [each.partition("/") for each in dims.split(",") if each]
-    return TensorSpec(element, tuple(Dim(axis, int(block or 1)) for axis, _, block in parts))
-
-
 WIDE_ZEROS = ("f16", "bf16", "f32", "si32")
 
 
 def layer(shape, a, b, scales=(None, None), zeros=(None, None), result="f32"):
-    (a, b), scales, zeros = ([e and spec(e) for e in pair] for pair in ((a, b), scales, zeros))
-    return Linear(
-        *shape,
-        operands=(a.element, b.element),
-        layouts=(a.indexing, b.indexing),
-        scales=tuple(each and each.indexing for each in scales),
-        scale_types=tuple(each.element if each else "f32" for each in scales),
-        zeros=tuple(zeros),
-        result=result,
-    )
+    operands = map(Operand.parse, (a, b), scales, zeros)
+    if result == "i32":
+        return Layer.of(shape, Matmul(*operands, element=result))
+    return Layer.of(shape, Matmul(*operands), Cast(result))
 
 
 def stored(numbers, tensor):
@@ -81,7 +71,7 @@ def check(program, layer, sizes=None, **given):
         spread[name] = numbers.astype(np.float32).astype(np.float64)[index]
     a, b = ((spread[x] - spread.get(f"{x}_zero", 0)) * spread.get(f"{x}_scale", 1) for x in "ab")
     with np.errstate(invalid="ignore", over="ignore"):
-        expected = (a @ b.T).astype(TYPES[layer.result])
+        expected = (a @ b.T).astype(TYPES[layer.results["result"].element])
     np.testing.assert_array_equal(program(*inputs), expected)
 
 
@@ -339,7 +329,7 @@ def test_constant_nibbles_become_k_major_at_compile_time(backend):
         rng.integers(-99, 99, (5, 64), np.int8),
         rng.integers(-8, 8, (64, 24)).astype(TYPES["si4"]),
     )
-    codes = stored(b, spec("si4[k,n]")).tobytes().hex()
+    codes = stored(b, TensorSpec.parse("si4[k,n]")).tobytes().hex()
     text = f"""func.func @main(%a: tensor<5x64xi8>) -> tensor<5x24xi32> {{
       %b = arith.constant dense<"0x{codes}"> : tensor<64x12xi8>
       %c = "fp8.scaled_matmul"(%a, %b) ({{ ^bb0(%s: i32): "fp8.yield"(%s) : (i32) -> () }}, {{}})

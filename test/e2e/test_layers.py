@@ -3,36 +3,36 @@
 import numpy as np
 import pytest
 
-from compiler_plugin.layers import Linear
+from compiler_plugin.layers import (
+    Cast,
+    Layer,
+    Matmul,
+    Operand,
+)
 from compiler_plugin.spec.formats import ELEMENT_BYTES, storage_type
-from compiler_plugin.spec.tensors import Dim, TensorSpec
+from compiler_plugin.spec.tensors import Dim
 from fp8_iree.compiler.layers import layer_source
 from fp8_iree.runtime.dtypes import NUMPY_TYPES
 
-M, N, K = Dim("m"), Dim("n"), Dim("k")
-K16, K32, K64 = (Dim("k", block) for block in (16, 32, 64))
+parse = Operand.parse
 
 LAYERS = {
-    "mxfp6_by_mxfp4": Linear(
-        None, 24, 96, ((M, K32), (N, K32)), None, ("f6E3M2FN", "f4E2M1FN"), "f32",
-        scale_types=("f8E8M0FNU", "f8E8M0FNU"),
-    ),
-    "nvfp4": Linear(
-        9, 24, 48, ((M, K16), (N, K16)), None, ("f4E2M1FN", "f4E2M1FN"), "f32",
-        scale_types=("f8E4M3FN", "f8E4M3FN"), tensor_scale=True,
-    ),
-    "packed_zero_points_and_odd_k": Linear(
-        9, 24, 161, (None, (N, K64)), None, ("f16", "ui4"), "f16",
-        scale_types=("f32", "f16"), zeros=(None, TensorSpec("ui4", (N, K64))), bias="f16",
-    ),
-    "packed_along_n": Linear(
-        9, 24, 64, (None, (N,)), None, ("bf16", "si4"), "f32",
-        layouts=((M, K), (K, N)), result_layout=(N, M),
-    ),
-    "integers": Linear(
-        9, 24, 64, (None, None), None, ("ui8", "si8"), "i32",
-        zeros=(TensorSpec("ui8", ()), None), bias="i32",
-    ),
+    "mxfp6_by_mxfp4": Layer.of((None, 24, 96), Matmul(
+        parse("f6E3M2FN[m,k]", "f8E8M0FNU[m,k/32]"), parse("f4E2M1FN[n,k]", "f8E8M0FNU[n,k/32]"),
+    )),
+    "nvfp4": Layer.of((9, 24, 48), Matmul(
+        parse("f4E2M1FN[m,k]", "f8E4M3FN[m,k/16]"), parse("f4E2M1FN[n,k]", "f8E4M3FN[n,k/16]"),
+        tensor_scale=True,
+    )),
+    "packed_zero_points_and_odd_k": Layer.of((9, 24, 161), Matmul(
+        parse("f16[m,k]"), parse("ui4[n,k]", "f16[n,k/64]", "ui4[n,k/64]"), bias="f16",
+    ), Cast("f16")),
+    "packed_along_n": Layer.of((9, 24, 64), Matmul(
+        parse("bf16[m,k]"), parse("si4[k,n]", "f32[n]"),
+    ), Cast("f32", layout=(Dim("n"), Dim("m")))),
+    "integers": Layer.of((9, 24, 64), Matmul(
+        parse("ui8[m,k]", zero="ui8[]"), parse("si8[n,k]"), bias="i32", element="i32",
+    )),
 }  # fmt: skip
 
 

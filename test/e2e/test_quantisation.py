@@ -8,7 +8,13 @@ from programs import E4M3, E4M3_FNUZ, E5M2, Function
 from quantisers import amax, by_blocks, by_rows, by_squares, by_tensor, code, pad, scale_of
 
 import fp8_iree
-from compiler_plugin.layers import BLOCKS, Quantise
+from compiler_plugin.layers import (
+    BLOCKS,
+    Cast,
+    Input,
+    Layer,
+    Quantise,
+)
 from fp8_iree.compiler.layers import layer_source
 
 BF16 = ml_dtypes.bfloat16
@@ -158,7 +164,9 @@ def compiled(layer, backend):
 def check_layer(backend, x, name, block, format="e4m3", rows=None):
     result = {"e4m3": E4M3, "e5m2": E5M2}[format]
     element = "bf16" if x.dtype == BF16 else "f32"
-    program = compiled(Quantise(rows, x.shape[1], BLOCKS[name], element, result), backend)
+    program = compiled(
+        Layer.of((rows, x.shape[1]), Input(element), Quantise(BLOCKS[name], result)), backend
+    )
     codes, scales = program(x)
     expected = fp8_iree.quantize(x, format, block)
     assert_same_bits(scales, expected.scale)
@@ -175,7 +183,7 @@ def test_given_scales_divide_exactly(backend):
         x = np.hstack([np.outer(scales, ties), np.tile(specials, (len(scales), 1))]).astype("f")
         x[np.abs(x) < 2.0**-126] *= 0  # which a CPU does
         expected = np.clip(x / scales[:, None], -448, 448).astype(ml_dtypes.float8_e4m3fn)
-    layer = Quantise(*x.shape, BLOCKS["row"], "f32", given_scale=True)
+    layer = Layer.of(x.shape, Input("f32"), Cast(E4M3, BLOCKS["row"]))
     assert_same_bits(compiled(layer, backend)(x, scales), expected)
 
 

@@ -1,14 +1,15 @@
 """A kernel reorders a program's scales, and must not round or overflow because it does."""
 
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from harness import GPUS_ONLY, by_default_on
 from programs import E2M1, E4M3, E5M2, E8M0, Function
 
-from compiler_plugin.layers import SCALE_FORMS, Grouped, Linear
-from compiler_plugin.spec.tensors import Dim, G, TensorSpec
+from compiler_plugin.layers import Activation, Cast, GatedPair, Layer, Matmul, Operand
+from compiler_plugin.spec.tensors import Dim
 from fp8_iree.check.reference import Accumulation
 from fp8_iree.compiler.explanation import signatures
 from fp8_iree.compiler.layers import layer_source
@@ -54,7 +55,8 @@ def scaled_matmul(lhs, rhs, *scales):
     return str(Function("main", build)), dict(enumerate(signs, start=2))
 
 
-def layer(description):
+def layer(*steps):
+    description = Layer.of((M, N, K, 3), *steps)
     names = list(description.arguments)
     return layer_source(description), {i: 1 for i, name in enumerate(names) if "scale" in name}
 
@@ -106,19 +108,16 @@ def assert_close(compiled, inputs, function=None):
 ROWS, BLOCKS = ("f32 * m", "f32 * n"), ("f32 * m k/128", "f32 * n/128 k/128")
 MX = f"{E8M0} * m k/32", f"{E8M0} * n k/32"
 NVFP4 = f"{E4M3} * m k/16", f"{E4M3} * n k/16"
-_M, _N, _K = map(Dim, "mnk")
-_STACKS = TensorSpec(E4M3, (_M, _K)), TensorSpec(E4M3, (_N, _K), G)
 
 
-def blocks(**fields):
-    return layer(Linear(M, N, K, SCALE_FORMS["block"], result="f32", **fields))
+def grouped(a_scale, b_scale):
+    a, b = Operand.parse(f"{E4M3}[m,k]", a_scale), Operand.parse(f"{E4M3}[g,n,k]", b_scale)
+    return layer(Matmul(a, b, groups="offsets"))
 
 
-def grouped(form):
-    scales = TensorSpec("f32", SCALE_FORMS[form][0]), TensorSpec("f32", SCALE_FORMS[form][1], G)
-    return layer(Grouped(3, M, N, K, _STACKS, scales, "offsets", result="f32"))
-
-
+BY_COLUMNS = Matmul(
+    Operand.parse(f"{E4M3}[k,m]", "f32[m,k/128]"), Operand.parse(f"{E4M3}[k,n]", "f32[n/128,k/128]")
+)
 #: For each program, the targets on which a default run takes it.
 PROGRAMS = {
     "tensor": (scaled_matmul(E4M3, E4M3, "f32 *", "f32 *"), "gfx942"),
@@ -141,11 +140,11 @@ PROGRAMS = {
     "bf16_by_groups": (scaled_matmul("bf16", "ui4", "bf16 * n k/128"), "sm_90a"),
     "bf16_blocks": (scaled_matmul("bf16", E4M3, *BLOCKS),),
     "bf16_blocks_by_mxfp4": (scaled_matmul("bf16", E2M1, BLOCKS[0], MX[1]),),
-    "layer": (layer(Linear(M, N, K, SCALE_FORMS["row"], result="f32", tensor_scale=True)), "cpu"),
-    "transposed": (blocks(layouts=((_K, _M), (_K, _N)), result_layout=(_N, _M)),),
-    "sparse": (blocks(sparse=True),),
-    "grouped_rows": (grouped("row"),),
-    "grouped_blocks": (grouped("block"), "gfx950"),
+    "layer": (layer(replace(Matmul.of("row"), tensor_scale=True)), "cpu"),
+    "transposed": (layer(BY_COLUMNS, Cast("f32", layout=(Dim("n"), Dim("m")))),),
+    "sparse": (layer(Matmul.of("block").sparse),),
+    "grouped_rows": (grouped("f32[m]", "f32[g,n]"),),
+    "grouped_blocks": (grouped("f32[m,k/128]", "f32[g,n/128,k/128]"), "gfx950"),
 }
 
 
@@ -185,7 +184,7 @@ def test_extreme_scales_in_each_kind_of_kernel(backend, name, config):
 
 @pytest.mark.extended
 def test_extreme_scales_of_a_gated_pair(backend):
-    source, _ = layer(Linear(M, N, K, SCALE_FORMS["block"], result="f32", gate="silu"))
+    source, _ = layer(GatedPair(Matmul.of("block"), Activation("silu")))
     compiled, rng = backend.compile(source), np.random.default_rng(0)
     a, b, a_scale, b_scale, up, up_scale = ordinary(compiled.program.signature(), {2, 3, 5}, rng)
     tiny = [(codes.astype("f4") / 256).astype(codes.dtype) for codes in (a, b, up)]

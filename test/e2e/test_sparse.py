@@ -1,26 +1,40 @@
 """2:4 sparse weights: on the sparse instructions, and expanded as they are loaded."""
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
 from harness import by_default_on
 
 import fp8_iree
-from compiler_plugin.layers import SCALE_FORMS, Grouped, Linear
+from compiler_plugin.layers import (
+    BLOCKS,
+    Activation,
+    Amax,
+    Cast,
+    GatedPair,
+    Layer,
+    Matmul,
+    Operand,
+    Quantise,
+)
 from compiler_plugin.spec.formats import E8M0, ELEMENT_BYTES
-from compiler_plugin.spec.tensors import SPARSE_VALUES, Dim, G, TensorSpec
 from fp8_iree.compiler.layers import layer_source
 from fp8_iree.runtime.dtypes import NUMPY_TYPES
 
-M, N, K = Dim("m"), Dim("n"), Dim("k")
 E4M3, E5M2 = "f8E4M3FN", "f8E5M2"
 NVIDIA = ("sm_80", "sm_89", "sm_90a", "sm_100a", "sm_100f", "sm_120a", "sm_120f")
 WITH_FP8 = ("sm_89", "sm_90a", "sm_120a", "sm_120f")
 
-Sparse = partial(Linear, scales=SCALE_FORMS["row"], result="f32", sparse=True)
-Exact = partial(Sparse, scales=(None, None), result="i32")
+ROW, BF16 = Matmul.of("row").sparse, Cast("bf16")
+
+
+def sparse(a, b, a_scale="f32[m]", b_scale="f32[n]", a_zero=None, **options):
+    return Matmul(Operand.parse(a, a_scale, a_zero), Operand.parse(b, b_scale), **options).sparse
+
+
+def exact(a, b, a_zero=None):
+    return sparse(a, b, None, None, a_zero, element="i32")
 
 
 def arguments(layer, rng, **sizes):
@@ -42,7 +56,9 @@ def arguments(layer, rng, **sizes):
 def check(backend, layer, sizes=({},), **options):
     """Gives the record of the last matmul."""
     compiled, rng = backend.compile(layer_source(layer), **options), np.random.default_rng(0)
-    is_exact = layer.result in ("f32", "i32") and layer.operands[0] != "bf16"
+    is_exact = (
+        layer.results["result"].element in ("f32", "i32") and layer.arguments["a"].element != "bf16"
+    )
     for each in sizes:
         compiled.check("main", arguments(layer, rng, **each), exact=is_exact)
     return compiled.program.signature().matmuls[-1]
@@ -58,23 +74,26 @@ def cases(table, **simulated):
     return [pytest.param(*row, id=name, marks=marks[name]) for name, row in table.items()]
 
 
-K32, ZERO = Dim("k", 32), TensorSpec("si8", ())
+A, B = f"{E4M3}[m,k]", f"{E4M3}[n,k]"
 #: Each with the targets on which a sparse instruction must multiply it.
 LAYERS = {
-    "edges": (Sparse(21, 83, 384, operands=(E5M2, E4M3)), WITH_FP8),
-    "integers": (Exact(40, 72, 256, operands=("ui8", "si8")), NVIDIA),
-    "zero_point": (Exact(9, 24, 128, operands=("si8", "ui8"), zeros=(ZERO, None)), NVIDIA),
-    "gelu": (Sparse(48, 136, 512, gelu="tanh", result="bf16"), WITH_FP8),
-    "amax": (Sparse(48, 144, 256, result=E4M3, result_scale=True, amax=True), WITH_FP8),
-    "quantised": (Sparse(16, 256, 256, result=E4M3, result_block=(M, Dim("n", 128))), WITH_FP8),
-    "gated": (Sparse(16, 64, 256, gate="silu", result="bf16"), WITH_FP8),
-    "blocks": (Sparse(24, 200, 640, scales=SCALE_FORMS["block"]), WITH_FP8),
-    "transposed": (Sparse(32, 64, 512, layouts=((K, M), (N, K))), WITH_FP8),
-    "one_column": (Sparse(5, 1, 128), WITH_FP8),
-    "short_k": (Sparse(9, 40, 160), ()),
-    "short_blocks": (Sparse(9, 40, 128, scales=(None, (N, K32))), ()),
-    "mx": (Sparse(16, 40, 256, scales=((M, K32), (N, K32)), scale_types=(E8M0, E8M0)), ()),
-    "widened": (Sparse(9, 40, 128, operands=("bf16", "si8")), ()),
+    "edges": (Layer.of((21, 83, 384), sparse(f"{E5M2}[m,k]", B)), WITH_FP8),
+    "integers": (Layer.of((40, 72, 256), exact("ui8[m,k]", "si8[n,k]")), NVIDIA),
+    "zero_point": (Layer.of((9, 24, 128), exact("si8[m,k]", "ui8[n,k]", "si8[]")), NVIDIA),
+    "gelu": (
+        Layer.of((48, 136, 512), sparse(A, B, bias="bf16"), Activation("tanh"), BF16),
+        WITH_FP8,
+    ),
+    "amax": (Layer.of((48, 144, 256), ROW, Amax(), Cast(E4M3, divisor=())), WITH_FP8),
+    "quantised": (Layer.of((16, 256, 256), ROW, BF16, Quantise(BLOCKS["1x128"])), WITH_FP8),
+    "gated": (Layer.of((16, 64, 256), GatedPair(ROW, Activation("silu")), BF16), WITH_FP8),
+    "blocks": (Layer.of((24, 200, 640), Matmul.of("block").sparse), WITH_FP8),
+    "transposed": (Layer.of((32, 64, 512), sparse(f"{E4M3}[k,m]", B)), WITH_FP8),
+    "one_column": (Layer.of((5, 1, 128), ROW), WITH_FP8),
+    "short_k": (Layer.of((9, 40, 160), ROW), ()),
+    "short_blocks": (Layer.of((9, 40, 128), sparse(A, B, None, "f32[n,k/32]")), ()),
+    "mx": (Layer.of((16, 40, 256), sparse(A, B, f"{E8M0}[m,k/32]", f"{E8M0}[n,k/32]")), ()),
+    "widened": (Layer.of((9, 40, 128), sparse("bf16[m,k]", "si8[n,k]")), ()),
 }
 
 
@@ -97,21 +116,21 @@ def test_layer(backend, layer, native):
 
 @pytest.mark.usually("cpu")
 def test_dynamic_k(backend):
-    record = check(backend, Sparse(20, 48, None), [{"k": k} for k in (256, 96, 0)])
+    record = check(backend, Layer.of((20, 48, None), ROW), [{"k": k} for k in (256, 96, 0)])
     if backend.target in WITH_FP8:
         assert skips_zeros(record)[0] and not skips_zeros(record)[-1]
     with pytest.raises(fp8_iree.Error, match="K must be a multiple of 32"):
-        check(backend, Sparse(20, 48, None), [{"k": 40}])
+        check(backend, Layer.of((20, 48, None), ROW), [{"k": 40}])
 
 
 @pytest.mark.extended
 def test_dynamic_rows(backend):
-    check(backend, Sparse(None, 136, 256), [{"m": m} for m in (0, 1, 70, 300)])
+    check(backend, Layer.of((None, 136, 256), ROW), [{"m": m} for m in (0, 1, 70, 300)])
 
 
 @pytest.mark.usually("cpu", "sm_90a")
 def test_compressed_weights_give_the_dense_product(backend):
-    layer, rng = Sparse(24, 80, 256), np.random.default_rng(0)
+    layer, rng = Layer.of((24, 80, 256), ROW), np.random.default_rng(0)
     program = backend.compile(layer_source(layer), accumulate="fast").program
     a, _, a_scale, b_scale, _ = arguments(layer, rng)
     is_kept = rng.permuted(np.tile([1, 1, 0, 0], (80, 64, 1)), axis=2).reshape(80, 256)
@@ -124,9 +143,9 @@ def test_compressed_weights_give_the_dense_product(backend):
 @pytest.mark.extended
 @pytest.mark.parametrize("kind", [None, "offsets"])
 def test_experts(backend, kind):
-    a, a_scale = (TensorSpec(*each, () if kind else G) for each in ((E4M3, (M, K)), ("f32", (M,))))
-    b, b_scale = TensorSpec(E4M3, (N, SPARSE_VALUES), G), TensorSpec("f32", (N,), G)
-    layer = Grouped(3, 50, 72, 256, (a, b), (a_scale, b_scale), kind)
+    rows = "m" if kind else "g,m"
+    matmul = sparse(f"{E4M3}[{rows},k]", f"{E4M3}[g,n,k]", f"f32[{rows}]", "f32[g,n]", groups=kind)
+    layer = Layer.of((50, 72, 256, 3), matmul, BF16)
     compiled, inputs = (
         backend.compile(layer_source(layer)),
         arguments(layer, np.random.default_rng(0)),
@@ -158,12 +177,12 @@ HOPPER_KERNELS = {
 def test_hopper_kernel(backend, config, accumulate, result):
     if backend.target != "sm_90a":
         pytest.skip("the configuration is Hopper's")
-    layer = Sparse(56, 264, 1152, result=result)
+    layer = Layer.of((56, 264, 1152), ROW, Cast(result))
     assert skips_zeros(check(backend, layer, config=config, accumulate=accumulate)) == [True]
 
 
 def test_a_pinned_kernel_that_expands_is_reported():
     pytest.importorskip("iree.compiler", reason="explaining needs the compiler")
     config = "tile_m=64,tile_n=64,tile_k=128,stages=3,loader=tma"
-    text = fp8_iree.explain(layer_source(Sparse(40, 72, 256)), "sm_90a", config=config)
+    text = fp8_iree.explain(layer_source(Layer.of((40, 72, 256), ROW)), "sm_90a", config=config)
     assert "rhs is expanded" in text and "with its zeros: it is the kernel's right operand" in text

@@ -12,7 +12,11 @@ from operands import assert_equal, product, row_scaled
 import fp8_iree
 from compiler_plugin.abi import LAUNCH_PLAN_VERSION
 from compiler_plugin.errors import CompileError
-from compiler_plugin.layers import SCALE_FORMS, Linear
+from compiler_plugin.layers import (
+    Cast,
+    Layer,
+    Matmul,
+)
 from fp8_iree.compiler.layers import layer_source
 from fp8_iree.compiler.plans import compile_plan
 from fp8_iree.compiler.request import Request
@@ -24,11 +28,11 @@ BF16 = torch.bfloat16
 WITHOUT_THE_COMPILER = """
 import sys
 sys.modules["iree.compiler"] = None
-from compiler_plugin.layers import SCALE_FORMS, Linear
+from compiler_plugin.layers import Cast, Layer, Matmul
 from fp8_iree.compiler.layers import layer_source
 from fp8_iree.compiler.plans import compile_plan
 from fp8_iree.compiler.request import Request
-source = layer_source(Linear(None, 40, 100, SCALE_FORMS["row"]))
+source = layer_source(Layer.of((None, 40, 100), Matmul.of("row"), Cast("bf16")))
 print(compile_plan(Request.of(source, "sm_89", None, {})).signature.name)
 """
 
@@ -41,7 +45,7 @@ def test_a_plan_launches_what_the_module_would(simulate):
         assert_equal(scaled_mm(*arguments, out_dtype=BF16), product(*arguments))
     assert cuda.launched
 
-    source = layer_source(Linear(None, 40, 100, SCALE_FORMS["row"]))
+    source = layer_source(Layer.of((None, 40, 100), Matmul.of("row"), Cast("bf16")))
     plan = compile_plan(Request.of(source, "sm_89", None, {}))
     (matmul,) = plan.signature.matmuls
     assert len(matmul["kernels"]) > 1
@@ -63,7 +67,9 @@ def test_a_kernel_that_keeps_state_is_refused():
     from compiler_plugin import launch_plan
 
     config = "tile_m=64,tile_n=64,tile_k=128,stages=4,loader=tma,scheduler=dynamic"
-    request = Request.of(layer_source(Linear(128, 128, 128)), "sm_90a", None, {"config": config})
+    request = Request.of(
+        layer_source(Layer.of([128] * 3, Matmul.of("tensor"))), "sm_90a", None, {"config": config}
+    )
     with pytest.raises(CompileError, match=r"two streams would share \w+tiles_taken"):
         launch_plan.build(request.source, request.name, request.options)
 

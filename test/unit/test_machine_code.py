@@ -10,12 +10,19 @@ import pytest
 from assembly import assemble, check_ptx
 
 from compiler_plugin import driver
-from compiler_plugin.layers import BLOCKS, SCALE_FORMS, Linear
+from compiler_plugin.layers import (
+    BLOCKS,
+    Activation,
+    Cast,
+    Layer,
+    Matmul,
+    Operand,
+    Quantise,
+)
 from compiler_plugin.layers.build import bytecode
 from compiler_plugin.options import Options
-from compiler_plugin.spec.formats import E8M0
-from compiler_plugin.spec.tensors import Dim, TensorSpec
 from compiler_plugin.targets import TARGETS, Gpu, find_target
+from fp8_iree_bench.format_sections import mx
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = sorted((ROOT / "samples" / "mlir").glob("*.mlir"))
@@ -131,8 +138,7 @@ def test_the_largest_tiles_do_not_spill(name, tmp_path):
 @pytest.mark.parametrize("name", ["gfx950", "sm_120a"])
 def test_the_largest_tiles_of_mxfp4_do_not_spill(name, tmp_path):
     """A row of 125 scales is read a byte at a time, which takes the most registers."""
-    scales = tuple((Dim(axis), Dim("k", 32)) for axis in "mn")
-    layer = Linear(4096, 4096, 4000, scales, operands=("f4E2M1FN",) * 2, scale_types=(E8M0,) * 2)
+    layer = mx((4096, 4096, 4000), "f4E2M1FN")
     source, target = bytecode(layer), find_target(name)
     (pattern,) = mnemonics(source, target)
     assert "scale" in pattern and re.search(pattern, assemble(source, target, tmp_path))
@@ -140,22 +146,15 @@ def test_the_largest_tiles_of_mxfp4_do_not_spill(name, tmp_path):
 
 @pytest.mark.parametrize("format", ["f8E4M3FN", "f4E2M1FN"])
 def test_hoppers_producers_convert_mx_without_spills(format, tmp_path):
-    scales = tuple((Dim(axis), Dim("k", 32)) for axis in "mn")
-    layer = Linear(4096, 4096, 4096, scales, operands=(format,) * 2, scale_types=(E8M0,) * 2)
+    layer = mx((4096, 4096, 4096), format)
     text = assemble(bytecode(layer), find_target("sm_90a"), tmp_path)
     assert text.count(".entry") == 1
     assert (".f32.e4m3.e4m3" if format == "f8E4M3FN" else ".f32.bf16.bf16") in text
 
 
 def test_hopper_unpacks_groups_with_zero_points_without_spills(tmp_path):
-    groups = Dim("n"), Dim("k", 128)
-    layer = Linear(
-        *(4096,) * 3,
-        scales=(None, groups),
-        operands=("f16", "ui4"),
-        scale_types=("f16", "f16"),
-        zeros=(None, TensorSpec("ui4", groups)),
-    )
+    weights = Operand.parse("ui4[n,k]", "f16[n,k/128]", "ui4[n,k/128]")
+    layer = Layer.of([4096] * 3, Matmul(Operand.parse("f16[m,k]"), weights), Cast("bf16"))
     assert "lop3" in assemble(bytecode(layer), find_target("sm_90a"), tmp_path)
 
 
@@ -178,8 +177,8 @@ def test_amd_main_loop_is_no_worse_than_stock_irees(name):
 
 
 def test_a_quantising_epilogue_has_one_cvt_a_pair_and_divides_only_for_scales(tmp_path):
-    quantised = {"result": "f8E4M3FN", "result_block": BLOCKS["1x128"]}
-    layer = Linear(4096, 14336, 4096, SCALE_FORMS["row"], "tanh", **quantised)
+    steps = Matmul.of("row", "bf16"), Activation("tanh"), Cast("bf16"), Quantise(BLOCKS["1x128"])
+    layer = Layer.of((4096, 14336, 4096), *steps)
     text = assemble(bytecode(layer), find_target("sm_90a"), tmp_path)
     elements = 2 * text.count("cvt.rn.satfinite.e4m3x2")
     assert text.count(".entry") == 1 and elements >= 64

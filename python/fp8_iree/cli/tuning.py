@@ -4,7 +4,12 @@ import argparse
 from itertools import groupby
 from pathlib import Path
 
-from compiler_plugin.layers import SCALE_FORMS, Linear
+from compiler_plugin.layers import (
+    SCALE_FORMS,
+    Cast,
+    Layer,
+    Matmul,
+)
 from fp8_iree.cli import flags
 from fp8_iree.compiler.layers import layer_source
 from fp8_iree.compiler.request import Request
@@ -33,11 +38,8 @@ def _tune(arguments: argparse.Namespace) -> int:
     if arguments.config:
         raise Error("--config pins a kernel, which leaves nothing to tune")
     shape = flags.shape(arguments.file)
-    source = (
-        layer_source(Linear(*shape, SCALE_FORMS[arguments.scales]))
-        if shape
-        else flags.source(arguments)
-    )
+    steps = Matmul.of(arguments.scales), Cast("bf16")
+    source = layer_source(Layer.of(shape, *steps)) if shape else flags.source(arguments)
     if not (arguments.list or arguments.prepare):
         timing.torch_on_gpu()
     request = Request.of(source, arguments.target, None, flags.options(arguments))

@@ -14,7 +14,9 @@ from typing import Any
 
 import torch
 
-from compiler_plugin.layers import Grouped, Layer, Linear, Quantise
+from compiler_plugin.layers import (
+    Layer,
+)
 from compiler_plugin.spec.formats import CHUNK_BYTES
 from compiler_plugin.targets import Gpu
 from fp8_iree import api
@@ -39,7 +41,7 @@ class Call:
     """One call of an op, described as a layer and the tensors that it takes."""
 
     #: The layer to compile, with the M of this call.
-    layer: Linear | Quantise | Grouped
+    layer: Layer
     #: A view of each of the op's tensors, as the layer takes it.
     inputs: Sequence[torch.Tensor]
     accumulate: str = "precise"

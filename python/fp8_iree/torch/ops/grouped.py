@@ -5,7 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiler_plugin.layers import Grouped
+from compiler_plugin.layers import (
+    Cast,
+    Layer,
+    Matmul,
+    Operand,
+)
 from compiler_plugin.spec.tensors import G, TensorSpec
 from fp8_iree.errors import ArgumentError
 from fp8_iree.torch.dtypes import FLOATS, FP4, FP8, SCALES, element, text_of
@@ -106,17 +111,13 @@ def _describe(
         strict=True,
     )
     scales.check_pair(specs[2].indexing, specs[3].indexing, m, n, k)
-    layer = Grouped(
-        g,
-        m,
-        n,
-        k,
-        operands=specs[:2],
-        scales=specs[2:],
-        groups=next(iter(given), None),
+    matmul = Matmul(
+        Operand(specs[0], specs[2]),
+        Operand(specs[1], specs[3]),
         bias=None if bias is None else element("bias", bias.dtype, FLOATS),
-        result=element("out_dtype", out_dtype, FLOATS),
+        groups=next(iter(given), None),
     )
+    layer = Layer.of((m, n, k, g), matmul, Cast(element("out_dtype", out_dtype, FLOATS)))
     inputs = [*views, *given.values(), *([] if bias is None else [bias])]
     return calls.Call(layer, inputs, "fast" if fast else "precise")
 

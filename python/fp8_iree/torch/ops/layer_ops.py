@@ -1,13 +1,22 @@
 """The ops that the modules are made of. Activations are M x K and weights N x K."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from compiler_plugin import layers
+from compiler_plugin.layers import (
+    Activation,
+    Cast,
+    GatedPair,
+    Input,
+    Layer,
+    Matmul,
+    Operand,
+    Quantise,
+    Step,
+)
 from compiler_plugin.rounding import ceil_div
 from compiler_plugin.spec.tensors import Dim, Indexing, TensorSpec
 from fp8_iree.errors import ArgumentError
@@ -22,10 +31,8 @@ def _indexing(axes: str, extents: Sequence[int]) -> Indexing:
     return tuple(Dim(axis, size) for axis, size in zip(axes, extents, strict=True) if size)
 
 
-def _call(
-    layer: layers.Linear | layers.Quantise, tensors: Sequence[Tensor | None], accumulate: str
-) -> calls.Call:
-    """A module's tensors may have been replaced, so each is checked."""
+def _call(layer: Layer, tensors: Sequence[Tensor | None], accumulate: str) -> calls.Call:
+    """A call of the layer. A module's tensors may have been replaced, so each is checked."""
     views = []
     given = [tensor for tensor in tensors if tensor is not None]
     for (name, spec), tensor in zip(layer.arguments.items(), given, strict=True):
@@ -51,12 +58,17 @@ def _define(schema: str, describe: calls.Describe, fake: Callable[..., list[Tens
     return calls.define(f"{schema} -> Tensor[]", kernel, fake, describe)
 
 
+def _quantiser(scale: Tensor | None, extents: Sequence[int], dtype: torch.dtype) -> Step:
+    """The step that makes FP8 codes, with the given scales or else with computed ones."""
+    format, block = element("dtype", dtype, FP8), _indexing("mn", extents)
+    return Quantise(block, format) if scale is None else Cast(format, block)
+
+
 def _describe_quantize(
     x: Tensor, scale: Tensor | None, extents: Sequence[int], dtype: torch.dtype
 ) -> calls.Call:
-    (m, n), types = x.shape, (element("x", x.dtype, FLOATS), element("dtype", dtype, FP8))
-    layer = layers.Quantise(m, n, _indexing("mn", extents), *types, given_scale=scale is not None)
-    return _call(layer, (x, scale), "precise")
+    steps = Input(element("x", x.dtype, FLOATS)), _quantiser(scale, extents, dtype)
+    return _call(Layer.of(x.shape, *steps), (x, scale), "precise")
 
 
 def _fake_quantize(
@@ -77,9 +89,8 @@ quantize = _define(
 )
 
 
-def _describe_linear(
+def _matmul(
     x: Tensor,
-    weight: Tensor,
     x_scale: Tensor | None,
     scale: Tensor,
     zero: Tensor | None,
@@ -88,24 +99,26 @@ def _describe_linear(
     format: str,
     x_extents: Sequence[int],
     extents: Sequence[int],
-    accumulate: str,
-    dtype: torch.dtype,
-) -> calls.Call:
-    (m, k), blocks = x.shape, _indexing("nk", extents)
-    zeros = None if zero is None else TensorSpec(element("zero", zero.dtype, _ZEROS), blocks)
-    layer = layers.Linear(
-        m,
-        weight.shape[0],
-        k,
-        operands=(element("x", x.dtype, FP8 | FLOATS), element_of(format)),
-        scales=(None if x_scale is None else _indexing("mk", x_extents), blocks),
-        scale_types=("f32", element("weight_scale", scale.dtype, SCALES)),
-        zeros=(None, zeros),
-        tensor_scale=tensor_scale is not None,
-        bias=None if bias is None else element("bias", bias.dtype, FLOATS),
-        result=element("dtype", dtype, FLOATS),
+) -> Matmul:
+    blocks = _indexing("nk", extents)
+    activations = Operand(
+        TensorSpec(element("x", x.dtype, FP8 | FLOATS), (Dim("m"), Dim("k"))),
+        None if x_scale is None else TensorSpec("f32", _indexing("mk", x_extents)),
     )
-    return _call(layer, (x, weight, x_scale, scale, zero, tensor_scale, bias), accumulate)
+    weights = Operand(
+        TensorSpec(element_of(format), (Dim("n"), Dim("k"))),
+        TensorSpec(element("weight_scale", scale.dtype, SCALES), blocks),
+        None if zero is None else TensorSpec(element("zero", zero.dtype, _ZEROS), blocks),
+    )
+    bias_type = None if bias is None else element("bias", bias.dtype, FLOATS)
+    return Matmul(activations, weights, bias_type, tensor_scale is not None)
+
+
+def _describe_linear(*arguments: Any) -> calls.Call:
+    x, weight, *rest, accumulate, dtype = arguments
+    (m, k), n = x.shape, weight.shape[0]
+    layer = Layer.of((m, n, k), _matmul(x, *rest), Cast(element("dtype", dtype, FLOATS)))
+    return _call(layer, arguments[:7], accumulate)
 
 
 def _fake_linear(x: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
@@ -123,23 +136,20 @@ linear = _define(
 
 
 def _describe_gated(*arguments: Any) -> calls.Call:
-    x, gate, x_scale, scale, bias, result_scale = arguments[:6]
-    *how, activation, result_extents, result_dtype = arguments[9:]
-    first = _describe_linear(x, gate, x_scale, scale, None, None, bias, *how)
-    assert isinstance(first.layer, layers.Linear)
-    layer = replace(
-        first.layer,
-        gate=activation,
-        unquantised=first.layer.result,
-        result=element("result_dtype", result_dtype, FP8),
-        result_scale=result_scale is not None,
-        result_block=_indexing("mn", result_extents) if result_scale is None else None,
+    x, gate, x_scale, scale, bias, *_, result_scale = arguments[:9]
+    *how, accumulate, dtype, activation, result_extents, result_dtype = arguments[9:]
+    (m, k), n = x.shape, gate.shape[0]
+    layer = Layer.of(
+        (m, n, k),
+        GatedPair(_matmul(x, x_scale, scale, None, None, bias, *how), Activation(activation)),
+        Cast(element("dtype", dtype, FLOATS)),
+        _quantiser(result_scale, result_extents, result_dtype),
     )
-    return _call(layer, arguments[:9], first.accumulate)
+    return _call(layer, arguments[:9], accumulate)
 
 
 def _fake_gated(x: Tensor, gate: Tensor, *rest: Any) -> list[Tensor]:
-    result_scale, *_, result_extents, result_dtype = rest[3:]
+    result_scale, *_, result_extents, result_dtype = rest[6:]
     hidden = x.new_empty((x.shape[0], gate.shape[0]))
     return _fake_quantize(hidden, result_scale, result_extents, result_dtype)
 
@@ -147,7 +157,7 @@ def _fake_gated(x: Tensor, gate: Tensor, *rest: Any) -> list[Tensor]:
 #: `activation(x @ gate.T) * (x @ up.T)`, as `quantize` would give it.
 gated = _define(
     "gated(Tensor x, Tensor gate, Tensor x_scale, Tensor gate_scale, Tensor? gate_bias,"
-    f" Tensor? result_scale, Tensor up, Tensor up_scale, Tensor? up_bias, {_HOW},"
+    f" Tensor up, Tensor up_scale, Tensor? up_bias, Tensor? result_scale, {_HOW},"
     " str activation, int[] result_extents, ScalarType result_dtype)",
     _describe_gated,
     _fake_gated,

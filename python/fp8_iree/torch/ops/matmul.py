@@ -5,8 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiler_plugin.layers import Linear
-from compiler_plugin.spec.tensors import Dim, Indexing
+from compiler_plugin.layers import (
+    Cast,
+    Layer,
+    Matmul,
+    Operand,
+)
+from compiler_plugin.spec.tensors import Dim, Indexing, TensorSpec
 from fp8_iree.errors import ArgumentError
 from fp8_iree.torch.dtypes import F32, FLOATS, FP4, FP8, SCALES, element, text_of
 from fp8_iree.torch.ops import calls, gradients, scales
@@ -93,18 +98,13 @@ def _describe(
         if scale_result.numel() != 1 or scale_result.dtype not in F32:
             raise ArgumentError(f"scale_result must be one f32, but is {text_of(scale_result)}")
         inputs.append(scale_result.view(()))
-    layer = Linear(
-        m,
-        n,
-        k,
-        operands=operands,
-        layouts=(a_layout, b_layout),
-        scales=(a_blocks, b_blocks),
-        scale_types=types,
+    matmul = Matmul(
+        Operand(TensorSpec(operands[0], a_layout), TensorSpec(types[0], a_blocks)),
+        Operand(TensorSpec(operands[1], b_layout), TensorSpec(types[1], b_blocks)),
         bias=None if bias is None else element("bias", bias.dtype, FLOATS),
-        result_scale=scale_result is not None,
-        result=element("out_dtype", out_dtype, FLOATS | FP8),
     )
+    cast = Cast(element("out_dtype", out_dtype, FLOATS | FP8), None if scale_result is None else ())
+    layer = Layer.of((m, n, k), matmul, cast)
     return calls.Call(layer, inputs, "fast" if fast else "precise")
 
 
