@@ -1,4 +1,4 @@
-"""Stock `iree-compile`, which takes the lowered module to a .vmfb."""
+"""Runs stock `iree-compile`, which takes the lowered module to a .vmfb."""
 
 import re
 import signal
@@ -16,8 +16,9 @@ FOR_THE_CPU = (
     # IREE's evaluator takes subnormals for zero. Constants are computed as the module loads.
     "--iree-opt-const-eval=false",
 )
-#: IREE deals a reduction's terms out to a GPU's lanes, and fails if they gather, read their own
-#: index or form a recurrence. With this, one thread takes all of an element's terms.
+#: The flags that give one GPU thread all the terms of a reduction's element. By default IREE
+#: distributes them over the lanes, and fails if they gather, read their own index or form a
+#: recurrence.
 SERIAL_REDUCTIONS = ("--iree-codegen-llvmgpu-use-reduction-vector-distribution=false",)
 
 

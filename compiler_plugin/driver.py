@@ -42,7 +42,7 @@ def _diagnostics_as_errors(name: str) -> Iterator[None]:
 
 @contextmanager
 def parsed(source: bytes, name: str) -> Iterator[ir.Operation]:
-    """The module in `source`, text, bytecode or ONNX, with its context current."""
+    """Parse MLIR text, bytecode or ONNX, and yield the module with its context current."""
     with ir.Context() as context, ir.Location.unknown(), _diagnostics_as_errors(name):
         context.allow_unregistered_dialects = True
         context.enable_multithreading(False)
@@ -56,7 +56,10 @@ def parsed(source: bytes, name: str) -> Iterator[ir.Operation]:
 
 
 def _named(location: ir.Location, name: str) -> ir.Location:
-    """The bindings' parser calls every file "-", and starts an implicit module at line 0."""
+    """Put the file's name in a location.
+
+    The bindings' parser calls every file "-", and starts an implicit module at line 0.
+    """
     if location.typeid != ir.FileLineColLoc.static_typeid:
         return location
     position = ir.FileLineColLoc(location)
@@ -91,14 +94,14 @@ def describe(source: bytes, name: str, options: Options) -> dict[str, str]:
 
 
 def problems(source: bytes, name: str, options: Options) -> list[Problem]:
-    """Each FP8 matmul, as `select` would see it."""
+    """The problem of each quantised matmul, as the pass `select` would see it."""
     with parsed(source, name) as module:
         run_passes(module, stages(options.target, Merge.name), options)
         return [problem_of(matmul) for _, matmul in matmuls_in(module)]
 
 
 def compile(source: bytes, name: str, options: Options, dump_to: Path | None = None) -> bytes:
-    """The program as a .vmfb. `dump_to` receives the kernels' PTX or AMD assembly."""
+    """Compile a program to a .vmfb. `dump_to` receives the kernels' PTX or AMD assembly."""
     with parsed(source, name) as module:
         run_passes(module, stages(options.target), options)
         lowered, is_known_slow = to_bytecode(module), report.has_slow_matmul(module)

@@ -1,4 +1,4 @@
-"""A program for runtimes other than IREE's: its kernels as PTX, and the code that launches them.
+"""Builds a launch plan, for runtimes other than IREE's: PTX kernels and the code to launch them.
 
 Both are read from the module as IREE has scheduled it, so the choice of kernel, the grids and the
 arguments are those of the .vmfb. docs/formats.md describes the result.
@@ -25,11 +25,13 @@ from compiler_plugin.options import Options
 from compiler_plugin.pipeline import stages
 
 _MAIN = "main"
-#: Kernels are in the LLVM dialect by then, and the host's work is still `stream` commands.
+#: The phase of IREE at which the module is read. Kernels are in the LLVM dialect by then, and the
+#: host's work is still `stream` commands.
 _PHASE = "executable-targets"
 _INTEGERS = (ir.IntegerAttr, ir.BoolAttr)
 
-#: All work goes to one stream, in order, so what is about waiting has nothing to do.
+#: The ops that a plan leaves out. All work goes to one stream, in order, so waiting has nothing to
+#: do.
 _WITHOUT_EFFECT = (
     "hal.buffer_view.assert",
     "hal.element_type",
@@ -39,7 +41,7 @@ _WITHOUT_EFFECT = (
     "stream.timepoint.join",
     "stream.yield",
 )
-#: Each result is the operand in the same position.
+#: The ops of which each result is the operand in the same position.
 _FORWARDING = (
     "stream.tensor.import",
     "stream.timepoint.await",
@@ -49,7 +51,7 @@ _FORWARDING = (
 
 
 def build(source: bytes, name: str, options: Options) -> dict[str, Any]:
-    """The plan of the function `main`."""
+    """Compile a program, and give the launch plan of its function `main`."""
     with driver.parsed(source, name) as module:
         driver.run_passes(module, stages(options.target), options)
         record = _keep_only_in_place_main(module)
@@ -75,7 +77,7 @@ def _symbol(op: ir.Operation) -> str:
 
 
 def _keep_only_in_place_main(module: ir.Operation) -> str:
-    """Gives the function's reflection record."""
+    """Make `main$into` the only entry point, named `main`, and give `main`'s record."""
     functions = {_symbol(op): op for op in ops.entry_points(module)}
     if _MAIN + INTO_SUFFIX not in functions:
         raise CompileError(f"a launch plan needs a function '{_MAIN}' that returns only tensors")
@@ -91,13 +93,13 @@ def _kernel(export: ir.Operation, dumped: Path) -> dict[str, Any]:
     variant, attributes = export.parent, ops.attributes_of(export)
     for variable in ops.walk(variant, "llvm.mlir.global"):
         is_state = variable.attributes["addr_space"].value == GLOBAL
-        # A workgroup locks its slot of those, so launches that overlap may share them.
+        # A workgroup locks its slot of the tensor maps, so launches that overlap may share them.
         if is_state and not _symbol(variable).endswith("tensor_maps"):
             raise CompileError(f"launches on two streams would share {_symbol(variable)}")
     shared = attributes.get("workgroup_local_memory")
     return {
         "entry": re.sub(r"\W", "_", _symbol(export)),
-        "threads": [each.value for each in attributes["workgroup_size"]],
+        "threads": [size.value for size in attributes["workgroup_size"]],
         "shared_bytes": 0 if shared is None else shared.value,
         "ptx": (dumped / f"module_{_symbol(variant.parent)}_{_symbol(variant)}.ptx").read_text(),
     }
@@ -122,7 +124,7 @@ class _HostCode:
             self._translate_all(block)
 
     def _numbered(self, values: Sequence[ir.Value]) -> list[int]:
-        return [self._numbers[each] for each in values]
+        return [self._numbers[value] for value in values]
 
     def _emit(
         self, op: str, operands: Sequence[ir.Value], results: Sequence[ir.Value] = (), **fields: Any
@@ -206,8 +208,8 @@ class _HostCode:
                 grid = ops.body(self._exports[kernel])
                 self._move(op.workload, list(grid.arguments)[1:])
                 *computation, counts = ops.children(grid)
-                for each in computation:
-                    self._translate(each)
+                for grid_op in computation:
+                    self._translate(grid_op)
                 operands = [*counts.operands, *op.resources, *op.resource_offsets]
                 words = list(op.uniform_operands)
                 self._emit("launch", operands + words, kernel=kernel, buffers=len(op.resources))

@@ -30,7 +30,7 @@ def as_bytes(constant: ir.Attribute) -> ir.Attribute:
     if content.startswith('"0x'):
         codes = bytes.fromhex(content[3:-1])
     else:
-        codes = b"".join(_code(each, format) for each in re.findall(r"[^][, ]+", content))
+        codes = b"".join(_code(token, format) for token in re.findall(r"[^][, ]+", content))
     return ir.DenseElementsAttr.get(np.frombuffer(codes, np.int8), type=type)
 
 
@@ -50,7 +50,7 @@ def retyped(resource: ir.Attribute, type: ir.Type) -> ir.Attribute:
 
 
 def floats(constant: ir.Attribute) -> list[float]:
-    """A short table of f16, bf16 or f32; or nothing, if its values cannot be had."""
+    """The values of a short f16, bf16 or f32 constant, or an empty list if they are unreadable."""
     text, element = str(constant).rpartition(" : ")[0], str(ops.element_of(constant.type))
     if text.startswith("dense<[") and "0x" not in text:
         return list(map(float, re.findall(r"[^][, ]+", text[len("dense<") : -1])))
@@ -70,11 +70,13 @@ def is_all_zero_bits(constant: ir.Attribute) -> bool:
 
 
 def _code(literal: str, element: str) -> bytes:
-    """MLIR prints a finite value in decimal, and any other as its bits."""
+    """The code of a float literal. MLIR prints a finite value in decimal, and others as bits."""
     if literal.startswith("0x"):
         return bytes([int(literal, 16)])
     if element == E8M0:
         return bytes([round(math.log2(float(literal))) + 127])
     format, size = MINIFLOATS[element], abs(float(literal))
-    code = min(range(format.sign_bit), key=lambda each: abs(format.magnitude(each) - size))
+    code = min(
+        range(format.sign_bit), key=lambda candidate: abs(format.magnitude(candidate) - size)
+    )
     return bytes([code | format.sign_bit * literal.startswith("-")])

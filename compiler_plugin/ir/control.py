@@ -22,10 +22,10 @@ def _map_leaves(tree: Any, function: Callable[[Val], Val]) -> Any:
     if isinstance(tree, Val):
         return function(tree)
     if isinstance(tree, tuple):
-        mapped = tuple(_map_leaves(each, function) for each in tree)
+        mapped = tuple(_map_leaves(item, function) for item in tree)
         return tree if all(new is old for new, old in zip(mapped, tree, strict=True)) else mapped
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        fields = {each.name: getattr(tree, each.name) for each in dataclasses.fields(tree)}
+        fields = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
         new = {name: _map_leaves(value, function) for name, value in fields.items()}
         changed = {name: value for name, value in new.items() if value is not fields[name]}
         return dataclasses.replace(tree, **changed) if changed else tree
@@ -51,7 +51,10 @@ def _unflatten(model: T, values: list[ir.Value]) -> T:
 
 @dataclasses.dataclass
 class Loop(Generic[T]):
-    """Assign to `carry` in the body; after the loop it holds the final value."""
+    """A loop that is being built.
+
+    Assign to `carry` in the body; after the loop it holds the final value.
+    """
 
     index: Val
     carry: T
@@ -64,9 +67,9 @@ def loop(start: Int, stop: Int, step: Int = 1, *, carry: T) -> AbstractContextMa
 @contextmanager
 def loop(start: Int, stop: Int, step: Int = 1, *, carry: Any = None) -> Iterator[Loop[Any]]:
     """`for index in range(start, stop, step)`, in 32 bits."""
-    bounds = [as_val(each).raw for each in (start, stop, step)]
+    bounds = [as_val(bound).raw for bound in (start, stop, step)]
     initial = _flatten(carry)
-    types = [each.type for each in initial]
+    types = [value.type for value in initial]
     op = ops.create("scf.for", bounds + initial, types, regions=1)
     with ops.inside(op.regions[0], bounds[0].type, *types) as (index, *arguments):
         state = Loop(Val(index), _unflatten(carry, arguments))
@@ -76,7 +79,7 @@ def loop(start: Int, stop: Int, step: Int = 1, *, carry: Any = None) -> Iterator
 
 
 def keep_rolled() -> None:
-    """In the body of a `loop`: forbid LLVM to unroll it."""
+    """Forbid LLVM to unroll the `loop` whose body is being built."""
     annotation = ir.Attribute.parse("#llvm.loop_annotation<unroll = <disable = true>>")
     ir.InsertionPoint.current.block.owner.attributes["loop_annotation"] = annotation
 
@@ -85,7 +88,7 @@ def keep_rolled() -> None:
 def loop_while(condition: Callable[[T], Val], *, carry: T) -> Iterator[Loop[T]]:
     """`while condition(carry)`. The loop's `index` is the condition."""
     initial = _flatten(carry)
-    types = [each.type for each in initial]
+    types = [value.type for value in initial]
     op = ops.create("scf.while", initial, types, regions=2)
     with ops.inside(op.regions[0], *types) as arguments:
         holds = condition(_unflatten(carry, arguments))
@@ -104,7 +107,7 @@ def spin_until(condition: Callable[[], Val]) -> None:
 
 @contextmanager
 def when(condition: Val | None) -> Iterator[None]:
-    """Run the block if `condition` holds. `None` stands for one that always does."""
+    """Run the block if `condition` holds. `None` stands for a condition that always does."""
     if condition is None:
         yield
         return
@@ -122,7 +125,9 @@ def branch(condition: Val, if_true: Callable[[], T], if_false: Callable[[], T]) 
         with ops.inside(region):
             result = arm()
             ops.create("scf.yield", _flatten(result))
-    op = ops.create("scf.if", [condition.raw], [each.type for each in _flatten(result)], regions=2)
+    op = ops.create(
+        "scf.if", [condition.raw], [value.type for value in _flatten(result)], regions=2
+    )
     for source, target in zip(draft.regions, op.regions, strict=True):
         source.blocks[0].append_to(target)
     rebuilt = _unflatten(result, list(op.results))
@@ -143,7 +148,7 @@ def rarely(condition: Val | bool | None, if_true: Callable[[], T], otherwise: T)
 
 
 def check(condition: Val | bool, op: ir.Operation, message: str) -> None:
-    """An error at `op` unless `condition` holds: now if that is known, or else at run time."""
+    """Fail at `op` unless `condition` holds: now if that is known, or else at run time."""
     if isinstance(condition, Val):
         where = ops.describe_location(op.location) or op.name
         ops.create("cf.assert", [condition.raw], msg=f"{where}: {message}")
@@ -154,9 +159,9 @@ def check(condition: Val | bool, op: ir.Operation, message: str) -> None:
 def all_of(*conditions: Val | None) -> Val | None:
     """The conjunction, with `None` as true."""
     result = None
-    for each in conditions:
-        if each is not None:
-            result = each if result is None else result & each
+    for condition in conditions:
+        if condition is not None:
+            result = condition if result is None else result & condition
     return result
 
 

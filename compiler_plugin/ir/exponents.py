@@ -20,7 +20,7 @@ _Predicate = arith.CmpFPredicate
 
 
 class Split(NamedTuple):
-    """Stands for `mantissa * 4**exponent`. The exponent is a signed i32."""
+    """A factor that stands for `mantissa * 4**exponent`. The exponent is a signed i32."""
 
     mantissa: Val
     exponent: Val

@@ -1,4 +1,4 @@
-"""Tensors of four-bit elements to and from the words that hold them, low bits first."""
+"""Converts tensors of four-bit elements to and from the words that hold them, low bits first."""
 
 from iree.compiler import ir
 from iree.compiler.dialects import linalg
@@ -9,7 +9,7 @@ from compiler_plugin.spec.formats import INTEGERS
 
 
 def unpack(words: ir.Value, element: str) -> ir.Value:
-    """A tensor whose rows are longer by the number of elements in a word.
+    """Unpack words into a tensor whose rows are longer by the number of elements in a word.
 
     `element` is a four-bit type, or "si8" or "ui8" for four-bit integers that have a byte each.
     """
@@ -29,7 +29,7 @@ def unpack(words: ir.Value, element: str) -> ir.Value:
 
 
 def _spread(words: ir.Value) -> ir.Value:
-    """A byte for each nibble."""
+    """Spread the nibbles of words out to a byte each."""
     shape, width = tensors.shape_of(words), words.type.element_type.width
     rank, count = len(shape), width // 4
 
@@ -44,8 +44,8 @@ def _spread(words: ir.Value) -> ir.Value:
     if not rank:
         return codes
     type = tensors.tensor_type([*shape[:-1], shape[-1] * count], ops.type_named("i8"))
-    groups = [*([each] for each in range(rank - 1)), [rank - 1, rank]]
-    return ops.create("tensor.collapse_shape", [codes], [type], reassociation=groups).result
+    merged = [*([dim] for dim in range(rank - 1)), [rank - 1, rank]]
+    return ops.create("tensor.collapse_shape", [codes], [type], reassociation=merged).result
 
 
 def pack(codes: ir.Value, word: str) -> ir.Value:

@@ -107,7 +107,7 @@ class Val:
 
     def select(self, if_true: Val | float, if_false: Val | float) -> Val:
         """Choose by this condition. Two Python integers give an i32."""
-        model = next((each for each in (if_true, if_false) if isinstance(each, Val)), None)
+        model = next((arm for arm in (if_true, if_false) if isinstance(arm, Val)), None)
         if model is None:
             if_true = model = constant(if_true, "i32")  # type: ignore[arg-type]
         return Val(arith.select(self.raw, model.like(if_true).raw, model.like(if_false).raw))
@@ -144,7 +144,7 @@ class Val:
         return self if type == self.type else apply("vector.bitcast", self, type=type)
 
     def elements(self) -> list[Val]:
-        return [Val(each) for each in vector.ToElementsOp(self.raw).results]
+        return [Val(element) for element in vector.ToElementsOp(self.raw).results]
 
     def slice(self, start: int, count: int) -> Val:
         """`count` neighbouring elements of a vector."""
@@ -159,7 +159,9 @@ Int = int | Val
 def apply(name: str, *operands: Val, type: ir.Type | None = None, **attributes: Any) -> Val:
     """An op with one result, whose type is the first operand's unless given."""
     result = operands[0].type if type is None else type
-    return Val(ops.create(name, [each.raw for each in operands], [result], **attributes).result)
+    return Val(
+        ops.create(name, [operand.raw for operand in operands], [result], **attributes).result
+    )
 
 
 def constant(value: float, type: ir.Type | str) -> Val:
@@ -237,7 +239,7 @@ def minimum(a: Int, b: Int) -> Int:
 
 
 def clamped(signed: Val, low: Int, high: Int) -> Val:
-    """A value that may be negative, within a range that is not."""
+    """Clamp a signed value to a range whose bounds are not negative."""
     return minimum(apply("arith.maxsi", signed, signed.like(low)), high)
 
 

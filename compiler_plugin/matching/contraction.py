@@ -37,7 +37,7 @@ from compiler_plugin.matching.operands import (
 from compiler_plugin.matching.tracing import Generic, Opaque, Tracer, any_element
 from compiler_plugin.spec.formats import MINIFLOATS
 
-#: What a generic that gives codes may do, and still only be reading them from another tensor.
+#: The ops that a generic which gives codes may use, and still only be unpacking another tensor.
 _UNPACKING_OPS = {*fields.OPS, "linalg.index", "linalg.yield", "tensor.extract"}
 _E2M1_VALUES = [sign * MINIFLOATS["f4E2M1FN"].magnitude(c) for sign in (1, -1) for c in range(8)]
 
@@ -81,7 +81,7 @@ def loops_read(expr: Expr) -> list[Loop]:
 
 def _followed(expr: Expr) -> set[Loop]:
     """The loops that an expression's tensors follow step by step, and not in blocks."""
-    read = [digits.flatten(each.index) for each in expressions.loads([expr])]
+    read = [digits.flatten(load.index) for load in expressions.loads([expr])]
     return {digit.loop for entry in read for digit in entry if digit.step == 1}
 
 
@@ -89,15 +89,19 @@ def _followed(expr: Expr) -> set[Loop]:
 class Depth:
     """How far back to look for the operands."""
 
-    #: Stop at the first tensor that could be one, even if it is a view of another.
+    #: Whether to stop at the first tensor that could be an operand, even if it is a view of
+    #: another.
     shallow: bool = False
-    #: Take this tensor as it is, even if it is dequantised.
+    #: A tensor to take as it is, even if it is dequantised.
     stop_at: ir.Value | None = None
 
 
 @dataclass
 class _OperandTracer(Tracer):
-    """Stops at quantised tensors and at 16-bit activations, and looks into inner sums."""
+    """Traces a matmul's summand.
+
+    It stops at quantised tensors and at 16-bit activations, and looks into inner sums.
+    """
 
     depth: Depth = field(default_factory=Depth)
     reduced: list[Loop] = field(default_factory=list)
@@ -125,7 +129,7 @@ class _OperandTracer(Tracer):
         return super()._look_behind(op, value, index)
 
     def _gather(self, source: ir.Value, positions: Sequence[Expr]) -> Expr:
-        """A look-up in a table of E2M1's values is a cast, for frameworks that have none."""
+        """Read a look-up in a table of E2M1's values as a cast, for frameworks that have none."""
         op, element = ops.producer(source, "arith.constant"), ops.element_name(source)
         is_table = tensors.static_shape(source) == [len(_E2M1_VALUES)] and element in WIDE_FLOATS
         if not (op and is_table and constants.floats(op.attributes["value"]) == _E2M1_VALUES):
@@ -135,12 +139,12 @@ class _OperandTracer(Tracer):
         return expressions.resize(value, element)
 
     def _interleaved(self, op: ir.Operation, index: Index) -> Expr | None:
-        """Nibbles that were taken apart, and stacked along a dimension of their own."""
+        """Trace nibbles that were taken apart, and stacked along a dimension of their own."""
         along = op.attributes["dim"].value
-        if any(tensors.static_shape(each)[along] != 1 for each in op.operands):
+        if any(tensors.static_shape(operand)[along] != 1 for operand in op.operands):
             return None
         inner = (*index[:along], (), *index[along + 1 :])
-        chosen, *rest = parts = [self.element(each, inner) for each in op.operands]
+        chosen, *rest = parts = [self.element(operand, inner) for operand in op.operands]
         if len(expressions.loads(parts)) != 1:
             return None
         place = Position(ops.type_named("index"), index[along])
@@ -156,7 +160,7 @@ class _OperandTracer(Tracer):
             raise Opaque("it is not a partial sum")
         operands = self.operands(_factors(summand), [*self.reduced, *loops])
         # A whole matmul that feeds this one is an op of its own: a partial sum shares a loop of K.
-        shared = [set(loops_read(each.expr)) for each in operands.values()]
+        shared = [set(loops_read(coded.expr)) for coded in operands.values()]
         if not set(self.reduced).intersection(*shared):
             raise Opaque("it is a matmul of its own")
         self.reduced += loops
@@ -216,7 +220,10 @@ def _summand(update: Expr, running: Expr) -> Expr | None:
 
 
 def _factors(product: Expr) -> list[Factor]:
-    """Split a product. Parts that read nothing quantised are split only by what they vary with."""
+    """Split a product into factors.
+
+    Parts that read nothing quantised are split only by what they vary with.
+    """
     factors: list[Factor] = []
     pending = [product]
     while pending:
@@ -244,26 +251,26 @@ def _factors(product: Expr) -> list[Factor]:
 
 
 def _varies_unevenly(product: Expr) -> bool:
-    left, right = (set(loops_read(each)) for each in product.operands)
+    left, right = (set(loops_read(operand)) for operand in product.operands)
     return left != right
 
 
 def is_quantised(generic: Generic) -> bool:
     """Whether an input is quantised, or is computed from such a tensor element by element."""
     inputs = generic.op.operands[: generic.input_count]
-    return any(mentions_narrow(any_element(each)) for each in inputs)
+    return any(mentions_narrow(any_element(operand)) for operand in inputs)
 
 
 def unpacks(generic: Generic) -> bool:
-    """Whether it only takes bits out of integers."""
+    """Whether a generic only takes bits out of integers."""
     names = {op.name for op in ops.children(ops.body(generic.op))}
     return names <= _UNPACKING_OPS and bool(names & {"arith.shrui", "arith.shrsi", "arith.andi"})
 
 
 def depths(generic: Generic) -> list[Depth]:
-    """What to try, the one that leaves least to compute first."""
+    """The depths at which to try a match, starting with the one that leaves least to compute."""
     inputs = generic.op.operands[: generic.input_count]
-    halves = [Depth(stop_at=each) for each in inputs if ops.element_name(each) in HALVES]
+    halves = [Depth(stop_at=operand) for operand in inputs if ops.element_name(operand) in HALVES]
     return [Depth(), Depth(shallow=True), *halves]
 
 
@@ -279,10 +286,10 @@ def match(generic: Generic, depth: Depth) -> list[Contraction]:
     factors = _factors(summand)
     operands = tracer.operands(factors, tracer.reduced)
     lhs, rhs = operands.values()
-    factors = [each for number, each in enumerate(factors) if number not in operands]
-    if any(not isinstance(each.expr.type, ir.FloatType) for each in factors):
+    factors = [factor for number, factor in enumerate(factors) if number not in operands]
+    if any(not isinstance(factor.expr.type, ir.FloatType) for factor in factors):
         raise Opaque("it multiplies more than two integers")
-    rest = [initial, *(each.expr for each in (*factors, lhs, rhs, lhs.zero, rhs.zero) if each)]
+    rest = [initial, *(part.expr for part in (*factors, lhs, rhs, lhs.zero, rhs.zero) if part)]
     if any(isinstance(node, _Sum) for node in expressions.nodes(rest)):
         raise Opaque("a partial sum is not simply scaled")
 

@@ -19,7 +19,10 @@ WIDE_FLOATS = (*HALVES, "f32")
 
 @dataclass(frozen=True)
 class Coded:
-    """Numbers in `format`. A `Load` reads them as they are stored; the rest must be computed."""
+    """An operand or a zero point, as numbers in `format`.
+
+    If `expr` is a `Load`, it reads them as they are stored. Otherwise they must be computed.
+    """
 
     expr: Expr
     format: str
@@ -37,7 +40,7 @@ def is_narrow(type: ir.Type) -> bool:
 
 
 def mentions_narrow(expr: Expr) -> bool:
-    """Whether it reads quantised data, which may be packed into wider words."""
+    """Whether an expression reads quantised data, which may be packed into wider words."""
     return any(
         is_narrow(node.type) or (is_op(node, "arith.shrui", "arith.shrsi") and _reads(node))
         for node in expressions.nodes([expr])
@@ -65,11 +68,13 @@ def unextended(expr: Expr) -> Expr:
 
 @dataclass(frozen=True)
 class Reader:
+    """Reads factors of a product as operands, looking through casts, unpacking and zero points."""
+
     #: The tensors that the program itself computes, by the expression of their element.
     tensors: Mapping[Expr, Load]
 
     def operand(self, factor: Expr) -> Coded | None:
-        """A float, or an integer that is read with a sign."""
+        """Read a factor as an operand, if it is one. An integer factor is read with a sign."""
         if isinstance(factor.type, ir.IntegerType):
             found = self._integer(factor, is_signed=True)
         else:
@@ -113,7 +118,7 @@ class Reader:
         if is_op(expr, "arith.extui") or (is_op(expr, "arith.extsi") and is_signed):
             return self._integer(expr.operands[0], is_op(expr, "arith.extsi"))
         if difference := _difference(expr, "arith.subi", "arith.addi"):
-            code, zero = (self._integer(each, is_signed=True) for each in difference)
+            code, zero = (self._integer(term, is_signed=True) for term in difference)
             if (constant := literal_value(difference[1])) is not None:
                 zero = _constant(constant)
             plain = code and zero and code.is_narrow and not code.zero and not zero.zero
@@ -169,7 +174,7 @@ def _folded(expr: Expr) -> float | None:
     if not is_op(expr, "arith.extf", "arith.truncf", "arith.mulf"):
         return literal_value(expr)
     parts = list(map(_folded, expr.operands))
-    value = math.prod((math.nan if each is None else each for each in parts), start=1.0)
+    value = math.prod((math.nan if part is None else part for part in parts), start=1.0)
     is_exact = value.is_integer() and abs(value) <= 256 and str(expr.type) in WIDE_FLOATS
     return value if is_exact else literal_value(expr)
 
@@ -185,7 +190,7 @@ def _constant(value: float) -> Coded:
 
 
 def _cannot_wrap(code: Coded, zero: Coded, width: int, is_signed: bool) -> bool:
-    """Whether their difference fits the integer that the program takes it in."""
+    """Whether `code - zero` fits the integer type in which the program computes it."""
     if width >= 32:
         return is_signed
     codes, zeros = INTEGERS[code.format].values, INTEGERS[zero.format].values

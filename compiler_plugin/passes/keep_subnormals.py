@@ -31,7 +31,7 @@ class _ControlRegister:
     is_indirect: bool = False
 
 
-#: By the first part of the target triple.
+#: Each architecture's control register, by the first part of the target triple.
 _CONTROL_REGISTERS = {
     "x86_64": _ControlRegister("i32", 1 << 15 | 1 << 6, "stmxcsr ($0)", "ldmxcsr ($0)", True),
     **dict.fromkeys(

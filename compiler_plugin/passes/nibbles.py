@@ -13,7 +13,7 @@ from compiler_plugin.ir import constants, ops, packing, tensors
 from compiler_plugin.ir.values import Val, ceil_div
 from compiler_plugin.matching.tracing import BITCASTS, RESHAPES
 
-#: These take and give tensors as they are stored.
+#: The ops that take and give tensors as they are stored.
 _BOUNDARIES = (
     *("func.return", "util.return", "func.call", "util.call"),
     *("util.global.load", "util.global.store", "flow.tensor.constant", "arith.constant"),
@@ -66,7 +66,7 @@ def _used(use: ops.Use) -> ir.Value:
 
 
 def _changes_width(op: ir.Operation) -> bool:
-    """Whether it is a bitcast between nibbles and the words that hold them."""
+    """Whether an op is a bitcast between nibbles and the words that hold them."""
     return op.name in BITCASTS and max(v.type.element_type.width for v in _ends(op)) > 4
 
 
@@ -75,7 +75,10 @@ def _ends(op: ir.Operation) -> tuple[ir.Value, ir.Value]:
 
 
 def _is_worth_widening(constant: ir.Operation) -> bool:
-    """A splat takes no more room so, and IREE cannot store an odd number of nibbles."""
+    """Whether to give an i4 constant a byte for each element.
+
+    A splat takes no more room that way, and IREE cannot store an odd number of nibbles.
+    """
     is_splat = getattr(constant.attributes["value"], "is_splat", False)
     return is_splat or math.prod(constant.result.type.shape) % 2 == 1
 

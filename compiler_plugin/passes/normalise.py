@@ -59,10 +59,15 @@ class Normalise(Pass):
 
 
 def _demote_f64(module: ir.Operation) -> None:
-    """IREE turns every f64 into f32 without a word. Only a narrowed constant survives that."""
+    """Refuse f64, which IREE would silently turn into f32.
+
+    Only a constant that is narrowed at once is allowed, and is demoted here.
+    """
     found = False
     for op in ops.walk(module):
-        arguments = [each for region in op.regions for block in region for each in block.arguments]
+        arguments = [
+            value for region in op.regions for block in region for value in block.arguments
+        ]
         for value in (*arguments, *op.results):
             if ops.element_name(value) == "f64":
                 found = True
@@ -74,7 +79,7 @@ def _demote_f64(module: ir.Operation) -> None:
 
 
 def _without_steps(op: ir.Operation) -> Sequence[ir.Value]:
-    """The results of an op that has a loop of no steps. IREE divides by zero when it tiles one."""
+    """The results of an op that has an empty loop. IREE divides by zero when it tiles one."""
     if op.name != scaled_matmul.NAME:
         generic = Generic.of(op)
         return (

@@ -39,7 +39,7 @@ _READABLE = (*ELEMENT_BITS, "i4", "i6")
 
 @dataclass(frozen=True)
 class Raise(Pass):
-    """Recognise quantised matmuls and their scales. One that is left to IREE is marked with why."""
+    """Recognise quantised matmuls and their scales, and mark why any is left to IREE."""
 
     name = "raise"
     accumulate: Accumulate = "precise"
@@ -67,7 +67,9 @@ class Raise(Pass):
                 failures.append(str(reason))
             else:
                 mode = "fast" if scaled_matmul.FAST_MARK in op.attributes else self.accumulate
-                notes = [f"an operand is computed first, since {each}" for each in failures[:1]]
+                notes = [
+                    f"an operand is computed first, since {failure}" for failure in failures[:1]
+                ]
                 matmul = replace(matmul, accumulate=mode, notes=(*notes, *matmul.notes))
                 result = matmul.build().result
                 ops.replace(op, [tensors.reshape(result, tensors.shape_of(op.result))])
@@ -84,9 +86,9 @@ def _looks_like_matmul(generic: Generic) -> bool:
 
 def _first_that_fits(readings: Sequence[Contraction], op: ir.Operation) -> ScaledMatmul:
     failures = []
-    for each in readings:
+    for reading in readings:
         try:
-            return _scaled_matmul(each, op)
+            return _scaled_matmul(reading, op)
         except Opaque as reason:
             failures.append(reason)
     raise failures[0]
@@ -108,7 +110,7 @@ def _scaled_matmul(found: Contraction, op: ir.Operation) -> ScaledMatmul:
 
     sides = {"m": found.lhs, "n": found.rhs}
     notes: list[str] = []
-    data = {axis: _data(each, found.axes, axis, notes) for axis, each in sides.items()}
+    data = {axis: _data(coded, found.axes, axis, notes) for axis, coded in sides.items()}
     plain = ScaledMatmul(Operand(data["m"]), (Operand(data["n"]),), ())
     lhs, rhs = (
         Operand(
@@ -145,9 +147,9 @@ def _finished(sums: Expr, scales: Sequence[Factor], initial: Expr) -> Expr:
 
 
 def _check_packed_sizes(matmul: ScaledMatmul, axes: Axes, op: ir.Operation) -> None:
-    """The op takes a size that only packed tensors span to be even."""
-    specs = [indexed.spec(each.data) for each in (matmul.lhs, matmul.rhs)]
-    unpacked = {dim.axis for each in specs for dim in each.stored_indexing if dim.block == 1}
+    """Check that a size which only packed tensors span is even, as the op assumes."""
+    specs = [indexed.spec(operand.data) for operand in (matmul.lhs, matmul.rhs)]
+    unpacked = {dim.axis for spec in specs for dim in spec.stored_indexing if dim.block == 1}
     last = {axis: loops[-1] for axis, loops in axes.loops.items() if loops and axis not in unpacked}
     for axis, loop in last.items():
         problem = f"{axis.upper()} is odd, and its codes are packed two to a byte"
@@ -196,7 +198,7 @@ def _data(coded: Coded, axes: Axes, axis: str, notes: list[str]) -> Load:
 
 
 def _why_copied(expr: Expr) -> str | None:
-    """What an operand costs that its program's author may have thought was free."""
+    """Why an operand costs a copy that the program's author may not expect, if it does."""
     op = ops.producer(expr.source) if isinstance(expr, Load) else None
     while op and op.name in (*RESHAPES, "tensor.concat"):
         op = ops.producer(op.operands[0])
@@ -251,7 +253,7 @@ def _zero(coded: Coded | None, axes: Axes, axis: str, matmul: ScaledMatmul) -> L
 
 
 def _scale(factors: Sequence[Factor], matmul: ScaledMatmul) -> Load | None:
-    """One tensor for an operand's scales along K. A single one keeps its type."""
+    """Combine an operand's scales along K into one tensor. A single scale keeps its type."""
     if not factors:
         return None
     if not scaling.product_fits_f32(factors):

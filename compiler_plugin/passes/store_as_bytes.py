@@ -15,16 +15,16 @@ from compiler_plugin.spec.formats import NARROW_FLOATS
 #: IREE's runtime has no element type for these, so callers pass their codes as i8.
 _UNKNOWN_TO_RUNTIME = ("f8E4M3B11FNUZ", "f8E8M0FNU", "f6E3M2FN", "f6E2M3FN", "f4E2M1FN")
 
-#: Where functions, constants and globals keep a type, or data of one.
+#: The attributes in which functions, constants and globals keep a type, or data of one.
 _TYPED_ATTRIBUTES = ("function_type", "type", "value", "initial_value")
 
-#: In elements.
+#: The most elements of a constant that is rewritten as bytes. A larger one gets a bitcast.
 _LARGEST_RETYPED = 4096
 
 
 @dataclass(frozen=True)
 class StoreAsBytes(Pass):
-    """After `lower-casts` nothing computes on FP8, and IREE handles bytes on every target."""
+    """Store FP8 as bytes, which IREE handles on every target, once nothing computes on it."""
 
     name = "store-as-bytes"
 
@@ -39,7 +39,10 @@ class StoreAsBytes(Pass):
             with op.location:
                 _retype_attributes(op)
             arguments = [
-                each for region in op.regions for block in region for each in block.arguments
+                argument
+                for region in op.regions
+                for block in region
+                for argument in block.arguments
             ]
             for value in (*op.results, *arguments):
                 value.set_type(_as_bytes(value.type))
@@ -63,14 +66,14 @@ def _mask_nibbles(module: ir.Operation) -> None:
 
 def _changes_width(op: ir.Operation) -> bool:
     source, result = op.operands[0], op.result
-    widths = {getattr(ops.element_of(each.type), "width", 0) for each in (source, result)}
+    widths = {getattr(ops.element_of(end.type), "width", 0) for end in (source, result)}
     return widths in ({4, 8}, {6, 8}) and tensors.static_shape(source) == tensors.static_shape(
         result
     )
 
 
 def _reinterpret_weights(module: ir.Operation) -> set[ir.Operation]:
-    """Large `dense` constants keep their type behind a bitcast: only their text shows the data."""
+    """Put large `dense` constants behind a bitcast, since only their text shows their data."""
 
     def holds_weights(op: ir.Operation, name: str) -> bool:
         data = ops.attributes_of(op).get(name)
@@ -90,9 +93,9 @@ def _reinterpret_weights(module: ir.Operation) -> set[ir.Operation]:
     reads += [op for op in ops.walk_host(module, "arith.constant") if holds_weights(op, "value")]
     for op in reads:
         with ops.before(op):
-            groups: list[list[ir.Value]] = [[op.result], [], []]
-            type, sizes = _as_bytes(op.result.type), ops.segments(*groups)
-            cast = ops.create("flow.tensor.bitcast", groups[0], [type], operandSegmentSizes=sizes)
+            lists: list[list[ir.Value]] = [[op.result], [], []]
+            type, sizes = _as_bytes(op.result.type), ops.segments(*lists)
+            cast = ops.create("flow.tensor.bitcast", lists[0], [type], operandSegmentSizes=sizes)
         cast.move_after(op)
         op.result.replace_all_uses_except(cast.result, cast)
     return {*variables.values(), *reads}
@@ -120,14 +123,16 @@ def _as_bytes(type: ir.Type) -> ir.Type:
 
 
 def _keep_external_types(function: ir.Operation) -> None:
-    """Callers still pass, and get back, buffers that are labelled FP8."""
+    """Keep the FP8 labels on the buffers that a function's callers pass and get back."""
     type = function.attributes["function_type"].value
     for name, types in (("arg_attrs", type.inputs), ("res_attrs", type.results)):
         existing = ops.attributes_of(function).get(name, [()] * len(types))
-        tables = [{each.name: each.attr for each in table} for table in existing]
-        for table, each in zip(tables, types, strict=True):
-            is_fp8_tensor = isinstance(each, ir.RankedTensorType) and _as_bytes(each) != each
-            if is_fp8_tensor and str(each.element_type) not in _UNKNOWN_TO_RUNTIME:
-                table.setdefault("iree.abi.encoding", each)
+        tables = [{entry.name: entry.attr for entry in table} for table in existing]
+        for table, value_type in zip(tables, types, strict=True):
+            is_fp8_tensor = (
+                isinstance(value_type, ir.RankedTensorType) and _as_bytes(value_type) != value_type
+            )
+            if is_fp8_tensor and str(value_type.element_type) not in _UNKNOWN_TO_RUNTIME:
+                table.setdefault("iree.abi.encoding", value_type)
         if any(tables):
             function.attributes[name] = ops.attribute(tables)

@@ -1,4 +1,4 @@
-"""Runs a function op by op."""
+"""Interprets a function op by op, on estimates."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,6 +20,8 @@ from fp8_iree.runtime.signature import Parameter, ValueType
 
 
 class Reference:
+    """A parsed program whose functions can be evaluated in float64."""
+
     def __init__(
         self,
         source: bytes,
@@ -27,9 +29,13 @@ class Reference:
         parameters: Mapping[Parameter, Any] = {},
         target: str = "cpu",
     ) -> None:
-        """`parameters` has the bytes of each that the program names. Imports follow `target`."""
+        """Parse a program, and import it as for `target`.
+
+        `parameters` has the bytes of each parameter that it names.
+        """
         self._parameters = {
-            (each.scope, each.key): (each.type, data) for each, data in parameters.items()
+            (parameter.scope, parameter.key): (parameter.type, data)
+            for parameter, data in parameters.items()
         }
         tops = syntax.parse(source, name, target)
         self._symbols = {op.attributes.get("sym_name"): op for op in tops}
@@ -37,7 +43,7 @@ class Reference:
     def __call__(
         self, function: str, inputs: Sequence[Any], accumulation: Accumulation
     ) -> list[Estimate]:
-        """Each result of `function`, for arguments that the compiled program would accept."""
+        """Evaluate each result of `function`, on arguments that the compiled one would accept."""
         interpreter = _Interpreter(self._symbols, self._parameters, accumulation)
         elements = self._symbols[function].blocks[0].elements
         with np.errstate(all="ignore"):
@@ -68,12 +74,12 @@ class _Interpreter:
         *inner, terminator = block.ops
         for op in inner:
             try:
-                results = self.execute(op, [self.values[each] for each in op.operands])
+                results = self.execute(op, [self.values[operand] for operand in op.operands])
             except (IndexError, ValueError) as error:
                 message = f"the arguments' sizes do not fit {op.name}: {error}"
                 raise ArgumentError(message, op.location) from None
             self.values.update(zip(op.results, results, strict=True))
-        return [self.values[each] for each in terminator.operands]
+        return [self.values[operand] for operand in terminator.operands]
 
     def execute(self, op: Op, operands: list[Estimate]) -> list[Estimate]:
         attributes = op.attributes
@@ -101,12 +107,14 @@ class _Interpreter:
                     carried = self.run(op.blocks[0], [Estimate.exactly(index), *carried])
                 return carried
             case "affine.apply" | "affine.min" | "affine.max":
-                results = [affine(e, [each.value for each in operands]) for e in attributes["map"]]
+                results = [
+                    affine(e, [operand.value for operand in operands]) for e in attributes["map"]
+                ]
                 choose = np.minimum if op.name == "affine.min" else np.maximum
                 return [Estimate.exactly(choose.reduce(np.broadcast_arrays(*results)))]
             case "tensor.pad":
                 body = op.blocks[0]
-                if {n for each in body.ops for n in each.operands} & set(body.arguments):
+                if {n for inner in body.ops for n in inner.operands} & set(body.arguments):
                     raise op.unsupported("padding that varies")
                 (filler,) = self.run(replace(body, arguments=[]), [])
                 return [tensors.pad(op, operands, filler)]
@@ -121,7 +129,7 @@ class _Interpreter:
         raise op.unsupported()
 
     def _mode(self, op: Op) -> Accumulation:
-        """One op may ask for fast accumulation, in a program that is otherwise precise."""
+        """The accumulation mode of an op, which may ask for fast in a precise program."""
         asks = "fp8.fast_accumulation" in op.attributes or op.attributes.get("accumulate") == "fast"
         is_precise = self.accumulation is Accumulation.PRECISE
         return Accumulation.FAST if asks and is_precise else self.accumulation

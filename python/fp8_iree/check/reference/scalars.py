@@ -1,4 +1,4 @@
-"""The arith and math dialects, on whole arrays."""
+"""Evaluates the arith and math dialects, on whole arrays."""
 
 import math
 import operator
@@ -17,7 +17,7 @@ Function = Callable[..., Any]
 
 FLOAT_CASTS = ("arith.extf", "arith.truncf", "arith.convertf")
 
-#: Correctly rounded everywhere.
+#: The float ops that are correctly rounded on every target.
 _FLOAT: dict[str, Function] = {
     "addf": np.add,
     "subf": np.subtract,
@@ -39,7 +39,7 @@ _FLOAT: dict[str, Function] = {
     "round": lambda x: np.copysign(np.floor(np.abs(x) + 0.5), x),
 }
 
-#: Compilers approximate these, to within `_APPROXIMATION` of the result.
+#: The ops that compilers approximate to within `_APPROXIMATION` of the result.
 _RELATIVE: dict[str, Function] = {
     "divf": np.divide,
     "rsqrt": lambda x: 1 / np.sqrt(x),
@@ -47,7 +47,8 @@ _RELATIVE: dict[str, Function] = {
     "fpowi": np.power,
     **{name: getattr(np, name) for name in ("sqrt", "cbrt", "exp", "exp2", "cosh")},
 }
-#: And these to within that much of the result or of 1, whichever is larger.
+#: The ops that compilers approximate to within `_APPROXIMATION` of the result or of 1, whichever is
+#: larger.
 _ABSOLUTE: dict[str, Function] = {
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
     "erfc": np.vectorize(math.erfc, otypes=[np.float64]),
@@ -101,7 +102,7 @@ _CMPF = ("", "eq", "gt", "ge", "lt", "le", "lt gt", "lt eq gt")
 
 def apply(op: Op, operands: Sequence[Estimate]) -> Estimate:
     name, element = op.name.partition(".")[2], op.elements[0]
-    if not all(each in NUMPY_TYPES or each.startswith("i") for each in (*op.given, element)):
+    if not all(type in NUMPY_TYPES or type.startswith("i") for type in (*op.given, element)):
         raise op.unsupported(f"{op.name} on {', '.join({*op.given, element})}")
     if op.attributes.get("roundingmode"):
         raise op.unsupported(f"{op.name} that does not round to nearest, ties to even")
@@ -121,7 +122,10 @@ def apply(op: Op, operands: Sequence[Estimate]) -> Estimate:
 
 
 def _scaled(op: Op, value: Estimate, scale: Estimate) -> Estimate:
-    """`scaling_extf` and `scaling_truncf`. Of a scale over 8 bits, only the exponent counts."""
+    """Evaluate `scaling_extf` or `scaling_truncf`.
+
+    Only the exponent of a scale wider than 8 bits counts.
+    """
     if estimates.width(op.given[1]) > 8:
         scale = scale.map(lambda x: codes.decoded(codes.encoded(x, "f32") >> 23, "f8E8M0FNU"))
     if op.name == "arith.scaling_extf":
@@ -154,7 +158,7 @@ def constant(attribute: Any, element: str, op: Op) -> Estimate:
 
 def _function(op: Op, name: str) -> Function:
     def on_unsigned(function: Function) -> Function:
-        return lambda *arrays: function(*(unsigned(each, op.given[0]) for each in arrays))
+        return lambda *arrays: function(*(unsigned(array, op.given[0]) for array in arrays))
 
     if name == "bitcast":
         return partial(codes.bitcast, source=op.given[0], target=op.elements[0])
@@ -173,7 +177,11 @@ def _function(op: Op, name: str) -> Function:
 
 
 def _compare_floats(predicate: int, left: Array, right: Array) -> Array:
-    """Predicates 0 to 7 are false for a NaN. Then come 1 to 6, 0 and 7 again, true for one."""
+    """Evaluate `cmpf`.
+
+    Predicates 0 to 7 are false for a NaN. Those from 8 repeat 1 to 6, 0 and 7, and are true for
+    one.
+    """
     ordered = predicate if predicate < 8 else (1, 2, 3, 4, 5, 6, 0, 7)[predicate - 8]
     holds: Array = (np.isnan(left) | np.isnan(right)) & (predicate >= 8)
     for relation in _CMPF[ordered].split():

@@ -1,4 +1,4 @@
-"""Barriers of every kind. Each counts arrivals, and hands on what those who arrived knew."""
+"""Models barriers of every kind. Each counts arrivals, and passes on the arrivers' clocks."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
@@ -14,17 +14,21 @@ from fp8_iree.check.sim.types import Array
 K = TypeVar("K")
 
 
-def grouped(keys: Iterable[K], waves: Array) -> dict[K, list[int]]:
-    groups = defaultdict(list)
-    for key, wave in zip(keys, waves.tolist(), strict=True):
-        groups[key].append(wave)
-    return groups
+def by_key(keys: Iterable[K], numbers: Array) -> dict[K, list[int]]:
+    """Sort numbers, such as those of waves, into lists by their keys."""
+    lists = defaultdict(list)
+    for key, number in zip(keys, numbers.tolist(), strict=True):
+        lists[key].append(number)
+    return lists
 
 
 @dataclass(eq=False)
 class Barrier:
+    """A barrier that completes a phase when all its arrivals and expected bytes have come."""
+
     expected: int
-    #: What has been released to it so far, and what had been when the last phase ended.
+    #: The vector clock of all that has been released to the barrier so far, and that clock as it
+    #: was when the last phase ended.
     gathered: Array
     published: Array
     #: For an mbarrier, the agent of the transfers that it counts.
@@ -46,7 +50,7 @@ class Barrier:
         self.expect_bytes(0)
 
     def expect_bytes(self, count: int) -> None:
-        """A negative count is of bytes that have been delivered."""
+        """Add to the bytes that the phase awaits. A negative count is of bytes delivered."""
         self.bytes_due += count
         if self.arrived == self.expected and self.bytes_due == 0:
             self.phase += 1
@@ -88,8 +92,11 @@ class WaveBarriers:
     def arrive_in_teams(
         self, size: int, waves: Array, is_relaxed: bool = False, number: int = 0
     ) -> None:
-        """At a barrier of each wave's workgroup or cluster. It awaits no wave that has ended."""
-        for team, arriving in grouped((waves // size).tolist(), waves).items():
+        """Arrive at a barrier of each wave's workgroup or cluster, which has `size` waves.
+
+        The barrier does not wait for waves that have exited.
+        """
+        for team, arriving in by_key((waves // size).tolist(), waves).items():
             barrier = self.arrive((team, number), size, arriving, is_relaxed)
             self._members[barrier] = slice(team * size, (team + 1) * size)
 
@@ -102,12 +109,12 @@ class WaveBarriers:
         return np.array([self._voted_in[wave] in self._carried for wave in waves.tolist()])
 
     def try_to_pass(self, waves: Array) -> list[int]:
-        """Those of the waves that may go on."""
+        """Release those of the waves whose barrier has completed its phase, and list them."""
         passing = []
-        for awaited, group in grouped(map(self._awaited.get, waves.tolist()), waves).items():
+        for awaited, waiting in by_key(map(self._awaited.get, waves.tolist()), waves).items():
             if awaited and self._has_ended(*awaited):
-                self._clocks.acquire(group, awaited[0].published)
-                passing += group
+                self._clocks.acquire(waiting, awaited[0].published)
+                passing += waiting
         for wave in passing:
             del self._awaited[wave]
         return passing

@@ -60,7 +60,7 @@ class Op:
         text = str(self.raw.attributes[attribute]) if attribute in self.raw.attributes else default
         return text.partition("<")[2].removesuffix(">") or text
 
-    def groups(self) -> list[list[Any]]:
+    def operand_groups(self) -> list[list[Any]]:
         """The operands of an op that has several variadic lists of them, by list."""
         remaining = iter(self.operands)
         sizes = self.raw.attributes["operandSegmentSizes"]

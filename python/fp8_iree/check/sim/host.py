@@ -25,12 +25,15 @@ _QUICKLY = (
 
 @dataclass(frozen=True)
 class Dispatch:
-    """An imported function. It takes the grid, the words, the results' sizes, and the inputs."""
+    """A kernel launch, as a function that the CPU program imports.
+
+    It takes the grid, the 32-bit constants (`words`), the results' sizes, and the inputs.
+    """
 
     kernel: str
     words: int
     inputs: int
-    #: The element type and the rank of each.
+    #: The element type and the rank of each result.
     results: list[tuple[str, int]]
 
     @property
@@ -46,8 +49,8 @@ class SplitProgram:
     kernels: dict[str, bytes]
 
     def to_bytes(self) -> bytes:
-        dispatches = {name: asdict(each) for name, each in self.dispatches.items()}
-        kernels = {name: each.hex() for name, each in self.kernels.items()}
+        dispatches = {name: asdict(dispatch) for name, dispatch in self.dispatches.items()}
+        kernels = {name: module.hex() for name, module in self.kernels.items()}
         return json.dumps([self.vmfb.hex(), dispatches, kernels]).encode()
 
     @staticmethod
@@ -55,8 +58,8 @@ class SplitProgram:
         vmfb, dispatches, kernels = json.loads(stored)
         return SplitProgram(
             bytes.fromhex(vmfb),
-            {name: Dispatch(**each) for name, each in dispatches.items()},
-            {name: bytes.fromhex(each) for name, each in kernels.items()},
+            {name: Dispatch(**fields) for name, fields in dispatches.items()},
+            {name: bytes.fromhex(text) for name, text in kernels.items()},
         )
 
 
@@ -79,7 +82,7 @@ def split(source: bytes, name: str, options: Options, cpu: Cpu) -> SplitProgram:
 
 
 def lower_kernel(module: bytes) -> bytes:
-    """IREE's own lowering, up to the LLVM dialect."""
+    """Run IREE's own lowering on a kernel's module, as far as the LLVM dialect."""
     phases = "--compile-from=executable-sources", "--compile-to=executable-targets"
     return iree_compile(module, *phases, *_QUICKLY, "--emit-mlir-bytecode")
 
@@ -96,9 +99,9 @@ def _call_python(
     module: ir.Operation, dispatch: ir.Operation, function: str, executable: ir.Operation
 ) -> Dispatch:
     workload, arguments, _, dynamic_sizes = ops.operand_groups(dispatch)
-    inputs = [each for each in arguments if isinstance(each.type, ir.ShapedType)]
-    words = [each for each in arguments if each not in inputs]
-    types = [each.type for each in dispatch.results]
+    inputs = [argument for argument in arguments if isinstance(argument.type, ir.ShapedType)]
+    words = [argument for argument in arguments if argument not in inputs]
+    types = [result.type for result in dispatch.results]
     symbol = f"{IMPORTS}.{function}"
     with ops.before(dispatch):
         sizes = [
@@ -107,7 +110,7 @@ def _call_python(
             for size in type.shape
         ]
         integers = [*_grid(executable, workload), *words, *sizes]
-        operands = [*(Val(each).to("i64").raw for each in integers), *inputs]
+        operands = [*(Val(integer).to("i64").raw for integer in integers), *inputs]
         call = ops.create("func.call", operands, types, callee=ir.FlatSymbolRefAttr.get(symbol))
     with ir.InsertionPoint.at_block_begin(ops.body(module)):
         ops.create(
@@ -115,7 +118,7 @@ def _call_python(
             regions=1,
             sym_name=symbol,
             sym_visibility="private",
-            function_type=ir.FunctionType.get([each.type for each in operands], types),
+            function_type=ir.FunctionType.get([operand.type for operand in operands], types),
         )
     ops.replace(dispatch, list(call.results))
     results = [(str(type.element_type), type.rank) for type in types]

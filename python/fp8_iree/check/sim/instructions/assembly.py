@@ -13,7 +13,10 @@ from fp8_iree.check.sim.types import Array
 
 
 def _pin(decoder: Decoder, op: Op, _: object) -> Symbol | None:
-    """No instruction: it only keeps LLVM from moving a value's uses. That makes it a use."""
+    """Decode empty assembly, which only keeps LLVM from moving a value's uses.
+
+    It counts as a use of the value.
+    """
     tied = re.fullmatch(r"=\w,0(,~\{memory\})?", op.raw.attributes["constraints"].value)
     op.require(tied or not len(op.raw.results), "empty assembly with these results")
     return decoder.compute(lambda value: value, *op.operands) if tied else None

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fp8_iree.check.sim.barriers import Barrier, WaveBarriers, grouped
+from fp8_iree.check.sim.barriers import Barrier, WaveBarriers, by_key
 from fp8_iree.check.sim.clocks import NEVER, Queue
 from fp8_iree.check.sim.decoder import Decoder, Op, Symbol, decodes, joined
 from fp8_iree.check.sim.errors import Fault
@@ -51,7 +51,7 @@ class MBarriers:
     def find(self, waves: Array, addresses: Array) -> dict[Barrier, list[int]]:
         """The barriers at these addresses, and for each the waves that named it."""
         found = {}
-        for place, users in grouped(self._places(waves, addresses), waves).items():
+        for place, users in by_key(self._places(waves, addresses), waves).items():
             who = self._machine.batch.describe(users[0])
             if place not in self._barriers:
                 raise Fault(f"{who} uses an mbarrier that is not initialised")
@@ -164,7 +164,7 @@ def store_async(decoder: Decoder, op: Op, _: object) -> None:
     def store(machine: Machine, pointers: Array, vectors: Array, barriers: Array) -> None:
         lanes = machine.lanes
         addresses, vectors = addresses_of(lanes, pointers, 16).astype(np.int64), lanes.pick(vectors)
-        for (wave, barrier), rows in grouped(
+        for (wave, barrier), rows in by_key(
             lanes.scalars(barriers), np.arange(lanes.count)
         ).items():
             machine.unit(MBarriers).deliver(wave, barrier, addresses[rows], vectors[rows])

@@ -64,7 +64,7 @@ def _product(decoder: Decoder, a: Symbol, b: Symbol, sums: Symbol) -> Aggregate:
 
 @decodes("nvvm.mma.sp.sync")
 def _mma_sparse(decoder: Decoder, op: Op) -> Aggregate:
-    a, b, sums, (metadata,), (selector,) = op.groups()
+    a, b, sums, (metadata,), (selector,) = op.operand_groups()
     names = [op.word(f"multiplicand{side}PtxType", "f16") for side in "AB"]
     op.require(set(names) <= {"e4m3", "e5m2", "s8", "u8"}, f"multiplying {' by '.join(names)}")
     form = op.word("shape"), len(sums), decoder.known(selector)
@@ -79,7 +79,7 @@ def _mma_sparse(decoder: Decoder, op: Op) -> Aggregate:
 
 @decodes("nvvm.mma.sync")
 def _mma(decoder: Decoder, op: Op) -> Aggregate:
-    a, b, sums = op.groups()
+    a, b, sums = op.operand_groups()
     names = [op.word(f"multiplicand{side}PtxType", "f16") for side in "AB"]
     op.require(all(name in FORMATS for name in names), f"multiplying {' by '.join(names)}")
     run = 4 // np.dtype(FORMATS[names[0]]).itemsize
@@ -114,7 +114,7 @@ _BLOCK_SCALED = {
 
 @decodes("nvvm.mma.block_scale")
 def _mma_block_scale(decoder: Decoder, op: Op) -> Aggregate:
-    a, b, sums, *scaling = op.groups()
+    a, b, sums, *scaling = op.operand_groups()
     form = op.word("kind"), op.word("scaleVecSize"), op.word("blockScaleFormat")
     op.require(form in _BLOCK_SCALED, " with ".join(form))
     k, count = _BLOCK_SCALED[form]

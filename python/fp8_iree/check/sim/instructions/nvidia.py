@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from fp8_iree.check.sim.barriers import grouped
+from fp8_iree.check.sim.barriers import by_key
 from fp8_iree.check.sim.clocks import Queue
 from fp8_iree.check.sim.decoder import Aggregate, Decoder, Op, Symbol, as_struct, decodes, joined
 from fp8_iree.check.sim.errors import Fault
@@ -24,9 +24,9 @@ decodes("nvvm.bar.warp.sync", "nvvm.prefetch")(ignore)
 @decodes("nvvm.barrier", "nvvm.barrier.arrive")
 def _barrier(decoder: Decoder, op: Op) -> None:
     waits = op.name == "nvvm.barrier"
-    groups = op.groups() if waits else [op.operands[:-1], op.operands[-1:]]
-    name, count = (group[0] if group else decoder.constant(0) for group in groups)
-    _arrive(decoder, name, count, is_counted=bool(groups[1]))
+    lists = op.operand_groups() if waits else [op.operands[:-1], op.operands[-1:]]
+    name, count = (given[0] if given else decoder.constant(0) for given in lists)
+    _arrive(decoder, name, count, is_counted=bool(lists[1]))
     if waits:
         _wait_at_barrier(decoder)
 
@@ -39,9 +39,9 @@ def _arrive(decoder: Decoder, name: Symbol, count: Symbol, is_counted: bool) -> 
     def arrive(machine: Machine, name: Array, count: Array) -> None:
         lanes, size = machine.lanes, machine.batch.workgroup_waves
         lanes.require_whole_waves()
-        names, counts = (lanes.uniform(each, "the barrier")[:, 0] for each in (name, count))
+        names, counts = (lanes.uniform(value, "the barrier")[:, 0] for value in (name, count))
         keys = zip((lanes.waves // size).tolist(), names.tolist(), counts.tolist(), strict=True)
-        for (workgroup, number, threads), waves in grouped(keys, lanes.waves).items():
+        for (workgroup, number, threads), waves in by_key(keys, lanes.waves).items():
             who = machine.batch.describe(waves[0])
             if number >= _BARRIERS:
                 raise Fault(f"{who} names barrier {number} of {_BARRIERS}")
@@ -80,7 +80,9 @@ def _copy_async(decoder: Decoder, op: Op) -> None:
 
     def copy(machine: Machine, destination: Array, source: Array, wanted: Array) -> None:
         lanes = machine.lanes
-        targets, sources = (addresses_of(lanes, each, size) for each in (destination, source))
+        targets, sources = (
+            addresses_of(lanes, pointers, size) for pointers in (destination, source)
+        )
         counts = lanes.pick(wanted)[:, 0]
         lanes.forbid(counts > size, "reads more than it copies")
         data = np.zeros((lanes.count, size), np.uint8)
@@ -95,7 +97,7 @@ def _copy_async(decoder: Decoder, op: Op) -> None:
 
 
 def queue_ops(queue: Queue, commit: str, wait: str, attribute: str) -> None:
-    """Register the ops that close a group of a queue's work, and that wait for older groups."""
+    """Register the ops that close a queue's commit group, and that wait for older ones."""
 
     @decodes(commit)
     def _commit(decoder: Decoder, op: Op) -> None:
@@ -111,7 +113,10 @@ queue_ops(Queue.COPIES, "nvvm.cp.async.commit.group", "nvvm.cp.async.wait.group"
 
 
 def _matrix_rows(machine: Machine, op: str, pointers: Array, count: int) -> tuple[Lanes, Array]:
-    """Lane `8i + r` names row r of the i-th 8x8 matrix. The other lanes' pointers are ignored."""
+    """The lanes that give `ldmatrix` or `stmatrix` its rows, and the rows' addresses.
+
+    Lane `8i + r` names row r of the i-th 8x8 matrix. The other lanes' pointers are ignored.
+    """
     machine.lanes.require_whole_waves()
     lanes = machine.lanes.where(machine.lanes.threads % WARP < 8 * count)
     addresses = addresses_of(lanes, pointers, 16)
@@ -199,7 +204,7 @@ def _shuffle(decoder: Decoder, op: Op) -> Symbol:
 
 @decodes("nvvm.convert.f32x2.to.f8x2")
 def _convert_pair(decoder: Decoder, op: Op) -> Symbol:
-    """The first operand goes to the upper byte."""
+    """Convert two f32 to a pair of FP8 codes. The first operand goes to the upper byte."""
     formats = {"f8E4M3FN": (decoder.chip.e4m3, 448), "f8E5M2": (decoder.chip.e5m2, 57344)}
     is_plain = (op.word("rnd"), op.word("sat"), op.has("relu")) == ("rn", "satfinite", False)
     op.require(op.word("dstTy") in formats and is_plain, "this conversion")

@@ -1,4 +1,4 @@
-"""Constants, vectors, structs, branches, and the numbers of threads."""
+"""Constants, vectors, structs, branches, and thread and workgroup ids."""
 
 import math
 from typing import Any
@@ -46,7 +46,7 @@ def _whole(members: Aggregate) -> Symbol | Aggregate:
 def _insert_value(decoder: Decoder, op: Op) -> Aggregate:
     (container, value), position = op.operands, tuple(op.raw.attributes["position"])
     members = value if isinstance(value, dict) else {(): value}
-    return {**container, **{position + at: each for at, each in members.items()}}
+    return {**container, **{position + at: member for at, member in members.items()}}
 
 
 @decodes("llvm.extractvalue")
@@ -55,7 +55,7 @@ def _extract_value(decoder: Decoder, op: Op) -> Any:
     if position in container:
         return container[position]
     depth = len(position)
-    return {at[depth:]: each for at, each in container.items() if at[:depth] == position}
+    return {at[depth:]: member for at, member in container.items() if at[:depth] == position}
 
 
 @decodes("llvm.extractelement")
@@ -94,7 +94,7 @@ def _branch(decoder: Decoder, op: Op) -> None:
 
 @decodes("llvm.cond_br")
 def _conditional_branch(decoder: Decoder, op: Op) -> None:
-    (condition,), *arguments = op.groups()
+    (condition,), *arguments = op.operand_groups()
     decoder.segment.condition = decoder.register(condition)
     for block, values in zip(op.raw.successors, arguments, strict=True):
         decoder.jump(block, values)
@@ -111,7 +111,7 @@ def _return(decoder: Decoder, op: Op) -> None:
 
 @decodes("llvm.intr.assume")
 def ignore(decoder: Decoder, op: Op) -> None:
-    """For ops that change nothing that the simulator models."""
+    """Decode to nothing an op that has no effect on what the simulator models."""
 
 
 @decodes("nvvm.read.ptx.sreg.*", "rocdl.workitem.id.*", "rocdl.workgroup.id.*")

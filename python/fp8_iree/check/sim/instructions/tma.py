@@ -139,7 +139,7 @@ def _require_plain(op: Op, coordinates: list[Any], *unknown: list[Any]) -> None:
 @decodes("nvvm.cp.async.bulk.tensor.shared.cluster.global")
 def _load(decoder: Decoder, op: Op) -> None:
     (destination,), (descriptor,), coordinates, (barrier,), im2col, multicast, _, predicate = (
-        op.groups()
+        op.operand_groups()
     )
     _require_plain(op, coordinates, im2col, predicate)
 
@@ -162,7 +162,7 @@ def _load(decoder: Decoder, op: Op) -> None:
 
 @decodes("nvvm.cp.async.bulk.tensor.global.shared.cta")
 def _store(decoder: Decoder, op: Op) -> None:
-    (descriptor,), (source,), coordinates, _, predicate = op.groups()
+    (descriptor,), (source,), coordinates, _, predicate = op.operand_groups()
     _require_plain(op, coordinates, predicate)
 
     def store(machine: Machine, *operands: Array) -> None:
