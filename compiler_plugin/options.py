@@ -12,7 +12,10 @@ Accumulate = Literal["precise", "fast"]
 
 @dataclass(frozen=True)
 class Options:
-    """Each pass takes the fields that it names. The `repr` is part of the compile cache's key."""
+    """The options of one compilation.
+
+    Each pass takes the fields that it names. The `repr` is part of the compile cache's key.
+    """
 
     target: Target
     accumulate: Accumulate = "precise"
@@ -20,9 +23,10 @@ class Options:
     batch_invariant: bool = False
     #: Use this kernel for every matmul, in place of the cost model's choice.
     config: KernelConfig | None = None
-    #: Measured winners, by `Problem.key`.
+    #: The configurations that tuning measured as fastest, by `Problem.key`.
     tuned: Mapping[str, KernelConfig] = field(default_factory=dict)
     #: Choose only kernels that keep no state between launches, so that launches may overlap.
     reentrant: bool = False
-    #: Let an operand be transposed or padded before its matmul. Without, each is one dispatch.
+    #: Allow an operand to be transposed or padded before its matmul. Without this, each matmul is a
+    #: single dispatch.
     repack: bool = True

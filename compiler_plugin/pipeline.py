@@ -57,11 +57,11 @@ CPU: Pipeline = (
     ExpandBlocks, LowerCasts, KeepNans, StoreAsBytes, Export, KeepArguments,
 )  # fmt: skip
 
-#: These run on a CPU's executables, once IREE has lowered them to the LLVM dialect.
+#: The passes that run on a CPU's executables, once IREE has lowered them to the LLVM dialect.
 CPU_EXECUTABLES: Pipeline = (KeepSubnormals,)
 
-#: Stock `iree-compile`'s hook sees one dispatch, so it has no pass that adds or joins any. It may
-#: give the dispatch back after each of the first two parts.
+#: The passes of the hook in stock `iree-compile`. The hook sees one dispatch, so none of them adds
+#: or merges dispatches. It may give the dispatch back to IREE after either of the first two parts.
 HOOK: tuple[Pipeline, Pipeline, Pipeline] = (
     (ExpandNarrow, Normalise, ExpandMath, Raise, FuseEpilogue, CheckSizes),
     (Repack, Select),

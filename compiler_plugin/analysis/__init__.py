@@ -1,1 +1,1 @@
-"""Joins the ops to the planners, which do not know each other."""
+"""Connects the ops to the planners, so that neither imports the other."""

@@ -1,4 +1,4 @@
-"""What an epilogue costs, for the planners."""
+"""Estimates an epilogue's cost in instructions, for the planners."""
 
 from collections.abc import Sequence
 
@@ -8,14 +8,15 @@ from compiler_plugin.ir.expressions import Apply, Expr, is_op
 
 _FREE_OPS = ("arith.constant", "arith.bitcast", "math.absf")
 _SLOW_OP_COST = 12
-#: As `saturate` leaves it, less the clamp that goes away.
+#: The cost of a division by a block's scale once `saturate` has rewritten it, less that of the
+#: clamp which the same pass removes.
 _BLOCK_DIVISION_COST = 4
 
 
 def instructions(epilogue: Sequence[Expr]) -> int:
-    """About how many an element takes. What a block computes once is not counted."""
+    """About how many instructions an element takes, without those that run once for a block."""
     spans = maxima.spans(epilogue)
-    return sum(_cost(each) for each in spans if isinstance(each, Apply) and max(spans[each]) <= 1)
+    return sum(_cost(node) for node in spans if isinstance(node, Apply) and max(spans[node]) <= 1)
 
 
 def _cost(node: Apply) -> int:
@@ -25,7 +26,7 @@ def _cost(node: Apply) -> int:
         _, divisor = node.operands
         if maxima.within([divisor]):
             return _BLOCK_DIVISION_COST
-        if any(is_op(each, "math.exp") for each in divisor.operands):
+        if any(is_op(term, "math.exp") for term in divisor.operands):
             return 0  # `streamline` makes one slow op of a sigmoid
     is_slow = node.name.startswith(("math.", "arith.div"))
     return 0 if node.name in _FREE_OPS else 1 + _SLOW_OP_COST * is_slow

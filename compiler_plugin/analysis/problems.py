@@ -1,4 +1,4 @@
-"""An op as the plain data from which its kernel is chosen."""
+"""Reads from an op the plain data by which its kernel is chosen."""
 
 from compiler_plugin.analysis import epilogue_cost
 from compiler_plugin.dialects import maxima

@@ -16,6 +16,7 @@ _ATTRIBUTE = "fp8.kernels"
 
 
 def attach(op: ir.Operation, variants: Sequence[Variant]) -> None:
+    """Record on a matmul the kernels that were selected for it."""
     entries = [{"config": str(v.config), **({"m": v.rows} if v.rows else {})} for v in variants]
     op.attributes[_ATTRIBUTE] = ops.attribute(entries)
 

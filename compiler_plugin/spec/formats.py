@@ -15,7 +15,7 @@ class Specials(Enum):
 
 @dataclass(frozen=True)
 class Minifloat:
-    """`width` bits: a sign, then the exponent, then the mantissa."""
+    """A float format of `width` bits: a sign, then the exponent, then the mantissa."""
 
     name: str
     mantissa_bits: int
@@ -54,6 +54,8 @@ class Minifloat:
 
 @dataclass(frozen=True)
 class Integer:
+    """An integer format of `width` bits."""
+
     name: str
     width: int
     is_signed: bool
@@ -83,18 +85,20 @@ MINIFLOATS = {
 }
 FLOAT8 = {name: format for name, format in MINIFLOATS.items() if format.width == 8}
 
-#: The scale of the MX formats: a byte `e` is 2^(e - 127), and 255 is NaN.
+#: The scale format of the MX formats, in which a byte `e` is 2^(e - 127), and 255 is NaN.
 E8M0 = "f8E8M0FNU"
-#: A CPU takes any smaller f32 for zero, such as 2^-127, the smallest E8M0.
+#: The smallest normal f32. A CPU that flushes subnormals takes anything smaller for zero, such as
+#: 2^-127, the smallest E8M0.
 SMALLEST_NORMAL_F32 = 2.0**-126
 
-#: A computed block scale that may not fit an f32: an f32 in the low word, times 4 to the high one.
+#: The format of a computed block scale that may not fit an f32. Its value is the f32 in the low
+#: word, times 4 to the power of the integer in the high word.
 WIDE_SCALE = "i64"
 
-#: The floats that IREE is never shown: they become bytes and integer code.
+#: The float formats that IREE never sees: our passes turn them into bytes and integer code.
 NARROW_FLOATS = (*MINIFLOATS, E8M0)
 
-#: A tensor's integers have no sign, so these name how a matmul reads them.
+#: The integer formats. A tensor's integers are signless, so these name how a matmul reads them.
 INTEGERS = {
     f"{sign}i{width}": Integer(f"{sign}i{width}", width, is_signed=sign == "s")
     for width in (4, 8, 32)
@@ -107,7 +111,7 @@ SPARSE_FORMATS = (*FLOAT8, "si8", "ui8")
 SCALE_FORMATS = ("f32", "f16", "bf16", "f8E4M3FN", E8M0, WIDE_SCALE)
 ZERO_FORMATS = (*INTEGERS, "f32", "f16", "bf16")
 
-#: Bytes an element takes in a tensor, for every type that an epilogue can load and store.
+#: The bytes that an element takes in a tensor, for every type that an epilogue can load and store.
 ELEMENT_BYTES = {
     **dict.fromkeys((*FLOAT8, E8M0), 1),
     "f16": 2,
@@ -121,15 +125,15 @@ ELEMENT_BYTES = {
     "i64": 8,
 }
 
-#: Bits an element takes in memory. Four-bit codes are packed two to a byte along a row, low nibble
-#: first, and a row starts on a byte. A six-bit code has a byte to itself, and is its low bits.
+#: The bits that an element takes in memory. Four-bit codes are packed two to a byte along a row,
+#: low nibble first, and a row starts on a byte. A six-bit code is the low bits of its own byte.
 ELEMENT_BITS = {
     **{name: 8 * size for name, size in ELEMENT_BYTES.items()},
     **{name: 4 if format.width == 4 else 8 for name, format in MINIFLOATS.items()},
     **{name: format.width for name, format in INTEGERS.items()},
 }
 
-#: The unit of swizzling, and of every wide copy.
+#: The bytes in a chunk, which is the unit of swizzling and of every vectorised copy.
 CHUNK_BYTES = 16
 
 
@@ -141,5 +145,5 @@ def storage_type(element: str) -> str:
 
 
 def packing(element: str) -> int:
-    """How many elements share one of their storage type."""
+    """How many elements of this format are packed into one value of its storage type."""
     return 2 if ELEMENT_BITS.get(element) == 4 else 1

@@ -17,12 +17,12 @@ from compiler_plugin.spec.tensors import (
 
 @dataclass(frozen=True)
 class Grouping:
-    """How a tensor that is read at run time gives each group its rows."""
+    """How a grouped matmul's rows are assigned to groups, by a tensor that is read at run time."""
 
-    #: With "offsets", groups divide one matrix, and each has the row at which it ends.
-    #: With "counts", each has a matrix of its own, and the number of rows that are in use.
+    #: "offsets" if the groups divide one matrix, and the tensor has the row at which each ends;
+    #: "counts" if each group has its own matrix, and the tensor has how many rows are in use.
     kind: str
-    #: The one that the rows lie along.
+    #: The axis along which the grouped rows lie.
     axis: str = "m"
 
     def transposed(self) -> Grouping:
@@ -31,9 +31,13 @@ class Grouping:
 
 @dataclass(frozen=True)
 class Problem:
-    """`results = epilogue(sum over k of lhs * rhs, inputs)`; each is `(code - zero) * scale`."""
+    """A matmul's sizes, formats and layouts: all that the choice of its kernel depends on.
 
-    #: `None` for a size that is known only at run time.
+    It computes `results = epilogue(sum over k of lhs * rhs, inputs)`, where an operand's value is
+    `(code - zero) * scale`.
+    """
+
+    #: The sizes M, N and K. A size that is known only at run time is `None`.
     m: int | None
     n: int | None
     k: int | None
@@ -48,14 +52,15 @@ class Problem:
     epilogue_cost: int
     lhs_zero: TensorSpec | None = None
     rhs_zero: TensorSpec | None = None
-    #: The sum's type. "i32" is exact, and only for integers with no scale, and whose zero points
-    #: are integers that do not vary along K.
+    #: The accumulator's type. "i32" is exact, and is only for integer operands that have no scale,
+    #: and whose zero points are integers that do not vary along K.
     sum_type: str = "f32"
-    #: The blocks that the epilogue takes maxima of. Results for each block are not in `results`.
+    #: The blocks over which the epilogue takes maxima. A result with one value for each such block
+    #: is not listed in `results`.
     maxima: tuple[Indexing, ...] = ()
-    #: 2 for a pair of like right operands, whose sums the epilogue takes together.
+    #: The number of right operands: 2 for a gated pair, whose epilogue takes both sums.
     weights: int = 1
-    #: How many matmuls of these sizes there are, or how many groups of rows.
+    #: The size of G: the number of matmuls in a batch, or the number of groups.
     g: int | None = 1
     grouping: Grouping | None = None
 
@@ -68,24 +73,24 @@ class Problem:
         return size is not None and size % extent == 0 and not self.is_grouped(axis)
 
     def starts_anywhere(self, axis: str) -> bool:
-        """Whether a tile may start at any row. If not, it starts at a multiple of its extent."""
-        blocked = [each for each in (*self.scales, *self.zeros) if axis in each.axes]
-        matrices = [each for each in (self.lhs, self.rhs, *self.results) if axis in each.axes]
-        return all(Dim(axis) in each.indexing for each in blocked) and all(
-            each.axes[0] == axis for each in matrices
+        """Whether a tile may start at any row of `axis`, not only at multiples of its extent."""
+        blocked = [spec for spec in (*self.scales, *self.zeros) if axis in spec.axes]
+        matrices = [spec for spec in (self.lhs, self.rhs, *self.results) if axis in spec.axes]
+        return all(Dim(axis) in spec.indexing for spec in blocked) and all(
+            spec.axes[0] == axis for spec in matrices
         )
 
     def parts(self, axis: str) -> int:
-        """How many operands divide a tile's rows along `axis` among them."""
+        """How many operands share a tile's extent along `axis`: 2 along N for a gated pair."""
         return self.weights if axis == "n" else 1
 
     @property
     def scales(self) -> tuple[TensorSpec, ...]:
-        return tuple(each for each in (self.lhs_scale, self.rhs_scale) if each)
+        return tuple(scale for scale in (self.lhs_scale, self.rhs_scale) if scale)
 
     @property
     def zeros(self) -> tuple[TensorSpec, ...]:
-        return tuple(each for each in (self.lhs_zero, self.rhs_zero) if each)
+        return tuple(zero for zero in (self.lhs_zero, self.rhs_zero) if zero)
 
     @property
     def is_sparse(self) -> bool:
@@ -93,7 +98,7 @@ class Problem:
 
     def scale_interval(self, tile_k: int) -> int:
         """The longest run of K that divides `tile_k` and over which no scale changes."""
-        return math.gcd(tile_k, *(block_along(each.indexing, "k") or 0 for each in self.scales))
+        return math.gcd(tile_k, *(block_along(scale.indexing, "k") or 0 for scale in self.scales))
 
     def transposed(self) -> Problem:
         """The same problem with the operands, and so M and N, exchanged."""
@@ -107,8 +112,8 @@ class Problem:
             rhs_scale=self.lhs_scale and self.lhs_scale.transposed(),
             lhs_zero=self.rhs_zero and self.rhs_zero.transposed(),
             rhs_zero=self.lhs_zero and self.lhs_zero.transposed(),
-            inputs=tuple(each.transposed() for each in self.inputs),
-            results=tuple(each.transposed() for each in self.results),
+            inputs=tuple(spec.transposed() for spec in self.inputs),
+            results=tuple(result.transposed() for result in self.results),
             maxima=tuple(map(transpose, self.maxima)),
             grouping=self.grouping and self.grouping.transposed(),
         )
@@ -119,14 +124,16 @@ class Problem:
 
     @property
     def key(self) -> str:
-        """Names the problem in stored tuning results, so its form is part of that format."""
+        """The problem's name in stored tuning results. Its text is part of that file format."""
         sides = ((self.lhs, self.lhs_zero), (self.rhs, self.rhs_zero))
         centred = [f"({data} - {zero})" if zero else data for data, zero in sides]
         operands = " * ".join(map(str, (*centred, *self.scales)))
         operands += " paired" * (self.weights > 1)
-        inputs, results = (" ".join(sorted(map(str, each))) for each in (self.inputs, self.results))
+        inputs, results = (
+            " ".join(sorted(map(str, specs))) for specs in (self.inputs, self.results)
+        )
         mode = "exact" if self.sum_type == "i32" else "precise" if self.precise else "fast"
-        results += "".join(f" max[{','.join(map(str, each))}]" for each in self.maxima)
+        results += "".join(f" max[{','.join(map(str, block))}]" for block in self.maxima)
         if self.g != 1 or self.grouping:
             kind = self.grouping.kind if self.grouping else "batch"
             mode = f"{kind} of {'?' if self.g is None else self.g} {mode}"

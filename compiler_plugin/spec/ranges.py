@@ -11,7 +11,7 @@ from compiler_plugin.spec.formats import E8M0, INTEGERS, MINIFLOATS, WIDE_SCALE,
 
 @dataclass(frozen=True)
 class Range:
-    """Every finite value but zero has a magnitude from `2**low` to `2**high`.
+    """Bounds on a value: if finite and not zero, its magnitude is from `2**low` to `2**high`.
 
     For a format, `2**low` also divides every value, so the bound holds for sums that cancel.
     """
@@ -46,7 +46,7 @@ class Range:
         return Range(self.low + other.low, self.high + other.high, has_infinity)
 
     def __or__(self, other: Range) -> Range:
-        """The range of a sum or a difference of one value from each."""
+        """The range of a sum or a difference of a value in this range and one in `other`."""
         has_infinity = self.has_infinity or other.has_infinity
         return Range(min(self.low, other.low), max(self.high, other.high) + 1, has_infinity)
 
@@ -61,7 +61,7 @@ class Range:
 
     @property
     def fits_f32(self) -> bool:
-        """Whether f32 holds every such value without overflow or loss of precision."""
+        """Whether f32 holds every value in the range without overflow or loss of precision."""
         return NORMAL_F32.low <= self.low and self.high <= NORMAL_F32.high
 
 

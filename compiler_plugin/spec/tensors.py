@@ -8,11 +8,12 @@ from functools import cached_property
 from compiler_plugin.spec.formats import ELEMENT_BITS, packing
 
 AXES = ("m", "n", "k")
-#: G numbers the matrices of a batch, or the groups of rows. It only ever indexes a first dimension.
+#: The axes of a batched or grouped matmul. G numbers the matrices of a batch, or the groups of
+#: rows, and only ever indexes a tensor's first dimension.
 BATCHED_AXES = ("g", *AXES)
 OTHER_AXIS = {"g": "g", "m": "n", "n": "m", "k": "k"}
 
-#: Scale blocks along K are whole multiples of the shortest 16-bit matrix instruction.
+#: A scale block's length along K is a multiple of this: the shortest 16-bit matrix instruction's K.
 SCALE_BLOCK_MULTIPLE = 16
 
 
@@ -35,38 +36,42 @@ G: Indexing = (Dim("g"),)
 
 
 def unstacked(indexing: Indexing) -> tuple[Indexing, Indexing]:
-    """Any dimension along G, and the others."""
+    """Split an indexing into its dimension along G, if it has one, and its other dimensions."""
     count = int(bool(indexing) and indexing[0].axis == "g")
     return indexing[:count], indexing[count:]
 
 
 #: The last dimension of a 2:4 sparse operand's values, and of its bytes of metadata.
 SPARSE_VALUES, SPARSE_METADATA = Dim("k", 2), Dim("k", 8)
-#: Its K is a multiple of this, so rows of values are whole chunks and those of metadata words.
+#: A sparse operand's K is a multiple of this, so that a row of its values is whole chunks, and a
+#: row of its metadata is whole words.
 SPARSE_MULTIPLE = 32
 
 
 def transpose(indexing: Indexing) -> Indexing:
+    """The indexing with the axes M and N exchanged. The order of its dimensions stays."""
     return tuple(replace(dim, axis=OTHER_AXIS[dim.axis]) for dim in indexing)
 
 
 def block_along(indexing: Indexing, axis: str) -> int | None:
-    """How many neighbours along `axis` share an element, or `None` if they all do."""
+    """How many consecutive positions along `axis` share an element, or `None` if all do."""
     return next((dim.block for dim in indexing if dim.axis == axis), None)
 
 
 @dataclass(frozen=True)
 class TensorSpec:
-    #: The real format, such as "si4", whatever type the tensor stores it in.
+    """A tensor's element format, and how the matmul's axes index it."""
+
+    #: The elements' format, such as "si4", whatever type the tensor stores them in.
     element: str
-    #: Of one group's part. By element, even where two share a byte.
+    #: The indexing without any dimension along G. It counts elements, even where two share a byte.
     indexing: Indexing
-    #: The dimension along G that comes before those, unless all groups share the tensor.
+    #: The leading dimension along G. It is empty if all matmuls or groups share the tensor.
     stack: Indexing = ()
 
     @staticmethod
     def of(element: str, indexing: Indexing) -> TensorSpec:
-        """From the indexing of the whole tensor."""
+        """The spec of a tensor whose full indexing, with any dimension along G, is `indexing`."""
         stack, rest = unstacked(indexing)
         return TensorSpec(element, rest, stack)
 
@@ -79,22 +84,22 @@ class TensorSpec:
 
     @property
     def bits(self) -> int:
-        """What an element takes in memory."""
+        """The bits that an element takes in memory."""
         return ELEMENT_BITS[self.element]
 
     @property
     def is_sparse(self) -> bool:
-        """Whether it is the values of a 2:4 sparse operand."""
+        """Whether the tensor holds the values of a 2:4 sparse operand."""
         return SPARSE_VALUES in self.indexing
 
     @property
     def operand_bits(self) -> int:
-        """What an operand takes in memory for each row and K, with any metadata."""
+        """The bits that an operand stores for each position along a row, with any metadata."""
         return self.bits // 2 + 1 if self.is_sparse else self.bits
 
     @property
     def packing(self) -> int:
-        """How many neighbours in a row share a byte."""
+        """How many consecutive elements of a row share a byte."""
         return packing(self.element)
 
     @cached_property
@@ -104,7 +109,7 @@ class TensorSpec:
 
     @property
     def stored_indexing(self) -> Indexing:
-        """How the tensor that holds it is indexed."""
+        """The indexing of the tensor as stored: with G, and by byte where codes are packed."""
         last = [replace(dim, block=dim.block * self.packing) for dim in self.indexing[-1:]]
         return (*self.stack, *self.indexing[:-1], *last)
 
