@@ -1,4 +1,4 @@
-"""What the ops that become kernels share: results over M and N, given by a scalar region."""
+"""The base of the ops that become kernels, whose results over M and N a scalar region gives."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -15,15 +15,18 @@ from compiler_plugin.ir.expressions import Apply, Expr, Load, Position
 from compiler_plugin.ir.values import Int, Val, apply, ceil_div
 from compiler_plugin.spec.tensors import MN, Indexing, TensorSpec
 
-#: A cast to FP8 that takes whatever is too large to the largest finite value, and keeps a NaN.
+#: The op that casts to FP8 with saturation: overflow gives the largest finite value, and NaN stays.
 SATURATE = "fp8.saturate"
 
 
 @dataclass(frozen=True)
 class Result:
-    #: Its leaves are any `Accumulator`, `Load`s indexed by M and N, and the `Position` of either.
+    """One result of an op: the expression for an element, and how its tensor is indexed."""
+
+    #: The element's expression. Its leaves are `Accumulator`s, `Load`s that are indexed by M and N,
+    #: and `Position`s along M or N.
     value: Expr
-    #: With blocks, or without an axis, only if the value is the same throughout them.
+    #: The tensor's indexing. It may use blocks, or omit an axis, only where the value is constant.
     indexing: Indexing = MN
 
     @property
@@ -32,13 +35,17 @@ class Result:
 
     @property
     def is_matrix(self) -> bool:
-        """Whether it has a value for each element."""
+        """Whether the result has a value for each row and column, and not one for each block."""
         return set(self.spec.indexing) == set(MN)
 
 
 class Computation(ABC):
-    """Subclasses are frozen dataclasses. Passes read an op into one, change it, and build it."""
+    """An op that becomes a kernel, as an immutable value.
 
+    Subclasses are frozen dataclasses. A pass reads an op into one, changes it, and builds it again.
+    """
+
+    #: What messages call the op.
     noun: ClassVar[str]
 
     results: tuple[Result, ...]
@@ -50,7 +57,7 @@ class Computation(ABC):
     @property
     @abstractmethod
     def operands(self) -> list[Load]:
-        """Everything that the op reads, in its written order."""
+        """The tensors that the op reads, in the order of its operands."""
 
     @abstractmethod
     def static_size(self, axis: str) -> int | None: ...
@@ -63,7 +70,7 @@ class Computation(ABC):
 
     @property
     def weights(self) -> int:
-        """How many sums lie side by side in a tile."""
+        """The number of right operands, whose sums lie side by side in a tile."""
         return 1
 
     @property
@@ -75,7 +82,7 @@ class Computation(ABC):
         return expressions.loads(self.epilogue)
 
     def shape(self, indexing: Indexing) -> list[Int]:
-        """The shape of a tensor that is indexed so."""
+        """The shape of a tensor that has this indexing."""
         return [ceil_div(self.size(dim.axis), dim.block) for dim in indexing]
 
     def with_results(self, results: Sequence[Result]) -> Self:
@@ -102,8 +109,8 @@ def require(condition: object, message: str) -> None:
 
 
 def build_epilogue(op: ir.Operation, leaves: Sequence[Expr], values: Sequence[Expr]) -> None:
-    """Fill the op's first region, which takes an argument for each of `leaves`."""
-    with ops.inside(op.regions[0], *(each.type for each in leaves)) as arguments:
+    """Build `values` in the op's first region, which takes an argument for each of `leaves`."""
+    with ops.inside(op.regions[0], *(node.type for node in leaves)) as arguments:
         bound: Mapping[Expr, Val] = dict(zip(leaves, map(Val, arguments), strict=True))
 
         def leaf(node: Expr) -> Val:
@@ -111,12 +118,13 @@ def build_epilogue(op: ir.Operation, leaves: Sequence[Expr], values: Sequence[Ex
                 return apply("fp8.index", type=node.type, axis=node.where)
             return bound[node]
 
-        ops.create("fp8.yield", [each.raw for each in expressions.build(values, leaf)])
+        ops.create("fp8.yield", [value.raw for value in expressions.build(values, leaf)])
 
 
 def read_epilogue(op: ir.Operation, leaves: Sequence[Expr], axes: str = "mn") -> list[Expr]:
+    """Verify an op's first region, whose arguments stand for `leaves`, and read what it yields."""
     block = ops.body(op)
-    expected = [each.type for each in leaves]
+    expected = [leaf.type for leaf in leaves]
     names = ", ".join(map(str, expected))
     require(list(block.arguments.types) == expected, f"its epilogue must take ({names})")
     known = dict(zip(block.arguments, leaves, strict=True))
@@ -131,19 +139,19 @@ def read_epilogue(op: ir.Operation, leaves: Sequence[Expr], axes: str = "mn") ->
 
     inner = ops.children(block)
     require(inner and inner[-1].name == "fp8.yield", "its epilogue must end in fp8.yield")
-    for each in inner[:-1]:
-        if each.name == "fp8.index":
-            axis = getattr(ops.attributes_of(each).get("axis"), "value", None)
-            well_formed = axis in list(axes) and list(map(str, each.results.types)) == ["index"]
+    for child in inner[:-1]:
+        if child.name == "fp8.index":
+            axis = getattr(ops.attributes_of(child).get("axis"), "value", None)
+            well_formed = axis in list(axes) and list(map(str, child.results.types)) == ["index"]
             require(well_formed, 'fp8.index takes axis = "m" or "n", and gives an index')
-            known[each.result] = Position(each.result.type, axis)
+            known[child.result] = Position(child.result.type, axis)
         else:
-            is_ours = each.name in (maxima.NAME, scaling.NAME, SATURATE)
-            require(is_ours or Apply.accepts(each), f"its epilogue may not use {each.name}")
-            require(len(each.results) == 1, f"{each.name} gives one result")
-            known[each.result] = node = Apply.of(each, map(expression, each.operands))
-            is_valid = each.name != scaling.NAME or scaling.is_well_formed(node)
+            is_ours = child.name in (maxima.NAME, scaling.NAME, SATURATE)
+            require(is_ours or Apply.accepts(child), f"its epilogue may not use {child.name}")
+            require(len(child.results) == 1, f"{child.name} gives one result")
+            known[child.result] = node = Apply.of(child, map(expression, child.operands))
+            is_valid = child.name != scaling.NAME or scaling.is_well_formed(node)
             require(
                 is_valid, f"{scaling.NAME} takes an f32 and f32 factors, of which 'divisors' divide"
             )
-    return [expression(each) for each in inner[-1].operands]
+    return [expression(value) for value in inner[-1].operands]

@@ -11,7 +11,7 @@ from compiler_plugin.spec.formats import INTEGERS, MINIFLOATS, WIDE_SCALE, packi
 
 
 def number(read: Load, element: str) -> Expr:
-    """An element of any format as a float, or an integer one as an i32."""
+    """Decode a stored element to the type `element`: a float, or i32 for an integer format."""
     name = str(read.type)
     if integer := INTEGERS.get(name):
         value = _code(read, integer.width)
@@ -26,7 +26,7 @@ def number(read: Load, element: str) -> Expr:
 
 
 def centred(operand: Operand, element: str) -> Expr:
-    """`code - zero`."""
+    """An operand's `code - zero`, in the type `element`."""
     if operand.zero is None:
         return number(operand.data, element)
     if element == "i32":
@@ -47,7 +47,7 @@ def scale_factors(scale: Load) -> list[Factor]:
 
 
 def dequantised(operand: Operand, element: str) -> Expr:
-    """`(code - zero) * scale`, as an i32, an f32 or an f64."""
+    """An operand's `(code - zero) * scale`, as an i32, an f32 or an f64."""
     if element == "i32":
         return centred(operand, element)
     scales = scale_factors(operand.scale) if operand.scale else []

@@ -1,4 +1,4 @@
-"""Expressions over M, N and K as ordinary linalg, for IREE to compile."""
+"""Builds expressions over M, N and K as ordinary linalg, for IREE to compile."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -20,14 +20,14 @@ def evaluate(
     outputs: Sequence[tuple[Expr, Indexing]],
     domain: Indexing,
     shape: Sequence[Int],
-    owners: ir.Value | None = None,
+    row_groups: ir.Value | None = None,
 ) -> list[ir.Value]:
-    """A tensor for each expression, computed over `domain`, whose sizes are `shape`.
+    """Build a tensor for each expression, computed over `domain`, whose sizes are `shape`.
 
-    `owners` has the group of each row, where G is not in the domain.
+    `row_groups` holds the group of each row, for a grouped matmul whose domain lacks G.
     """
     roots, types = [expr for expr, _ in outputs], [(expr.type, at) for expr, at in outputs]
-    return combine(roots, list, types, domain, shape, owners)
+    return combine(roots, list, types, domain, shape, row_groups)
 
 
 def combine(
@@ -36,9 +36,9 @@ def combine(
     outputs: Sequence[tuple[ir.Type, Indexing]],
     domain: Indexing,
     shape: Sequence[Int],
-    owners: ir.Value | None = None,
+    row_groups: ir.Value | None = None,
 ) -> list[ir.Value]:
-    """As `evaluate`, for tensors of what `finish` makes of the values of `roots`."""
+    """Like `evaluate`, but store the values that `finish` computes from those of `roots`."""
     axes = [dim.axis for dim in domain]
     # IREE tiles floordiv indexing maps wrongly, so coarser blocks are gathered instead.
     mapped = [read for read in expressions.loads(roots) if set(read.index) <= set(domain)]
@@ -48,8 +48,10 @@ def combine(
         return affine_map(tuple(Dim(dim.axis) for dim in indexing), axes)
 
     def position(dim: Dim) -> Val:
-        if dim.axis == "g" and owners is not None:
-            return Val(tensor.extract(owners, [position(Dim("m")).raw])).to("index") // dim.block
+        if dim.axis == "g" and row_groups is not None:
+            return (
+                Val(tensor.extract(row_groups, [position(Dim("m")).raw])).to("index") // dim.block
+            )
         loop = axes.index(dim.axis)
         common = math.gcd(dim.block, domain[loop].block)
         return (
@@ -78,11 +80,13 @@ def combine(
         return tensors.empty(sizes, element), map_of(indexing)
 
     inputs = [(read.source, map_of(read.index)) for read in mapped]
-    return tensors.generic(inputs, [destination(*each) for each in outputs], compute)
+    return tensors.generic(inputs, [destination(*output) for output in outputs], compute)
 
 
-def epilogue(matmul: ScaledMatmul, sums: Expr, owners: ir.Value | None = None) -> list[ir.Value]:
-    """The matmul's results, given its sums over K. Those may be f64, where f32 lacks the range."""
+def epilogue(
+    matmul: ScaledMatmul, sums: Expr, row_groups: ir.Value | None = None
+) -> list[ir.Value]:
+    """Build a matmul's results from its sums over K, which may be f64 if f32 lacks the range."""
     narrow = expressions.resize(sums, "f32") if str(sums.type) == "f64" else sums
 
     def expand(node: Expr) -> Expr:
@@ -93,11 +97,13 @@ def epilogue(matmul: ScaledMatmul, sums: Expr, owners: ir.Value | None = None) -
     values = expressions.rewrite(matmul.epilogue, expand)
     layouts = [result.indexing for result in matmul.results]
     domain = tuple(map(Dim, matmul.result_axes))
-    return evaluate(list(zip(values, layouts, strict=True)), domain, matmul.shape(domain), owners)
+    return evaluate(
+        list(zip(values, layouts, strict=True)), domain, matmul.shape(domain), row_groups
+    )
 
 
 def wide_product(factors: Sequence[Factor], domain: Indexing, shape: Sequence[Int]) -> Load:
-    """A new tensor over `domain` that holds the product of the factors, as a `WIDE_SCALE`."""
+    """Build a tensor over `domain` that holds the product of the factors, as a `WIDE_SCALE`."""
 
     def pack(values: list[Val]) -> list[Val]:
         pairs = list(zip(values, factors, strict=True))

@@ -1,4 +1,4 @@
-"""The tensors that the fp8 ops index, and the affine maps that say how."""
+"""The tensors that the fp8 ops read, and the affine maps that index them."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from compiler_plugin.spec.tensors import AXES, Dim, G, Indexing, TensorSpec, uns
 
 
 def load(source: ir.Value, indexing: Indexing, element: ir.Type | None = None) -> Load:
-    """A tensor as the op indexes it. `element` is the format of the codes in an integer tensor."""
+    """A read of a tensor by `indexing`. `element` is the format of an integer tensor's codes."""
     return Load(ops.element_of(source.type) if element is None else element, source, indexing)
 
 
@@ -39,14 +39,17 @@ def affine_map(indexing: Indexing, axes: Sequence[str] = AXES) -> ir.AffineMap:
 
 
 def tile_maps() -> list[ir.AffineMap]:
-    """Of a matmul whose operands are both K-major, as a kernel's tiles are."""
+    """The indexing maps of a matmul whose operands are both K-major, as a kernel's tiles are."""
     return [affine_map(tuple(map(Dim, axes))) for axes in ("mk", "nk", "mn")]
 
 
 def read_indexing(
     attribute: ir.Attribute, what: str, axes: str, whole: bool = False, loops: Sequence[str] = AXES
 ) -> Indexing:
-    """A map from `loops`. `whole` asks for each of `axes`, with no blocks."""
+    """Verify an affine map from `loops` to some of `axes`, and read it as an indexing.
+
+    With `whole`, the map must use all of `axes`, with no blocks. `what` names it in messages.
+    """
     is_map = isinstance(attribute, ir.AffineMapAttr) and attribute.value.n_dims == len(loops)
     require(is_map, f"{what} must be an affine map from ({', '.join(loops)})")
     dims = []

@@ -22,7 +22,10 @@ def read(op: ir.Operation) -> Computation:
 
 
 def walk(root: ir.Operation) -> Iterator[tuple[ir.Operation, Computation]]:
-    """Each op is read only when its turn comes, so those before it may have been replaced."""
+    """Each op under `root` that becomes a kernel, with its `Computation`.
+
+    An op is read only when its turn comes, so the caller may replace those before it.
+    """
     return ((op, read(op)) for op in ops.walk(root, *NAMES))
 
 
@@ -37,7 +40,7 @@ def rebuild(op: ir.Operation, work: Computation) -> None:
 
 
 def traced(size: Int) -> Int:
-    """`size`, from an op's operands if it is `tensor.dim` of one of its results."""
+    """Trace a `tensor.dim` of a kernel op's result to its operands. Other sizes are unchanged."""
     asked = tensors.asked_dimension(size)
     if asked and (op := ops.producer(asked[0], *NAMES)):
         work = read(op)
@@ -46,14 +49,17 @@ def traced(size: Int) -> Int:
 
 
 def resolve_sizes(op: ir.Operation, work: Computation) -> None:
-    """Answer `tensor.dim` of the op's results from its operands, which makes that no real use."""
+    """Replace each `tensor.dim` of the op's results by a size that comes from its operands.
+
+    Such a `tensor.dim` then no longer counts as a use of the result.
+    """
     for value, result in zip(op.results, work.results, strict=True):
         for user in ops.users(value):
             if user.name == "tensor.dim":
                 with ops.before(user):
-                    sizes = [as_val(each, "index") for each in work.shape(result.indexing)]
+                    sizes = [as_val(extent, "index") for extent in work.shape(result.indexing)]
                     asked = tensors.asked_dimension(Val(user.result))
                     size = sizes[asked[1] if asked else -1]
-                    for number, each in enumerate(() if asked else sizes[:-1]):
-                        size = Val(user.operands[1]).equals(number).select(each, size)
+                    for number, extent in enumerate(() if asked else sizes[:-1]):
+                        size = Val(user.operands[1]).equals(number).select(extent, size)
                 ops.replace(user, [size.raw])

@@ -43,6 +43,7 @@ _GROUPINGS = ("offsets", "counts")
 
 
 def read_matmul(op: ir.Operation) -> ScaledMatmul:
+    """Verify an `fp8.scaled_matmul` op, and read it."""
     try:
         matmul = _read(op)
         _verify_shapes(matmul, op)
@@ -52,7 +53,10 @@ def read_matmul(op: ir.Operation) -> ScaledMatmul:
 
 
 def matmuls_in(root: ir.Operation) -> Iterator[tuple[ir.Operation, ScaledMatmul]]:
-    """Each op is read only when its turn comes, so those before it may have been replaced."""
+    """Each matmul op under `root`, with its `ScaledMatmul`.
+
+    An op is read only when its turn comes, so the caller may replace those before it.
+    """
     return ((op, read_matmul(op)) for op in ops.walk(root, NAME))
 
 
@@ -92,7 +96,7 @@ def _read(op: ir.Operation) -> ScaledMatmul:
     )
     require(not (lhs.metadata and rhs.metadata), "only one operand may be sparse")
     groups = _read_groups(attributes["groups"], next(rest)) if "groups" in attributes else None
-    further = [rhs.with_each(lambda part: replace(part, source=next(rest))) for _ in rights[1:]]
+    further = [rhs.map_parts(lambda part: replace(part, source=next(rest))) for _ in rights[1:]]
     inputs = [
         load(next(rest), read_indexing(m, "an input map", "mn", loops=loops))
         for m in arrays["input_maps"]
@@ -115,7 +119,7 @@ def _read(op: ir.Operation) -> ScaledMatmul:
         (rhs, *further),
         tuple(map(Result, epilogue, indexings)),
         accumulate,
-        tuple(each.value for each in arrays["notes"] if isinstance(each, ir.StringAttr)),
+        tuple(note.value for note in arrays["notes"] if isinstance(note, ir.StringAttr)),
         sum_type,
         groups,
     )
@@ -149,14 +153,14 @@ def _read_groups(kind: ir.Attribute, source: ir.Value) -> Groups:
 
 def _verify_batch(matmul: ScaledMatmul) -> None:
     specs = list(map(spec, matmul.operands))
-    packs_g = any(each.stack and each.packing > 1 and not each.indexing for each in specs)
+    packs_g = any(tensor.stack and tensor.packing > 1 and not tensor.indexing for tensor in specs)
     require(not packs_g, "4-bit codes may not be packed along g")
     require(not maxima.within(matmul.epilogue), "with g, its epilogue may take no maxima")
-    results = [each.spec for each in matmul.results]
+    results = [result.spec for result in matmul.results]
     if "g" in matmul.result_axes:
-        require(all(each.stack for each in results), "a result map must use g")
+        require(all(result.stack for result in results), "a result map must use g")
     else:
-        uses_both = any(each.stack and "m" in each.axes for each in (*specs, *results))
+        uses_both = any(tensor.stack and "m" in tensor.axes for tensor in (*specs, *results))
         require(not uses_both, "with offsets, m settles the group, so no map may use both")
 
 
@@ -182,7 +186,7 @@ def _require_rows(name: str, key: str, indexing: Indexing, last: Dim) -> None:
 def _read_part(
     name: str, part: str, side: ir.DictAttr, source: ir.Value, loops: Sequence[str]
 ) -> Load:
-    """An operand's scale, zero point or metadata."""
+    """Read an operand's scale, zero point or metadata."""
     what, key, allowed = f"{name}'s {part}", f"{part}_format", PARTS[part]
     format = str(side[key]) if key in side else ops.element_name(source)
     require(
@@ -208,13 +212,13 @@ def _read_as(format: str, what: str, source: ir.Value, indexing: Indexing) -> Lo
 
 
 def _read_sum_type(op: ir.Operation, lhs: Operand, rhs: Operand) -> str:
-    """The epilogue asks for the exact sum of integers by taking an i32."""
+    """The accumulator's type. An epilogue asks for the exact sum of integers by taking an i32."""
     block_counts = [len(region.blocks) for region in op.regions]
     require(block_counts == [1, 0], "it takes an epilogue region, and then an empty one")
     if list(map(str, ops.body(op).arguments.types))[:1] != ["i32"]:
         return "f32"
     require(
-        all(each.is_integer and not each.scale for each in (lhs, rhs)),
+        all(side.is_integer and not side.scale for side in (lhs, rhs)),
         "a sum in i32 needs integer operands, no scales, and integer zero points "
         "that do not vary along K",
     )

@@ -2,7 +2,8 @@
 
     %amax = "fp8.block_max"(%magnitude) {of = "arith.maximumf", m = 1, n = 128} : (f32) -> f32
 
-Blocks start at the origin, and the last may be partial. One spans any axis that it does not name.
+Blocks start at the origin, and the last may be partial. A block spans the whole of any axis that
+the op does not name.
 """
 
 import math
@@ -19,13 +20,13 @@ IDENTITIES = {"arith.maximumf": -math.inf, "arith.maxnumf": math.nan}
 
 
 def block_max(value: Expr, combiner: str, block: Indexing) -> Apply:
-    """Of an f32."""
+    """The maximum of the f32 `value` over each block, as the op `combiner` takes it."""
     attributes = {"of": combiner, **{dim.axis: dim.block for dim in block}}
     return Apply(value.type, NAME, (value,), {k: ops.attribute(v) for k, v in attributes.items()})
 
 
 def over(maximum: Apply, block: Indexing) -> Apply:
-    """The same maximum, of other blocks."""
+    """The same maximum, taken over other blocks."""
     return block_max(maximum.operands[0], combiner_of(maximum), block)
 
 
@@ -34,17 +35,18 @@ def combiner_of(maximum: Apply) -> str:
 
 
 def block_of(maximum: Apply) -> Indexing:
-    """How a tensor of all the blocks' maxima is indexed."""
+    """The indexing of a tensor that holds the maximum of each block."""
     sizes = maximum.attributes
     return tuple(Dim(axis, sizes[axis].value) for axis in "mn" if axis in sizes)
 
 
 def within(roots: Iterable[Expr]) -> list[Apply]:
+    """The `fp8.block_max` nodes in the expressions."""
     return [n for n in expressions.nodes(roots) if isinstance(n, Apply) and n.name == NAME]
 
 
 def spans(roots: Sequence[Expr]) -> dict[Expr, tuple[int, int]]:
-    """For each node, the rows and the columns of a tile that share its value. 0 stands for all."""
+    """For each node, how many rows and how many columns of a tile share its value; 0 means all."""
     found: dict[Expr, tuple[int, int]] = {}
     for node in expressions.nodes(roots):
         steps: dict[str, int]
@@ -58,7 +60,7 @@ def spans(roots: Sequence[Expr]) -> dict[Expr, tuple[int, int]]:
         elif isinstance(node, Accumulator):
             steps = {"m": 1, "n": 1}
         else:
-            own = [found[each] for each in node.operands]
-            steps = {axis: math.gcd(*(each[i] for each in own)) for i, axis in enumerate("mn")}
+            own = [found[operand] for operand in node.operands]
+            steps = {axis: math.gcd(*(span[i] for span in own)) for i, axis in enumerate("mn")}
         found[node] = steps.get("m", 0), steps.get("n", 0)
     return found

@@ -24,6 +24,8 @@ NAME = "fp8.quantise"
 
 @dataclass(frozen=True)
 class Quantiser(Computation):
+    """`fp8.quantise` as a value: results that are computed from inputs and their maxima."""
+
     noun = "quantiser"
     axes = "mn"
 
@@ -50,11 +52,11 @@ class Quantiser(Computation):
         inputs = self.inputs
         op = ops.create(
             NAME,
-            [each.source for each in inputs],
+            [read.source for read in inputs],
             self.result_types(),
             regions=2,
-            input_maps=[affine_map(each.index, "mn") for each in inputs],
-            result_maps=[affine_map(each.indexing, "mn") for each in self.results],
+            input_maps=[affine_map(read.index, "mn") for read in inputs],
+            result_maps=[affine_map(result.indexing, "mn") for result in self.results],
         )
         computation.build_epilogue(op, inputs, self.epilogue)
         return op
@@ -62,7 +64,10 @@ class Quantiser(Computation):
     @staticmethod
     def read(op: ir.Operation) -> Quantiser:
         read, written = (
-            [read_indexing(each, "a map", "mn", loops="mn") for each in op.attributes[name]]
+            [
+                read_indexing(attribute, "a map", "mn", loops="mn")
+                for attribute in op.attributes[name]
+            ]
             for name in ("input_maps", "result_maps")
         )
         values = computation.read_epilogue(op, list(map(load, op.operands, read)))

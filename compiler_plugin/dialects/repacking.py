@@ -25,10 +25,12 @@ K_MAJOR = (Dim("m"), Dim("k"))
 
 @dataclass(frozen=True)
 class Repacking(Computation):
+    """`fp8.repack` as a value: the copy of an operand to a K-major, padded tensor."""
+
     noun = "repacking"
     axes = "mk"
 
-    #: One, whose value is the operand's element. K is static.
+    #: The single result, whose value is the operand's element. K is static.
     results: tuple[Result, ...]
     padded_k: int
 

@@ -29,7 +29,7 @@ from compiler_plugin.spec.tensors import (
 )
 
 NAME = "fp8.scaled_matmul"
-#: On a `linalg.generic`: the matmul that is raised from it accumulates in the fast mode.
+#: The attribute of a `linalg.generic` which says that its matmul accumulates in the fast mode.
 FAST_MARK = "fp8.fast_accumulation"
 SPARSE_K_RULE = f"with a sparse operand, K must be a multiple of {SPARSE_MULTIPLE}"
 
@@ -39,13 +39,13 @@ PARTS = {"scale": formats.SCALE_FORMATS, "zero": formats.ZERO_FORMATS, "metadata
 
 @dataclass(frozen=True)
 class Operand:
-    """Stands for `(data - zero) * scale`. Each part's type is its format."""
+    """A matmul's operand, whose value is `(data - zero) * scale`. A part's type is its format."""
 
     data: Load
-    #: These have any block shape: it is given by the indexing.
+    #: The scale and the zero point may have any block shape, which their indexing gives.
     scale: Load | None = None
     zero: Load | None = None
-    #: For a 2:4 sparse operand: where in each four along K the two codes of `data` lie.
+    #: The metadata of a 2:4 sparse operand: which two of every four places along K `data` holds.
     metadata: Load | None = None
     #: The 16-bit float types in which `data - zero` may be formed, even if that rounds it.
     rounds_to: tuple[str, ...] = ()
@@ -54,7 +54,7 @@ class Operand:
     def parts(self) -> list[Load]:
         return [self.data, *filter(None, (self.scale, self.zero, self.metadata))]
 
-    def with_each(self, change: Callable[[Load], Load]) -> Operand:
+    def map_parts(self, change: Callable[[Load], Load]) -> Operand:
         """The operand with `change` applied to each of its `parts`, in their order."""
         parts = (self.data, self.scale, self.zero, self.metadata)
         data, scale, zero, metadata = (part and change(part) for part in parts)
@@ -63,32 +63,36 @@ class Operand:
 
     @property
     def is_integer(self) -> bool:
-        """Whether it can be summed in i32, once its scale is set aside."""
+        """Whether the operand can be summed in i32, once its scale is set aside."""
         parts = [self.data, *filter(None, [self.zero])]
         is_uniform = not self.zero or block_along(self.zero.index, "k") is None
-        return is_uniform and all(str(each.type) in INTEGERS for each in parts)
+        return is_uniform and all(str(part.type) in INTEGERS for part in parts)
 
 
 @dataclass(frozen=True)
 class Groups:
+    """How a grouped matmul's rows are divided, and the tensor that holds the groups' bounds."""
+
     grouping: Grouping
-    #: An i32 for each group.
+    #: An i32 for each group: the row at which it ends, or its count of rows.
     bounds: Load
 
 
 def fits_i32(lhs: Operand, rhs: Operand, k: int | None) -> bool:
     """Whether a sum that is asked for as a float can be taken in i32, and never overflow."""
-    if k is None or not all(each.is_integer and not each.scale for each in (lhs, rhs)):
+    if k is None or not all(side.is_integer and not side.scale for side in (lhs, rhs)):
         return False
     left, right = (
-        sum(INTEGERS[str(read.type)].largest_magnitude for read in (each.data, each.zero) if read)
-        for each in (lhs, rhs)
+        sum(INTEGERS[str(read.type)].largest_magnitude for read in (side.data, side.zero) if read)
+        for side in (lhs, rhs)
     )
     return k * left * right < 2**31
 
 
 @dataclass(frozen=True)
 class ScaledMatmul(Computation):
+    """`fp8.scaled_matmul` as a value: its operands, and the epilogue that gives its results."""
+
     noun = "matmul"
 
     lhs: Operand
@@ -97,7 +101,7 @@ class ScaledMatmul(Computation):
     rights: tuple[Operand, ...]
     results: tuple[Result, ...]
     accumulate: str = "precise"
-    #: What was done to the operands on the way here that costs time, for the user to hear about.
+    #: Notes for the user on what earlier passes did to the operands that costs time.
     notes: tuple[str, ...] = ()
     #: The type of the epilogue's `Accumulator`: see `Problem.sum_type`.
     sum_type: str = "f32"
@@ -105,16 +109,16 @@ class ScaledMatmul(Computation):
 
     @property
     def rhs(self) -> Operand:
-        """The first right operand, whose formats and layout are those of all."""
+        """The first right operand. Any others have the same formats and layout."""
         return self.rights[0]
 
     @property
     def axes(self) -> Sequence[str]:
-        return BATCHED_AXES if any(spec(each).stack for each in self._sized) else AXES
+        return BATCHED_AXES if any(spec(read).stack for read in self._sized) else AXES
 
     @property
     def result_axes(self) -> str:
-        """Those that a result is indexed by."""
+        """The axes that index a result. With offsets, all groups share one matrix, without G."""
         shares_rows = self.groups and self.groups.grouping.kind == "offsets"
         return "gmn" if "g" in self.axes and not shares_rows else "mn"
 
@@ -141,7 +145,7 @@ class ScaledMatmul(Computation):
     def _dimension(self, axis: str) -> tuple[ir.Value, int, int]:
         """An operand dimension that spans `axis`, and how many codes an element of it holds.
 
-        One that is not packed is preferred, as only it can show an odd size; then a static one.
+        An unpacked dimension is preferred, as only it can show an odd size; then a static one.
         """
         spans = [
             (data.source, dimension, dim.block)
@@ -161,7 +165,7 @@ class ScaledMatmul(Computation):
         return tensors.size_of(source, dimension) * codes
 
     def transposed(self) -> ScaledMatmul:
-        """The same results, with the operands, and so M and N, exchanged."""
+        """The matmul that gives the same results with its operands, and so M and N, exchanged."""
 
         def flip(read: Load) -> Load:
             return replace(read, index=transpose(read.index))
@@ -174,7 +178,7 @@ class ScaledMatmul(Computation):
             return flip(node) if isinstance(node, Load) else node
 
         (rhs,) = self.rights
-        lhs, rights = rhs.with_each(flip), (self.lhs.with_each(flip),)
+        lhs, rights = rhs.map_parts(flip), (self.lhs.map_parts(flip),)
         values = expressions.rewrite(self.epilogue, flip_leaf)
         indexings = [transpose(result.indexing) for result in self.results]
         results = tuple(map(Result, values, indexings))
@@ -200,14 +204,14 @@ class ScaledMatmul(Computation):
         }
         op = ops.create(
             NAME,
-            [each.source for each in self.operands],
+            [read.source for read in self.operands],
             self.result_types(),
             # MLIR's inliner crashes on an unregistered op with exactly one region.
             regions=2,
             lhs=describe(self.lhs),
             rhs=rights if len(rights) > 1 else rights[0],
-            input_maps=[affine_map(each.index, self.axes) for each in inputs],
-            result_maps=[affine_map(each.indexing, self.axes) for each in self.results],
+            input_maps=[affine_map(read.index, self.axes) for read in inputs],
+            result_maps=[affine_map(result.indexing, self.axes) for result in self.results],
             accumulate=self.accumulate,
             **{name: value for name, value in optional.items() if value},
         )
@@ -216,6 +220,7 @@ class ScaledMatmul(Computation):
 
 
 def accumulator(sum_type: str = "f32", number: int = 0) -> Expr:
+    """The epilogue's argument for the sum over K with the right operand of this number."""
     return Accumulator(ops.type_named(sum_type), number)
 
 

@@ -22,6 +22,8 @@ NAME = "fp8.scale"
 
 @dataclass(frozen=True)
 class Factor:
+    """One scale of an `fp8.scale`, which multiplies the value or divides it."""
+
     expr: Expr
     divides: bool = False
 
@@ -39,11 +41,11 @@ class Factor:
 
 @dataclass(frozen=True)
 class Scaled:
-    """The op as a value: `value` times the f32 `factors`, plus any `addend`."""
+    """`fp8.scale` as a value: `value` times the f32 `factors`, plus any `addend`."""
 
     value: Expr
     factors: tuple[Factor, ...] = ()
-    #: Internal. `streamline` moves an addition here, where it joins the last multiplication.
+    #: A term that is fused with the last multiplication. Only `streamline` sets it.
     addend: Expr | None = None
 
     @staticmethod
@@ -57,7 +59,7 @@ class Scaled:
         return Scaled(value, tuple(factors), addend)
 
     def build(self) -> Expr:
-        """The op. Scales of a value that is itself scaled join the inner ones."""
+        """Build the op. If `value` is itself an `fp8.scale`, the two become one op."""
         if not self.factors:
             return self.value
         if (inner := Scaled.read(self.value)) and not inner.addend:
@@ -71,11 +73,11 @@ class Scaled:
 
     @property
     def op_names(self) -> list[str]:
-        """The plain arithmetic that the op stands for."""
+        """The names of the `arith` ops that this op stands for, one for each factor."""
         return ["arith.divf" if factor.divides else "arith.mulf" for factor in self.factors]
 
     def in_f64(self, value: Expr) -> Expr:
-        """The op as plain arithmetic on `value`, for a CPU. An f64 has the range for it."""
+        """Scale `value` by plain arithmetic in f64, which has the range for it. A CPU does this."""
         wide = plain_product([Factor(value), *self.factors], "f64")
         return expressions.resize(wide, "f32")
 
@@ -92,11 +94,12 @@ def is_well_formed(node: Apply) -> bool:
 
 
 def within(roots: Iterable[Expr]) -> list[Scaled]:
+    """The `fp8.scale` nodes in the expressions."""
     return [scaled for node in expressions.nodes(roots) if (scaled := Scaled.read(node))]
 
 
 def joined(node: Expr) -> Expr:
-    """`node`, as one op if it scales a value that is itself scaled."""
+    """Fold an `fp8.scale` of an `fp8.scale` into one op. Any other node is unchanged."""
     scaled = Scaled.read(node)
     return scaled.build() if scaled and Scaled.read(scaled.value) else node
 

@@ -15,9 +15,10 @@ _NIBBLES = 0x11111111
 
 
 def ordered(metadata: Val) -> Val:
-    """A word of metadata, with positions 0 and 1 for each nibble whose own do not increase.
+    """Make a word of metadata valid: a nibble whose two positions do not increase gets 0 and 1.
 
-    The instructions are undefined on those, and zeros from past an edge are among them.
+    The sparse instructions are undefined on such nibbles, which include the zeros that are loaded
+    from past a tensor's edge.
     """
     twos = 3 * _NIBBLES
     increases = ((metadata >> 2 & twos) + (metadata & twos ^ twos)) >> 2 & _NIBBLES
@@ -26,12 +27,12 @@ def ordered(metadata: Val) -> Val:
 
 
 def spread(first: Val, second: Val, positions: Val) -> Val:
-    """A group's four codes as a word, from its two and the low nibble of `ordered` metadata."""
+    """Expand two stored codes to a word of four, placed by the low nibble of `ordered` metadata."""
     return first << (positions << 3 & 24) | second << (positions << 1 & 24)
 
 
 def expanded(operand: Operand) -> Operand:
-    """The same operand with its zeros, by plain linalg."""
+    """The dense form of a sparse operand, built by plain linalg. A dense operand is unchanged."""
     data, metadata = operand.data, operand.metadata
     if metadata is None:
         return operand
@@ -41,7 +42,7 @@ def expanded(operand: Operand) -> Operand:
         *row, k = (Val(linalg.IndexOp(loop).result) for loop in range(rank))
 
         def byte(read: Load, column: Val) -> Val:
-            index = [each.raw for each in (*row, column)]
+            index = [coordinate.raw for coordinate in (*row, column)]
             return Val(tensor.extract(read.source, index)).bitcast("i8").to("i32")
 
         positions = ordered(byte(metadata, k // 8)) >> (k.to("i32") & 4)

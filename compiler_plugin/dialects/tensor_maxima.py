@@ -1,7 +1,7 @@
 """The maximum of a whole tensor, which no one workgroup sees, as two kernels.
 
-The first leaves a maximum for each of many blocks, and a single workgroup then takes theirs. That
-needs no atomics, no memory that starts as zero, and no state between launches.
+The first kernel writes a maximum for each of many blocks, and in the second a single workgroup
+reduces those. That needs no atomics, no zeroed memory, and no state between launches.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,10 @@ C = TypeVar("C", bound=Computation)
 
 @dataclass(frozen=True)
 class InParts(Generic[C]):
-    """Only the scalar results of `whole` may use a maximum of the tensor."""
+    """An op that takes the maximum of a whole tensor, split into two kernels.
+
+    Only the scalar results of `whole` may use such a maximum.
+    """
 
     whole: C
     #: The blocks that the first kernel can reduce.
@@ -31,25 +34,26 @@ class InParts(Generic[C]):
 
     @property
     def _maxima(self) -> list[Apply]:
-        return [each for each in maxima.within(self.whole.epilogue) if not maxima.block_of(each)]
+        return [node for node in maxima.within(self.whole.epilogue) if not maxima.block_of(node)]
 
     @property
     def first(self) -> C:
-        kept = [each for each in self.whole.results if each.indexing]
-        parts = [Result(maxima.over(each, self.block), self.block) for each in self._maxima]
+        """The op of the first kernel: the results that are not scalars, then the blocks' maxima."""
+        kept = [result for result in self.whole.results if result.indexing]
+        parts = [Result(maxima.over(node, self.block), self.block) for node in self._maxima]
         return self.whole.with_results([*kept, *parts])
 
     def second(self, first_results: Sequence[ir.Value]) -> Quantiser:
-        """For the scalar results."""
+        """The op of the second kernel, which reduces the blocks' maxima to the scalar results."""
         count = tensors.product(self.whole.shape(self.block))
         combined: dict[Expr, Expr] = {}
         for maximum, parts in zip(self._maxima, first_results[-len(self._maxima) :], strict=True):
             row = load(tensors.reshape(parts, [count]), (Dim("n"),))
             combined[maximum] = maxima.block_max(row, maxima.combiner_of(maximum), ())
-        scalars = [each.value for each in self.whole.results if not each.indexing]
+        scalars = [result.value for result in self.whole.results if not result.indexing]
         return Quantiser(tuple(Result(v, ()) for v in expressions.substitute(scalars, combined)))
 
     def results(self, first: Sequence[ir.Value], second: Sequence[ir.Value]) -> list[ir.Value]:
-        """Those of `whole`, in its order."""
+        """The results of `whole`, in its order, taken from those of the two kernels."""
         kept, scalars = iter(first), iter(second)
-        return [next(kept if each.indexing else scalars) for each in self.whole.results]
+        return [next(kept if result.indexing else scalars) for result in self.whole.results]

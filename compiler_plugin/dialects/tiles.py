@@ -33,7 +33,7 @@ SHARED_TILE, JOIN, SPLIT = "fp8.shared_tile", "fp8.join", "fp8.split"
 SCALE_TILE, SPARSE_TILE = "fp8.scale_tile", "fp8.sparse_tile"
 EXTENSIONS = {"si8": "arith.extsi", "ui8": "arith.extui"}
 
-#: Shared memory's 32 banks of 4 bytes, on every chip but those that have 64.
+#: The width of shared memory's banks together: 32 of 4 bytes, except on the chips that have 64.
 _BANK_BYTES = 128
 #: The K of every sparse instruction.
 _SPARSE_K = 64
@@ -41,7 +41,7 @@ _SPARSE_K = 64
 
 @dataclass(frozen=True)
 class SharedTile:
-    """A K-major tile in swizzled shared memory, or some rows and some of K of one."""
+    """A K-major tile in swizzled shared memory, or a slice of one along its rows and along K."""
 
     start: Pointer
     element: str
@@ -60,11 +60,11 @@ class SharedTile:
 
     @property
     def period(self) -> int:
-        """The swizzle repeats after this many rows, whose chunks of a column share no bank."""
+        """The rows after which the swizzle repeats. Their chunks of one column share no bank."""
         return self.bank_bytes // CHUNK_BYTES
 
     def twist(self, row: Int) -> Int:
-        """What the swizzle XORs into the offsets within a row."""
+        """The mask that the swizzle XORs into the byte offsets within a row."""
         chunks = min(self.row_bytes, self.bank_bytes) // CHUNK_BYTES
         line = row // max(1, self.bank_bytes // self.row_bytes)
         if (self.bank_bytes, self.row_bytes) == (256, 64):
@@ -73,7 +73,7 @@ class SharedTile:
         return line % chunks * CHUNK_BYTES
 
     def slice_rows(self, first: Int, count: int) -> SharedTile:
-        """`first` is a multiple of the period, so that the swizzle is unchanged."""
+        """Slice `count` rows. `first` is a multiple of `period`, so the swizzle is unchanged."""
         return replace(self, start=self.start + first * self.row_bytes, rows=count)
 
     def slice_k(self, first: int, count: int) -> SharedTile:
@@ -81,10 +81,11 @@ class SharedTile:
         return replace(self, columns=count, first_byte=first_byte)
 
     def at(self, row: Int, byte: Int) -> Pointer:
+        """The swizzled address of a byte of a row."""
         return self.start + (row * self.row_bytes + ((byte + self.first_byte) ^ self.twist(row)))
 
     def build(self, name: str = SHARED_TILE, more: Sequence[Val] = ()) -> ir.Value:
-        """Integers come extended, since only that says whether they are signed."""
+        """Build the tile's op. Integers are then extended, as only that shows their signedness."""
         integer = INTEGERS.get(self.element)
         element = ops.type_named("i8" if integer else self.element)
         type = tensors.tensor_type([self.rows, self.columns], element)
@@ -116,7 +117,7 @@ class SharedTile:
 
 @dataclass(frozen=True)
 class RegisterTile:
-    """A left operand in its lanes' registers: four words for each instruction, row by row."""
+    """A left operand in registers, as one atom of four words for each instruction, row by row."""
 
     element: str
     rows: int
@@ -125,7 +126,7 @@ class RegisterTile:
 
     def build(self) -> ir.Value:
         type = tensors.tensor_type([self.rows, self.columns], ops.type_named(self.element))
-        return ops.create(JOIN, [each.raw for each in self.atoms], [type]).result
+        return ops.create(JOIN, [atom.raw for atom in self.atoms], [type]).result
 
     @staticmethod
     def read(op: ir.Operation) -> RegisterTile:
@@ -139,7 +140,7 @@ class SparseTile:
     """A 2:4 sparse left operand. Its `columns` count the zeros, and those of `values` do not."""
 
     values: SharedTile
-    #: A word for each instruction, row by row, as `gpu.sparse` deals them to lanes.
+    #: A word of metadata for each instruction, row by row, as `gpu.sparse` assigns them to lanes.
     metadata: tuple[Val, ...]
 
     @property
@@ -168,7 +169,7 @@ class SparseTile:
 
     @staticmethod
     def of(whole: SharedTile, op: ir.Operation) -> SparseTile:
-        """From the op, and what `SharedTile.read` makes of it."""
+        """The tile of an `fp8.sparse_tile` op, given `whole`, which is `SharedTile.read` of it."""
         words = tuple(map(Val, op.operands))[1:]
         return SparseTile(replace(whole, columns=whole.columns // 2), words)
 
@@ -186,20 +187,21 @@ class ScaleTile:
     start: Pointer
     element: str
     block: int
-    #: From one of a row's words to the next.
+    #: The stride in bytes from one of a row's words to the next.
     word_bytes: int
 
     def slice_rows(self, first: Int) -> ScaleTile:
         return replace(self, start=self.at(first, 0))
 
     def place(self, k: int) -> tuple[int, int]:
-        """The word of a row, and the byte of that, that holds the scale at `k`."""
+        """Which word of a row, and which byte of that word, holds the scale at `k`."""
         return divmod(k // self.block, 4)
 
     def at(self, row: Int, word: Int) -> Pointer:
         return self.start + (row * 4 + word * self.word_bytes)
 
     def apply_to(self, tile: ir.Value) -> ir.Value:
+        """Build the `arith.scaling_extf` that multiplies an operand's tile by these scales."""
         type = ops.with_element(tile.type, ops.type_named(self.element))
         layout = {"block": self.block, "word_bytes": self.word_bytes}
         scales = apply(SCALE_TILE, self.start.address, type=type, **layout)
@@ -216,11 +218,11 @@ class ScaleTile:
 
 
 def join(atoms: Sequence[Val], shape: Sequence[int]) -> ir.Value:
-    """The tile of which a thread holds `atoms`: a vector for each accumulator, row by row."""
+    """Build the tile of which a thread holds `atoms`: a vector for each accumulator, row by row."""
     type = tensors.tensor_type(shape, ops.element_of(atoms[0].type))
-    return ops.create(JOIN, [each.raw for each in atoms], [type]).result
+    return ops.create(JOIN, [atom.raw for atom in atoms], [type]).result
 
 
 def split(tile: ir.Value, atom: ir.Type, count: int) -> tuple[Val, ...]:
-    """The inverse of `join`."""
+    """Take a tile apart into a thread's `count` atoms. This is the inverse of `join`."""
     return tuple(map(Val, ops.create(SPLIT, [tile], [atom] * count).results))

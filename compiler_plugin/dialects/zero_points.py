@@ -1,6 +1,6 @@
 """Takes a zero point out of a matmul whose instruction has no type that holds `code - zero`.
 
-A sum in i32 multiplies bytes, and loses both zero points:
+A sum in i32 multiplies bytes, so both zero points move to the epilogue:
 
     sum (a - x)(b - y)  =  sum a b  -  y sum a  -  x (sum b - K y)
 
@@ -27,11 +27,11 @@ from compiler_plugin.spec.tensors import MN, Dim, G, Indexing, block_along
 
 
 def moved_to_epilogue(matmul: ScaledMatmul) -> ScaledMatmul:
-    """The same results from a matmul without them. It builds the sums of rows that it reads."""
+    """An i32 matmul with its zero points moved to its epilogue. This builds the row sums."""
     plain = replace(
         matmul, lhs=replace(matmul.lhs, zero=None), rights=(replace(matmul.rhs, zero=None),)
     )
-    x, y = (each.zero and decoding.number(each.zero, "i32") for each in (matmul.lhs, matmul.rhs))
+    x, y = (side.zero and decoding.number(side.zero, "i32") for side in (matmul.lhs, matmul.rhs))
     total = accumulator = scaled_matmul.accumulator("i32")
 
     def less(value: Expr, a: Expr, b: Expr) -> Expr:
@@ -52,7 +52,7 @@ def moved_to_epilogue(matmul: ScaledMatmul) -> ScaledMatmul:
 
 
 def _row_sums(matmul: ScaledMatmul, axis: str) -> Expr:
-    """Of the left operand, as a vector along `axis`. They are its product with ones."""
+    """Build the left operand's row sums, by a matmul with ones, as a vector along `axis`."""
     rhs = Operand(_ones((Dim("n"), Dim("k")), [1, matmul.size("k")]))
     stack = indexed.spec(matmul.lhs.data).stack
     results = (Result(scaled_matmul.accumulator("i32"), stack + MN),)
@@ -67,9 +67,9 @@ def _ones(indexing: Indexing, shape: Sequence[Int]) -> Load:
 
 
 def without_fraction(matmul: ScaledMatmul, axis: str) -> ScaledMatmul:
-    """The same results, with the nearest code as the zero point of the operand along `axis`.
+    """The matmul with the zero point of the operand along `axis` rounded to the nearest code.
 
-    This builds a second matmul, by ones, for what that leaves out.
+    This builds a second matmul, by ones, whose result corrects for the rounding in the epilogue.
     """
     side = "lhs" if axis == "m" else "rhs"
     operand: Operand = getattr(matmul, side)
@@ -114,7 +114,7 @@ def without_fraction(matmul: ScaledMatmul, axis: str) -> ScaledMatmul:
 
 
 def _scaled_uses(epilogue: Sequence[Expr], sums: Expr) -> dict[Expr, tuple[Factor, ...]]:
-    """Each `fp8.scale` of the sums with its factors, and the sums if anything else uses them."""
+    """The factors of each `fp8.scale` of `sums`, and none for `sums` itself if used unscaled."""
     uses: dict[Expr, tuple[Factor, ...]] = {sums: ()} if sums in epilogue else {}
     for node in expressions.nodes(epilogue):
         if (scaled := Scaled.read(node)) and scaled.value == sums:
@@ -129,7 +129,10 @@ def _with_side(matmul: ScaledMatmul, axis: str, operand: Operand) -> ScaledMatmu
 
 
 def _split_zero_point(operand: Operand, matmul: ScaledMatmul) -> tuple[Load | None, Factor]:
-    """The nearest integer codes, and the f32 remainders. Float codes get no zero point."""
+    """Split zero points into the nearest integer codes, and the f32 remainders.
+
+    An operand of float codes has no nearest codes, and the remainder is the whole zero point.
+    """
     assert operand.zero
     zero, domain = decoding.number(operand.zero, "f32"), operand.zero.index
     parts = [zero]
@@ -153,6 +156,7 @@ def _split_zero_point(operand: Operand, matmul: ScaledMatmul) -> tuple[Load | No
 
 
 def _scale(factors: Sequence[Factor], matmul: ScaledMatmul) -> Load:
+    """The product of the factors as one tensor of scales, which is built if need be."""
     (first, *rest), domain = factors, indexed.common_blocks([factor.expr for factor in factors])
     if isinstance(first.expr, Load) and not rest:
         return first.expr

@@ -1,4 +1,4 @@
-"""`align`: a kernel's tensors start at a multiple of 16 bytes, as its wide accesses need."""
+"""`align`: makes a kernel's tensors start at a multiple of 16 bytes, for its vector accesses."""
 
 import math
 from collections.abc import Sequence
@@ -57,12 +57,12 @@ def _is_aligned(op: ir.Operation, whole: ir.Value) -> bool:
     offsets: Sequence[tuple[int, int | None]]
     if op.name == "tensor.concat":
         along = attributes["dim"].value
-        offsets = [(along, tensors.static_shape(each)[along]) for each in op.operands]
+        offsets = [(along, tensors.static_shape(part)[along]) for part in op.operands]
     elif static := attributes.get("static_offsets", attributes.get("static_low")):
-        offsets = [(along, None if each < 0 else each) for along, each in enumerate(static)]
+        offsets = [(along, None if start < 0 else start) for along, start in enumerate(static)]
     else:
         offsets = [(along, None) for along in range(len(shape))]
     width = ELEMENT_BYTES.get(ops.element_name(whole), 1)
     # A dynamic factor may be odd, so it counts as 1.
     factors = [[width, offset, *shape[along + 1 :]] for along, offset in offsets]
-    return all(math.prod(n for n in each if n is not None) % CHUNK_BYTES == 0 for each in factors)
+    return all(math.prod(n for n in sizes if n is not None) % CHUNK_BYTES == 0 for sizes in factors)

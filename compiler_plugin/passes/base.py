@@ -11,7 +11,7 @@ from compiler_plugin.options import Options
 
 @dataclass(frozen=True)
 class Pass(ABC):
-    """Rewrites a module in place. Its fields are the `Options` that it depends on."""
+    """A rewrite of a module in place. A pass's fields are the `Options` that it depends on."""
 
     name: ClassVar[str]
 
@@ -20,9 +20,10 @@ class Pass(ABC):
 
     @classmethod
     def configured(cls, options: Options) -> Self:
-        return cls(**{each.name: getattr(options, each.name) for each in fields(cls)})
+        """The pass, with its fields taken from `options`."""
+        return cls(**{field.name: getattr(options, field.name) for field in fields(cls)})
 
     @property
     def options(self) -> Options:
-        """Its own fields, and the defaults of the rest."""
-        return Options(**{each.name: getattr(self, each.name) for each in fields(self)})
+        """`Options` with the values of this pass's fields, and the defaults for the rest."""
+        return Options(**{field.name: getattr(self, field.name) for field in fields(self)})

@@ -13,13 +13,14 @@ from compiler_plugin.matching.tracing import Generic
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.spec.tensors import SPARSE_MULTIPLE
 
-#: Kernels count rows, columns and steps of K in 32 bits. Only their offsets have 64.
+#: The bound on a matmul's sizes. Kernels count rows, columns and steps of K in 32 bits, and use 64
+#: only for offsets.
 _SIZE_LIMIT = 2**31
 
 
 @dataclass(frozen=True)
 class CheckSizes(Pass):
-    """Assert at run time what MLIR's verifier can only check of static sizes."""
+    """Assert of dynamic sizes, at run time, what MLIR's verifier can only check of static ones."""
 
     name = "check-sizes"
 
@@ -35,13 +36,13 @@ class CheckSizes(Pass):
 def _check_kernel(op: ir.Operation, work: Computation) -> None:
     for axis in work.axes:
         check(work.size(axis) < _SIZE_LIMIT, op, f"{axis.upper()} must be less than 2^31")
-    for spec in (*map(indexed.spec, work.operands), *(each.spec for each in work.results)):
+    for spec in (*map(indexed.spec, work.operands), *(result.spec for result in work.results)):
         if spec.stack and len(spec.indexing) == 2:
             rows = tensors.product(work.shape(spec.stored_indexing[:2]))
             check(rows < _SIZE_LIMIT, op, "a batch must have fewer than 2^31 rows in all")
     if "g" in work.axes and not work.results[0].spec.stack:
         check(work.size("g") > 0, op, "there must be one offset at least")
-    if any(indexed.spec(each).is_sparse for each in work.operands):
+    if any(indexed.spec(read).is_sparse for read in work.operands):
         _check_equal(work.size("k") % SPARSE_MULTIPLE, 0, op, scaled_matmul.SPARSE_K_RULE)
     for read in work.operands:
         actual = tensors.shape_of(read.source)

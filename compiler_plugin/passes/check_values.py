@@ -64,6 +64,7 @@ def _deadline(generic: ir.Operation) -> ir.Operation:
 
 
 def _guard_element(access: ir.Operation) -> None:
+    """Clamp the indices of a `tensor.extract` or `tensor.insert`, and assert their range."""
     for number, size in list(accesses.unproven_indices(access)):
         index, generic = Val(access.operands[number]), _enclosing_generic(access)
         access.operands[number] = accesses.clamped(index, size).raw
@@ -82,13 +83,16 @@ def _guard_element(access: ir.Operation) -> None:
 
 
 def _check_not_empty(size: Int, result: ir.Value, user: ir.Operation) -> None:
-    """No index is harmless in an empty dimension, so the host checks for one beforehand."""
+    """Check on the host that a dimension is not empty, as no index into it would be harmless."""
     count = as_val(tensors.product(tensors.shape_of(result)), "index")
     check((as_val(size, "index") > 0) | count.equals(0), user, accesses.OUT_OF_RANGE)
 
 
 def _conditions_that_discard(value: ir.Value) -> list[Val]:
-    """A masked gather may read anywhere, since a select then drops what it read."""
+    """The conditions under which a select discards `value`, as after a masked gather.
+
+    A read whose value is discarded may have any index.
+    """
     conditions, block = [], value.owner.operation.block
     while len(users := ops.users(value)) == 1 and len(users[0].results) == 1:
         (user,) = users
@@ -101,6 +105,7 @@ def _conditions_that_discard(value: ir.Value) -> list[Val]:
 
 
 def _guard_scatter(op: ir.Operation) -> None:
+    """Clamp the indices of a scatter or a gather, and assert the range of those not masked."""
     indices, limits = op.operands[1], accesses.scatter_limits(op)
     mask = op.operands[2] if len(op.operands) == 4 else None
     for limit in limits:
@@ -144,7 +149,7 @@ def _guard_slice(op: ir.Operation) -> None:
 
 
 def _guard_division(op: ir.Operation) -> None:
-    """A CPU traps on a zero divisor, and on the least integer over -1."""
+    """Guard a division. A CPU traps on a zero divisor, and on the least integer divided by -1."""
     left, right = map(Val, op.operands)
     is_guarded = ops.producer(right.raw, "arith.select") is not None
     if is_guarded or not accesses.depends_on_data(right.raw):

@@ -46,7 +46,7 @@ class Describe(Pass):
                 "quantisers": report.quantisers(function),
             }
             attributes = ops.attributes_of(function)
-            table = {each.name: each.attr for each in attributes.get("iree.reflection", ())}
+            table = {entry.name: entry.attr for entry in attributes.get("iree.reflection", ())}
             table[REFLECTION_KEY] = json.dumps(record, separators=(",", ":"))
             function.attributes["iree.reflection"] = ops.attribute(table)
 
@@ -62,14 +62,14 @@ def _check(function: ir.Operation) -> None:
 
 
 def _parameters(module: ir.Operation) -> Iterator[dict[str, object]]:
-    """All that the module reads when it is loaded, whichever function is then called."""
+    """Describe every parameter that the module reads as it loads, whichever function is called."""
     used = {op.attributes["global"].value for op in ops.walk(module, "util.global.load")}
     variables = [
         op for op in ops.walk(module, "util.global") if op.attributes["sym_name"].value in used
     ]
     values = [ops.attributes_of(op).get("initial_value") for op in variables]
     values += [op.attributes["value"] for op in ops.walk(module, "flow.tensor.constant")]
-    for data in (each for each in values if each is not None):
+    for data in (value for value in values if value is not None):
         if not isinstance(data, ir.DenseElementsAttr) and (name := parameter_name(str(data))):
             yield {"scope": name[0], "key": name[1], **_describe_type(data.type)}
 

@@ -34,6 +34,7 @@ def _in_f32(function: Callable[..., Val]) -> Callable[..., Val]:
 
 
 def _of_small_angle(name: str) -> Callable[..., Val]:
+    """The expansion of a trigonometric op that first reduces its angle to a small range."""
     return _in_f32(lambda angle: apply(name, floats.small_angle(angle)))
 
 

@@ -36,6 +36,7 @@ class ExpandNarrow(Pass):
 
 
 def expand_scaling_casts(module: ir.Operation) -> None:
+    """Replace `arith.scaling_extf` and `arith.scaling_truncf` by plain arithmetic in f32."""
     for op in ops.walk(module, "arith.scaling_extf", "arith.scaling_truncf"):
         with ops.before(op):
             ops.replace(op, [_scaled(op).raw])

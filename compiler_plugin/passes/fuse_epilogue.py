@@ -36,11 +36,12 @@ class FuseEpilogue(Pass):
 
 
 def fuse(op: ir.Operation) -> None:
-    """Replace one matmul, and what can join it."""
+    """Replace one matmul, and the ops that can be fused into it, by a single matmul."""
     _Fusion(op, _sink_constant_scales(read_matmul(op))).run()
 
 
 def _sink_constant_scales(matmul: ScaledMatmul) -> ScaledMatmul:
+    """Move the operands' scales that are constant along K to the epilogue."""
     accumulator, factors, operands = scaled_matmul.accumulator(matmul.sum_type), [], []
     for operand in (matmul.lhs, matmul.rhs):
         if operand.scale and block_along(operand.scale.index, "k") is None:
@@ -56,14 +57,14 @@ def _sink_constant_scales(matmul: ScaledMatmul) -> ScaledMatmul:
 
 @dataclass(frozen=True)
 class _Fused(Expr):
-    """Stands for a value that the epilogue already computes, whose leaves are bound."""
+    """A placeholder for a value that the epilogue already computes, whose leaves are bound."""
 
     value: ir.Value
 
 
 @dataclass
 class _InputTracer(Tracer):
-    """Pulls in what prepares an epilogue's other inputs, such as broadcasts and `beta * C`."""
+    """A tracer that also fuses the producers of an epilogue's inputs, such as `beta * C`."""
 
     axes: Axes
 
@@ -82,17 +83,17 @@ class _InputTracer(Tracer):
 
 @dataclass
 class _Fusion:
-    """Scans forward from one matmul, taking every op that can join it."""
+    """The fusion of one matmul's epilogue. It scans forward, taking every op that can be fused."""
 
     op: ir.Operation
     matmul: ScaledMatmul
-    #: The tensors that the epilogue computes: where each keeps the element, and its value.
+    #: For each tensor that the epilogue computes, the index of the current element, and its value.
     indices: dict[ir.Value, Index] = field(default_factory=dict)
     values: dict[ir.Value, Expr] = field(default_factory=dict)
-    #: Reshapes of those tensors.
+    #: For each reshape of a tensor that the epilogue computes, that tensor.
     views: dict[ir.Value, ir.Value] = field(default_factory=dict)
     fused: list[ir.Operation] = field(default_factory=list)
-    #: Ops that need a result in memory, and so must come after the new matmul.
+    #: The ops that need a result in memory, and so must come after the new matmul.
     dependents: list[ir.Operation] = field(default_factory=list)
 
     def run(self) -> None:
@@ -115,6 +116,7 @@ class _Fusion:
         self._rebuild()
 
     def _absorb(self, op: ir.Operation) -> bool:
+        """Fuse `op` into the epilogue if it can be fused, and say whether it was."""
         if op.name in tracing.RESHAPES and op.operands[0] in self.indices:
             source = op.operands[0]
             index = tracing.reshape_index(op, self.indices[source], to=op.result)
@@ -130,7 +132,9 @@ class _Fusion:
             return False
         everything = [*self.values.values(), *(expr for expr, _ in computed)]
         operands = len(self.matmul.operands) - len(self.matmul.inputs)
-        stored = len(computed) + sum(self._escapes(each, [*self.fused, op]) for each in self.values)
+        stored = len(computed) + sum(
+            self._escapes(value, [*self.fused, op]) for value in self.values
+        )
         if not neighbours.fits_one_kernel(everything, operands + stored):
             return False
         for value, (expr, index) in zip(op.results, computed, strict=True):
@@ -139,7 +143,7 @@ class _Fusion:
         return True
 
     def _read(self, op: ir.Operation) -> list[tuple[Expr, Index]]:
-        """Each result of an elementwise op, as a value of the epilogue and where it is stored."""
+        """For each result of an elementwise op, its expression in the epilogue and its index."""
         computed: list[tuple[Expr, Index]]
         if op.name == "tensor.bitcast":
             source = op.operands[0]
@@ -156,7 +160,7 @@ class _Fusion:
 
     def _read_generic(self, generic: Generic) -> list[tuple[Expr, Index]]:
         operands = list(generic.op.operands)
-        ours = [n for n, each in enumerate(operands) if each in self.indices and generic.reads(n)]
+        ours = [n for n, value in enumerate(operands) if value in self.indices and generic.reads(n)]
         if not ours or neighbours.captured(generic.op) & self.indices.keys():
             raise Opaque("it gathers from the result")
         counters = generic.counters(ours[0], self.indices[operands[ours[0]]])

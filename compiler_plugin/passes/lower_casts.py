@@ -13,7 +13,7 @@ from compiler_plugin.passes.base import Pass
 from compiler_plugin.spec.formats import E8M0, MINIFLOATS, NARROW_FLOATS, Minifloat
 from compiler_plugin.targets import Gpu, Target
 
-#: The ops that move bits without looking at them.
+#: The ops that move a float's bits without interpreting them, and so need no lowering.
 _TRANSPARENT = ("arith.constant", "arith.bitcast", "arith.select")
 _RESIZES = ("arith.extf", "arith.truncf", "arith.convertf")
 

@@ -25,6 +25,7 @@ _FAMILIES: dict[str, Callable[[TileContraction, Instruction], list[Val]]] = {
     "wgmma.sp": wgmma.lower,
 }
 
+#: The ops that only describe a contraction's tiles, and are erased once it is lowered.
 _SCAFFOLDING = (
     "vector.transfer_write",
     "vector.contract",
@@ -68,4 +69,4 @@ def _lower(op: ir.Operation, target: Gpu) -> None:
         raise ops.error_at(op, f"{target.name} has no matrix instruction for {what}")
     with ops.before(op):
         atoms = _FAMILIES[instruction.family](contraction, instruction)
-    ops.replace(contraction.split, [each.raw for each in atoms])
+    ops.replace(contraction.split, [atom.raw for atom in atoms])

@@ -14,7 +14,7 @@ from compiler_plugin.targets import Gpu
 
 @dataclass(frozen=True)
 class LowerMath(Pass):
-    """In kernels, `exp2` and division marked `fastmath<afn>` use the special function unit."""
+    """Lower a kernel's `exp2` and division to the special function unit, if `fastmath<afn>`."""
 
     name = "lower-math"
     target: Gpu
@@ -27,9 +27,9 @@ class LowerMath(Pass):
                 with ops.before(op):
                     *dividend, argument = map(Val, op.operands)
                     if dividend:
-                        value = dividend[0] * _each(nvvm.rcp_approx_ftz_f, argument)
+                        value = dividend[0] * _elementwise(nvvm.rcp_approx_ftz_f, argument)
                     else:
-                        value = _each(lambda x: nvvm.ex2(x, ftz=True), argument)
+                        value = _elementwise(lambda x: nvvm.ex2(x, ftz=True), argument)
                 ops.replace(op, [value.raw])
 
 
@@ -40,5 +40,5 @@ def _is_approximate(op: ir.Operation) -> bool:
     return is_f32_vector and "afn" in str(ops.attributes_of(op).get("fastmath"))
 
 
-def _each(instruction: Callable[[ir.Value], ir.Value], vector: Val) -> Val:
-    return vector_of([Val(instruction(each.raw)) for each in vector.elements()])
+def _elementwise(instruction: Callable[[ir.Value], ir.Value], vector: Val) -> Val:
+    return vector_of([Val(instruction(element.raw)) for element in vector.elements()])

@@ -30,7 +30,7 @@ class LowerToLinalg(Pass):
 
 
 def _sum_type(matmul: ScaledMatmul) -> str:
-    """The type to multiply in. It is f64 where f32 could overflow, or underflow, in our order."""
+    """The type to multiply in: f64 where our order of scaling could leave f32's range."""
     problem = problem_of(matmul)
     is_reordered = problem.scales or scaling.within(matmul.epilogue)
     needs_range = problem.sum_type == "f32" and not sum_range(problem).fits_f32
@@ -38,7 +38,7 @@ def _sum_type(matmul: ScaledMatmul) -> str:
 
 
 def _expand(matmul: ScaledMatmul) -> list[ir.Value]:
-    """With counts, all rows are computed, as in a batch."""
+    """Build a matmul's results in linalg. With counts, all rows are computed, as in a batch."""
     if matmul.groups and "g" not in matmul.result_axes:
         return _expand_by_offsets(matmul, matmul.groups.bounds.source)
     batch, layout = matmul.result_axes[:-2], tuple(map(Dim, matmul.result_axes))
@@ -52,20 +52,21 @@ def _expand(matmul: ScaledMatmul) -> list[ir.Value]:
 
 
 def _widened(
-    matmul: ScaledMatmul, operand: Operand, axes: str, owners: ir.Value | None = None
+    matmul: ScaledMatmul, operand: Operand, axes: str, row_groups: ir.Value | None = None
 ) -> ir.Value:
+    """Build an operand's dequantised matrix, with its dimensions in the order of `axes`."""
     value = decoding.dequantised(sparsity.expanded(operand), _sum_type(matmul))
     layout = tuple(map(Dim, axes))
-    (matrix,) = evaluation.evaluate([(value, layout)], layout, matmul.shape(layout), owners)
+    (matrix,) = evaluation.evaluate([(value, layout)], layout, matmul.shape(layout), row_groups)
     # Or IREE would fuse the conversion into the matmul, and repeat it for every tile.
     return tensors.barrier(matrix)
 
 
 def _expand_by_offsets(matmul: ScaledMatmul, offsets: ir.Value) -> list[ir.Value]:
-    """A matmul for each group's rows, in a loop."""
+    """Build a grouped matmul with offsets as a loop, with a matmul for each group's rows."""
     g, m, n, k = map(matmul.size, "gmnk")
-    owners, element = _owners(offsets, m), ops.type_named(_sum_type(matmul))
-    lhs, rhs = _widened(matmul, matmul.lhs, "mk", owners), _widened(matmul, matmul.rhs, "gkn")
+    row_groups, element = _row_groups(offsets, m), ops.type_named(_sum_type(matmul))
+    lhs, rhs = _widened(matmul, matmul.lhs, "mk", row_groups), _widened(matmul, matmul.rhs, "gkn")
     with loop(0, g, carry=(Val(tensors.zeros([m, n], element)), as_val(0))) as group:
         (sums, first), number = group.carry, group.index.to("index")
         end = clamped(Val(tensor.extract(offsets, [number.raw])), first, as_val(m))
@@ -75,19 +76,19 @@ def _expand_by_offsets(matmul: ScaledMatmul, offsets: ir.Value) -> list[ir.Value
         product = linalg.matmul(rows, weights, outs=[tensors.zeros([count, n], element)])
         group.carry = Val(tensors.placed(product, sums.raw, start)), end
     sums_read = indexed.load(tensors.barrier(group.carry[0].raw), MN)
-    return evaluation.epilogue(matmul, sums_read, owners)
+    return evaluation.epilogue(matmul, sums_read, row_groups)
 
 
-def _owners(offsets: ir.Value, rows: Int) -> ir.Value:
-    """For each row, the first group that ends after it, or else the last."""
+def _row_groups(offsets: ir.Value, rows: Int) -> ir.Value:
+    """Build the group of each row: the first group that ends after it, or else the last group."""
     last = as_val(tensors.size_of(offsets, 0) - 1)
     start = linalg.fill(last.raw, outs=[tensors.empty([rows], last.type)])
 
     def step(elements: list[Val]) -> list[Val]:
         end, found = elements
-        row, group = (Val(linalg.IndexOp(each).result).to("i32") for each in range(2))
+        row, group = (Val(linalg.IndexOp(dim).result).to("i32") for dim in range(2))
         return [minimum(found, (row < clamped(end, 0, as_val(rows))).select(group, found))]
 
     by_row, by_group = (indexed.affine_map((Dim(axis),), "mg") for axis in "mg")
-    (owners,) = tensors.generic([(offsets, by_group)], [(start, by_row)], step, reductions=1)
-    return tensors.barrier(owners)
+    (row_groups,) = tensors.generic([(offsets, by_group)], [(start, by_row)], step, reductions=1)
+    return tensors.barrier(row_groups)

@@ -22,7 +22,7 @@ from compiler_plugin.targets import Gpu
 
 @dataclass(frozen=True)
 class Merge(Pass):
-    """Pair two matmuls of one input whose results meet, and take a quantiser into an epilogue."""
+    """Merge the two matmuls of a gated pair, and merge a quantiser into a matmul's epilogue."""
 
     name = "merge"
     target: Gpu
@@ -48,7 +48,7 @@ class Merge(Pass):
 
 def _fits(matmul: ScaledMatmul) -> bool:
     # Each maximum of the whole tensor leaves the kernel as a result of its own.
-    whole = [each for each in maxima.within(matmul.epilogue) if not maxima.block_of(each)]
+    whole = [node for node in maxima.within(matmul.epilogue) if not maxima.block_of(node)]
     written = len(whole) + len(matmul.results)
     operands = len(matmul.operands) - len(matmul.inputs)
     return neighbours.fits_one_kernel(matmul.epilogue, operands + written)
@@ -60,6 +60,7 @@ def _problems(candidate: Candidate) -> tuple[Problem, ...]:
 
 
 def _gated_pair(candidate: Candidate) -> ScaledMatmul | None:
+    """The two matmuls as one with two right operands, or `None` if their main loops differ."""
     first, second = candidate.first, candidate.second
     assert isinstance(second, ScaledMatmul)
 
@@ -77,19 +78,22 @@ def _gated_pair(candidate: Candidate) -> ScaledMatmul | None:
 
 
 def _with_quantiser(candidate: Candidate) -> ScaledMatmul | None:
+    """The matmul with the quantiser in its epilogue, or `None` if a tile cannot compute that."""
     merged = replace(candidate.first, results=candidate.results(candidate.second))
-    matrices = [each.value for each in merged.results if each.is_matrix]
+    matrices = [result.value for result in merged.results if result.is_matrix]
     if not matrices:
         return None
     awaited = maxima.within(matrices)
     if merged.static_size("m") == 1:
-        # A lone row does not show that blocks keep to rows, but it must merge as many would.
-        rows: dict[Expr, Expr] = {each: _within_rows(each) for each in awaited}
+        # With M = 1, nothing shows whether a maximum is taken row by row. Assume that it is, so
+        # that the ops merge as they would with more rows.
+        rows: dict[Expr, Expr] = {node: _within_rows(node) for node in awaited}
         return merged.with_epilogue(expressions.substitute(merged.epilogue, rows))
     # No tile sees the whole tensor, so its maximum can only be a result.
     return merged if all(map(maxima.block_of, awaited)) else None
 
 
 def _within_rows(maximum: Apply) -> Apply:
+    """The maximum with its blocks cut down to single rows."""
     columns = [dim for dim in maxima.block_of(maximum) if dim.axis == "n"]
     return maxima.over(maximum, (Dim("m"), *columns))

@@ -33,7 +33,8 @@ from compiler_plugin.targets import Gpu
 class Repack(Pass):
     """Transpose and pad the operands for which the cost model predicts a gain.
 
-    IREE rewrites a constant at compile time. Any other costs a pass, and so leaves a note.
+    IREE rewrites a constant at compile time. Any other operand costs a pass over it at run time,
+    so the matmul gets a note.
     """
 
     name = "repack"
@@ -77,7 +78,7 @@ def _would_round(matmul: ScaledMatmul, axis: str, target: Gpu, op: ir.Operation)
 
 
 def _as_row(operand: Operand) -> Operand:
-    """A vector is K-major whichever way it stands."""
+    """Reshape an operand that is a single vector to be K-major, which moves no data."""
     data, source = operand.data, operand.data.source
     is_vector = 1 in tensors.static_shape(source)[-2:] and indexed.spec(data).packing == 1
     if data.index[-1].axis == "k" or not is_vector:
@@ -94,7 +95,7 @@ def _repacked(
 ) -> ScaledMatmul:
     sides, notes = {"m": matmul.lhs, "n": matmul.rhs}, matmul.notes
     constants = tuple(
-        axis for axis, each in sides.items() if neighbours.is_constant(each.data.source)
+        axis for axis, side in sides.items() if neighbours.is_constant(side.data.source)
     )
     way = choose(problem_of(matmul), constants)
     for axis in way.axes:
@@ -109,6 +110,7 @@ def _repacked(
 
 
 def _rewritten(data: Load, k: int) -> ir.Value:
+    """Build a K-major copy of an operand, padded with zeros to `k`."""
     work = Repacking.of(data.source, data.index[-1] == Dim("k"), k)
     if not neighbours.is_constant(data.source):
         return work.build().result
@@ -120,7 +122,7 @@ def _rewritten(data: Load, k: int) -> ir.Value:
 
 
 def _nibbles_transposed(source: ir.Value) -> ir.Value:
-    """Each byte of the result takes a nibble from each of two neighbouring rows."""
+    """Transpose packed 4-bit codes. A byte of the result has nibbles of two consecutive rows."""
     k, pairs = tensors.shape_of(source)
     rows = tensors.reshape(source, [k // 2, 2, pairs])
     pair, nibble, byte = map(ir.AffineDimExpr.get, range(3))
@@ -132,12 +134,12 @@ def _nibbles_transposed(source: ir.Value) -> ir.Value:
 
     result = tensors.empty([pairs, 2, k // 2], source.type.element_type)
     outputs = [(result, ir.AffineMap.get_identity(3))]
-    (joined,) = tensors.generic([(rows, each) for each in maps], outputs, join)
+    (joined,) = tensors.generic([(rows, row_map) for row_map in maps], outputs, join)
     return tensors.reshape(joined, [pairs * 2, k // 2])
 
 
 def _check_row_length(matmul: ScaledMatmul, target: Gpu, op: ir.Operation) -> None:
-    """Buffer loads have 32-bit offsets, which must reach every row of a tile."""
+    """Check that K lets the 32-bit offsets of AMD's buffer loads reach every row of a tile."""
     widest = max(problem_of(matmul).lhs.bits, problem_of(matmul).rhs.bits)
     limit = LONGEST_BUFFER_ROW * 8 // widest
     check(matmul.size("k") <= limit, op, f"on {target.name}, K can be at most {limit}")

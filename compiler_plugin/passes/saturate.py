@@ -1,4 +1,4 @@
-"""`saturate`: a clamped cast to FP8 becomes one op, and the division before it cheap."""
+"""`saturate`: turns a clamped cast to FP8 into one op, and makes the division before it cheap."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ from compiler_plugin.spec.formats import FLOAT8
 
 Predicate = arith.CmpFPredicate
 
-#: For each way to bound a value: the sign of the bound, and whether a NaN becomes the bound.
+#: For each op that clamps a value: the sign of its bound, and whether a NaN becomes the bound.
 _EXTREMES = {
     "arith.maximumf": (-1, False),
     "arith.maxnumf": (-1, True),
@@ -47,6 +47,7 @@ class Saturate(Pass):
 
 
 def _saturating(cast: Expr) -> Expr:
+    """`cast` as an `fp8.saturate`, if its operand is clamped to the FP8 format's finite range."""
     format = FLOAT8.get(str(cast.type))
     if not (format and isinstance(cast, Apply) and cast.name == "arith.truncf"):
         return cast
@@ -72,7 +73,10 @@ def _saturating(cast: Expr) -> Expr:
 
 
 def _bound(expr: Expr, largest: float) -> tuple[Expr, int, bool] | None:
-    """If `expr` bounds a value by `largest` on one side: the value, and as in `_EXTREMES`."""
+    """Match a clamp on one side to a magnitude of `largest`.
+
+    Return the clamped value, the sign of the bound, and whether a NaN becomes the bound.
+    """
     if isinstance(expr, Apply) and expr.name in _EXTREMES:
         sign, catches_nan = _EXTREMES[expr.name]
         for value, bound in (expr.operands, expr.operands[::-1]):
@@ -88,7 +92,7 @@ def _bound(expr: Expr, largest: float) -> tuple[Expr, int, bool] | None:
 
 
 def _quotient(expr: Expr) -> Expr:
-    """A division by what a row's neighbours share, as a few multiplications for each of them.
+    """Rewrite a division whose divisor several columns share as a few multiplications for each.
 
     With a correctly rounded reciprocal, one correction by the exact remainder gives the correctly
     rounded quotient (Markstein). Only quotients far outside any FP8 format's range can differ.

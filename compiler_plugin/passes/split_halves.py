@@ -19,7 +19,7 @@ from compiler_plugin.spec.tensors import MN, block_along
 
 @dataclass(frozen=True)
 class SplitHalves(Pass):
-    """Take apart a gated pair whose weights are stored as one, so that `merge` can pair them."""
+    """Split a gated pair whose weights are stored as one tensor, so that `merge` can pair them."""
 
     name = "split-halves"
 
@@ -99,6 +99,8 @@ def _takes(slice: ir.Operation, first: int, shape: list[Int]) -> bool:
 
 
 def _half(matmul: ScaledMatmul, first: int, count: int) -> ScaledMatmul:
+    """The matmul that computes only `count` columns, from the column `first`."""
+
     def cut(read: Load) -> Load:
         block = block_along(indexed.spec(read).stored_indexing, "n")
         if block is None:
@@ -111,7 +113,7 @@ def _half(matmul: ScaledMatmul, first: int, count: int) -> ScaledMatmul:
             return expressions.binary("arith.addi", node, expressions.literal(first, node.type))
         return cut(node) if isinstance(node, Load) else node
 
-    part = matmul.rhs.with_each(cut)
+    part = matmul.rhs.map_parts(cut)
     return replace(matmul, rights=(part,)).with_epilogue(
         expressions.rewrite(matmul.epilogue, shift)
     )

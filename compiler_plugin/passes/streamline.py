@@ -16,8 +16,9 @@ from compiler_plugin.ir import expressions, ops, polynomials
 from compiler_plugin.ir.expressions import Apply, Expr, binary, is_op, literal, literal_value
 from compiler_plugin.passes.base import Pass
 
-#: log2(erfc(t)) / t for t up to `_ERFC_RANGE`, highest power first. A minimax fit, weighted so that
-#: erfc is within 1e-7. Beyond the range erfc is under 2e-8, and the last slope takes it to zero.
+#: The coefficients of log2(erfc(t)) / t for t up to `_ERFC_RANGE`, highest power first. They are a
+#: minimax fit, weighted so that erfc is within 1e-7. Beyond the range erfc is under 2e-8, and the
+#: last slope takes it to zero.
 _ERFC_EXPONENT = (
     -2.08336096e-05,
     0.000245659612,
@@ -66,6 +67,7 @@ def _without_factor(expr: Expr, factor: float) -> Expr | None:
 
 
 def _times(expr: Expr, factor: float) -> Expr:
+    """`expr * factor`, with the factor folded into the coefficients of `expr` where possible."""
     x, terms = polynomials.read(expr)
     if terms.keys() == {1, 3} and terms[1] * terms[3] > 0:
         # The cubic inside GELU. Its terms have one sign, so regrouping them cancels nothing.
@@ -112,12 +114,12 @@ def _streamlined(expr: Expr) -> Expr:
 
 
 def _doubled(x: Expr) -> Expr:
-    """GELU halves this again, and then both factors go."""
+    """`2 * x`. GELU halves this again, and `_streamlined` then cancels both factors."""
     return binary("arith.mulf", x, literal(2.0, x.type))
 
 
 def _over_one_plus_exp(x: Expr) -> Expr:
-    """1 / (1 + exp(x)). Both sides are quartered, as the fast reciprocal of over 2^126 is zero."""
+    """`1 / (1 + exp(x))`, with both sides quartered, as the fast reciprocal of over 2^126 is 0."""
     quarter = literal(0.25, x.type)
     exponent = binary("arith.addf", _times(x, math.log2(math.e)), literal(-2.0, x.type))
     divisor = binary("arith.addf", _approximate("math.exp2", exponent), quarter)
@@ -125,19 +127,19 @@ def _over_one_plus_exp(x: Expr) -> Expr:
 
 
 def _half_of_one_plus_erf(x: Expr) -> Expr:
-    """erfc(|x|) / 2 for a negative x, and one less that otherwise."""
+    """`(1 + erf(x)) / 2`, as `erfc(|x|) / 2` for a negative x, and 1 minus that otherwise."""
     size = Apply(x.type, "math.absf", (x,))
     bounded = binary("arith.minnumf", size, literal(_ERFC_RANGE, x.type))
-    coefficients: list[Expr] = [literal(each, x.type) for each in _ERFC_EXPONENT]
-    slope = reduce(lambda total, each: _fma(total, bounded, each), coefficients)
+    coefficients: list[Expr] = [literal(value, x.type) for value in _ERFC_EXPONENT]
+    slope = reduce(lambda total, term: _fma(total, bounded, term), coefficients)
     tail = _approximate("math.exp2", _fma(slope, size, literal(-1.0, x.type)))
     is_negative = expressions.compare(arith.CmpFPredicate.OLT, x, literal(0.0, x.type))
     return expressions.select(is_negative, tail, binary("arith.subf", literal(1.0, x.type), tail))
 
 
 def _contracted(roots: list[Expr]) -> list[Expr]:
-    """Done here, and not left to the back end, so that every kernel rounds alike."""
-    uses = Counter([*roots, *(each for node in expressions.nodes(roots) for each in node.operands)])
+    """Contract multiplies and adds into FMAs here, not in LLVM, so that all kernels round alike."""
+    uses = Counter([*roots, *(used for node in expressions.nodes(roots) for used in node.operands)])
 
     def visit(node: Expr, operands: list[Expr]) -> Expr:
         for side in (0, 1) if _is_f32(node, "arith.addf") else ():
