@@ -52,7 +52,7 @@ def _present(**specs: TensorSpec | None) -> Tensors:
 
 
 class Step:
-    """One part of a layer."""
+    """One step of a layer, which may take arguments of its own and change the layer's results."""
 
     @property
     def arguments(self) -> Tensors:
@@ -65,7 +65,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Input(Step):
-    """Starts a layer with a matrix that is an argument."""
+    """A first step, whose matrix is the argument `x`."""
 
     element: str
 
@@ -79,7 +79,7 @@ class Input(Step):
 
 @dataclass(frozen=True)
 class Operand:
-    """One side of a matmul, which stands for `(codes - zero) * scale`."""
+    """One operand of a matmul, whose value is `(codes - zero) * scale`."""
 
     codes: TensorSpec
     scale: TensorSpec | None = None
@@ -94,7 +94,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Matmul(Step):
-    """Starts a layer with the f32 product of `a` and `b`, whose tensors may have the axis G."""
+    """A first step, whose matrix is the product of `a` and `b`. Its tensors may have the axis G."""
 
     a: Operand
     b: Operand
@@ -104,12 +104,12 @@ class Matmul(Step):
     tensor_scale: bool = False
     #: What the argument `bounds` holds, if the rows are in groups: "offsets" or "counts".
     groups: str | None = None
-    #: "i32" gives the exact sum of integers that have no scales.
+    #: The product's type. "i32" gives the exact sum of integers that have no scales.
     element: str = "f32"
 
     @staticmethod
     def of(form: str, bias: str | None = None) -> Matmul:
-        """K-major E4M3 operands, with f32 scales in one of the `SCALE_FORMS`."""
+        """A matmul of K-major E4M3 operands, with f32 scales in one of the `SCALE_FORMS`."""
         a, b = (
             Operand(TensorSpec("f8E4M3FN", (rows, _K)), TensorSpec("f32", scale))
             for rows, scale in zip((_M, _N), SCALE_FORMS[form], strict=True)
@@ -146,14 +146,14 @@ class Matmul(Step):
 
 @dataclass(frozen=True)
 class GatedPair(Step):
-    """Starts a layer with `activation(gate) * up`, where `up` has a `b` and a bias of its own."""
+    """A first step, `activation(gate) * up`, where `up` is `gate` with its own `b` and bias."""
 
     gate: Matmul
     activation: Activation
 
     @property
     def up_names(self) -> dict[str, str]:
-        """The name of each argument of `up`, by that of its like in `gate`."""
+        """For each argument of `gate` that `up` does not share, the name of `up`'s own."""
         own = (name for name in self.gate.arguments if name in ("b", "bias") or name[:2] == "b_")
         return {name: f"up_{name}" for name in own}
 
@@ -168,17 +168,17 @@ class GatedPair(Step):
 
 @dataclass(frozen=True)
 class Activation(Step):
-    """Applies "silu", or GELU in its "tanh" or its "erf" form."""
+    """A step that applies "silu", or GELU in its "tanh" or its "erf" form."""
 
     kind: str
 
 
 @dataclass(frozen=True)
 class Cast(Step):
-    """Rounds the matrix to a float type. A cast to FP8 saturates."""
+    """A step that rounds the matrix to a float type. A cast to FP8 saturates."""
 
     element: str
-    #: If given, first divide by f32 scales that are an argument, and are indexed like this.
+    #: The indexing of an argument of f32 scales by which to divide first, if there is one.
     divisor: Indexing | None = None
     layout: Indexing = MN
 
@@ -192,9 +192,9 @@ class Cast(Step):
 
 @dataclass(frozen=True)
 class Quantise(Step):
-    """Gives FP8 codes and f32 scales, with the same bits as `fp8_iree.quantize`."""
+    """A step that gives FP8 codes and f32 scales, with the same bits as `fp8_iree.quantize`."""
 
-    #: How the scales are indexed, in either order.
+    #: The indexing of the scales, whose axes may come in either order.
     block: Indexing
     element: str = "f8E4M3FN"
 
@@ -205,7 +205,7 @@ class Quantise(Step):
 
 @dataclass(frozen=True)
 class Amax(Step):
-    """Also gives the largest magnitude of the matrix, as it is at this step."""
+    """A step that adds a result: the largest magnitude of the matrix as it is at this step."""
 
     def results(self, before: Tensors) -> Tensors:
         return before | {"amax": TensorSpec("f32", ())}

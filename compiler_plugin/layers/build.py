@@ -34,12 +34,13 @@ from compiler_plugin.spec.tensors import MN, Indexing, TensorSpec, block_along, 
 
 
 def bytecode(layer: Layer) -> bytes:
+    """The layer as an MLIR module with one function, `main`, in bytecode."""
     with ir.Context() as context, ir.Location.name("layer"):
         context.load_all_available_dialects()
         context.allow_unregistered_dialects = True
         module = ir.Module.create()
-        types = [_type(layer, each) for each in layer.arguments.values()]
-        results = [_type(layer, each) for each in layer.results.values()]
+        types = [_type(layer, spec) for spec in layer.arguments.values()]
+        results = [_type(layer, spec) for spec in layer.results.values()]
         with ir.InsertionPoint(module.body):
             signature = ir.FunctionType.get(types, results)
             function = ops.create("func.func", regions=1, sym_name="main", function_type=signature)
@@ -100,7 +101,7 @@ def _start(step: Step, reads: dict[str, Load], k: int | None) -> Load:
 def _elementwise(
     compute: Callable[..., Val], inputs: list[Load], element: str, layout: Indexing
 ) -> Load:
-    """A tensor with the axes of the first input, in the order of `layout`."""
+    """Build an elementwise op. Its result has the first input's axes, ordered as `layout`."""
     sizes = dict(zip(inputs[0].index, tensors.shape_of(inputs[0].source), strict=True))
     empty = tensors.empty([sizes[dim] for dim in layout], ops.type_named(element))
     loops = "gmn"[-len(layout) :]
@@ -113,7 +114,7 @@ def _elementwise(
 
 
 def _product(matmul: Matmul, reads: dict[str, Load], k: int | None) -> Load:
-    """`a` times `b`, scaled, plus any bias."""
+    """Build `a` times `b`, scaled, plus any bias."""
     scales = {name: reads[name] for name in ("a_scale", "b_scale", "tensor_scale") if name in reads}
     inner: dict[str, Load] = {
         name: read for name, read in scales.items() if block_along(read.index, "k")

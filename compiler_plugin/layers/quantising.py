@@ -9,12 +9,13 @@ from compiler_plugin.ir.values import Int, Val, apply, ceil_div
 from compiler_plugin.spec.formats import FLOAT8
 from compiler_plugin.spec.tensors import MN, Dim, Indexing, block_along
 
-#: The smallest normal f32. It keeps a block of zeros from dividing by zero.
+#: The lower bound on a scale: the smallest normal f32. It keeps a block of zeros from dividing by
+#: zero.
 _SMALLEST_SCALE = 2.0**-126
 
 
 def quantise(x: ir.Value, format: str, block: Indexing) -> list[ir.Value]:
-    """A matrix's codes, and its f32 scales."""
+    """Build a matrix's codes, and its f32 scales, of which there is one for each block."""
     amax, own = largest_magnitude(x, block), ir.AffineMap.get_identity(len(block))
 
     def scale(elements: list[Val]) -> list[Val]:
@@ -41,9 +42,10 @@ def _like(value: ir.Value, element: str) -> ir.Value:
 
 
 def largest_magnitude(x: ir.Value, block: Indexing) -> ir.Value:
-    """In f32, for each block of a matrix."""
+    """Build the largest magnitude in each block of a matrix, in f32."""
     sizes = dict(zip("mn", tensors.shape_of(x), strict=True))
-    # An axis is one loop, named by its letter; or two, with the capital inside a block.
+    # Each axis has a loop over its blocks, named by its letter, and a loop within a block, named by
+    # its capital. A loop that the block shape does not need is left out.
     loops: dict[str, Int] = {}
     for axis, size in sizes.items():
         step = block_along(block, axis)

@@ -15,22 +15,25 @@ from compiler_plugin.targets.layouts import (
 
 @dataclass(frozen=True)
 class BlockScale:
-    """What an instruction multiplies its operands by: a scale for each row and `block` of K."""
+    """The scales that an instruction applies to its operands: one for each row and `block` of K."""
 
     format: str
     block: int
 
     @property
     def ones(self) -> int:
-        """A word of scales that change nothing."""
+        """A word of four scales that are all 1."""
         return 0x01010101 * (127 if self.format == E8M0 else 0x38)
 
 
 @dataclass(frozen=True)
 class Instruction:
-    """`D[m, n] += A[m, k] * B[n, k]` in f32 or i32, by `accumulator.lanes` lanes together."""
+    """A matrix instruction: `D[m, n] += A[m, k] * B[n, k]`, accumulated in f32 or i32.
 
-    #: Chooses the file in `compiler_plugin.lowering` that emits it.
+    `accumulator.lanes` lanes issue it together.
+    """
+
+    #: The instruction's family, which chooses the file in `compiler_plugin.lowering` that emits it.
     family: str
     m: int
     #: The widest N. The instruction also takes any narrower multiple of its accumulator's width.
@@ -38,22 +41,24 @@ class Instruction:
     k: int
     operand_types: frozenset[tuple[str, str]]
     accumulator: LaneLayout
-    #: The running sum keeps only about 13 fraction bits, so precise mode has to promote it.
+    #: Whether the running sum keeps only about 13 fraction bits, so that precise mode promotes it.
     narrow_sum: bool = False
-    #: Its throughput, as a share of the chip's best dense one for these types.
+    #: The instruction's throughput, relative to the chip's best dense instruction for these types.
     rate: float = 1.0
-    #: The assembler converts the operands to f16, and adds each product to the sum separately.
+    #: Whether the assembler emulates the instruction: it converts the operands to f16, and adds
+    #: each product to the sum separately.
     is_emulated: bool = False
     block_scale: BlockScale | None = None
-    #: A is 2:4 sparse, and `k` counts its zeros.
+    #: Whether A is 2:4 sparse. If so, `k` counts its zeros too.
     is_sparse: bool = False
 
     def name(self, n: int) -> str:
-        """Its name when it is used on `n` columns."""
+        """The instruction's name when it is used on `n` columns."""
         return f"{self.family}.m{self.m}n{min(n, self.n)}k{self.k}"
 
 
 def any_pair(*types: str) -> frozenset[tuple[str, str]]:
+    """Every pair of a left and a right operand type that are both among `types`."""
     return frozenset(product(types, types))
 
 
@@ -76,7 +81,8 @@ WGMMA = (
 )
 
 _MMA_SP = Instruction("mma.sp", 16, 8, 64, BYTES, MMA_SYNC_16X8, rate=2, is_sparse=True)
-#: Later chips are slow unless promised that positions increase, which older PTX cannot say.
+#: The sparse instruction of the chips after sm_89. They are slow unless the instruction promises
+#: that the metadata's positions increase, which older PTX cannot say.
 _MMA_SP_ORDERED = replace(_MMA_SP, family="mma.sp::ordered_metadata")
 
 _MMA_SYNC = (
@@ -127,7 +133,7 @@ CDNA4 = (
     Instruction("mfma", 32, 32, 16, HALVES, MFMA_32X32),
     Instruction("mfma", 16, 16, 64, BYTES, MFMA_16X16),
     Instruction("mfma", 32, 32, 32, BYTES, MFMA_32X32),
-    # These take six-bit operands too, in a layout on which its descriptions disagree.
+    # These take six-bit operands too, but the published descriptions of that layout disagree.
     Instruction("scaled_mfma", 16, 16, 128, FP8_FP4, MFMA_16X16, block_scale=MX),
     Instruction("scaled_mfma", 32, 32, 64, FP8_FP4, MFMA_32X32, block_scale=MX),
 )

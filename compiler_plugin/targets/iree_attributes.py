@@ -33,7 +33,7 @@ def executable_target(target: Target) -> ir.Attribute:
 
 @cache
 def _ask_iree(backend: str, flag: str) -> str:
-    """The executable target that `iree-compile` makes of a flag."""
+    """The executable target attribute that `iree-compile` derives from a flag, as text."""
     flags = (f"--iree-hal-target-backends={backend}", flag, "--compile-to=preprocessing")
     text = iree_compile(b"module {}", *flags, "--mlir-print-local-scope").decode()
     return text[text.index("#hal.executable.target<") : text.index("]> : !hal.device")]
@@ -47,14 +47,14 @@ def device_targets(target: Target) -> ir.Attribute:
 
 def pipeline_layout(constants: int, inputs: int, outputs: int) -> ir.Attribute:
     bindings = ["storage_buffer, ReadOnly"] * inputs + ["storage_buffer"] * outputs
-    listed = ", ".join(f"#hal.pipeline.binding<{each}>" for each in bindings)
+    listed = ", ".join(f"#hal.pipeline.binding<{binding}>" for binding in bindings)
     return ir.Attribute.parse(
         f"#hal.pipeline.layout<constants = {constants}, bindings = [{listed}]>"
     )
 
 
 def translation_info(threads: int, target: Gpu) -> ir.Attribute:
-    """Tells IREE that a kernel is already tiled and distributed."""
+    """The attribute that tells IREE that a kernel is already tiled and distributed."""
     return ir.Attribute.parse(
         "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline "
         f"workgroup_size = [{threads}, 1, 1] subgroup_size = {target.wave_size}>"

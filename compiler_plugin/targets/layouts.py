@@ -8,7 +8,7 @@ Offset = tuple[int, int]
 
 @dataclass(frozen=True)
 class LaneLayout:
-    """A matrix spread over lanes. Each bit of the lane and register numbers adds an offset.
+    """The layout of a matrix over lanes. Each set bit of a lane or register number adds an offset.
 
     With lane bits (0,2) (0,4) (1,0).. and register bits (0,1) (8,0), as in `mma.sync`:
 
@@ -44,7 +44,7 @@ class LaneLayout:
         return tuple(_combine(bits, number) for number in range(1 << len(bits)))
 
     def run(self, axis: int) -> int:
-        """How many consecutive registers hold neighbours along `axis`."""
+        """How many consecutive registers hold consecutive elements along `axis`."""
         length = 1
         for bit in self.register_bits:
             if bit[axis] != length:
@@ -64,7 +64,7 @@ def _combine(bits: tuple[Offset, ...], number: int) -> Offset:
     return sum(row for row, _ in chosen), sum(column for _, column in chosen)
 
 
-#: NVIDIA's lanes that share a row of a fragment.
+#: The number of lanes that share a row of an NVIDIA fragment.
 QUAD = 4
 
 #: A warp's 16x8 accumulator.
@@ -73,8 +73,9 @@ MMA_SYNC_16X8 = LaneLayout(((0, 2), (0, 4), (1, 0), (2, 0), (4, 0)), ((0, 1), (8
 #: Eight columns of a warpgroup's accumulator: four warps' 16x8, one above the other.
 WGMMA_64X8 = LaneLayout((*MMA_SYNC_16X8.lane_bits, (16, 0), (32, 0)), MMA_SYNC_16X8.register_bits)
 
-#: MFMA's results, transposed. A lane's registers run down a column of the instruction's own
-#: result, so the lowering exchanges the operands: then they run along a row, for wide stores.
+#: The layouts of MFMA's results, transposed. A lane's registers run down a column of the
+#: instruction's own result, so the lowering exchanges the operands: then they run along a row, for
+#: wide stores.
 MFMA_16X16 = LaneLayout(((1, 0), (2, 0), (4, 0), (8, 0), (0, 4), (0, 8)), ((0, 1), (0, 2)))
 MFMA_32X32 = LaneLayout(
     ((1, 0), (2, 0), (4, 0), (8, 0), (16, 0), (0, 4)), ((0, 1), (0, 2), (0, 8), (0, 16))
