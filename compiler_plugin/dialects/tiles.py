@@ -63,7 +63,7 @@ class SharedTile:
         """The rows after which the swizzle repeats. Their chunks of one column share no bank."""
         return self.bank_bytes // CHUNK_BYTES
 
-    def twist(self, row: Int) -> Int:
+    def swizzle_mask(self, row: Int) -> Int:
         """The mask that the swizzle XORs into the byte offsets within a row."""
         chunks = min(self.row_bytes, self.bank_bytes) // CHUNK_BYTES
         line = row // max(1, self.bank_bytes // self.row_bytes)
@@ -82,7 +82,8 @@ class SharedTile:
 
     def at(self, row: Int, byte: Int) -> Pointer:
         """The swizzled address of a byte of a row."""
-        return self.start + (row * self.row_bytes + ((byte + self.first_byte) ^ self.twist(row)))
+        offset = row * self.row_bytes + ((byte + self.first_byte) ^ self.swizzle_mask(row))
+        return self.start + offset
 
     def build(self, name: str = SHARED_TILE, more: Sequence[Val] = ()) -> ir.Value:
         """Build the tile's op. Integers are then extended, as only that shows their signedness."""

@@ -39,7 +39,7 @@ def places(tile: SharedTile, thread: Val, threads: int, in_order: bool = False) 
         yield Place(
             row,
             offset - offset % tile.period,
-            byte ^ tile.twist(row) if in_order else byte,
+            byte ^ tile.swizzle_mask(row) if in_order else byte,
             present=None if offset + rows_a_pass <= tile.rows else first < tile.rows - offset,
         )
 

@@ -82,7 +82,7 @@ class Deal:
         """Within a panel."""
         tile, bits = self.tile, ELEMENT_BITS[self.tile.element]
         byte = k * (bits // 8) if bits >= 8 else k // 2
-        return row * tile.row_bytes + (byte ^ tile.twist(row))
+        return row * tile.row_bytes + (byte ^ tile.swizzle_mask(row))
 
     def offset(self, own: tuple[Int, Int], turn: Int, row: int, k: int) -> Int:
         """Of the chunk that is `row` and `k` from a thread's `own` corner, in the tile.
