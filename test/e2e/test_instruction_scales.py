@@ -15,7 +15,8 @@ def pinned(m, n, k, groups_m=1, groups_n=1):
 
 
 def check_natively(backend, one, config=None, sizes=None, **given):
-    is_native = backend.target in NATIVE[: 2 if E4M3 in one.scale_types else 3]
+    is_nvfp4 = one.arguments["b_scale"].element == E4M3
+    is_native = backend.target in NATIVE[: 2 if is_nvfp4 else 3]
     program = build(backend, one, repack=False, config=config if is_native else None)
     (matmul,) = program.signature().matmuls
     assert all(("scale" in each["instruction"]) == is_native for each in matmul["kernels"])

@@ -1,6 +1,7 @@
 """Tiny random models of `transformers`, quantised, against twins whose weights are dequantised."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -86,7 +87,18 @@ def dequantised(model, names, recipe):
     return twin
 
 
-# An f32 error may move an activation to the next FP8 code, so "row" needs more room.
+def follow(twin_layer, layer, inputs, output):
+    """Check a layer against its twin on the same input, and go on with the twin's result.
+
+    A tensor core's small error can move an activation to the next FP8 code, and a random T5
+    multiplies that from layer to layer.
+    """
+    exact = twin_layer(*inputs)
+    assert_close(output, exact.cpu(), 1e-3)
+    return exact
+
+
+# With "row", a parent that multiplies by a weight itself quantises an input that the twin does not.
 @pytest.mark.parametrize(("recipe", "tolerance"), [("fp8-weights", 2e-4), ("row", 0.02)])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_only_the_rounding_changes(device, architecture, recipe, tolerance):
@@ -94,7 +106,12 @@ def test_only_the_rounding_changes(device, architecture, recipe, tolerance):
     quantised = quantize_model(copy.deepcopy(model), recipe)
     report = quantization_report(quantised)
     assert report.converted and not any("skipped" in why for why in report.left.values())
-    exact = outputs(dequantised(model, report.converted, RECIPES[recipe]), device).cpu()
+    twin = dequantised(model, report.converted, RECIPES[recipe])
+    for name in report.converted if recipe == "row" else ():
+        quantised.get_submodule(name).register_forward_hook(
+            partial(follow, twin.get_submodule(name))
+        )
+    exact = outputs(twin, device).cpu()
     assert_close(outputs(quantised, device), exact, tolerance)
     assert (outputs(model, device).cpu() - exact).norm() > 2e-4 * exact.norm()
 
