@@ -15,7 +15,7 @@ def pinned(m, n, k, groups_m=1, groups_n=1):
 
 
 def check_natively(backend, one, config=None, sizes=None, **given):
-    is_nvfp4 = one.arguments["b_scale"].element == E4M3
+    is_nvfp4 = any(spec.element == E4M3 for name, spec in one.arguments.items() if "scale" in name)
     is_native = backend.target in NATIVE[: 2 if is_nvfp4 else 3]
     program = build(backend, one, repack=False, config=config if is_native else None)
     (matmul,) = program.signature().matmuls
