@@ -114,6 +114,8 @@ def _describe(matmul: ScaledMatmul, variants: Sequence[Variant], target: Target)
         remarks = list(_routes(problem, target, is_sparse))
         if problem.is_sparse and not is_sparse:
             warnings += _unused_sparsity(problem, target)
+        if any(planner.dispatches(variant.config) > 1 for variant in variants):
+            remarks.append("K is split among workgroups, and a second kernel adds their sums")
         if () in problem.maxima:
             remarks.append("a second, small kernel combines the waves' maxima")
     return {

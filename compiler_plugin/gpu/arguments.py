@@ -109,6 +109,7 @@ class Arguments:
     #: Everything in `op.operands`. Scalars are passed by value.
     operands: Mapping[Load, GlobalTensor | Val]
     results: tuple[GlobalTensor, ...]
+    workspace: Pointer | None = None
     group: Group = Group()
 
     def within(self, group: Group) -> "Arguments":

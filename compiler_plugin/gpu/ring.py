@@ -7,7 +7,7 @@ from compiler_plugin.gpu.isa.nvidia import Barrier
 from compiler_plugin.ir.control import when
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val
-from compiler_plugin.planning.hopper_plan import BARRIER_BYTES
+from compiler_plugin.planning.tma import BARRIER_BYTES
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """Wraps a kernel in a `hal.executable`, and calls it with `flow.dispatch`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 
 from iree.compiler import ir
 
-from compiler_plugin.dialects.computation import Computation
+from compiler_plugin.dialects.computation import Computation, Result
 from compiler_plugin.gpu.arguments import Arguments, GlobalTensor
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.expressions import Load
@@ -22,9 +23,18 @@ _VARIANT = "variant"
 
 @dataclass(frozen=True)
 class _Interface:
-    """The order of a kernel's arguments. IREE passes buffers, and then 32-bit constants."""
+    """The order of a kernel's arguments.
+
+    IREE passes buffers (operands, any workspace, results), and then 32-bit constants.
+    """
 
     op: Computation
+    kernel: Launchable
+
+    @property
+    def results(self) -> tuple[Result, ...]:
+        """Those of the op's results that this kernel writes."""
+        return () if self.kernel.workspace_access == "write" else self.op.results
 
     @property
     def tensors(self) -> list[Load]:
@@ -44,7 +54,9 @@ class _Interface:
 
     def layout(self) -> ir.Attribute:
         words = len(self.dynamic_axes) + sum(map(_word_count, self.scalars))
-        return iree_attributes.pipeline_layout(words, len(self.tensors), len(self.op.results))
+        read = len(self.tensors) + (self.kernel.workspace_access == "read")
+        written = len(self.results) + (self.kernel.workspace_access == "write")
+        return iree_attributes.pipeline_layout(words, read, written)
 
 
 def _word_count(scalar: Load) -> int:
@@ -53,14 +65,14 @@ def _word_count(scalar: Load) -> int:
 
 def define(name: str, op: Computation, kernel: Launchable) -> None:
     """Build the executable called `name`. CUDA serialisation needs one export an executable."""
-    interface = _Interface(op)
+    interface = _Interface(op, kernel)
     executable = ops.create("hal.executable", regions=1, sym_name=name, sym_visibility="private")
     with ops.inside(executable.regions[0]):
         target = iree_attributes.executable_target(kernel.target)
         variant = ops.create("hal.executable.variant", regions=1, sym_name=_VARIANT, target=target)
         ops.create("hal.executable_end")
     with ops.inside(variant.regions[0]):
-        _export(name, interface, kernel)
+        _export(name, interface)
         inner = ops.create("builtin.module", regions=1)
         ops.create("hal.executable.variant_end")
     with ops.inside(inner.regions[0]):
@@ -77,8 +89,8 @@ def define(name: str, op: Computation, kernel: Launchable) -> None:
         ops.create("func.return")
 
 
-def _export(name: str, interface: _Interface, kernel: Launchable) -> None:
-    ordinal = ops.integer_attribute(0, "index")
+def _export(name: str, interface: _Interface) -> None:
+    kernel, ordinal = interface.kernel, ops.integer_attribute(0, "index")
     layout = interface.layout()
     export = ops.create(
         "hal.executable.export", regions=2, sym_name=name, ordinal=ordinal, layout=layout
@@ -106,7 +118,7 @@ def _receive(interface: _Interface) -> Arguments:
 
     sizes = interface.sizes([word() for _ in interface.dynamic_axes])
 
-    def tensor(spec: TensorSpec) -> GlobalTensor:
+    def buffer() -> Pointer:
         offset = as_val(0, "index")
         memref = apply(
             "hal.interface.binding.subspan",
@@ -116,7 +128,10 @@ def _receive(interface: _Interface) -> Arguments:
             binding=ops.integer_attribute(next(bindings), "index"),
             operandSegmentSizes=ops.segments([offset.raw], []),
         )
-        return GlobalTensor(Pointer.to_memref(memref.raw, GLOBAL), spec, sizes)
+        return Pointer.to_memref(memref.raw, GLOBAL)
+
+    def tensor(spec: TensorSpec) -> GlobalTensor:
+        return GlobalTensor(buffer(), spec, sizes)
 
     def scalar(read: Load) -> Val:
         bits = word().to("i64") | word().to("i64") << 32 if _word_count(read) == 2 else word()
@@ -126,7 +141,9 @@ def _receive(interface: _Interface) -> Arguments:
         **{read: tensor(TensorSpec.of(str(read.type), read.index)) for read in interface.tensors},
         **{read: scalar(read) for read in interface.scalars},
     }
-    return Arguments(op, sizes, operands, tuple(tensor(r.spec) for r in op.results))
+    workspace = buffer() if interface.kernel.workspace_access else None
+    results = tuple(tensor(result.spec) for result in interface.results)
+    return Arguments(op, sizes, operands, results, workspace)
 
 
 #: The ops whose values are known only at run time, although their operands may be constants.
@@ -145,11 +162,13 @@ def _is_constant(value: ir.Value) -> bool:
     return True
 
 
-def dispatch(name: str, op: Computation) -> tuple[Val, ...]:
-    """Call the executable `name` on the op's operands."""
-    interface = _Interface(op)
+def dispatch(
+    name: str, op: Computation, kernel: Launchable, previous: Sequence[ir.Value] = ()
+) -> list[ir.Value]:
+    """Call the executable `name` on the op's operands, and on any workspace in `previous`."""
+    interface = _Interface(op, kernel)
     workload = [as_val(op.size(axis), "index") for axis in interface.dynamic_axes]
-    words = [each.to("i32") for each in workload]
+    words = [size.to("i32") for size in workload]
     for read in interface.scalars:
         bits = Val(read.source).bitcast(f"i{read.source.type.width}")
         words += [(bits >> 32 * word).to("i32") for word in range(_word_count(read))]
@@ -157,18 +176,29 @@ def dispatch(name: str, op: Computation) -> tuple[Val, ...]:
     if buffers and all(map(_is_constant, buffers)):
         # IREE would try to evaluate the dispatch while compiling, on a CPU.
         buffers[0] = tensors.barrier(buffers[0])
-    groups = (
-        [each.raw for each in workload],
-        [*(each.raw for each in words), *buffers],
-        [size for each in buffers for size in tensors.dynamic_sizes(tensors.shape_of(each))],
-        [size for each in op.results for size in tensors.dynamic_sizes(op.shape(each.indexing))],
+    input_shapes = list(map(tensors.shape_of, buffers))
+    result_shapes = [op.shape(result.indexing) for result in interface.results]
+    result_types = op.result_types()
+    if kernel.workspace_access:
+        shape = [kernel.workspace_words(interface.sizes(workload))]
+        if kernel.workspace_access == "write":
+            result_shapes = [shape]
+            result_types = [tensors.tensor_type(shape, ops.type_named("i32"))]
+        else:
+            buffers += previous
+            input_shapes.append(shape)
+    segments = (
+        [size.raw for size in workload],
+        [*(word.raw for word in words), *buffers],
+        [size for shape in input_shapes for size in tensors.dynamic_sizes(shape)],
+        [size for shape in result_shapes for size in tensors.dynamic_sizes(shape)],
     )
     call = ops.create(
         "flow.dispatch",
-        [value for group in groups for value in group],
-        op.result_types(),
+        [value for segment in segments for value in segment],
+        result_types,
         entry_points=[ir.SymbolRefAttr.get([name, _VARIANT, name])],
-        tied_operands=[ops.integer_attribute(-1, "index")] * len(op.results),
-        operandSegmentSizes=ops.segments(*groups),
+        tied_operands=[ops.integer_attribute(-1, "index")] * len(result_types),
+        operandSegmentSizes=ops.segments(*segments),
     )
-    return tuple(map(Val, call.results))
+    return list(call.results)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Literal
 
 from iree.compiler import ir
 
@@ -13,9 +14,18 @@ from compiler_plugin.targets import Gpu
 
 
 class Launchable(ABC):
-    """Workgroups and grids are 1-D."""
+    """Anything that can be dispatched. Its workgroups and its grid are 1-D."""
 
     target: Gpu
+
+    @property
+    def workspace_access(self) -> Literal["write", "read"] | None:
+        """A kernel that writes a workspace has no other result. The next dispatch reads it."""
+        return None
+
+    def workspace_words(self, sizes: Sizes) -> Int:
+        """The size of the workspace, in 32-bit words."""
+        return 0
 
     @property
     def cluster(self) -> int:
@@ -34,13 +44,13 @@ class Launchable(ABC):
         """Emit the kernel's body."""
 
     def attributes(self) -> dict[str, ir.Attribute]:
-        """For the kernel's function."""
+        """The attributes of the kernel's function."""
         return {}
 
 
 @dataclass(frozen=True)
 class Kernel(Launchable):
-    """A matmul's. `problem` is as the kernel sees it, after any swap."""
+    """A matmul's kernel. `problem` is as the kernel sees it, after any swap."""
 
     problem: Problem
     config: KernelConfig
@@ -49,3 +59,7 @@ class Kernel(Launchable):
     @property
     def cluster(self) -> int:
         return self.config.cluster
+
+    def dispatches(self) -> "tuple[Kernel, ...]":
+        """The kernels that are launched in turn to compute the matmul."""
+        return (self,)

@@ -27,6 +27,7 @@ class Select(Pass):
     config: KernelConfig | None = None
     tuned: Mapping[str, KernelConfig] = field(default_factory=dict)
     reentrant: bool = False
+    repack: bool = True
 
     def run(self, module: ir.Operation) -> None:
         choose = cache(lambda problem: selection.select(problem, self.options))

@@ -112,7 +112,10 @@ class _Library:
         stem = f"{kind}_{config.tile_m}x{config.tile_n}x{config.tile_k}"
 
         def launch(work: ScaledMatmul) -> list[ir.Value]:
-            return self._launch(stem, work, kernel, owner)
+            results: list[ir.Value] = []
+            for dispatched in kernel.dispatches():
+                results = self._launch(stem, work, dispatched, owner, results)
+            return results
 
         if () not in kernel.problem.maxima:
             return tuple(map(Val, launch(oriented)))
@@ -137,14 +140,19 @@ class _Library:
         return self._launch("fp8_quantise", work, QuantiserKernel(plan_of(work), self.target))
 
     def _launch(
-        self, stem: str, work: Computation, kernel: Launchable, owner: object = None
+        self,
+        stem: str,
+        work: Computation,
+        kernel: Launchable,
+        owner: object = None,
+        previous: Sequence[ir.Value] = (),
     ) -> list[ir.Value]:
         key = (_signature(work), kernel, owner)
         if key not in self.names:
             self.names[key] = name = self._fresh_name(stem)
             with ir.InsertionPoint.at_block_begin(ops.body(self.module)):
                 executable.define(name, work, kernel)
-        return [each.raw for each in executable.dispatch(self.names[key], work)]
+        return executable.dispatch(self.names[key], work, kernel, previous)
 
     def _fresh_name(self, stem: str) -> str:
         symbols = ir.SymbolTable(self.module)

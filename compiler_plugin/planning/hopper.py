@@ -5,14 +5,9 @@ from dataclasses import dataclass
 
 from compiler_plugin.planning import hopper_cost, hopper_families
 from compiler_plugin.planning.config import KernelConfig
-from compiler_plugin.planning.hopper_plan import (
-    ROW_BYTES,
-    TMA_ALIGNMENT,
-    WARP_ROWS,
-    WARPGROUP,
-    HopperPlan,
-)
+from compiler_plugin.planning.hopper_plan import WARP_ROWS, WARPGROUP, HopperPlan
 from compiler_plugin.planning.planner import Planner, Requirement
+from compiler_plugin.planning.tma import ROW_BYTES, TMA_ALIGNMENT
 from compiler_plugin.rounding import ceil_div
 from compiler_plugin.spec.tensors import MN, Dim, Indexing
 

@@ -7,7 +7,8 @@ energy, not its cycles: multiplications, plus bytes through shared memory, plus 
 from dataclasses import dataclass
 
 from compiler_plugin.planning import converting_cost
-from compiler_plugin.planning.hopper_plan import ROW_BYTES, HopperPlan
+from compiler_plugin.planning.hopper_plan import HopperPlan
+from compiler_plugin.planning.tma import ROW_BYTES
 from compiler_plugin.rounding import ceil_div
 
 _KIB = 1024

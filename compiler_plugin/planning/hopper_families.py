@@ -8,9 +8,10 @@ from itertools import product
 from typing import ClassVar
 
 from compiler_plugin.planning.config import KernelConfig
-from compiler_plugin.planning.hopper_plan import ROW_BYTES, TMA_ALIGNMENT, HopperPlan
+from compiler_plugin.planning.hopper_plan import HopperPlan
 from compiler_plugin.planning.planner import Planner
 from compiler_plugin.planning.staging import stage
+from compiler_plugin.planning.tma import ROW_BYTES, TMA_ALIGNMENT
 from compiler_plugin.spec.problems import Problem
 from compiler_plugin.spec.tensors import MN
 

@@ -8,6 +8,12 @@ from compiler_plugin.planning.blocks import Blocks
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.range_checks import RangeChecks
 from compiler_plugin.planning.staging import Staged, stage
+from compiler_plugin.planning.tma import (
+    BARRIER_BYTES,
+    ROW_BYTES,
+    SWIZZLE_ALIGNMENT,
+    TENSOR_MAP_BYTES,
+)
 from compiler_plugin.rounding import ceil_div, round_up
 from compiler_plugin.spec.problems import Problem
 from compiler_plugin.spec.tensors import MN, TensorSpec, block_along
@@ -17,12 +23,6 @@ from compiler_plugin.targets.instructions import Instruction
 WARP = 32
 WARPGROUP = 128
 WARP_ROWS = 16
-#: A stage's rows are one 128-byte swizzle atom wide, and the atom repeats every 1024 bytes.
-ROW_BYTES = 128
-SWIZZLE_ALIGNMENT = 1024
-TENSOR_MAP_BYTES = 128
-TMA_ALIGNMENT = 16
-BARRIER_BYTES = 8
 #: How many tiles the dynamic scheduler hands out ahead of the one being multiplied.
 TICKETS = 2
 #: Floats in the 32 bytes that memory delivers at the least.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 
+from compiler_plugin.abi import MAX_BINDINGS
 from compiler_plugin.planning import pipelined_cost
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.pipelined_plan import (
@@ -14,6 +15,8 @@ from compiler_plugin.planning.pipelined_plan import (
 )
 from compiler_plugin.planning.planner import Planner
 from compiler_plugin.planning.staging import LINE_BYTES, SPARSE_CHUNK
+from compiler_plugin.planning.tma import ROW_BYTES
+from compiler_plugin.rounding import ceil_div
 from compiler_plugin.spec.formats import CHUNK_BYTES
 from compiler_plugin.spec.tensors import Dim, Indexing
 from compiler_plugin.targets.instructions import Instruction
@@ -27,12 +30,19 @@ _MAX_WAVES = 16
 #: Longer runs of copies bloat the loop, and AMD's counter of loads in flight stops at 63.
 _MAX_CHUNKS = 16
 #: The fields of a configuration that this kernel obeys. The rest are Hopper's.
-_FIELDS = {"tile_m", "tile_n", "tile_k", "stages", "groups_m", "groups_n", "swap", "band", "ragged"}
+_FIELDS = {
+    *("tile_m", "tile_n", "tile_k", "stages", "groups_m", "groups_n"),
+    *("split_k", "loader", "swap", "band", "ragged"),
+}
+_SMALLEST_TILE = 16
+_SPLITS = (2, 4, 8, 16, 32)
+#: A split with fewer steps than this would spend most of its time filling the pipeline.
+_LEAST_STEPS = 4
 
 
 @dataclass(frozen=True)
 class PipelinedPlanner(Planner[PipelinedPlan]):
-    """A problem's candidates all add in the same order, so a row's result never depends on M."""
+    """Candidates that do not split K all add in one order, and so give the same bits."""
 
     max_variants = 4
 
@@ -55,8 +65,30 @@ class PipelinedPlanner(Planner[PipelinedPlan]):
                     is_filled = self.problem.k is None or (stages - 1) * tile_k <= self.problem.k
                     fits = stages * plan.stage_bytes <= self.target.shared_bytes
                     if fits and (stages == 2 or is_filled):
-                        for ragged in self.raggedness:
-                            yield replace(shape, stages=stages, ragged=ragged)
+                        for ragged, split_k in product(self.raggedness, self._splits(plan)):
+                            yield replace(shape, stages=stages, ragged=ragged, split_k=split_k)
+
+    def _splits(self, plan: PipelinedPlan) -> list[int]:
+        """The values of `split_k` worth scoring.
+
+        K is split only where the result is too small to give every processor a tile of any size.
+        """
+        problem, config = plan.problem, plan.config
+        if not (problem.m and problem.n and problem.k and problem.g):
+            return [1]
+        m, n, g = problem.m, problem.n, problem.g
+
+        def workgroups_per_tile(rows: int, columns: int) -> int:
+            return self.target.processors // (g * ceil_div(m, rows) * ceil_div(n, columns))
+
+        if workgroups_per_tile(_SMALLEST_TILE, _SMALLEST_TILE) < 2:
+            return [1]
+        by_processors = workgroups_per_tile(config.tile_m, plan.share("n"))
+        most = min(by_processors, problem.k // config.tile_k // _LEAST_STEPS)
+        return [1, *(splits for splits in _SPLITS if splits <= most)]
+
+    def dispatches(self, config: KernelConfig) -> int:
+        return 1 + (config.split_k > 1)
 
     def _probe(self, tile_k: int) -> PipelinedPlan:
         swap = self.problem.rhs.is_sparse
@@ -147,10 +179,37 @@ class PipelinedPlanner(Planner[PipelinedPlan]):
             yield f"{target.name} kernels have two stages"
         if not 2 <= config.stages <= _MAX_STAGES:
             yield f"it needs from 2 to {_MAX_STAGES} stages"
-        if plan.shared_bytes > target.shared_bytes:
+        if not plan.fits:
             yield f"it needs {plan.shared_bytes} bytes of shared memory, of {target.shared_bytes}"
         if plan.chunks > _MAX_CHUNKS:
             yield f"a thread copies at most {_MAX_CHUNKS * CHUNK_BYTES} bytes of a stage"
         limit = plan.owned_registers if takes_all_registers else plan.register_limit
         if plan.registers > limit:
             yield f"it needs about {plan.registers} registers a thread, of {limit}"
+        if config.split_k > 1:
+            yield from _broken_split_rules(plan)
+        if plan.uses_tma:
+            yield from _broken_tma_rules(plan)
+
+
+def _broken_split_rules(plan: PipelinedPlan) -> Iterator[str]:
+    problem, config = plan.problem, plan.config
+    if config.split_k > _SPLITS[-1]:
+        yield f"K is split at most {_SPLITS[-1]} ways"
+    if ceil_div(problem.k or 0, config.tile_k) < config.split_k:
+        yield "split_k needs a static K with a stage for each split"
+    if problem.maxima or problem.grouping:
+        yield "split_k cannot be used with groups of rows, or with an epilogue that takes maxima"
+    # Each operand has at most its data, a scale, and a zero point or metadata.
+    tensors = 3 * (1 + problem.weights)
+    if tensors + len(problem.inputs) + len(problem.results) >= MAX_BINDINGS:
+        yield "the epilogue has too many tensors to leave a binding for split_k's workspace"
+
+
+def _broken_tma_rules(plan: PipelinedPlan) -> Iterator[str]:
+    if not plan.target.has_tma:
+        yield f"{plan.target.name} has no TMA"
+    if plan.staged.is_sparse or len(plan.blocks) == 2:
+        yield "the TMA loader needs dense operands, one of which is multiplied as it is stored"
+    if plan.row_bytes > ROW_BYTES:
+        yield f"TMA swizzles rows of at most {ROW_BYTES} bytes, so tile_k is too large"

@@ -9,6 +9,8 @@ from compiler_plugin.rounding import ceil_div
 
 # In cycles.
 _LAUNCH = 4000
+#: For a workspace. The host pays this, so it only keeps K whole where a split would gain little.
+_ALLOCATION = 12000
 _MEMORY_LATENCY = 1200
 #: A barrier, and the first reads of shared memory after it.
 _STEP_LATENCY = 120
@@ -21,9 +23,9 @@ _OVERLAP = 0.85
 def microseconds(plan: PipelinedPlan, m: int, n: int, k: int, g: int = 1) -> float:
     config, target = plan.config, plan.target
     tiles = g * ceil_div(m, config.tile_m) * ceil_div(n, config.tile_n)
-    queued = ceil_div(tiles, target.processors)
+    queued = ceil_div(tiles * config.split_k, target.processors)
     together = min(queued, plan.resident)
-    steps = ceil_div(k, config.tile_k)
+    steps = ceil_div(k, config.tile_k * config.split_k)
 
     # Rows past an edge are multiplied, but not fetched.
     fetched = plan.staged.stored_bytes(min(m, config.tile_m), min(n, config.tile_n), config.tile_k)
@@ -32,7 +34,17 @@ def microseconds(plan: PipelinedPlan, m: int, n: int, k: int, g: int = 1) -> flo
 
     stored = m * n / plan.problem.weights * sum(each.element_bytes for each in plan.problem.results)
     streaming = g * (plan.staged.stored_bytes(m, n, k) + stored) / target.rates.memory_bytes
-    return _LAUNCH / target.rates.megahertz + _overlapped(computing, streaming)
+    multiplying = _LAUNCH / target.rates.megahertz + _overlapped(computing, streaming)
+    return multiplying + (_reduction(plan, tiles) if config.split_k > 1 else 0)
+
+
+def _reduction(plan: PipelinedPlan, tiles: int) -> float:
+    """The microseconds that split-K's second dispatch adds, with its workspace's traffic."""
+    rates, queued = plan.target.rates, ceil_div(tiles, plan.target.processors)
+    # Each sum is written once, by a workgroup of its own split, and then read.
+    moved = 4 * plan.partial_sums * (1 + 1 / plan.config.split_k)
+    cycles = _LAUNCH + _ALLOCATION + _MEMORY_LATENCY + queued * moved / rates.cache_bytes
+    return cycles / rates.megahertz
 
 
 def _overlapped(*times: float) -> float:

@@ -9,6 +9,7 @@ from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.range_checks import RangeChecks
 from compiler_plugin.planning.scale_words import ScaleWords
 from compiler_plugin.planning.staging import SPARSE_CHUNK, Staged, stage
+from compiler_plugin.planning.tma import BARRIER_BYTES, SWIZZLE_ALIGNMENT, TENSOR_MAP_BYTES
 from compiler_plugin.rounding import ceil_div, round_up
 from compiler_plugin.spec.formats import CHUNK_BYTES, ELEMENT_BITS
 from compiler_plugin.spec.problems import Problem
@@ -177,7 +178,22 @@ class PipelinedPlan:
 
     @property
     def threads(self) -> int:
+        """The threads that multiply."""
         return self.config.groups * self.target.wave_size
+
+    @property
+    def uses_tma(self) -> bool:
+        return self.config.loader == "tma"
+
+    @property
+    def waves(self) -> int:
+        """All of a workgroup's waves. With TMA, the last is the producer."""
+        return self.config.groups + self.uses_tma
+
+    @property
+    def partial_sums(self) -> int:
+        """How many sums the splits of one tile store between them, with split-K."""
+        return self.config.split_k * self.config.tile_m * self.config.tile_n
 
     @property
     def row_bytes(self) -> int:
@@ -193,12 +209,34 @@ class PipelinedPlan:
     @cached_property
     def stage_bytes(self) -> int:
         scales = sum(each.bytes for each in self.scale_words.values())
-        banks = self.target.bank_bytes
-        return sum(map(self.tile_bytes, "mn")) + round_up(scales, banks)
+        size = sum(map(self.tile_bytes, "mn")) + round_up(scales, self.target.bank_bytes)
+        return round_up(size, SWIZZLE_ALIGNMENT) if self.uses_tma else size
+
+    @property
+    def maps_offset(self) -> int:
+        """Where the drafts of the tensor maps lie in shared memory, which is after the stages."""
+        return self.config.stages * self.stage_bytes
+
+    @property
+    def barriers_offset(self) -> int:
+        return self.maps_offset + (1 + self.problem.weights) * TENSOR_MAP_BYTES
+
+    @property
+    def shared_alignment(self) -> int:
+        return SWIZZLE_ALIGNMENT if self.uses_tma else CHUNK_BYTES
 
     @property
     def shared_bytes(self) -> int:
-        return self.config.stages * self.stage_bytes
+        """With TMA this is over half of an SM's, so that the SM's own slot of maps is free."""
+        if not self.uses_tma:
+            return self.config.stages * self.stage_bytes
+        end = self.barriers_offset + 2 * self.config.stages * BARRIER_BYTES
+        return max(end, self.target.shared_bytes // 2)
+
+    @property
+    def fits(self) -> bool:
+        """Whether the shared memory fits, together with what its alignment costs."""
+        return self.shared_bytes + self.uses_tma * SWIZZLE_ALIGNMENT <= self.target.shared_bytes
 
     @property
     def chunks(self) -> int:
@@ -240,7 +278,7 @@ class PipelinedPlan:
     @property
     def owned_registers(self) -> int:
         """An AMD wave that is alone on its SIMD has twice `register_limit`."""
-        share = _SIMD_REGISTERS // ceil_div(self.config.groups, SIMDS)
+        share = _SIMD_REGISTERS // ceil_div(self.waves, SIMDS)
         return share if self.target.driver == "hip" else min(_NAMED_REGISTERS, share)
 
     @property
@@ -251,5 +289,5 @@ class PipelinedPlan:
     @cached_property
     def resident(self) -> int:
         """How many workgroups one processor holds at once."""
-        by_registers = _SIMD_REGISTERS // self.registers * SIMDS // self.config.groups
+        by_registers = _SIMD_REGISTERS // self.registers * SIMDS // self.waves
         return max(1, min(by_registers, self.target.shared_bytes // self.shared_bytes))

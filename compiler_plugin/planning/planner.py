@@ -83,6 +83,10 @@ class Planner(ABC, Generic[P]):
     def wave_block(self, config: KernelConfig) -> Indexing:
         """The largest blocks of the result that each lie in one wave, as the kernel sees them."""
 
+    def dispatches(self, config: KernelConfig) -> int:
+        """How many launches the kernel takes."""
+        return 1
+
     def instruction_name(self, config: KernelConfig) -> str:
         return self.plan(config).instruction.name(config.tile_n // config.groups_n)
 

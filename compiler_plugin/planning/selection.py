@@ -126,6 +126,9 @@ def select(problem: Problem, options: Options) -> tuple[Variant, ...]:
     if options.reentrant:
         legal = [each for each in legal if each.scheduler == "static"]
         tuned = tuned if tuned and tuned.scheduler == "static" else None
+    if not options.repack:
+        legal = [config for config in legal if planner.dispatches(config) == 1]
+        tuned = tuned if tuned and planner.dispatches(tuned) == 1 else None
     # A ragged kernel expands a sparse operand, so it only serves where no other can.
     first = [each for each in legal if not (each.ragged and problem.is_sparse)] or legal
     if options.config:
@@ -133,6 +136,8 @@ def select(problem: Problem, options: Options) -> tuple[Variant, ...]:
             raise CompileError(f"the pinned kernel cannot be used: {reason}")
         if options.reentrant and options.config.scheduler != "static":
             raise CompileError("the pinned kernel cannot be used: its launches may not overlap")
+        if not options.repack and planner.dispatches(options.config) > 1:
+            raise CompileError("the pinned kernel cannot be used: it takes a second dispatch")
         variants = [Variant(options.config)]
     elif tuned and not why_illegal(planner, tuned, options.batch_invariant):
         variants = [Variant(tuned)]

@@ -47,6 +47,7 @@ _SM_120A = Gpu(
     processors=170,
     shared_bytes=99 * 1024,
     rates=Rates(megahertz=2400, products=1024, cache_bytes=16, memory_bytes=1.8e6),
+    has_tma=True,
 )
 
 #: A vendor's targets are in order of age.

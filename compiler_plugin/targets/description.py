@@ -52,6 +52,8 @@ class Gpu:
     #: How a wave's own loads reach shared memory: by NVIDIA's `cp.async`, or by AMD's buffer
     #: loads, either through registers or directly.
     copies: Literal["cp.async", "buffer", "buffer.lds"] = "cp.async"
+    #: Whether its mma.sync kernel can load with TMA instead.
+    has_tma: bool = False
     #: The width of all of shared memory's banks together.
     bank_bytes: int = 128
     #: The processors that a chiplet has on each kind of card, the commonest first. Empty for a

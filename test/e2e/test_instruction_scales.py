@@ -32,6 +32,11 @@ def check_natively(backend, one, config=None, sizes=None, **given):
     cases(
         every_selector=("sm_120a", mx(E3M2, E2M1, (70, 72, 288)), pinned(64, 64, 128, 2, 1)),
         two_words_a_stage=("sm_120a", mx(E2M1, E2M1, (40, 40, 512)), pinned(32, 32, 256)),
+        through_tma=(
+            "sm_120a",
+            mx(E2M1, E2M1, (70, 72, 1088)),
+            pinned(64, 64, 128, 2, 1) + ",loader=tma",
+        ),
         the_square_mfma=("gfx950", mx(E5M2, E2M1, (70, 40, 320)), pinned(64, 32, 64)),
         the_square_mfma_of_fp4=("", mx(E2M1, E2M1, (70, 40, 320)), pinned(64, 64, 64, 2)),
         odd_k=("", mx(E2M1, E2M1, (20, 24, 106)), None),
@@ -55,6 +60,12 @@ def check_natively(backend, one, config=None, sizes=None, **given):
 )
 def test_instruction_scales(layer, config, backend):
     check_natively(backend, layer, config)
+
+
+@pytest.mark.targets("sm_120a", "gfx950")
+def test_each_split_of_k_reads_its_own_scales(backend):
+    one = mx(E4M3, E2M1, (20, 40, 800))
+    check(build(backend, one, config=pinned(32, 32, 128) + ",split_k=3"), one)
 
 
 @pytest.mark.extended

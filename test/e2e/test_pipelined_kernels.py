@@ -33,7 +33,7 @@ def scaled(m, n, k, columns, depth, element=E4M3):
     return build
 
 
-SWAP = ",swap=true"
+SWAP, TMA = ",swap=true", ",loader=tma"
 CASES = {
     "gfx942": {
         "largest_tile": (pin((256, 256, 64), 2, (4, 2)), plain(300, 260, 208)),
@@ -44,12 +44,14 @@ CASES = {
         "one_side_recoded": (pin((48, 32, 32), 2, (3, 2)), plain(150, 100, 96, E4M3, E5M2_FNUZ)),
         "blocks_of_128": (pin((128, 128, 128), 2, (2, 2)), scaled(130, 200, 400, 128, 128)),
         "blocks_of_32": (pin((64, 64, 128), 2, (2, 2)), scaled(70, 72, 160, 1, 32, E5M2_FNUZ)),
+        "split_k": (pin((16, 32, 64), 2, (1, 2), ",split_k=3"), scaled(20, 72, 656, 8, 32)),
         "halves": (pin((64, 32, 64), 2, (2, 2), ",band=2"), plain(200, 70, 136, E5M2, "bf16")),
     },
     "gfx950": {
         "largest_tile": (pin((256, 256, 128), 2, (4, 2)), plain(300, 260, 400)),
         "deep_and_swapped": (pin((32, 16, 512), 4, (2, 1), SWAP), plain(9, 70, 2560, E5M2, E4M3)),
         "idle_loading_waves": (pin((96, 32, 64), 3, (3, 1)), plain(300, 100, 208, E4M3, E5M2)),
+        "split_k": (pin((64, 32, 128), 4, (2, 1), ",split_k=4"), plain(70, 40, 1168)),
         "blocks_of_64": (pin((64, 128, 128), 3, (2, 2)), scaled(130, 200, 416, 128, 64)),
         "blocks_of_32": (pin((16, 32, 256), 2, (1, 2)), scaled(20, 72, 288, 8, 32)),
     },
@@ -57,12 +59,22 @@ CASES = {
         "largest_tile": (pin((256, 128, 128), 2, (2, 4)), plain(300, 136, 400)),
         "short_stages": (pin((128, 128, 64), 4, (2, 2)), plain(128, 256, 448, E5M2, E5M2)),
         "mixed_and_swapped": (pin((16, 8, 256), 6, (1, 1), SWAP), plain(5, 70, 2064, E4M3, E5M2)),
+        "split_k": (pin((32, 8, 64), 3, (2, 1), ",split_k=5" + SWAP), plain(5, 70, 720)),
         "odd_count_of_atoms": (pin((48, 24, 32), 3, (3, 1), ",band=2"), plain(150, 50, 112)),
         "blocks_swapped": (pin((64, 16, 256), 2, (2, 2), SWAP), scaled(20, 200, 400, 128, 128)),
         "halves": (pin((32, 32, 32), 3, (1, 2)), plain(40, 70, 136, E4M3_FNUZ, "bf16")),
     },
     "sm_100a": {"unpromoted": (pin((128, 128, 64), 3, (2, 4)), plain(130, 136, 272))},
-    "sm_120a": {"unpromoted": (pin((128, 256, 128), 2, (2, 4)), plain(130, 264, 400))},
+    "sm_120a": {
+        "unpromoted": (pin((128, 256, 128), 2, (2, 4)), plain(130, 264, 400)),
+        "tma": (pin((128, 128, 128), 3, (2, 2), TMA), plain(130, 136, 656)),
+        "tma_split_k": (pin((32, 8, 64), 4, (2, 1), TMA + SWAP + ",split_k=2"), plain(5, 70, 720)),
+        "tma_blocks": (pin((64, 64, 128), 2, (2, 2), TMA), scaled(70, 200, 400, 128, 128)),
+        "tma_converted": (
+            pin((32, 32, 32), 3, (1, 2), TMA),
+            plain(40, 70, 136, E5M2, "bf16"),
+        ),
+    },
 }
 
 
@@ -81,14 +93,42 @@ def test_pinned(config, build, backend):
         compiled.check("main", function.inputs({}, integers, rng), exact=integers)
 
 
-@pytest.mark.targets("gfx942", "gfx950", "sm_89")
+@pytest.mark.targets("sm_120a")
+def test_tma_and_split_k_in_a_batch_and_in_a_gated_pair(backend):
+    def batch(f):
+        inputs = [f.tensor(E4M3, 3, 21, 400), f.tensor(E4M3, 3, 40, 400)]
+        return f.sum("b m k, b n k -> b m n", inputs)
+
+    def pair(f):
+        x = f.tensor(E4M3, 21, 400)
+        sums = [f.matmul(x, f.tensor(E4M3, 40, 400)) for _ in range(2)]
+        return f.map("m n, m n -> m n", sums, lambda gate, up: gate - up)
+
+    functions, rng = [Function("batch", batch), Function("pair", pair)], np.random.default_rng(0)
+    config = pin((32, 32, 64), 3, (2, 1), TMA + ",split_k=2")
+    compiled = backend.compile("\n".join(map(str, functions)), config=config)
+    assert compiled.program.signature("pair").matmuls[0]["paired"]
+    for function in functions:
+        compiled.check(function.name, function.inputs({}, True, rng), exact=True)
+
+
+@pytest.mark.targets("gfx942", "sm_89")
+def test_split_k_with_dynamic_rows(backend):
+    function, rng = Function("main", plain("M", 40, 512)), np.random.default_rng(0)
+    compiled = backend.compile(str(function), config=pin((32, 32, 64), 2, (1, 1), ",split_k=4"))
+    for m in (0, 1, 70):
+        compiled.check("main", function.inputs({"M": m}, True, rng), exact=True)
+
+
+@pytest.mark.targets("gfx942", "gfx950", "sm_89", "sm_120a")
 def test_dynamic_and_empty_sizes_with_block_scales(backend):
     def build(f):
         inputs = [f.tensor(E4M3, "M", "K"), f.tensor(E4M3, 40, "K"), f.scale("M", "B")]
         return f.sum("m k, n k, m k/64 -> m n", inputs)
 
     function, rng = Function("main", build), np.random.default_rng(0)
-    compiled = backend.compile(str(function), config=pin((32, 32, 128), 2, (1, 1)))
+    loader = TMA if backend.target == "sm_120a" else ""
+    compiled = backend.compile(str(function), config=pin((32, 32, 128), 2, (1, 1), loader))
     for m, k in [(0, 64), (3, 0), (1, 16), (290, 272)]:
         inputs = function.inputs({"M": m, "K": k, "B": -(-k // 64)}, True, rng)
         compiled.check("main", inputs, exact=True)

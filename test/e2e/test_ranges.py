@@ -183,6 +183,15 @@ def test_extreme_scales_in_each_kind_of_kernel(backend, name, config):
 
 
 @pytest.mark.extended
+@pytest.mark.targets("gfx942", "sm_89")
+@pytest.mark.parametrize("name", ["rows", "blocks"])
+def test_extreme_scales_where_a_second_kernel_adds_the_splits(backend, name):
+    (source, scales), *_ = PROGRAMS[name]
+    config = "tile_m=32,tile_n=32,tile_k=64,stages=2,split_k=2"
+    check_extremes(backend.compile(source, config=config), scales, name)
+
+
+@pytest.mark.extended
 def test_extreme_scales_of_a_gated_pair(backend):
     source, _ = layer(GatedPair(Matmul.of("block"), Activation("silu")))
     compiled, rng = backend.compile(source), np.random.default_rng(0)

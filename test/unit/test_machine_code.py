@@ -21,6 +21,8 @@ from compiler_plugin.layers import (
 )
 from compiler_plugin.layers.build import bytecode
 from compiler_plugin.options import Options
+from compiler_plugin.planning import selection
+from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.targets import TARGETS, Gpu, find_target
 from fp8_iree_bench.format_sections import mx
 
@@ -133,6 +135,28 @@ def test_the_largest_tiles_do_not_spill(name, tmp_path):
     source, target = matmul(4000, 4000, 4000, "f8E4M3FN", "f8E4M3FN"), find_target(name)
     (pattern,) = mnemonics(source, target)
     assert re.search(pattern, assemble(source, target, tmp_path))
+
+
+@pytest.mark.parametrize("name", ["gfx942", "gfx950", "sm_120a"])
+def test_a_long_k_is_split_among_most_processors(name, tmp_path):
+    source, target = matmul(8, 512, 32768, "f8E4M3FN", "f8E4M3FN"), find_target(name)
+    (problem,) = driver.problems(source, "program", Options(target))
+    (kernel,) = selection.select(problem, Options(target))
+    config = kernel.config
+    tiles = 512 // (config.tile_m if config.swap else config.tile_n)
+    assert tiles * config.split_k >= target.processors / 2
+    assemble(source, target, tmp_path)
+
+    for options in (Options(target, batch_invariant=True), Options(target, repack=False)):
+        assert selection.select(problem, options)[0].config.split_k == 1
+
+
+def test_tma_loads_assemble_for_the_rtx_50_series(tmp_path):
+    source = matmul(4000, 4000, 4000, "f8E4M3FN", "f8E4M3FN")
+    tile = "tile_m=128,tile_n=128,tile_k=128,stages=3,groups_m=2,groups_n=4"
+    config = KernelConfig.parse(f"{tile},loader=tma")
+    text = assemble(source, find_target("sm_120a"), tmp_path, config=config)
+    assert "cp.async.bulk.tensor.2d.shared::cta" in text and "cp.async.cg" not in text
 
 
 @pytest.mark.parametrize("name", ["gfx950", "sm_120a"])

@@ -84,7 +84,10 @@ def test_a_cards_name_gives_its_size(name, processors, chiplets):
         ("gfx942", "tile_m=256,tile_n=256,tile_k=128,stages=2", "bytes of shared memory"),
         ("gfx950", "tile_m=64,tile_n=64,tile_k=48,stages=2", "tile_k must be one of"),
         ("gfx950", "tile_m=64,tile_n=64,tile_k=64,stages=1", "from 2 to 8 stages"),
-        ("sm_89", "tile_m=64,tile_n=64,tile_k=64,stages=2,split_k=2", "no choice of split_k"),
+        ("sm_89", "tile_m=64,tile_n=64,tile_k=64,stages=2,cluster_m=2", "no choice of cluster_m"),
+        ("sm_89", "tile_m=32,tile_n=32,tile_k=64,stages=2,split_k=2", "a stage for each split"),
+        ("sm_89", "tile_m=32,tile_n=32,tile_k=64,stages=2,loader=tma", "sm_89 has no TMA"),
+        ("sm_120a", "tile_m=32,tile_n=32,tile_k=64,stages=2,loader=tma", "as it is stored"),
         ("sm_89", "tile_m=128,tile_n=128,tile_k=16,stages=2", "registers a thread"),
     ],
 )

@@ -11,6 +11,7 @@ from compiler_plugin.ir.control import spin_until
 from compiler_plugin.ir.memory import CLUSTER_SHARED, Pointer
 from compiler_plugin.ir.values import Int, Val, apply, as_val
 
+WARP = 32
 _ALL_LANES = -1
 
 

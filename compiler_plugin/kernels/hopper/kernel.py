@@ -17,10 +17,11 @@ from compiler_plugin.gpu.teams import Team
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.control import branch, when
 from compiler_plugin.ir.values import Int
-from compiler_plugin.kernels.hopper import reductions, schedulers, tensor_maps
+from compiler_plugin.kernels.hopper import reductions, schedulers
 from compiler_plugin.kernels.hopper.inputs import EarlyInputs
 from compiler_plugin.kernels.hopper.loaders import loader_for
 from compiler_plugin.kernels.hopper.main_loop import MainLoop
+from compiler_plugin.kernels.hopper.maps import Maps
 from compiler_plugin.kernels.hopper.schedulers import (
     DynamicScheduler,
     GroupedScheduler,
@@ -29,8 +30,7 @@ from compiler_plugin.kernels.hopper.schedulers import (
     Work,
 )
 from compiler_plugin.kernels.hopper.start import Start
-from compiler_plugin.kernels.hopper.tensor_maps import MapTable
-from compiler_plugin.kernels.hopper.workgroup import SPARE_WARP, Workgroup
+from compiler_plugin.kernels.hopper.workgroup import Workgroup
 from compiler_plugin.kernels.hopper.writer import TmaWriter, result_boxes
 from compiler_plugin.kernels.kernel import Kernel
 from compiler_plugin.planning.hopper_plan import HopperPlan
@@ -83,11 +83,8 @@ class _Parts:
             self.scheduler = GroupedScheduler(group)
         else:
             self.scheduler = StaticScheduler(group)
-        loads = self.loader.boxes()
-        self.load_maps = MapTable.allocate(group, "load", loads, owner=0)
-        store_maps = MapTable.allocate(group, "store", result_boxes(group), SPARE_WARP, len(loads))
-        self.tables = [table for table in (self.load_maps, store_maps) if table]
-        self.writer = TmaWriter(group, store_maps) if store_maps else None
+        self.maps = Maps.allocate(group, self.loader.boxes(), result_boxes(group))
+        self.writer = TmaWriter(group, self.maps.stores) if self.maps.stores else None
 
     def run(self) -> None:
         branch(self.group.is_producer, self._produce, self._consume)
@@ -114,14 +111,12 @@ class _Parts:
         registers = self.group.plan.producer_registers
         self._claim_registers(registers, nvvm.SetMaxRegisterAction.decrease)
         with self.start.producer(self._initialise_barriers):
-            if self.load_maps:
-                with when(self.group.warp.equals(self.load_maps.owner)):
-                    self.load_maps.build()
+            self.maps.build_for_loads()
         if self.writer:
             self.writer.prepare()
-        self.loader.produce(self.scheduler, self.ring, self.load_maps)
+        self.loader.produce(self.scheduler, self.ring, self.maps.loads)
         self.scheduler.serve()
-        tensor_maps.unlock_maps(self.group, self.tables)
+        self.maps.unlock()
 
     def _consume(self) -> None:
         group = self.group
@@ -136,7 +131,7 @@ class _Parts:
         self.scheduler.for_each(visit)
         if self.writer:
             self.writer.drain()
-        tensor_maps.finish_with_maps(group, self.tables)
+        self.maps.finish()
 
     def _compute(self, work: Work) -> None:
         group, turns, writer = self.group, self.turns, self.writer

@@ -9,6 +9,7 @@ from compiler_plugin.dialects.tiles import SharedTile
 from compiler_plugin.gpu.arguments import GlobalTensor
 from compiler_plugin.gpu.copy import copying
 from compiler_plugin.gpu.copy.converter import Converter, Held
+from compiler_plugin.gpu.copy.tensor_maps import Box, MapTable, TensorMap
 from compiler_plugin.gpu.isa import nvidia
 from compiler_plugin.gpu.ring import Ring
 from compiler_plugin.ir.control import branch, keep_rolled, loop, when
@@ -17,9 +18,9 @@ from compiler_plugin.kernels.hopper.converted_scales import ConvertedScaleRing
 from compiler_plugin.kernels.hopper.scales import ScaleRing
 from compiler_plugin.kernels.hopper.schedulers import StaticScheduler, Work
 from compiler_plugin.kernels.hopper.start import PRODUCERS
-from compiler_plugin.kernels.hopper.tensor_maps import Box, MapTable, TensorMap
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
-from compiler_plugin.planning.hopper_plan import ROW_BYTES, WARP, WARPGROUP
+from compiler_plugin.planning.hopper_plan import WARP, WARPGROUP
+from compiler_plugin.planning.tma import ROW_BYTES
 from compiler_plugin.spec.formats import CHUNK_BYTES
 
 #: About what memory can deliver to one SM while its tensor maps are being built.

@@ -1,37 +1,24 @@
 """Combine the sums of workgroups that shared a tile's K, always in the same order."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from compiler_plugin.gpu.fragments import Fragment
 from compiler_plugin.gpu.isa import nvidia
 from compiler_plugin.gpu.isa.nvidia import Barrier
+from compiler_plugin.gpu.schedule.split_k import SUM_BYTES, PartialSums
 from compiler_plugin.ir.control import branch, loop, spin_until, when
 from compiler_plugin.ir.memory import Pointer, allocate_global
-from compiler_plugin.ir.values import Int, Val, as_val
+from compiler_plugin.ir.values import as_val
 from compiler_plugin.kernels.hopper.schedulers import StreamKScheduler, Work
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
 from compiler_plugin.planning.hopper_plan import WARP, WARPGROUP
 
 Finish = Callable[[Fragment], None]
 
-_ATOM_BYTES = 16
 
-
-class _Exchange:
-    """Slots that each hold a tile's sums just as the consumers' registers do, coalesced."""
-
-    def __init__(self, group: Workgroup) -> None:
-        self.threads = group.config.groups_m * WARPGROUP
-        self.slot_bytes = group.config.tile_m * group.config.tile_n * 4
-        self.own = (group.thread - WARPGROUP) * _ATOM_BYTES
-
-    def places(self, start: Pointer, slot: Int, sums: Fragment) -> list[tuple[Pointer, Val]]:
-        first = start + (self.own + slot * self.slot_bytes)
-        return [(first + i * self.threads * _ATOM_BYTES, atom) for i, atom in enumerate(sums.atoms)]
-
-    def add(self, start: Pointer, slot: Int, sums: Fragment) -> Fragment:
-        places = self.places(start, slot, sums)
-        return sums.with_atoms([atom + at.load(atom.type) for at, atom in places])
+def _slots(group: Workgroup, start: Pointer) -> PartialSums:
+    return PartialSums(start, group.thread - WARPGROUP, group.config.groups_m * WARPGROUP)
 
 
 def expect_partial_sums(group: Workgroup) -> None:
@@ -43,30 +30,31 @@ def expect_partial_sums(group: Workgroup) -> None:
 
 def across_cluster(group: Workgroup, sums: Fragment, finish: Finish) -> None:
     """Split-K: the others write to the first one's shared memory. It needs no workspace."""
-    exchange, slots, rank = _Exchange(group), group.region("partial_sums"), as_val(group.rank)
+    slots, rank = _slots(group, group.region("partial_sums")), as_val(group.rank)
     received = Barrier(group.region("sums_barrier"))
     with when(rank > 0):
         remote = Barrier(nvidia.in_workgroup(received.at, 0))
-        for at, atom in exchange.places(nvidia.in_workgroup(slots, 0), rank - 1, sums):
+        remote_slots = replace(slots, start=nvidia.in_workgroup(slots.start, 0))
+        for at, atom in remote_slots.places(rank - 1, sums):
             remote.send(atom.bitcast("f32"), to=at)
     with when(rank.equals(0)):
         received.wait(parity=as_val(0))
         for slot in range(group.config.split_k - 1):
-            sums = exchange.add(slots, slot, sums)
+            sums = slots.add(slot, sums)
         finish(sums)
 
 
 def across_stream(scheduler: StreamKScheduler, work: Work, sums: Fragment, finish: Finish) -> None:
     """Stream-K: whoever began the tile collects the rest, through a slot for each workgroup."""
     group = scheduler.group
-    exchange, workgroups = _Exchange(group), group.plan.target.processors
-    warps = exchange.threads // WARP
-    slots = allocate_global("partial_sums", workgroups * exchange.slot_bytes)
+    config, workgroups = group.config, group.plan.target.processors
+    size = workgroups * config.tile_m * config.tile_n * SUM_BYTES
+    slots = _slots(group, allocate_global("partial_sums", size))
+    warps = slots.threads // WARP
     flags = allocate_global("partial_sums_ready", workgroups * warps * 4) + (group.warp - 4) * 4
 
     def hand_over() -> tuple[()]:
-        for at, atom in exchange.places(slots, group.id, sums):
-            at.store(atom)
+        slots.store(group.id, sums)
         nvidia.sync_warp()
         with when(group.lane.equals(0)):
             nvidia.store_release(flags + group.id * (warps * 4), as_val(1))
@@ -76,7 +64,7 @@ def across_stream(scheduler: StreamKScheduler, work: Work, sums: Fragment, finis
         with loop(group.id + 1, group.id + 1 + scheduler.helpers(work), carry=sums) as helper:
             flag = flags + helper.index * (warps * 4)
             spin_until(lambda: nvidia.load_acquire(flag).equals(1))
-            helper.carry = exchange.add(slots, helper.index, helper.carry)
+            helper.carry = slots.add(helper.index, helper.carry)
             nvidia.sync_warp()
             with when(group.lane.equals(0)):
                 flag.store(as_val(0))  # for the next launch

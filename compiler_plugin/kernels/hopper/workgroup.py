@@ -12,13 +12,8 @@ from compiler_plugin.gpu.isa.ids import thread_id, workgroup_id
 from compiler_plugin.ir.memory import Pointer, allocate_shared
 from compiler_plugin.ir.values import Int, Val
 from compiler_plugin.planning.config import KernelConfig
-from compiler_plugin.planning.hopper_plan import (
-    ROW_BYTES,
-    SWIZZLE_ALIGNMENT,
-    WARP,
-    WARPGROUP,
-    HopperPlan,
-)
+from compiler_plugin.planning.hopper_plan import WARP, WARPGROUP, HopperPlan
+from compiler_plugin.planning.tma import ROW_BYTES, SWIZZLE_ALIGNMENT
 from compiler_plugin.spec.tensors import SPARSE_METADATA
 
 #: The producer's warp that the TMA loader leaves free for odd jobs.

@@ -9,6 +9,7 @@ from iree.compiler.dialects import nvvm
 
 from compiler_plugin.dialects.tiles import SharedTile
 from compiler_plugin.gpu.arguments import Arguments, GlobalTensor, Sizes
+from compiler_plugin.gpu.copy.tensor_maps import Box, MapTable, TensorMap
 from compiler_plugin.gpu.epilogue.epilogue import Epilogue
 from compiler_plugin.gpu.fragments import first_element
 from compiler_plugin.gpu.isa import nvidia
@@ -17,8 +18,7 @@ from compiler_plugin.gpu.schedule.tile_order import TileOrder
 from compiler_plugin.ir.control import all_of, keep_rolled, loop, when
 from compiler_plugin.ir.values import Val, as_val, vector_type
 from compiler_plugin.kernels.hopper.schedulers import Work
-from compiler_plugin.kernels.hopper.tensor_maps import Box, MapTable, TensorMap
-from compiler_plugin.kernels.hopper.workgroup import Workgroup
+from compiler_plugin.kernels.hopper.workgroup import SPARE_WARP, Workgroup
 from compiler_plugin.planning.hopper_plan import WARP, WARP_ROWS
 from compiler_plugin.spec.formats import CHUNK_BYTES, storage_type
 from compiler_plugin.targets.layouts import MMA_SYNC_16X8
@@ -47,7 +47,7 @@ class TmaWriter:
 
     def prepare(self) -> None:
         """By the producer."""
-        with when(self.group.warp.equals(self.table.owner)):
+        with when(self.group.warp.equals(SPARE_WARP)):
             self.table.build()
             with when(self.group.lane.equals(0)):
                 self._maps_ready.arrive()

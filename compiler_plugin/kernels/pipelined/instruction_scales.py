@@ -69,7 +69,7 @@ class ScaleLoader:
         assert tensor is not None
         row = minimum(word.row + group.corner[axis], tensor.sizes[axis] - 1)
         span = words.piece_bytes * words.block
-        first = word.number * (4 * words.block) + step * words.depth
+        first = word.number * (4 * words.block) + group.first_k(step)
         last = (tensor.sizes["k"] - 1) // span * span
         places = ({axis: row, "k": minimum(first + i * span, last)} for i in range(words.pieces))
         type = f"i{8 * words.piece_bytes}"

@@ -1,9 +1,10 @@
-"""A workgroup for each tile: load, multiply, and store from registers."""
+"""The GEMM for MFMA and mma.sync. A workgroup multiplies one tile, and stores it from registers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 from iree.compiler import ir
 
@@ -16,33 +17,61 @@ from compiler_plugin.gpu.isa import amd, nvidia
 from compiler_plugin.gpu.isa.ids import thread_id, workgroup_id
 from compiler_plugin.gpu.promotion import BlockScales, promote
 from compiler_plugin.gpu.schedule.grouped_order import GroupedOrder, most_tiles
+from compiler_plugin.gpu.schedule.split_k import SUM_BYTES, KRange, PartialSums
 from compiler_plugin.gpu.schedule.tile_order import Place, TileOrder, by_chiplet
 from compiler_plugin.gpu.sparse import metadata_words
 from compiler_plugin.gpu.teams import Team
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.control import keep_rolled, loop, when
 from compiler_plugin.ir.memory import allocate_shared
-from compiler_plugin.ir.values import Int, Val
+from compiler_plugin.ir.values import Int, Val, as_val, ceil_div, widened
 from compiler_plugin.kernels.kernel import Kernel
 from compiler_plugin.kernels.pipelined.instruction_scales import ScaleLoader
-from compiler_plugin.kernels.pipelined.loaders import LOADERS
+from compiler_plugin.kernels.pipelined.loaders import Loader, loader_for
 from compiler_plugin.kernels.pipelined.scales import from_row, read_scales
 from compiler_plugin.kernels.pipelined.workgroup import Workgroup
 from compiler_plugin.planning.pipelined_plan import PipelinedPlan
+from compiler_plugin.spec.formats import CHUNK_BYTES
+
+#: Up to this many atoms a thread, the splits' loads may all be in flight together.
+_MOST_UNROLLED_ATOMS = 2
 
 
 @dataclass(frozen=True)
 class PipelinedKernel(Kernel):
+    #: With split-K there are two dispatches. In the first, workgroups store their partial sums in
+    #: a workspace. The second, which has this set, adds them and applies the epilogue.
+    reduces: bool = False
+
     @cached_property
     def plan(self) -> PipelinedPlan:
         return PipelinedPlan(self.problem, self.config, self.target)
 
+    def dispatches(self) -> tuple[Kernel, ...]:
+        return (self, replace(self, reduces=True)) if self.config.split_k > 1 else (self,)
+
+    @property
+    def workspace_access(self) -> Literal["write", "read"] | None:
+        return None if self.config.split_k == 1 else "read" if self.reduces else "write"
+
+    def workspace_words(self, sizes: Sizes) -> Int:
+        return most_tiles(self.problem, self.plan.tiling, sizes) * self.plan.partial_sums
+
+    @property
+    def cluster(self) -> int:
+        return 1
+
     @property
     def threads(self) -> int:
-        return self.plan.threads
+        return self.plan.threads if self.reduces else self.plan.waves * self.target.wave_size
+
+    @property
+    def _splits(self) -> int:
+        """How many workgroups of this dispatch share a tile."""
+        return 1 if self.reduces else self.config.split_k
 
     def workgroups(self, sizes: Sizes) -> Int:
-        return most_tiles(self.problem, self.plan.tiling, sizes)
+        return most_tiles(self.problem, self.plan.tiling, sizes) * self._splits
 
     def attributes(self) -> dict[str, ir.Attribute]:
         if self.target.driver == "hip":
@@ -51,18 +80,35 @@ class PipelinedKernel(Kernel):
         return {"nvvm.minctasm": ops.integer_attribute(1, "i32")}
 
     def build(self, arguments: Arguments) -> None:
-        shared, thread = allocate_shared(self.plan.shared_bytes), thread_id()
+        plan = self.plan
+        size = CHUNK_BYTES if self.reduces else plan.shared_bytes
+        shared, thread = allocate_shared(size, plan.shared_alignment), thread_id()
         vendor = amd if self.target.driver == "hip" else nvidia
         wave = vendor.uniform(thread // self.target.wave_size)
-        with self._own_tile(arguments) as place:
+        number = workgroup_id()
+        tile, split = number // self._splits, number % self._splits
+        with self._placed(tile, arguments) as place:
             own, corner = arguments.within(place.group), {"m": place.row, "n": place.column}
-            group = Workgroup(self.plan, own, shared, thread, wave, corner)
-            _store(group, _sum_over_k(group))
+            steps = ceil_div(arguments.sizes["k"], self.config.tile_k)
+            k_range = KRange.of_split(steps, split, self._splits)
+            group = Workgroup(plan, own, shared, thread, wave, corner, k_range)
+            if self.reduces:
+                _store(group, _add_splits(group, tile))
+                return
+
+            def consume() -> None:
+                sums = _sum_over_k(group, loader)
+                if self._splits > 1:
+                    _partial_sums(group, tile).store(split, sums)
+                else:
+                    _store(group, sums)
+
+            loader = loader_for(group)
+            loader.run(consume)
 
     @contextmanager
-    def _own_tile(self, arguments: Arguments) -> Iterator[Place]:
-        """Skips the block in a workgroup that has none, as with an empty result."""
-        number = workgroup_id()
+    def _placed(self, number: Val, arguments: Arguments) -> Iterator[Place]:
+        """Where a tile lies. The block is skipped if there is no such tile."""
         if self.problem.grouping:
             # The grid's spare workgroups come last, so tiles are dealt to all chiplets in turn.
             groups = GroupedOrder(self.problem, self.plan.tiling, arguments)
@@ -76,12 +122,31 @@ class PipelinedKernel(Kernel):
                 yield order.place(by_chiplet(number, count, self.target.chiplets))
 
 
-def _sum_over_k(group: Workgroup) -> Fragment:
-    plan = group.plan
-    loader, scale_loader = LOADERS[plan.target.copies](group), ScaleLoader(group)
+def _zeros(plan: PipelinedPlan) -> Fragment:
     rows, columns = map(plan.wave_extent, "mn")
-    zeros = Fragment.zeros(plan.instruction.accumulator, rows, columns, plan.problem.sum_type)
-    with loop(0, group.steps, carry=(zeros, loader.start(), scale_loader.start())) as step:
+    return Fragment.zeros(plan.instruction.accumulator, rows, columns, plan.problem.sum_type)
+
+
+def _partial_sums(group: Workgroup, tile: Val) -> PartialSums:
+    """A tile's part of the workspace, which has a slot for each split."""
+    assert group.arguments.workspace
+    start = group.arguments.workspace + widened(tile) * (group.plan.partial_sums * SUM_BYTES)
+    return PartialSums(start, group.thread, group.plan.threads)
+
+
+def _add_splits(group: Workgroup, tile: Val) -> Fragment:
+    slots = _partial_sums(group, tile)
+    with loop(0, group.plan.config.split_k, carry=_zeros(group.plan)) as split:
+        if len(split.carry.atoms) > _MOST_UNROLLED_ATOMS:
+            keep_rolled()
+        split.carry = slots.add(split.index, split.carry)
+    return split.carry
+
+
+def _sum_over_k(group: Workgroup, loader: Loader) -> Fragment:
+    scale_loader = ScaleLoader(group)
+    start = _zeros(group.plan), loader.start(), scale_loader.start()
+    with loop(0, group.k_range.count, carry=start) as step:
         # Unrolled, a short K's steps overlap until their registers spill.
         keep_rolled()
         total, held, held_scales = step.carry
@@ -93,13 +158,16 @@ def _sum_over_k(group: Workgroup) -> Fragment:
         step.carry = total, held, scale_loader.release(step.index, held_scales)
     loader.finish()
     total, _, _ = step.carry
-    return total.times(plan.staged.factor)
+    return total
 
 
 def _scales_for(group: Workgroup, total: Fragment, step: Val) -> dict[int, BlockScales]:
-    """For each interval of a stage, by its offset along K."""
+    """The block scales for each interval of a stage, by the interval's offset along K."""
     depth, interval = group.plan.config.tile_k, group.plan.interval
-    return {k: read_scales(group, total, step * depth + k) for k in range(0, depth, interval)}
+    return {
+        k: read_scales(group, total, as_val(group.first_k(step) + k))
+        for k in range(0, depth, interval)
+    }
 
 
 def _multiply(
@@ -134,6 +202,7 @@ def _multiply(
 
 
 def _store(group: Workgroup, sums: Fragment) -> None:
+    sums = sums.times(group.plan.staged.factor)
     row, column = (
         group.corner[axis] + group.wave_offset(axis) + own
         for axis, own in zip("mn", first_element(sums.layout, group.lane), strict=True)

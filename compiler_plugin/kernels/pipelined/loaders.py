@@ -1,7 +1,7 @@
 """The ways in which stages reach shared memory. Only here do the vendors' kernels differ."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from iree.compiler.dialects import gpu, nvvm
@@ -11,9 +11,11 @@ from compiler_plugin.gpu.arguments import GlobalTensor
 from compiler_plugin.gpu.copy import converter, copying
 from compiler_plugin.gpu.copy.converter import Converter
 from compiler_plugin.gpu.copy.reading import RowBuffer
+from compiler_plugin.gpu.copy.tensor_maps import Box, MapTable
 from compiler_plugin.gpu.isa import amd, nvidia
-from compiler_plugin.ir.control import when
-from compiler_plugin.ir.values import Int, Val, minimum
+from compiler_plugin.gpu.ring import Ring
+from compiler_plugin.ir.control import branch, keep_rolled, loop, when
+from compiler_plugin.ir.values import Int, Val, as_val, minimum
 from compiler_plugin.kernels.pipelined.workgroup import Workgroup
 from compiler_plugin.spec.formats import CHUNK_BYTES
 
@@ -30,8 +32,12 @@ class Loader(ABC):
 
     group: Workgroup
 
+    def run(self, consume: Callable[[], None]) -> None:
+        """Call `consume` in the waves that multiply. Without a producer, they all do."""
+        consume()
+
     def start(self) -> Held:
-        """Before the main loop."""
+        """Begin the first loads, before the main loop."""
         self._write(0, self._read(0))
         return self._read(1)
 
@@ -40,18 +46,31 @@ class Loader(ABC):
         """Wait until the step's stage is whole, and every wave has left the one before."""
 
     def release(self, step: Val, held: Held) -> Held:
-        """After this wave has multiplied the step's stage."""
+        """Move on, once this wave has multiplied the step's stage."""
         self._write(step + 1, held)
         return self._read(step + 2)
 
     def finish(self) -> None:  # noqa: B027 (most loaders have nothing to finish)
-        """After the main loop."""
+        """Wait for any loads that are still in flight after the main loop."""
 
     def _first_k(self, step: Int) -> Int:
-        """Reading the last stage again is harmless, and saves a test in every lane."""
-        plan = self.group.plan
-        last = self.group.steps - 1
-        return (minimum(step, last) if plan.has_whole_steps else step) * plan.config.tile_k
+        """Where a step's loads start. Past the range, they repeat the last step's, or read zeros.
+
+        Repeating is harmless, and saves a test in every lane.
+        """
+        group = self.group
+        repeats = group.plan.has_whole_steps or group.plan.config.split_k > 1
+        return group.first_k(minimum(step, group.k_range.count - 1) if repeats else step)
+
+    def _copied(self, step: Int) -> Iterator[tuple[GlobalTensor, SharedTile, Val]]:
+        """Each tile that is copied as it is stored, with its tensor and its first row there."""
+        group = self.group
+        for axis, whole in group.stage(step).items():
+            if axis not in group.plan.blocks:
+                filling = group.arguments.filling(axis, whole)
+                yield from ((source.data, tile, group.corner[axis]) for source, tile in filling)
+        if (metadata := group.arguments.sources("m")[0].metadata) and group.plan.staged.is_sparse:
+            yield metadata, group.metadata(step), group.corner["m"]
 
     def _converters(self, step: Int) -> list[Converter]:
         group, plan = self.group, self.group.plan
@@ -94,24 +113,14 @@ class _AsyncLoader(Loader):
 
     @abstractmethod
     def _copy(self, step: Int) -> None:
-        """Start a step's group."""
+        """Start a step's copies, as one group."""
 
     @abstractmethod
     def _wait(self, pending: int) -> None:
-        """Until at most `pending` of this thread's groups are in flight."""
+        """Wait until at most `pending` of this thread's groups are in flight."""
 
     @abstractmethod
     def _sync(self) -> None: ...
-
-    def _copied(self, step: Int) -> Iterator[tuple[GlobalTensor, SharedTile, Val]]:
-        """Each copied tile, with its operand and the row at which it starts."""
-        group = self.group
-        for axis, whole in group.stage(step).items():
-            if axis not in group.plan.blocks:
-                filling = group.arguments.filling(axis, whole)
-                yield from ((source.data, tile, group.corner[axis]) for source, tile in filling)
-        if (metadata := group.arguments.sources("m")[0].metadata) and group.plan.staged.is_sparse:
-            yield metadata, group.metadata(step), group.corner["m"]
 
     def start(self) -> Held:
         for step in range(self.group.plan.config.stages - 1):
@@ -132,7 +141,7 @@ class _AsyncLoader(Loader):
 class CpAsyncLoader(_AsyncLoader):
     def _copy(self, step: Int) -> None:
         group, plan = self.group, self.group.plan
-        first_k = step * plan.config.tile_k
+        first_k = self._first_k(step) if plan.config.split_k > 1 else group.first_k(step)
         for operand, tile, row in self._copied(step):
             for chunk in copying.chunks(operand, tile, row, first_k, group.thread, plan.threads):
                 with when(chunk.present):
@@ -170,8 +179,67 @@ class DirectLoader(_AsyncLoader):
         amd.sync_lds()
 
 
-LOADERS: dict[str, type[Loader]] = {
+class TmaLoader(Loader):
+    """One more warp, the producer, copies tiles with TMA, and hands them over through a `Ring`."""
+
+    #: The named barrier at which the consumers meet without the producer.
+    _CONSUMERS = 1
+
+    @property
+    def _ring(self) -> Ring:
+        plan = self.group.plan
+        barriers = self.group.shared + plan.barriers_offset
+        return Ring(barriers, plan.config.stages, fillers=1, readers=plan.config.groups)
+
+    def run(self, consume: Callable[[], None]) -> None:
+        group = self.group
+        with when(group.thread.equals(0)):
+            self._ring.initialise()
+            nvidia.fence_shared_for_async()
+        gpu.barrier()
+        branch(group.wave.equals(group.plan.config.groups), self._produce, consume)
+
+    def _produce(self) -> None:
+        group, ring, steps = self.group, self._ring, self.group.k_range.count
+        boxes = [Box(tensor, tile.rows, tile.columns) for tensor, tile, _ in self._copied(0)]
+        table = MapTable.allocate(
+            "load", boxes, group.shared + group.plan.maps_offset, group.thread
+        )
+        table.build()
+        maps = table.maps()
+        with loop(0, steps) as step:
+            keep_rolled()
+            ring.wait_until_free(step.index)
+            copies, full = list(self._copied(step.index)), ring.full(step.index)
+            with when(nvidia.elect_one()):
+                full.arrive_expecting(sum(tile.rows * tile.row_bytes for _, tile, _ in copies))
+                k = group.first_k(step.index)
+                for map, (tensor, tile, row) in zip(maps, copies, strict=True):
+                    map.load_locally(tile.start, row + tensor.first_row, k, full)
+        # Once the last step's slot is free again, every copy has landed.
+        table.unlock(after=lambda: ring.wait_until_free(as_val(steps + (ring.size - 1))))
+
+    def acquire(self, step: Val) -> None:
+        plan = self.group.plan
+        if plan.blocks or plan.scale_words:
+            # The consumers write those parts of a stage themselves.
+            nvidia.sync_threads(self._CONSUMERS, plan.threads)
+        self._ring.wait_until_full(step)
+
+    def release(self, step: Val, held: Held) -> Held:
+        # TMA may overwrite the stage only after every lane's reads of it.
+        nvidia.fence_shared_for_async()
+        nvidia.sync_warp()
+        self._ring.release(step, self.group.lane)
+        return super().release(step, held)
+
+
+_LOADERS: dict[str, type[Loader]] = {
     "cp.async": CpAsyncLoader,
     "buffer": RegisterLoader,
     "buffer.lds": DirectLoader,
 }
+
+
+def loader_for(group: Workgroup) -> Loader:
+    return (TmaLoader if group.plan.uses_tma else _LOADERS[group.plan.target.copies])(group)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from compiler_plugin.dialects.tiles import ScaleTile, SharedTile
 from compiler_plugin.gpu.arguments import Arguments
+from compiler_plugin.gpu.schedule.split_k import KRange
 from compiler_plugin.ir.memory import Pointer
-from compiler_plugin.ir.values import Int, Val, ceil_div
+from compiler_plugin.ir.values import Int, Val
 from compiler_plugin.planning.pipelined_plan import PipelinedPlan
 from compiler_plugin.spec.tensors import SPARSE_METADATA
 
@@ -21,15 +22,15 @@ class Workgroup:
     wave: Val
     #: The tile's first row and column, by axis.
     corner: dict[str, Val]
+    k_range: KRange
 
     @property
     def lane(self) -> Val:
         return self.thread % self.plan.target.wave_size
 
-    @property
-    def steps(self) -> Int:
-        """How many stages K fills."""
-        return ceil_div(self.arguments.sizes["k"], self.plan.config.tile_k)
+    def first_k(self, step: Int) -> Int:
+        """Where along K a step starts. Steps count from the start of this workgroup's range."""
+        return (step + self.k_range.first) * self.plan.config.tile_k
 
     def wave_offset(self, axis: str) -> Val:
         """Where this wave's part starts within the tile."""

@@ -6,7 +6,7 @@ locks one for as long as it runs. So launches may overlap on any streams, and ne
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from iree.compiler import ir
@@ -18,9 +18,7 @@ from compiler_plugin.gpu.isa.nvidia import Barrier
 from compiler_plugin.ir.control import branch, loop_while, when
 from compiler_plugin.ir.memory import CLUSTER_SHARED, Pointer, allocate_global
 from compiler_plugin.ir.values import Int, Val, apply, as_val
-from compiler_plugin.kernels.hopper.start import FINISHED
-from compiler_plugin.kernels.hopper.workgroup import Workgroup
-from compiler_plugin.planning.hopper_plan import TENSOR_MAP_BYTES, WARP, WARPGROUP
+from compiler_plugin.planning.tma import TENSOR_MAP_BYTES
 
 #: More than can be running and preempted together, so that a free slot always exists.
 _SLOTS = 512
@@ -53,11 +51,22 @@ class TensorMap:
         nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp(
             destination.raw,
             self.at.generic().raw,
-            [as_val(column // self.box.tensor.spec.stored_indexing[-1].block).raw, as_val(row).raw],
+            self._coordinates(row, column),
             done.at.raw,
             [],
             multicastMask=as_val((1 << copies) - 1, "i16").raw if copies > 1 else None,
         )
+
+    def load_locally(self, to: Pointer, row: Int, column: Int, done: Barrier) -> None:
+        """Like `load`, in the form for chips without multicast. It needs PTX 8.6."""
+        coordinates = self._coordinates(row, column)
+        nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp(
+            to.raw, self.at.generic().raw, coordinates, done.at.raw, [], isCTAOnly=True
+        )
+
+    def _coordinates(self, row: Int, column: Int) -> list[ir.Value]:
+        stored_column = column // self.box.tensor.spec.stored_indexing[-1].block
+        return [as_val(stored_column).raw, as_val(row).raw]
 
     def store(self, source: Pointer, row: Int, column: Int) -> None:
         """Start writing a box, less what lies past the edges."""
@@ -69,23 +78,16 @@ class TensorMap:
 class MapTable:
     """The tensor maps that one warp builds, and the slots in which workgroups keep them."""
 
-    group: Workgroup
     boxes: Sequence[Box]
-    #: The warp that locks a slot, fills it and unlocks it.
-    owner: int
     #: In shared memory, where the maps are put together. Afterwards it holds the slot's number.
     drafts: Pointer
     locks: Pointer
+    thread: Val
 
     @staticmethod
-    def allocate(
-        group: Workgroup, name: str, boxes: Sequence[Box], owner: int, first_draft: int = 0
-    ) -> MapTable | None:
-        if not boxes:
-            return None
+    def allocate(name: str, boxes: Sequence[Box], drafts: Pointer, thread: Val) -> MapTable:
         size = _SLOTS * (_LOCK_BYTES + len(boxes) * TENSOR_MAP_BYTES)
-        drafts = group.region("tensor_maps") + first_draft * TENSOR_MAP_BYTES
-        return MapTable(group, boxes, owner, drafts, allocate_global(f"{name}_tensor_maps", size))
+        return MapTable(boxes, drafts, allocate_global(f"{name}_tensor_maps", size), thread)
 
     def _maps(self, slot: Val) -> list[TensorMap]:
         start = self.locks + _SLOTS * _LOCK_BYTES + slot * (len(self.boxes) * TENSOR_MAP_BYTES)
@@ -96,8 +98,8 @@ class MapTable:
         return slot, nvidia.swap(self.locks + slot * _LOCK_BYTES, as_val(1)) > 0
 
     def build(self) -> None:
-        """By the owner. This takes about a microsecond, most of it waiting for memory."""
-        lane = self.group.lane
+        """One warp, the owner, locks a slot and fills it. This takes about a microsecond."""
+        lane = self.thread % nvidia.WARP
         drafts = [self.drafts + number * TENSOR_MAP_BYTES for number in range(len(self.boxes))]
 
         # The SM's own slot is free unless a workgroup that started here has been preempted.
@@ -132,28 +134,15 @@ class MapTable:
         nvidia.sync_warp()
 
     def maps(self) -> list[TensorMap]:
-        """By any whole warp that has synchronised with the owner since `build`."""
+        """The maps, for any whole warp that has synchronised with the owner since `build`."""
         return self._maps(nvidia.uniform(self.drafts.load("i32")))
 
-
-def _finishing_threads(group: Workgroup, tables: Sequence[MapTable]) -> int:
-    return group.plan.consumers * WARPGROUP + len(tables) * WARP
-
-
-def finish_with_maps(group: Workgroup, tables: Sequence[MapTable]) -> None:
-    """By the consumers, once their last load has landed and TMA has read their last store."""
-    if tables:
-        nvidia.arrive_threads(FINISHED, _finishing_threads(group, tables))
-
-
-def unlock_maps(group: Workgroup, tables: Sequence[MapTable]) -> None:
-    """By the producer. Each table's owner waits for `finish_with_maps`."""
-    for table in tables:
-        with when(group.warp.equals(table.owner)):
-            lock = table.locks + table.drafts.load("i32") * _LOCK_BYTES
-            nvidia.sync_threads(FINISHED, _finishing_threads(group, tables))
-            with when(group.lane.equals(0)):
-                nvidia.store_relaxed(lock, as_val(0))
+    def unlock(self, after: Callable[[], None]) -> None:
+        """The owner frees its slot. `after` waits until no copy can still be reading the maps."""
+        lock = self.locks + self.drafts.load("i32") * _LOCK_BYTES
+        after()
+        with when((self.thread % nvidia.WARP).equals(0)):
+            nvidia.store_relaxed(lock, as_val(0))
 
 
 def _describe(draft: Pointer, box: Box) -> None:
