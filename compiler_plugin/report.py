@@ -36,7 +36,7 @@ def leave_to_iree(op: ir.Operation, reason: str, slow: bool) -> None:
 
 
 def has_slow_matmul(module: ir.Operation) -> bool:
-    """Whether one is left to IREE with a warning."""
+    """Whether any matmul in the module is left to IREE with a warning."""
     return any(_SLOW in op.attributes for op in ops.walk_host(module, "linalg.generic"))
 
 
@@ -63,7 +63,7 @@ def _describe_quantiser(work: Quantiser) -> dict[str, Any]:
     plan, remarks = plan_of(work), []
     if plan.parts:
         remarks.append("a second, small kernel combines the workgroups' maxima")
-    elif plan.loops and any(each.is_matrix for each in work.results):
+    elif plan.loops and any(result.is_matrix for result in work.results):
         remarks.append("a block may not fit in registers, so it is read again from the cache")
     if plan.n is None or plan.n % 2:
         remarks.append("N is odd or dynamic, so each access is of one element")
@@ -83,9 +83,9 @@ def _describe_epilogue(work: Computation) -> dict[str, Any]:
         elif isinstance(node, Apply):
             applied.append(node.name)
     return {
-        "inputs": [str(indexed.spec(each)) for each in work.inputs],
+        "inputs": [str(indexed.spec(read)) for read in work.inputs],
         "fused": [name for name in applied if name != "arith.constant"],
-        "results": [str(each.spec) for each in work.results],
+        "results": [str(result.spec) for result in work.results],
     }
 
 
@@ -139,7 +139,7 @@ def _describe_batch(problem: Problem) -> dict[str, Any]:
 
 
 def _routes(problem: Problem, target: Gpu, is_sparse: bool) -> Iterator[str]:
-    """What the kernel does to operands that the matrix instruction cannot take as stored."""
+    """Remarks on how the kernel handles operands that its instruction cannot take as stored."""
     staged, names = stage(problem, target), {"m": "lhs", "n": "rhs"}
     if is_sparse and problem.rhs.is_sparse:
         staged, names = stage(problem.transposed(), target), {"m": "rhs", "n": "lhs"}
@@ -149,9 +149,9 @@ def _routes(problem: Problem, target: Gpu, is_sparse: bool) -> Iterator[str]:
         yield f"{names[axis]} is {staging} as the kernel loads it"
     if staged.block_scale:
         yield "the matrix instruction applies the block scales"
-    elif any(each.element == E8M0 for each in problem.scales) or problem.scale_interval(32) < 32:
+    elif any(scale.element == E8M0 for scale in problem.scales) or problem.scale_interval(32) < 32:
         yield f"{target.name} has no instruction that applies these block scales"
-    if staged.converted or any(each.element != "f32" for each in staged.problem.scales):
+    if staged.converted or any(scale.element != "f32" for scale in staged.problem.scales):
         for axis in staged.scale_axes:
             yield f"{names[axis]}'s scales are applied to partial sums"
     if problem.k is None and (multiple := chunk_multiple(problem)) > 1:
@@ -160,8 +160,8 @@ def _routes(problem: Problem, target: Gpu, is_sparse: bool) -> Iterator[str]:
 
 
 def _unused_sparsity(problem: Problem, target: Gpu) -> Iterator[str]:
-    """A warning, on a chip whose sparse instructions the user could have expected."""
-    if any(each.is_sparse for each in target.instructions):
+    """Warn that a sparse operand is multiplied densely, if the chip has sparse instructions."""
+    if any(instruction.is_sparse for instruction in target.instructions):
         staged = stage(problem.transposed() if problem.rhs.is_sparse else problem, target)
         reason = why_not_sparse(staged.problem, target, problem.k or 0)
         otherwise = "it is the kernel's right operand" if staged.is_sparse else "it is converted"

@@ -50,7 +50,7 @@ _SM_120A = Gpu(
     has_tma=True,
 )
 
-#: A vendor's targets are in order of age.
+#: Every supported target. Those of one vendor are listed oldest first.
 TARGETS: tuple[Target, ...] = (
     Cpu(),
     Gpu(
@@ -185,7 +185,7 @@ def notice_for(name: str) -> str | None:
     target = find_target(name)
     if _squash(name) not in map(_squash, _stood_in_for(target)):
         return None
-    dropped = " and ".join(each for each in _stood_in_for(target) if each.startswith("gfx"))
+    dropped = " and ".join(chip for chip in _stood_in_for(target) if chip.startswith("gfx"))
     return f"{name} compiles for {target.name} ({target.chips}): LLVM has dropped {dropped}"
 
 

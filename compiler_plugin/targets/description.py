@@ -23,47 +23,50 @@ class Rates:
     """Round figures for a typical card, from which the cost model ranks kernels."""
 
     megahertz: int
-    #: 8-bit multiply-adds that one processor does in a cycle.
+    #: The 8-bit multiply-adds that one processor does in a cycle.
     products: int
-    #: Bytes a cycle that L2 delivers to one processor.
+    #: The bytes that L2 delivers to one processor in a cycle.
     cache_bytes: int
-    #: Bytes a microsecond from memory, for the whole card.
+    #: The bytes that memory delivers to the whole card in a microsecond.
     memory_bytes: float
 
 
 @dataclass(frozen=True)
 class Gpu:
+    """A GPU target: its names, its matrix instructions, and the sizes that kernels must fit."""
+
     name: str
     chips: str
     aliases: tuple[str, ...]
-    #: The IREE HAL driver that runs it.
+    #: The IREE HAL driver that runs the target's code.
     driver: Literal["cuda", "hip"]
     #: LLVM's feature string, which on NVIDIA is the PTX version.
     features: str
-    #: Names the kernel that is built for it, in `planning` and in `kernels`.
+    #: The name of the kind of kernel that is built for the target, in `planning` and in `kernels`.
     kernel: str
     instructions: tuple[Instruction, ...] = field(repr=False)
     wave_size: int
-    #: Streaming multiprocessors or compute units.
+    #: The number of streaming multiprocessors or compute units.
     processors: int
-    #: Shared memory (LDS) that one workgroup may have.
+    #: The bytes of shared memory (LDS) that one workgroup may have.
     shared_bytes: int
     rates: Rates = field(repr=False)
     #: How a wave's own loads reach shared memory: by NVIDIA's `cp.async`, or by AMD's buffer
     #: loads, either through registers or directly.
     copies: Literal["cp.async", "buffer", "buffer.lds"] = "cp.async"
-    #: Whether its mma.sync kernel can load with TMA instead.
+    #: Whether the target's mma.sync kernel can load with TMA in place of `copies`.
     has_tma: bool = False
-    #: The width of all of shared memory's banks together.
+    #: The width in bytes of all of shared memory's banks together.
     bank_bytes: int = 128
-    #: The processors that a chiplet has on each kind of card, the commonest first. Empty for a
-    #: chip with one L2.
+    #: The number of processors in a chiplet, on each kind of card, the commonest first. It is empty
+    #: for a chip with one L2.
     chiplet_sizes: tuple[int, ...] = ()
-    #: Further names, each of a card with a known count of processors.
+    #: Further names for the target, each that of a card, with the card's number of processors.
     cards: tuple[tuple[str, int], ...] = field(default=(), repr=False)
-    #: Formats that the loader turns into one of the chip's own, which differs in its bias.
+    #: Pairs of a stored format and the chip's own format that the loader converts it to, which
+    #: differs in its exponent bias.
     recoded: tuple[tuple[str, str], ...] = ()
-    #: Names of chips that LLVM has no back end for, and that get this one's code with a notice.
+    #: The names of chips that LLVM has no back end for. They get this target's code, with a notice.
     stands_in_for: tuple[str, ...] = ()
 
     def multiplied_as(self, element: str) -> str:
@@ -72,9 +75,10 @@ class Gpu:
 
     @property
     def chiplets(self) -> int:
-        """The dies with an L2 each, to which consecutive workgroups go in turn.
+        """The number of dies with an L2 each, to which consecutive workgroups go in turn.
 
-        The count of processors gives it, also for a card that is partitioned into several devices.
+        It follows from the number of processors, even for a card that is partitioned into several
+        devices.
         """
         if not self.chiplet_sizes:
             return 1
@@ -83,7 +87,7 @@ class Gpu:
 
     @property
     def ptx_version(self) -> str | None:
-        """Such as "8.4", or `None` for AMD."""
+        """The PTX version, such as "8.4", or `None` for AMD."""
         digits = self.features.removeprefix("+ptx")
         return f"{digits[:-1]}.{digits[-1]}" if self.driver == "cuda" else None
 
@@ -92,7 +96,7 @@ class Gpu:
         return architecture in (self.name, *self.aliases)
 
     def runs_on(self, architecture: str) -> bool:
-        """Whether a chip runs this code.
+        """Whether the chip that a driver calls `architecture` runs this target's code.
 
         PTX runs on every later chip, unless its target has a suffix: "a" means that chip alone,
         and "f" the later ones of its family, which share a major version.
@@ -111,10 +115,10 @@ class Gpu:
     ) -> tuple[Instruction, ...]:
         """The instructions that multiply these two element types, best first."""
         return tuple(
-            each
-            for each in self.instructions
-            if (lhs, rhs) in each.operand_types
-            and (each.block_scale, each.is_sparse) == (block_scale, is_sparse)
+            instruction
+            for instruction in self.instructions
+            if (lhs, rhs) in instruction.operand_types
+            and (instruction.block_scale, instruction.is_sparse) == (block_scale, is_sparse)
         )
 
 
