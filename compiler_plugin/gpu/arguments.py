@@ -21,7 +21,8 @@ class Group:
     """The matrix of a batch, or the group of rows, that a tile belongs to."""
 
     number: Int = 0
-    #: Along this axis, if any, it has only the rows from `first` up to `end`. Others may be read.
+    #: If this is set, the group has only the rows from `first` up to `end` along this axis. Other
+    #: groups' rows may still be read.
     axis: str | None = None
     first: Int = 0
     end: Int = 0
@@ -32,7 +33,7 @@ class GlobalTensor:
     start: Pointer
     spec: TensorSpec
     sizes: Sizes
-    #: Whose part of a stack the positions are in.
+    #: The number of the group or batch element whose matrix is addressed, if the tensor is a stack.
     group: Int = 0
 
     def extent(self, dimension: int) -> Int:
@@ -41,13 +42,13 @@ class GlobalTensor:
 
     @property
     def stacked_rows(self) -> Int:
-        """How many rows a matrix has, together with the others of its stack."""
+        """The number of rows in all the matrices of the stack together."""
         counts = [ceil_div(self.sizes["g"], dim.block) for dim in self.spec.stack]
         return math.prod(counts, start=self.extent(0))
 
     @property
     def first_row(self) -> Int:
-        """Where the group's matrix starts among those."""
+        """The row of the whole stack at which this group's matrix starts."""
         return self.group // self.spec.stack[0].block * self.extent(0) if self.spec.stack else 0
 
     @property
@@ -56,7 +57,7 @@ class GlobalTensor:
 
     @property
     def bytes(self) -> Int:
-        """Of a whole matrix, or stack of them."""
+        """The size in bytes of the whole matrix, or of the whole stack of matrices."""
         return widened(self.stacked_rows) * self.row_bytes
 
     @property
@@ -94,7 +95,7 @@ class GlobalTensor:
 
 @dataclass(frozen=True)
 class Source:
-    """An operand's tensors."""
+    """The tensors that make up one operand: its codes, and any scale, zero point and metadata."""
 
     data: GlobalTensor
     scale: GlobalTensor | None = None
@@ -113,16 +114,18 @@ class Arguments:
     group: Group = Group()
 
     def within(self, group: Group) -> "Arguments":
-        """As one group sees them: each stack is only its own part."""
+        """The arguments as one group sees them, with each stack pointing at that group's matrix."""
         operands = {
-            read: replace(each, group=group.number) if isinstance(each, GlobalTensor) else each
-            for read, each in self.operands.items()
+            read: replace(operand, group=group.number)
+            if isinstance(operand, GlobalTensor)
+            else operand
+            for read, operand in self.operands.items()
         }
-        results = tuple(replace(each, group=group.number) for each in self.results)
+        results = tuple(replace(result, group=group.number) for result in self.results)
         return replace(self, operands=operands, results=results, group=group)
 
     def has_result_at(self, axis: str, position: Val) -> Val:
-        """Whether a row or a column is the group's to store."""
+        """Whether a row or a column lies inside the result, and belongs to this group."""
         if axis == self.group.axis:
             return position - self.group.first < self.group.end - self.group.first
         return position < self.sizes[axis]
@@ -135,7 +138,9 @@ class Arguments:
     @property
     def matrices(self) -> list[GlobalTensor]:
         """The results that have a value for each element."""
-        return [t for t, each in zip(self.results, self.op.results, strict=True) if each.is_matrix]
+        return [
+            t for t, result in zip(self.results, self.op.results, strict=True) if result.is_matrix
+        ]
 
     def tensor(self, read: Load) -> GlobalTensor:
         tensor = self.operands[read]
@@ -148,16 +153,16 @@ class Arguments:
         operands = [matmul.lhs] if axis == "m" else matmul.rights
         return [
             Source(
-                self.tensor(each.data),
-                self.tensor(each.scale) if each.scale else None,
-                self.operands[each.zero] if each.zero else None,
-                self.tensor(each.metadata) if each.metadata else None,
+                self.tensor(operand.data),
+                self.tensor(operand.scale) if operand.scale else None,
+                self.operands[operand.zero] if operand.zero else None,
+                self.tensor(operand.metadata) if operand.metadata else None,
             )
-            for each in operands
+            for operand in operands
         ]
 
     def filling(self, axis: str, tile: SharedTile) -> Iterator[tuple[Source, SharedTile]]:
         """Each of `sources` with its rows of a tile. A pair has the same rows of both, in turn."""
         sources = self.sources(axis)
         rows = tile.rows // len(sources)
-        return ((each, tile.slice_rows(i * rows, rows)) for i, each in enumerate(sources))
+        return ((source, tile.slice_rows(i * rows, rows)) for i, source in enumerate(sources))

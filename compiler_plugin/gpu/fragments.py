@@ -33,13 +33,13 @@ class Fragment:
 
     @staticmethod
     def stack(parts: Sequence[Fragment]) -> Fragment:
-        """One above the other."""
+        """Join fragments one above the other."""
         atoms = tuple(atom for part in parts for atom in part.atoms)
         return replace(parts[0], rows=sum(part.rows for part in parts), atoms=atoms)
 
     @staticmethod
     def beside(parts: Sequence[Fragment]) -> Fragment:
-        """Side by side. Each is one atom high."""
+        """Join fragments side by side. Each must be one atom high."""
         atoms = tuple(atom for part in parts for atom in part.atoms)
         return replace(parts[0], columns=sum(part.columns for part in parts), atoms=atoms)
 
@@ -94,7 +94,7 @@ def matmul(
     else:
         layout, initial = onto, constant(0, tensors.tensor_type(shape, ops.type_named(element))).raw
     pairs = zip((a.build(), b.build()), scales, strict=True)
-    operands = [scale.apply_to(each) if scale else each for each, scale in pairs]
+    operands = [scale.apply_to(tile) if scale else tile for tile, scale in pairs]
     tile = linalg.matmul(*operands, outs=[initial], indexing_maps=indexed.tile_maps())
     return Fragment(
         layout, *shape, tiles.split(tile, _atom_type(layout, element), _atom_count(layout, *shape))

@@ -9,12 +9,12 @@ from compiler_plugin.targets import Gpu
 
 
 def pick_bits(target: Gpu) -> int:
-    """The width of each of a selector's four picks."""
+    """The width in bits of each of the four fields of a byte selector."""
     return 8 if target.driver == "hip" else 4
 
 
 def selector(target: Gpu, *picks: int) -> int:
-    """For each byte of a result, from the lowest: which of eight bytes it is."""
+    """The selector that picks, for each byte of a result from the lowest, one of eight bytes."""
     return sum(pick << place * pick_bits(target) for place, pick in enumerate(picks))
 
 
@@ -22,12 +22,12 @@ def permute(target: Gpu, low: Int, high: Int, picks: Int) -> Val:
     """Four of the bytes of two words, of which `low` has 0 to 3. `picks` is a `selector`."""
     is_amd = target.driver == "hip"
     name, words = ("llvm.amdgcn.perm", (high, low)) if is_amd else ("llvm.nvvm.prmt", (low, high))
-    operands = [as_val(each).raw for each in (*words, picks)]
+    operands = [as_val(operand).raw for operand in (*words, picks)]
     return Val(llvm.CallIntrinsicOp(operands[0].type, name, operands, [], []).result)
 
 
 def transpose(target: Gpu, words: Sequence[Val], turn: Int = 0) -> list[Val]:
-    """A square matrix with a word for each row: 4x4 bytes, or 2x2 halves.
+    """Transpose a square matrix that has a word for each row: 4x4 bytes, or 2x2 halves.
 
     Row `i` of the result is column `i ^ turn`, at no cost even if `turn` differs by lane.
     """
@@ -35,7 +35,7 @@ def transpose(target: Gpu, words: Sequence[Val], turn: Int = 0) -> list[Val]:
 
     def halves(low: Val, high: Val, flip: Int) -> list[Val]:
         picks = (selector(target, i, i + 1, i + 4, i + 5) for i in (0, 2))
-        return [permute(target, low, high, each ^ flip) for each in picks]
+        return [permute(target, low, high, pick ^ flip) for pick in picks]
 
     if len(words) == 2:
         return halves(words[0], words[1], turn * (2 * each_pick))

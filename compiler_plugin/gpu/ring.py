@@ -16,10 +16,11 @@ class Ring:
 
     barriers: Pointer
     size: int
-    #: Arrivals that fill a slot, and consumer warps in each workgroup that must release it.
+    #: The number of arrivals that fill a slot, and of the consumer warps in each workgroup that
+    #: must release it.
     fillers: int
     readers: int
-    #: Workgroups whose producers all write to this slot, and so must all hear that it is free.
+    #: The number of workgroups whose producers write to a slot, and must all hear that it is free.
     sharers: int = 1
 
     def slot(self, position: Val) -> Val:
@@ -32,7 +33,10 @@ class Ring:
         return self._barrier(self.slot(position))
 
     def initialise(self) -> None:
-        """By one thread. With addresses that differ by lane, each would cost a fence."""
+        """One thread initialises the barriers.
+
+        Lanes with different addresses would each cost a fence.
+        """
         for slot in range(self.size):
             self._barrier(slot).initialise(self.fillers)
             self._barrier(slot + self.size).initialise(self.readers * self.sharers)
@@ -44,11 +48,11 @@ class Ring:
         self.full(position).wait(position // self.size & 1)
 
     def is_full(self, position: Val) -> Val:
-        """If it is, there is no need to wait."""
+        """Whether a slot is already full. This test does not wait."""
         return self.full(position).has_ended(position // self.size & 1)
 
     def release(self, position: Val, lane: Val) -> None:
-        """By each consumer warp, once it has read the slot."""
+        """Mark a slot as free. Each consumer warp calls this once it has read the slot."""
         free = self._barrier(self.slot(position) + self.size)
         with when(lane < self.sharers):
             (Barrier(nvidia.in_workgroup(free.at, lane)) if self.sharers > 1 else free).arrive()

@@ -16,7 +16,7 @@ from compiler_plugin.spec.formats import CHUNK_BYTES
 
 
 def metadata_words(tile: SharedTile, thread: Val, height: int) -> tuple[Val, ...]:
-    """For each `height` rows, which `thread` shares with others, a word for each 64 of K."""
+    """This thread's metadata: one word for every `height` rows and every 64 of K."""
     is_lower = thread & 1
     row = thread // 32 * 16 + is_lower * 8 + thread % 32 // 4
 

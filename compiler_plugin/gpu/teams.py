@@ -21,7 +21,10 @@ class Team:
     scratch: Iterator[Pointer] | None = None
 
     def combine(self, op: str, value: Val, bits: Sequence[int]) -> Val:
-        """`op` over the f32s of the threads whose numbers differ only in `bits`, for them all."""
+        """Reduce an f32 with `op` over the threads whose numbers differ only in `bits`.
+
+        They all get the result.
+        """
         size = self.target.wave_size
         lane, wave = self.thread % size, self.thread // size
         value = self._in_wave(op, value, [bit for bit in bits if 1 << bit < size])
@@ -40,7 +43,7 @@ class Team:
         return self._in_wave(op, theirs, range(count))
 
     def any_in_warp(self, condition: Val) -> Val:
-        """For a branch that any lane may take. ptxas makes better code round a uniform one."""
+        """Make a rare branch's condition uniform in the warp, which helps ptxas."""
         return condition if self.target.driver == "hip" else nvidia.any_lane(condition)
 
     def _in_wave(self, op: str, value: Val, bits: Sequence[int]) -> Val:

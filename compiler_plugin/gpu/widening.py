@@ -50,21 +50,21 @@ class Pairs:
         return int.from_bytes(code) * _EACH_HALF
 
     def splat(self, code: Val, format: str) -> Val:
-        """Twice the scale or zero point in the low bits of a word. `element` must hold it."""
+        """A word with two copies of a scale or zero point, which `element` must hold exactly."""
         if format == E8M0:
             return (casts.decode_e8m0(code.to("i8")).bitcast("i32") >> 16) * _EACH_HALF
         return Widening(format, self.element, self.target).pair(code * _EACH_HALF)
 
     def multiply(self, a: Val, b: Int) -> Val:
-        """The product must be exact."""
+        """Multiply two pairs. The products must be exact."""
         return self._apply("llvm.fmul", a, as_val(b))
 
     def subtract(self, a: Int, b: Int) -> Val:
-        """The difference must be exact."""
+        """Subtract two pairs. The differences must be exact."""
         return self._apply("llvm.fsub", as_val(a), as_val(b))
 
     def subtract_rounding(self, pair: Val, amount: Val) -> Val:
-        """Less an f32, with one rounding to `element`."""
+        """Subtract an f32 from both halves of a pair, with one rounding to `element`."""
         halves = apply("llvm.fpext", self._numbers(pair), type=vector_type(2, "f32"))
         difference = halves - vector_of([amount, amount])
         return difference.to(self.element).reinterpret(pair.type)
@@ -73,7 +73,7 @@ class Pairs:
         return pair.reinterpret(vector_type(2, self.element))
 
     def _apply(self, op: str, a: Val, b: Val) -> Val:
-        """The ops are LLVM's, since IREE takes `arith`'s on bf16 through f32."""
+        """Apply an LLVM op to both halves. IREE would take `arith`'s ops on bf16 through f32."""
         if self.target.driver == "cuda" or self.element == "f16":
             return apply(op, self._numbers(a), self._numbers(b)).reinterpret(a.type)
         # AMD has no arithmetic on bf16. An exact result is the top of an f32, with no rounding.
@@ -86,7 +86,7 @@ class Pairs:
 
 @dataclass(frozen=True)
 class Widening:
-    """From codes of the format `stored` to `element`s, each of which is its value over `factor`.
+    """Converts codes of the format `stored` to `element`s that hold their values over `factor`.
 
     Bits of a word that belong to no code may hold anything.
     """
@@ -94,7 +94,7 @@ class Widening:
     stored: str
     element: str
     target: Gpu
-    #: A power of two, and 1 unless `stored` is a float.
+    #: The factor is a power of two, and is 1 unless `stored` is a float.
     factor: float = 1.0
     #: The width of the integers that zero points come from.
     zero_width: int = 8
@@ -104,7 +104,9 @@ class Widening:
         return Pairs(self.element, self.target)
 
     def words(self, word: Val, spacing: int | None = None, zero: Val | None = None) -> list[Val]:
-        """A word's codes, in order. They start `spacing` bits apart, if not as they are stored.
+        """Widen a word's codes, in order.
+
+        They start `spacing` bits apart, if not as they are stored.
 
         `zero` is a `Pairs.splat` to subtract from each.
         """
@@ -118,10 +120,10 @@ class Widening:
             return [self._converted(codes.slice(first, 2)) for first in (0, 2)]
         if spacing == 8 and zero is None and (self.stored, self.element) == ("f8E5M2", "f16"):
             return [self._permute(word, 0, 4, first, 4, first + 1) for first in (0, 2)]
-        return [self.pair(each, zero) for each in self._spread(word, spacing)]
+        return [self.pair(codes, zero) for codes in self._spread(word, spacing)]
 
     def pair(self, codes: Val, zero: Val | None = None) -> Val:
-        """The two codes that start at bits 0 and 16, less `zero`."""
+        """Widen the two codes that start at bits 0 and 16, and subtract `zero`."""
         if integer := INTEGERS.get(self.stored):
             return self._integers(codes, integer, zero)
         value = self._floats(codes, MINIFLOATS[self.stored]) if self.stored in MINIFLOATS else codes
@@ -131,13 +133,13 @@ class Widening:
         return permute(self.target, low, high, selector(self.target, *picks))
 
     def _keep(self, codes: Val, bits: int, flips: int) -> Val:
-        """These bits of each half, XORed with `flips`."""
+        """Keep these bits of each half of a word, and XOR the word with `flips`."""
         if self.target.driver == "cuda":
             return nvidia.and_xor(codes, bits * _EACH_HALF, flips)
         return codes & bits * _EACH_HALF ^ flips
 
     def _spread(self, word: Val, spacing: int) -> list[Val]:
-        """Each two neighbouring codes, as `pair` takes them."""
+        """Move each two neighbouring codes into a word of their own, as `pair` takes them."""
         if spacing == 4:
             odd = word >> 4
             return [self._permute(word, odd, byte, byte, byte + 4, byte + 4) for byte in range(4)]
@@ -146,7 +148,10 @@ class Widening:
         return [word]
 
     def _integers(self, codes: Val, format: Integer, zero: Val | None) -> Val:
-        """In the low bits of a float whose last place is 1, a code is added to that float."""
+        """Widen integers.
+
+        A code in the low bits of a float whose last place is 1 is added to that float.
+        """
         pairs = self.pairs
         base, top = 1 << pairs.mantissa_bits, 1 << format.width - 1
         anchor = pairs.constant(base)
@@ -168,7 +173,11 @@ class Widening:
         return value if zero is None else pairs.subtract(value, zero)
 
     def _floats(self, codes: Val, format: Minifloat) -> Val:
-        """Exponent and mantissa move as one, so subnormals stay so. A product mends the bias."""
+        """Widen floats.
+
+        Exponent and mantissa move together, which keeps subnormals, and a multiplication then
+        corrects the bias.
+        """
         pairs, sign = self.pairs, format.sign_bit
         shift, sign_shift = pairs.mantissa_bits - format.mantissa_bits, 16 - format.width
         magnitudes, signs = codes & (sign - 1) * _EACH_HALF, codes & sign * _EACH_HALF
@@ -180,7 +189,9 @@ class Widening:
         elif rebias < 1:
             # E5M2FNUZ's top exponent is f16's infinity, so it is halved as an integer.
             placed = magnitudes << shift
-            steps = (each.reinterpret(vector_type(2, "i16")) for each in (placed >> 1, self._unit))
+            steps = (
+                operand.reinterpret(vector_type(2, "i16")) for operand in (placed >> 1, self._unit)
+            )
             value = placed - minimum(*steps).reinterpret(codes.type) | signs << sign_shift
             rebias *= 2
         else:
@@ -197,7 +208,7 @@ class Widening:
 
     @property
     def _unit(self) -> Val:
-        """The lowest bit of each exponent."""
+        """A word with the lowest exponent bit of both halves set."""
         return as_val(_EACH_HALF << self.pairs.mantissa_bits)
 
     @property
@@ -221,8 +232,8 @@ class Widening:
             return list(map(self._look_up, self._as_picks(word, spacing)))
         extension = 0x1E * INTEGERS[self.stored].is_signed
         return [
-            each & 0xF * _EACH_BYTE | (each & 8 * _EACH_BYTE) * extension
-            for each in self._one_a_byte(word, spacing)
+            codes & 0xF * _EACH_BYTE | (codes & 8 * _EACH_BYTE) * extension
+            for codes in self._one_a_byte(word, spacing)
         ]
 
     def _one_a_byte(self, word: Val, spacing: int) -> list[Val]:
@@ -231,7 +242,7 @@ class Widening:
         return [self._permute(word, word >> 4, i, i + 4, i + 1, i + 5) for i in (0, 2)]
 
     def _as_picks(self, word: Val, spacing: int) -> list[Val]:
-        """Each four nibbles, where a selector has its picks."""
+        """Rearrange each four nibbles into the fields of a byte selector."""
         if pick_bits(self.target) == 8:
             return self._one_a_byte(word, spacing)
         if spacing == 4:
@@ -240,7 +251,10 @@ class Widening:
         return [self._permute(nibbles | nibbles >> 4, 0, 0, 2, 4, 4)]
 
     def _look_up(self, codes: Val) -> Val:
-        """A permutation reads a table of eight bytes, and a code's top bit chooses between two."""
+        """Convert 4-bit codes by table.
+
+        A permutation reads a table of eight bytes, and a code's top bit chooses between two tables.
+        """
         target, each_pick = self.target, selector(self.target, 1, 1, 1, 1)
         table = struct.unpack("<4I", _byte_table(self.stored, MINIFLOATS[self.element]))
         low, high = (
@@ -261,7 +275,10 @@ def _byte_table(stored: str, element: Minifloat) -> bytes:
 
 
 def _as_small_fp8(word: Val, stored: Minifloat, element: Minifloat) -> Val:
-    """Six-bit codes keep their exponent and mantissa, and so shrink by the difference in bias."""
+    """Recode six-bit floats as FP8.
+
+    They keep their exponent and mantissa bits, and so shrink by the difference in bias.
+    """
     magnitudes = word & (stored.sign_bit - 1) * _EACH_BYTE
     signs = (word & stored.sign_bit * _EACH_BYTE) << element.width - stored.width
     return magnitudes << element.mantissa_bits - stored.mantissa_bits | signs

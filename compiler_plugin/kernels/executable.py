@@ -38,11 +38,11 @@ class _Interface:
 
     @property
     def tensors(self) -> list[Load]:
-        return [each for each in self.op.operands if isinstance(each.source.type, ir.ShapedType)]
+        return [read for read in self.op.operands if isinstance(read.source.type, ir.ShapedType)]
 
     @property
     def scalars(self) -> list[Load]:
-        return [each for each in self.op.operands if each not in self.tensors]
+        return [read for read in self.op.operands if read not in self.tensors]
 
     @property
     def dynamic_axes(self) -> list[str]:
@@ -100,7 +100,7 @@ def _export(name: str, interface: _Interface) -> None:
         wanted = kernel.workgroups(interface.sizes(list(map(Val, dynamic))))
         # An empty result still launches one cluster, which finds nothing to do.
         grid = (maximum(wanted, kernel.cluster), 1, 1)
-        ops.create("hal.return", [as_val(each, "index").raw for each in grid])
+        ops.create("hal.return", [as_val(size, "index").raw for size in grid])
 
 
 def _receive(interface: _Interface) -> Arguments:

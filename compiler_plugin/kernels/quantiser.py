@@ -64,7 +64,7 @@ class QuantiserKernel(Launchable):
                 epilogue.store()
 
     def _in_two_passes(self, first: Epilogue) -> None:
-        """The second finds the block in the cache."""
+        """Take the maxima in one pass, and store in a second, which reads from the cache."""
         op, found = first.arguments.op, maxima.within(first.arguments.op.epilogue)
         names = list(map(maxima.combiner_of, found))
 
@@ -75,7 +75,7 @@ class QuantiserKernel(Launchable):
             first, gather, tuple(constant(maxima.IDENTITIES[n], "f32") for n in names)
         )
         values = list(map(first.across_team, found, own))
-        scalars = [Load(each.type, each.raw, ()) for each in values]
+        scalars = [Load(value.type, value.raw, ()) for value in values]
         known: dict[Expr, Expr] = dict(zip(found, scalars, strict=True))
         arguments = replace(
             first.arguments,

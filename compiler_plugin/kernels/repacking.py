@@ -34,7 +34,7 @@ class RepackingKernel(Launchable):
 
     @property
     def _side(self) -> int:
-        """A tile is a cache line each way, so that it reads and writes whole ones."""
+        """A tile's side, which is one cache line, so that it reads and writes whole lines."""
         return LINE_BYTES // self.stored.element_bytes
 
     def workgroups(self, sizes: Sizes) -> Int:

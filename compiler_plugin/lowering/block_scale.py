@@ -25,14 +25,14 @@ from compiler_plugin.spec.formats import E8M0, MINIFLOATS
 from compiler_plugin.targets.instructions import NVFP4, Instruction
 from compiler_plugin.targets.layouts import QUAD
 
-#: By the instruction's K and its scales' type.
+#: The instruction's kind in PTX, by its K and the type of its scales.
 _KINDS = {
     (32, E8M0): nvvm.MMABlockScaleKind.MXF8F6F4,
     (64, E8M0): nvvm.MMABlockScaleKind.MXF4,
     (64, "f8E4M3FN"): nvvm.MMABlockScaleKind.MXF4NVF4,
 }
 _SCALE_FORMATS = {E8M0: nvvm.BlockScaleFormat.UE8M0, "f8E4M3FN": nvvm.BlockScaleFormat.UE4M3}
-#: The rows whose scales one register holds.
+#: The number of rows whose scales one register holds.
 _WORD_ROWS = 32
 _SIGNS = 0x80808080
 
@@ -62,7 +62,7 @@ class _Side:
     _words: dict[tuple[int, int], Val] = field(default_factory=dict)
 
     def words(self) -> list[Val]:
-        """Read all of its scales. A quad's lanes hold those of every eighth row."""
+        """Read all of the operand's scales. A quad's lanes hold those of every eighth row."""
         if self.scales is not None:
             last, _ = self.scales.place(self.tile.columns - 1)
             for first, word in product(range(0, self.tile.rows, _WORD_ROWS), range(last + 1)):
@@ -85,7 +85,7 @@ class _Side:
             yield _Atom(data, scales, byte, row % _WORD_ROWS // self.height)
 
     def _with_signs(self, data: Registers, first: int, word: int) -> Registers:
-        """Four-bit codes, negated where their scale is negative."""
+        """Negate the four-bit codes whose scale is negative."""
         assert self.scales is not None
         places = product((0, 2), range(first, first + self.height, 8))
         signed = []
@@ -101,7 +101,7 @@ def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
     sides = zip(
         contraction.in_memory, contraction.scales, (instruction.m, instruction.n), strict=True
     )
-    a, b = (_Side(*each, lane) for each in sides)
+    a, b = (_Side(*side, lane) for side in sides)
     words = [*a.words(), *b.words()]
 
     def contract(is_signed: bool = False) -> tuple[Val, ...]:
@@ -120,17 +120,17 @@ def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
 
 
 def _operands(tile: SharedTile, height: int, lane: Val) -> list[Registers]:
-    """Each atom's registers. Only two four-bit operands stay packed; other codes have a byte."""
+    """Load each atom's registers. Codes take a byte each, unless both operands have four bits."""
     width = MINIFLOATS[tile.element].width
     if width == 4 and tile.columns == 32:
         return [_spread(tile, first, height, lane) for first in range(0, tile.rows, height)]
     atoms = (mma_sync.load_a if height == 16 else mma_sync.load_b)(tile, lane)
     # A six-bit code's byte may hold anything above it, where the instruction wants padding.
-    return [[each & 0x3F3F3F3F for each in atom] for atom in atoms] if width == 6 else atoms
+    return [[word & 0x3F3F3F3F for word in atom] for atom in atoms] if width == 6 else atoms
 
 
 def _spread(tile: SharedTile, first: int, height: int, lane: Val) -> Registers:
-    """As `ldmatrix` would give them, if each nibble were in bits 5 to 2 of a byte."""
+    """Load registers as `ldmatrix` would, if each nibble were in bits 5 to 2 of a byte."""
     start = tile.at(lane // QUAD, lane % QUAD * 2)
     registers = []
     for byte, row in product((0, 8), range(first, first + height, 8)):
@@ -155,7 +155,7 @@ def _multiply(
         nvvm.ScaleVecSize[f"X{instruction.k // block}"],
         _SCALE_FORMATS[format],
         _KINDS[instruction.k, format],
-        *([each.raw for each in operand] for operand in (a.data, b.data, sums.elements())),
+        *([value.raw for value in operand] for operand in (a.data, b.data, sums.elements())),
         *a.scaling,
         *b.scaling,
         multiplicandAPtxType=mma_sync.PTX_TYPES[contraction.a.element],

@@ -13,7 +13,7 @@ from compiler_plugin.ir import ops
 from compiler_plugin.ir.values import Val, constant
 from compiler_plugin.targets.instructions import BlockScale, Instruction
 
-#: What may stand between a tile and its contraction.
+#: The ops that may stand between a tile and its contraction.
 READS = ("arith.extf", "arith.scaling_extf", *tiles.EXTENSIONS.values(), "vector.transfer_read")
 
 
@@ -23,16 +23,18 @@ class TileContraction:
 
     a: LeftTile
     b: SharedTile
-    #: A vector for each atom, row by row; `None` for zeros.
+    #: The sums to add to, as a vector for each atom, row by row. `None` stands for zeros.
     accumulators: tuple[Val, ...] | None
     #: The `fp8.split` whose results the lowering must supply.
     split: ir.Operation
-    #: What the instruction is to multiply `a` and `b` by.
+    #: The block scales by which the instruction is to multiply `a` and `b`.
     scales: tuple[ScaleTile | None, ScaleTile | None] = (None, None)
 
     @property
     def block_scale(self) -> BlockScale | None:
-        return next((BlockScale(each.element, each.block) for each in self.scales if each), None)
+        return next(
+            (BlockScale(scale.element, scale.block) for scale in self.scales if scale), None
+        )
 
     @property
     def atom_type(self) -> ir.Type:
@@ -64,7 +66,7 @@ class TileContraction:
 
     @staticmethod
     def read(op: ir.Operation) -> TileContraction:
-        maps = [each.value for each in op.attributes["indexing_maps"]]
+        maps = [attribute.value for attribute in op.attributes["indexing_maps"]]
         if maps != indexed.tile_maps():
             raise ops.error_at(op, "a tile contraction must be (m, k) x (n, k) -> (m, n)")
         lhs, rhs, initial = map(_origin, op.operands)
@@ -102,14 +104,14 @@ def _left(origin: ir.Operation, value: ir.Value) -> LeftTile:
 
 
 def _steps(value: ir.Value) -> Iterator[ir.Operation]:
-    """Mixed types and integers reach a contraction extended, which the instruction does."""
+    """The ops between a tile and `value`, such as extensions, which the instruction does itself."""
     while op := ops.producer(value, *READS):
         yield op
         value = op.operands[0]
 
 
 def _origin(value: ir.Value) -> ir.Operation | None:
-    """What `value` reads."""
+    """The op that gives the tile from which `value` is read."""
     return ops.producer([value, *(op.operands[0] for op in _steps(value))][-1])
 
 
@@ -124,7 +126,7 @@ def _scales(value: ir.Value) -> ScaleTile | None:
 
 
 def _signed(tile: SharedTile, value: ir.Value) -> SharedTile:
-    """A contraction takes bytes as signed, unless they were extended otherwise."""
+    """The tile with its integers' signedness. Bytes are signed unless they were zero-extended."""
     is_unsigned = any(op.name == tiles.EXTENSIONS["ui8"] for op in _steps(value))
     return replace(tile, element="ui8" if is_unsigned else "si8") if tile.element == "i8" else tile
 

@@ -23,7 +23,7 @@ def encoder(target: Gpu) -> Callable[[Val, Minifloat], Val]:
 
 
 def saturate(value: Val, format: Minifloat, target: Gpu) -> Val:
-    """As `casts.encode`, of an f32 that is first clamped to the format's finite range."""
+    """Clamp an f32 to the format's finite range, and encode it as `casts.encode` does."""
     if _has_cvt(target, value, format):
         return _cvt(value, format)
     value = apply("arith.maximumf", value, value.like(-format.largest))
@@ -54,7 +54,10 @@ def _cvt(value: Val, format: Minifloat) -> Val:
 
 
 def _encode_with_cvt(value: Val, format: Minifloat) -> Val:
-    """NVIDIA's `cvt` always saturates. The code after the largest is the NaN or the infinity."""
+    """Encode with NVIDIA's `cvt`, which always saturates.
+
+    The code after the largest is the NaN or the infinity.
+    """
     # Halfway to the next step above the largest value. That tie rounds up only from an odd code.
     halfway = (format.largest + format.magnitude(format.largest_code + 1)) / 2
     predicate = arith.CmpFPredicate.OGE if format.largest_code % 2 else arith.CmpFPredicate.OGT
@@ -63,7 +66,10 @@ def _encode_with_cvt(value: Val, format: Minifloat) -> Val:
 
 
 def use_native_bf16(kernels: ir.Operation) -> None:
-    """IREE expands `arith`'s bf16 casts into integer code; LLVM's become one instruction a pair."""
+    """Replace `arith`'s bf16 casts, which IREE expands into integer code, with LLVM's.
+
+    Those become one instruction for two values.
+    """
     for op in ops.walk(kernels, "arith.truncf"):
         if ops.element_name(op.result) == "bf16" and "roundingmode" not in op.attributes:
             with ops.before(op):

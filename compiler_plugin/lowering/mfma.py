@@ -17,7 +17,8 @@ from compiler_plugin.lowering.contraction import TileContraction
 from compiler_plugin.spec.formats import CHUNK_BYTES, ELEMENT_BITS, INTEGERS
 from compiler_plugin.targets.instructions import Instruction
 
-#: The instructions take only signed bytes. Flipping an unsigned one's top bit takes this from it.
+#: The instructions take only signed bytes. Flipping an unsigned byte's top bit subtracts this from
+#: it.
 _UNSIGNED_EXCESS = 0x80
 
 
@@ -59,7 +60,7 @@ def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
 
 
 def load(tile: SharedTile, lane: Val, instruction: Instruction) -> list[list[Val]]:
-    """For each `m` rows of the tile, this lane's operand for each instruction along K."""
+    """Load this lane's operand for each instruction along K, for each `m` rows of the tile."""
     groups = instruction.accumulator.lanes // instruction.m
     length = tile.columns * ELEMENT_BITS[tile.element] // 8
     width = CHUNK_BYTES if length % (groups * CHUNK_BYTES) == 0 else CHUNK_BYTES // 2

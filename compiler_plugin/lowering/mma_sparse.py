@@ -31,7 +31,7 @@ def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
         result = nvvm.MmaSpOp(
             struct_like(sums),
             shape_of(instruction),
-            *([each.raw for each in operand] for operand in (row, column, sums.elements())),
+            *([value.raw for value in operand] for operand in (row, column, sums.elements())),
             metadata.raw,
             as_val(0).raw,  # every lane has metadata
             intOverflowBehavior=nvvm.MMAIntOverflow.wrapped if a.element in INTEGERS else None,

@@ -49,7 +49,7 @@ def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
 
 
 def load_a(tile: SharedTile, lane: Val) -> list[Registers]:
-    """The four 8x16-byte matrices of an A go down, and then across."""
+    """Load the A operands. The four 8x16-byte matrices of each go down, and then across."""
     start = tile.at(lane % 16, lane // 16 * CHUNK_BYTES)
     return [
         nvidia.load_matrices(start + row * tile.row_bytes, 4) for row in range(0, tile.rows, 16)
@@ -57,7 +57,7 @@ def load_a(tile: SharedTile, lane: Val) -> list[Registers]:
 
 
 def load_b(tile: SharedTile, lane: Val) -> list[Registers]:
-    """A B is two matrices side by side, so one load brings two of them."""
+    """Load the B operands. Each is two matrices side by side, so one load brings two operands."""
     start = tile.at(lane % 8 + lane // 16 * 8, lane // 8 % 2 * CHUNK_BYTES)
     registers = []
     for row in range(0, tile.rows, 16):
@@ -84,7 +84,7 @@ def as_vector(struct: ir.Value) -> Val:
 
 def _multiply(instruction: Instruction, element: str, a: Registers, b: Registers, sums: Val) -> Val:
     def matrix(registers: Registers) -> Val:
-        rows = [vector_of([each]).regroup(element) for each in registers]
+        rows = [vector_of([register]).regroup(element) for register in registers]
         result = constant(
             0.0, ir.VectorType.get([len(rows), *rows[0].type.shape], rows[0].type.element_type)
         )
@@ -101,13 +101,13 @@ def _multiply(instruction: Instruction, element: str, a: Registers, b: Registers
 def _multiply_mixed(
     instruction: Instruction, elements: tuple[str, str], a: Registers, b: Registers, sums: Val
 ) -> Val:
-    """`nvgpu.mma.sync` wants operands of one type and saturates integers; the hardware need not."""
+    """Multiply with `nvvm.mma.sync`, since `nvgpu`'s op needs one type and saturates integers."""
     result = nvvm.MmaOp(
         struct_like(sums),
         shape_of(instruction),
         nvvm.MMALayout.row,
         nvvm.MMALayout.col,
-        *([each.raw for each in operand] for operand in (a, b, sums.elements())),
+        *([value.raw for value in operand] for operand in (a, b, sums.elements())),
         intOverflowBehavior=nvvm.MMAIntOverflow.wrapped if elements[0] in INTEGERS else None,
         multiplicandAPtxType=PTX_TYPES[elements[0]],
         multiplicandBPtxType=PTX_TYPES[elements[1]],

@@ -27,7 +27,7 @@ def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
 
     @cache
     def word(tile: ScaleTile | None, first: int, number: int) -> Val:
-        """Shifted so that one byte selector finds every lane's own block."""
+        """A word of scales, shifted so that one byte selector finds every lane's own block."""
         assert instruction.block_scale is not None
         if tile is None:
             bits = as_val(instruction.block_scale.ones)

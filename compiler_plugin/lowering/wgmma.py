@@ -31,7 +31,7 @@ def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
     per_atom = len(instruction.accumulator.registers)
     per_slab = b.rows * instruction.m // instruction.accumulator.lanes
     struct = llvm.StructType.get_literal([element] * per_slab)
-    given = [each for atom in contraction.accumulators or () for each in atom.elements()]
+    given = [value for atom in contraction.accumulators or () for value in atom.elements()]
 
     slabs = []
     for slab in range(a.rows // instruction.m):
@@ -60,21 +60,28 @@ def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
 
 
 def _left_operands(a: LeftTile, instruction: Instruction) -> list[list[list[Val]]]:
-    """For each slab, and each of its instructions: a descriptor and any metadata, or four words."""
+    """Each slab's A for each instruction: a descriptor and any metadata, or four words."""
     rows, steps = range(0, a.rows, instruction.m), a.columns // instruction.k
     # Registers that are written after the fence would make ptxas add another.
     if isinstance(a, RegisterTile):
         lefts = [list(map(nvidia.pinned, atom.elements())) for atom in a.atoms]
     elif isinstance(a, SparseTile):
-        places = (each for row in rows for each in _descriptors(a.values, row, instruction.k // 2))
+        places = (
+            descriptor
+            for row in rows
+            for descriptor in _descriptors(a.values, row, instruction.k // 2)
+        )
         lefts = [[at, nvidia.pinned(word)] for at, word in zip(places, a.metadata, strict=True)]
     else:
-        lefts = [[each] for row in rows for each in _descriptors(a, row, instruction.k)]
+        lefts = [[descriptor] for row in rows for descriptor in _descriptors(a, row, instruction.k)]
     return [lefts[first : first + steps] for first in range(0, len(lefts), steps)]
 
 
 def _descriptors(tile: SharedTile, row: int, depth: int) -> list[Val]:
-    """For each step along K, which is a plain offset, since the hardware swizzles the address."""
+    """A matrix descriptor for each step along K.
+
+    They differ by a plain offset, since the hardware swizzles the address.
+    """
     # Descriptors count shared memory in units of 16 bytes, in 14 bits.
     start = tile.start.integer("i32") >> 4 & 0x3FFF
     layout = _SWIZZLE_MODES[tile.row_bytes] << 62 | 8 * tile.row_bytes // 16 << 32
@@ -116,10 +123,10 @@ def _as_text(
     b: Val,
     adds: bool,
 ) -> ir.Value:
-    """The forms that have no op: A in registers, and a sparse A."""
+    """Emit as inline PTX the forms of wgmma that have no op: A in registers, and a sparse A."""
     count, element = contraction.b.rows // 2, ops.element_of(contraction.atom_type)
     is_integer = contraction.a.element in INTEGERS
-    types = ".".join(_TYPES[each.element] for each in (contraction.a, contraction.b))
+    types = ".".join(_TYPES[tile.element] for tile in (contraction.a, contraction.b))
     outputs = ", ".join(f"${i}" for i in range(count))
     *left, right, flag = (f"${2 * count + i}" for i in range(len(a) + 2))
     if instruction.is_sparse:

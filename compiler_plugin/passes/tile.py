@@ -49,7 +49,7 @@ class Tile(Pass):
             _check_kernels(matmul, variants, self.target, op)
             with ops.before(op):
                 results = library.call(matmul, variants)
-            ops.replace(op, [each.raw for each in results])
+            ops.replace(op, [result.raw for result in results])
         for op in ops.walk(module, quantiser.NAME):
             with ops.before(op):
                 ops.replace(op, library.quantise(Quantiser.read(op)))
@@ -61,7 +61,7 @@ class Tile(Pass):
 def _check_kernels(
     matmul: ScaledMatmul, variants: Sequence[Variant], target: Gpu, op: ir.Operation
 ) -> None:
-    bindings = sum(isinstance(each.type, ir.ShapedType) for each in (*op.operands, *op.results))
+    bindings = sum(isinstance(value.type, ir.ShapedType) for value in (*op.operands, *op.results))
     if bindings > MAX_BINDINGS:
         raise ops.error_at(op, f"a kernel takes at most {MAX_BINDINGS} tensors, not {bindings}")
     if not variants:
@@ -161,12 +161,12 @@ class _Library:
 
 
 def _signature(work: Computation) -> Hashable:
-    """Equal for two ops exactly when a kernel that serves one serves the other."""
+    """A key that is equal for two ops exactly when a kernel that serves one serves the other."""
     numbers = {node: number for number, node in enumerate(expressions.nodes(work.epilogue))}
 
     def describe(node: expressions.Expr) -> Hashable:
         if isinstance(node, Apply):
-            operands = tuple(numbers[each] for each in node.operands)
+            operands = tuple(numbers[operand] for operand in node.operands)
             return node.name, node.type, operands, tuple(node.attributes.items())
         return indexed.spec(node) if isinstance(node, Load) else node
 
@@ -174,5 +174,5 @@ def _signature(work: Computation) -> Hashable:
     return (
         tuple((operands.index(e), isinstance(e.source.type, ir.ShapedType)) for e in operands),
         tuple(map(describe, numbers)),
-        tuple((numbers[each.value], each.indexing) for each in work.results),
+        tuple((numbers[result.value], result.indexing) for result in work.results),
     )

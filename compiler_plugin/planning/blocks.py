@@ -21,7 +21,7 @@ class Blocks:
     staging: Staging
     rows: int
     depth: int
-    #: A power of two.
+    #: The number of threads that share the tile, which is a power of two.
     threads: int
     #: How many such tiles a stage has.
     copies: int = 1
@@ -36,7 +36,7 @@ class Blocks:
 
     @cached_property
     def run_bytes(self) -> int:
-        """The most that leaves no thread idle."""
+        """The bytes that a thread reads in one run: the most that leaves no thread idle."""
 
         def divides(size: int) -> bool:
             height, length = self._shape(size)
@@ -44,7 +44,7 @@ class Blocks:
 
         sizes = list(filter(divides, (16, 8, 4)))
         most = self.rows * self.depth // self.threads
-        return next((each for each in sizes if math.prod(self._shape(each)) <= most), sizes[-1])
+        return next((size for size in sizes if math.prod(self._shape(size)) <= most), sizes[-1])
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -67,30 +67,33 @@ class Blocks:
 
     @property
     def run_words(self) -> int:
-        """What reading a run gives. A sparse one is half as long, and has metadata."""
+        """The registers that reading a run takes.
+
+        A sparse run is half as long, and has metadata.
+        """
         if self.staging.is_expanded:
             return self.run_bytes // 2 // WORD_BYTES + 1
         return self.run_bytes // WORD_BYTES + (self.staging.alignment < WORD_BYTES)
 
     @cached_property
     def registers(self) -> int:
-        """What a thread holds between reading and writing."""
+        """The registers that a thread holds between reading and writing."""
         staging, elements = self.staging, math.prod(self.shape)
         runs = self.shape[1] if staging.is_transposed else 1
         words = runs * self.run_words
-        parts = [each for each in (staging.scale, staging.zero) if each]
+        parts = [part for part in (staging.scale, staging.zero) if part]
         each_block = words + sum(elements // math.prod(self.spans(p)) for p in parts)
         return self.copies * self.passes * each_block
 
     @property
     def temporaries(self) -> int:
-        """About how many more registers addresses and half-converted words take."""
+        """About how many more registers a thread needs for addresses and half-converted words."""
         staging = self.staging
         return 8 + 8 * staging.is_transposed + 16 * (staging.alignment < WORD_BYTES)
 
     @property
     def instructions(self) -> float:
-        """About how many a thread spends on the tile."""
+        """About how many instructions a thread spends on the tile."""
         chunks = self.copies * self.passes * math.prod(self.shape) / self.chunk_length
         return chunks * self.staging.instructions
 

@@ -19,7 +19,10 @@ _SWITCHES = ("swap", "ragged", "unpack")
 
 @dataclass(frozen=True)
 class KernelConfig:
-    """M and N here are the kernel's, which `swap` exchanges with the program's."""
+    """The choice of a kernel's tile and parts.
+
+    M and N here are the kernel's, which `swap` exchanges with the program's.
+    """
 
     tile_m: int
     tile_n: int
@@ -32,7 +35,7 @@ class KernelConfig:
     #: Cooperative groups share a tile. Ping-pong groups take turns, with a tile each.
     schedule: str = "cooperative"
     scheduler: str = "static"
-    #: This many workgroups of a cluster share a tile, each summing a part of K.
+    #: This many workgroups share a tile, and each sums a range of K. On Hopper they form a cluster.
     split_k: int = 1
     #: Workgroups in a cluster that own neighbouring tiles and multicast their common operand.
     cluster_m: int = 1
@@ -91,7 +94,7 @@ class KernelConfig:
                 values[name] = word.lower() == "true"
             else:
                 values[name] = int(word) if word.isdecimal() else word
-        known = {each.name: each.default for each in fields(KernelConfig)}
+        known = {field.name: field.default for field in fields(KernelConfig)}
         if unknown := values.keys() - known.keys():
             raise CompileError(f"config: no field '{min(unknown)}'; there are {', '.join(known)}")
         if missing := [name for name in known if known[name] is MISSING and name not in values]:

@@ -3,11 +3,13 @@
 from compiler_plugin.planning.hopper_plan import WARP, HopperPlan
 
 # In nanoseconds.
-#: For a read to come back, and the stage to be handed over.
+#: The nanoseconds for a read to come back, and for its stage to be handed over.
 _ROUND_TRIP = 700.0
-#: For each instruction of a warp that is alone on its scheduler, and of a scheduler that is full.
+#: The nanoseconds for an instruction of a warp that is alone on its scheduler, and for one of a
+#: full scheduler.
 _LONE_INSTRUCTION, _INSTRUCTION = 1.3, 1.05
-#: For each piece of a cache line that a warp asks for: what wgmma loses, and what producers do.
+#: The nanoseconds for each piece of a cache line that a warp asks for: those that wgmma loses, and
+#: those that the producers lose.
 _REQUEST_BESIDE, _REQUEST = 1.2, 0.9
 #: The share of the other times that does not hide behind the longest.
 _EXPOSED = 0.02
@@ -15,13 +17,13 @@ _SCHEDULERS = 4
 
 
 def panel_nanoseconds(plan: HopperPlan, multiplying: float) -> float:
-    """For one panel, of which the consumers alone would take `multiplying`."""
+    """The nanoseconds for one panel, of which the consumers alone would take `multiplying`."""
     blocks = plan.blocks(plan.team_threads).values()
-    instructions = sum(each.instructions for each in blocks)
+    instructions = sum(operand.instructions for operand in blocks)
     turn = (_ROUND_TRIP + instructions * _LONE_INSTRUCTION) / plan.teams
     each_one = _LONE_INSTRUCTION if plan.config.producers == 1 else _INSTRUCTION
     issuing = instructions * plan.team_threads / WARP / _SCHEDULERS * each_one
-    requests = sum(each.requests for each in blocks)
+    requests = sum(operand.requests for operand in blocks)
     consuming = multiplying * plan.panels + requests * _REQUEST_BESIDE
     times = turn, issuing + requests * _REQUEST, consuming
     return (max(times) + _EXPOSED * (sum(times) - max(times))) / plan.panels

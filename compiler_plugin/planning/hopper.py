@@ -13,7 +13,7 @@ from compiler_plugin.spec.tensors import MN, Dim, Indexing
 
 #: Registers that a consumer needs besides its accumulators and what it holds for the epilogue.
 _BOOKKEEPING_REGISTERS = 26
-#: For the group that a tile is in.
+#: The registers that keep track of the group that a tile is in.
 _CURSOR_REGISTERS = 4
 _MAX_CLUSTER = 8
 
@@ -108,14 +108,14 @@ class HopperPlanner(Planner[HopperPlan]):
             yield "beyond 24 columns, integers are multiplied 16 at a time"
 
         if config.writer == "tma":
-            if any(problem.is_grouped(each.axes[-1]) for each in problem.results):
+            if any(problem.is_grouped(result.axes[-1]) for result in problem.results):
                 yield "TMA cannot keep to a group's part of a column-major result"
-            by_rows = [each for each in problem.results if each.indexing == MN]
-            if any(plan.tiling.tile_n * each.element_bytes % TMA_ALIGNMENT for each in by_rows):
+            by_rows = [result for result in problem.results if result.indexing == MN]
+            if any(plan.tiling.tile_n * result.element_bytes % TMA_ALIGNMENT for result in by_rows):
                 yield f"TMA stores only rows of whole {TMA_ALIGNMENT}-byte units"
 
-        held = sum(ceil_div(plan.vector_length(each), WARPGROUP) for each in problem.inputs)
-        held += sum(not each.indexing for each in problem.inputs)
+        held = sum(ceil_div(plan.vector_length(spec), WARPGROUP) for spec in problem.inputs)
+        held += sum(not spec.indexing for spec in problem.inputs)
         held += plan.unpacking_registers + _CURSOR_REGISTERS * bool(problem.grouping)
         if plan.scale_interval < plan.panel_k and "n" in plan.scale_runs:
             # Short intervals leave no time to read the columns' scales one by one.

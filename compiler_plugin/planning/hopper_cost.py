@@ -14,9 +14,10 @@ from compiler_plugin.rounding import ceil_div
 _KIB = 1024
 _L2_BYTES = 50 << 20
 _THROTTLE_NANOSECONDS = 30_000
-#: In nanoseconds. A sparse kernel waits for shared memory: for each KiB that is written or read.
+#: The nanoseconds that a sparse kernel waits for each KiB of shared memory that is written or read.
 _SPARSE_KIB = 4.15
-#: Or for each KiB from L2, or for each row's values and metadata in a stage, whatever their length.
+#: The nanoseconds that it waits for each KiB from L2, and for each row's values and metadata in a
+#: stage, without and with multicast.
 _SPARSE_L2_KIB, _SPARSE_ROW, _SPARSE_MULTICAST_ROW = 13.0, 2.6, 2.0
 #: The bandwidth lost in streaming many experts' weights, if a row is read `ROW_BYTES` at a time.
 _SHORT_RUN_LOSS = 0.1
@@ -24,7 +25,7 @@ _SHORT_RUN_LOSS = 0.1
 
 @dataclass(frozen=True)
 class Rates:
-    """In nanoseconds. benchmarks/fit_hopper_cost.py fits them to timings."""
+    """The cost model's rates, in nanoseconds, as benchmarks/fit_hopper_cost.py fits them."""
 
     # Before the first multiplication, and after the last.
     launch: float = 1740.0
@@ -70,8 +71,8 @@ class Rates:
 
 
 def _slowest(*times: float) -> float:
-    """Of things that overlap. They never quite do, so near-equals add a little."""
-    return float(sum(each**8 for each in times) ** (1 / 8))
+    """The time of activities that overlap. They never quite do, so near-equal ones add a little."""
+    return float(sum(time**8 for time in times) ** (1 / 8))
 
 
 def microseconds(
@@ -107,7 +108,7 @@ def microseconds(
         )
         exchange += rates.stream_straddle * bool(resident % left)
 
-    result_bytes = sum(each.element_bytes for each in plan.problem.results)
+    result_bytes = sum(result.element_bytes for result in plan.problem.results)
     written = g * m * n / plan.problem.weights * result_bytes
     memory = (operand_bytes + written) / _KIB**2 * rates.memory_mib
     if plan.problem.grouping:
@@ -138,7 +139,7 @@ def _run_bytes(plan: HopperPlan) -> int:
 
 
 def _panel(plan: HopperPlan, m: int, n: int, waves: int, multiplying: float, rates: Rates) -> float:
-    """In the slowest workgroup, which is the one that meets the last row of tiles most often."""
+    """The time for one panel in the slowest workgroup, which meets the last row of tiles most."""
     config = plan.config
     if plan.problem.g != 1:
         # Past an edge lie another group's rows, which load like any others.
@@ -154,7 +155,10 @@ def _panel(plan: HopperPlan, m: int, n: int, waves: int, multiplying: float, rat
 
 
 def _multiplying(plan: HopperPlan, heat: float, rates: Rates) -> float:
-    """`heat` goes from 0 for a kernel too short to be throttled, to 1."""
+    """The time to multiply a panel.
+
+    `heat` goes from 0, for a kernel too short to be throttled, to 1.
+    """
     config, scales = plan.config, plan.scale_runs
     sums = config.tile_m * config.tile_n / _KIB
     share = plan.lhs_panel_bytes / ROW_BYTES
@@ -191,7 +195,10 @@ def _multiplying(plan: HopperPlan, heat: float, rates: Rates) -> float:
 
 
 def _loading(plan: HopperPlan, rows: int, columns: int, rates: Rates) -> float:
-    """For a tile of which `rows` and `columns` lie within the operands. TMA is slow with zeros."""
+    """The time to load a panel with `rows` and `columns` inside the operands.
+
+    TMA is slow at filling in zeros.
+    """
     config = plan.config
     real = (rows * plan.lhs_panel_bytes + columns * ROW_BYTES) / _KIB
     outside = plan.panel_bytes / _KIB - real
@@ -212,11 +219,11 @@ def _loading(plan: HopperPlan, rows: int, columns: int, rates: Rates) -> float:
 
 def _finishing(plan: HopperPlan, rates: Rates) -> float:
     config, problem = plan.config, plan.problem
-    result_bytes = sum(each.element_bytes for each in problem.results)
+    result_bytes = sum(result.element_bytes for result in problem.results)
     if config.writer == "tma":
         unbuffered = (plan.store_pieces - plan.store_buffers) * plan.store_columns
         storing = rates.unbuffered_byte * unbuffered / (plan.slabs * plan.tiling.tile_n)
     else:
         storing = rates.direct_byte
-    each = rates.instruction * problem.epilogue_cost + storing * result_bytes
-    return rates.next_tile + each * config.tile_m * plan.tiling.tile_n / _KIB
+    per_element = rates.instruction * problem.epilogue_cost + storing * result_bytes
+    return rates.next_tile + per_element * config.tile_m * plan.tiling.tile_n / _KIB

@@ -16,13 +16,13 @@ from compiler_plugin.spec.problems import Problem
 from compiler_plugin.spec.tensors import MN
 
 _WIDTHS = (8, 16, 24, 32, 40, 48, 56, *range(64, 257, 16))
-#: Registers for sums. More than this fit, but were measured to run a tenth slower.
+#: The most registers for sums. More would fit, but were measured to run a tenth slower.
 _MOST_SUMS = 192
 
 
 @dataclass(frozen=True)
 class Family(ABC):
-    #: More than this in flight only delays the first.
+    #: The most panels in flight. More would only delay the first.
     most_panels: ClassVar[int] = 16
 
     planner: Planner[HopperPlan]
@@ -30,10 +30,16 @@ class Family(ABC):
 
     @abstractmethod
     def shapes(self) -> Iterator[KernelConfig]:
-        """Tiles, and how warpgroups share them. There are none if the family does not apply."""
+        """The family's tiles, and how warpgroups share them.
+
+        There are none if it does not apply.
+        """
 
     def stage_lengths(self, plan: HopperPlan) -> Sequence[int]:
-        """In panels. Only short steps gain from being joined."""
+        """The lengths of stage worth scoring, in panels.
+
+        Only short steps gain from being joined.
+        """
         lengths = (1, 2, 4) if plan.panel_bytes <= 256 * ROW_BYTES else (1,)
         waits = plan.config.loader == "copy" or plan.promotes
         # A fence, or a wait for the sums, would follow every few wgmmas.
@@ -76,7 +82,7 @@ class Family(ABC):
         for panels in self.stage_lengths(plan):
             counts = range(most // panels, 3 if panels == 1 else 2, -1)
             deep = (replace(config, tile_k=panels * config.tile_k, stages=n) for n in counts)
-            if fitting := next((each for each in deep if self.planner.plan(each).fits), None):
+            if fitting := next((choice for choice in deep if self.planner.plan(choice).fits), None):
                 yield fitting
 
 
@@ -84,7 +90,7 @@ class Dense(Family):
     """Both operands are read from shared memory, converted on their way there if they must be."""
 
     def shapes(self) -> Iterator[KernelConfig]:
-        is_column_major = all(each.indexing != MN for each in self.planner.problem.results)
+        is_column_major = all(result.indexing != MN for result in self.planner.problem.results)
         for (swap, problem), tile_m in product(self._orientations(), (64, 128, 192, 256)):
             if problem.m is not None and tile_m > 64 and tile_m >= 2 * problem.m:
                 continue
@@ -133,14 +139,18 @@ class Sparse(Family):
                     yield self._shape(*tile, swap)
 
     def stage_lengths(self, plan: HopperPlan) -> Sequence[int]:
-        """All promote alike. A narrow tile would wait for the short rows of a single panel."""
+        """The lengths of stage worth scoring.
+
+        They all promote at the same intervals, but a narrow tile would wait for the short rows of a
+        single panel.
+        """
         return (2,) if plan.promotes or _is_narrow(plan.config) else (1, 2)
 
 
 def family_for(planner: Planner[HopperPlan], ragged: bool) -> Family:
-    """The fastest that applies. Only a converting loader takes ragged rows."""
+    """The fastest family that applies. Only a converting loader takes ragged rows."""
     faster = () if ragged else (Sparse(planner), Unpacking(planner))
-    return next((each for each in faster if any(each.shapes())), Dense(planner, ragged))
+    return next((family for family in faster if any(family.shapes())), Dense(planner, ragged))
 
 
 def _useful_widths(problem: Problem, widths: Sequence[int]) -> list[int]:
@@ -164,6 +174,6 @@ def _schedules(base: KernelConfig) -> Iterator[KernelConfig]:
 def _has_rows(problem: Problem) -> bool:
     """Whether TMA is certain to be able to store the results."""
     return all(
-        problem.has_whole_tiles(each.axes[-1], TMA_ALIGNMENT // each.element_bytes)
-        for each in problem.results
+        problem.has_whole_tiles(result.axes[-1], TMA_ALIGNMENT // result.element_bytes)
+        for result in problem.results
     )

@@ -25,13 +25,14 @@ WARPGROUP = 128
 WARP_ROWS = 16
 #: How many tiles the dynamic scheduler hands out ahead of the one being multiplied.
 TICKETS = 2
-#: Floats in the 32 bytes that memory delivers at the least.
+#: The number of f32 scales in a 32-byte sector, which is the least that memory delivers.
 _SECTOR_SCALES = 8
-#: Products in a sum between two promotions. A sparse operand's zeros make none.
+#: The most products in a sum between two promotions. A sparse operand's zeros do not count.
 _LONGEST_INTERVAL = 128
-#: Registers: what a consumer keeps besides its sums, and a converting producer besides its blocks.
+#: The registers that a consumer keeps besides its sums, and a converting producer besides its
+#: blocks.
 _BESIDE_CONVERTERS, _CONVERTER_BOOKKEEPING = 40, 28
-#: In instructions. Teams whose turns were twice this long ran far slower, for no more work.
+#: The most instructions in a team's turn. Turns twice this long ran far slower, for no more work.
 _LONGEST_TURN = 1500
 
 
@@ -46,7 +47,7 @@ class ScaleRun:
 
 @dataclass(frozen=True)
 class HopperPlan:
-    """`problem` is as the kernel sees it, after any swap."""
+    """The layout and resources of one Hopper kernel. `problem` is as it sees it, after any swap."""
 
     problem: Problem
     config: KernelConfig
@@ -66,7 +67,7 @@ class HopperPlan:
 
     @cached_property
     def instruction(self) -> Instruction:
-        lhs, rhs = (each.element for each in self.staged.operands.values())
+        lhs, rhs = (staging.element for staging in self.staged.operands.values())
         return self.target.instructions_for(lhs, rhs, is_sparse=self.staged.is_sparse)[0]
 
     @property
@@ -87,11 +88,11 @@ class HopperPlan:
 
     @property
     def consumers(self) -> int:
-        """How many warpgroups multiply. The producers load."""
+        """The number of warpgroups that multiply."""
         return 2 if self.takes_turns else self.config.groups_m
 
     @property
-    def group_rows(self) -> int:
+    def warpgroup_rows(self) -> int:
         return self.config.tile_m // self.config.groups_m
 
     @property
@@ -125,25 +126,27 @@ class HopperPlan:
         rows = {"m": self.config.tile_m, "n": self.tiling.tile_n}
         converted = self.staged.converted.items()
         return {
-            axis: Blocks(each, rows[axis], self.config.tile_k, threads, self.problem.parts(axis))
-            for axis, each in converted
+            axis: Blocks(staging, rows[axis], self.config.tile_k, threads, self.problem.parts(axis))
+            for axis, staging in converted
         }
 
     @cached_property
     def teams(self) -> int:
-        """Converting producers take stages in turn, in as many teams as their registers allow.
+        """The number of teams in which converting producers take turns: as many as registers allow.
 
         While one team converts, the others' reads are in flight. It is 0 if not even one fits.
         """
 
         def fits(teams: int) -> bool:
             blocks = self.blocks(self.config.producers * WARPGROUP // teams).values()
-            held = sum(each.registers + each.temporaries for each in blocks)
-            is_short = teams == 1 or sum(each.instructions for each in blocks) <= _LONGEST_TURN
+            held = sum(operand.registers + operand.temporaries for operand in blocks)
+            is_short = (
+                teams == 1 or sum(operand.instructions for operand in blocks) <= _LONGEST_TURN
+            )
             return is_short and held + _CONVERTER_BOOKKEEPING <= self.producer_registers
 
         most = min(self.config.stages, self.config.producers * WARPGROUP // WARP)
-        return next((each for each in (8, 4, 2, 1) if each <= most and fits(each)), 0)
+        return next((teams for teams in (8, 4, 2, 1) if teams <= most and fits(teams)), 0)
 
     @property
     def consumers_fence(self) -> bool:
@@ -156,18 +159,18 @@ class HopperPlan:
 
     @cached_property
     def overlapping_axes(self) -> str:
-        """Along these, the last tile moves back to end at the edge, as TMA is slow beyond it.
+        """The axes along which the last tile moves back to the edge, as TMA is slow beyond it.
 
         Some results are then stored twice, so both must be alike, and must not replace an input.
         """
         problem = self.problem
         if self.config.loader != "tma" or self.config.scheduler == "streamk":
             return ""
-        if any(len(each.indexing) == 2 for each in problem.inputs):
+        if any(len(spec.indexing) == 2 for spec in problem.inputs):
             return ""
         tensors = (*problem.scales, *problem.zeros, *problem.results)
-        blocked = {dim.axis for each in tensors for dim in each.indexing if dim.block > 1}
-        blocked |= {a for a in "mn" for each in problem.maxima if block_along(each, a) != 1}
+        blocked = {dim.axis for spec in tensors for dim in spec.indexing if dim.block > 1}
+        blocked |= {a for a in "mn" for block in problem.maxima if block_along(block, a) != 1}
         blocked |= set(filter(problem.is_grouped, "mn"))
         operands = {"m": problem.lhs, "n": problem.rhs}
         return "".join(a for a in "mn" if a not in blocked and operands[a].axes == (a, "k"))
@@ -175,7 +178,7 @@ class HopperPlan:
     @property
     def slabs(self) -> int:
         """How many instructions high a warpgroup's rows are."""
-        return self.group_rows // self.instruction.m
+        return self.warpgroup_rows // self.instruction.m
 
     @property
     def strips(self) -> int:
@@ -186,16 +189,16 @@ class HopperPlan:
     @property
     def overlaps_intervals(self) -> bool:
         """Whether a stage's intervals are in flight together, each in registers of its own."""
-        each = self.config.tile_n // 2 + self._unpacked_registers(self.scale_interval)
-        return self.slabs == 1 and self.intervals * each + self.config.tile_n // 2 <= 192
+        per_interval = self.config.tile_n // 2 + self._unpacked_registers(self.scale_interval)
+        return self.slabs == 1 and self.intervals * per_interval + self.config.tile_n // 2 <= 192
 
     def _unpacked_registers(self, depth: int) -> int:
-        """For so much of K of one slab."""
+        """The registers that one slab of the unpacked left operand takes, over `depth` of K."""
         return 4 * depth // self.instruction.k if self.config.unpack else 0
 
     @property
     def unpacking_registers(self) -> int:
-        """For widened rows that are in flight, and for two stages' scales and zero points.
+        """The registers for widened rows in flight, and for two stages' scales and zero points.
 
         A sparse operand needs them for a stage's metadata.
         """
@@ -207,8 +210,8 @@ class HopperPlan:
         depth = tile_k * self.slabs
         if self.promotes and not self.overlaps_intervals:
             depth = self.scale_interval
-        blocks = [block_along(each.indexing, "k") for each in (staging.scale, staging.zero) if each]
-        codes = sum(2 * self.slabs * tile_k // math.gcd(tile_k, each or 0) for each in blocks)
+        blocks = [block_along(part.indexing, "k") for part in (staging.scale, staging.zero) if part]
+        codes = sum(2 * self.slabs * tile_k // math.gcd(tile_k, block or 0) for block in blocks)
         return self._unpacked_registers(depth) + 2 * codes
 
     @property
@@ -218,7 +221,7 @@ class HopperPlan:
 
     @property
     def panel_k(self) -> int:
-        """A stage is a few panels: tiles of both operands that are `ROW_BYTES` deep."""
+        """The K of a panel. A stage is a few panels: tiles of both operands, `ROW_BYTES` deep."""
         return ROW_BYTES // self.staged.problem.lhs.element_bytes
 
     @property
@@ -227,7 +230,7 @@ class HopperPlan:
 
     @property
     def lhs_panel_bytes(self) -> int:
-        """Of each row."""
+        """The bytes that each row of the left operand has in one panel."""
         return self.panel_k * self.problem.lhs.operand_bits // 8 if self.is_packed else ROW_BYTES
 
     @property
@@ -236,7 +239,7 @@ class HopperPlan:
 
     @property
     def packed_k(self) -> int:
-        """The depth of an operand's tiles where it `is_packed`."""
+        """The K of one of the left operand's tiles, where that operand `is_packed`."""
         lhs = self.problem.lhs
         return min(self.config.tile_k, ROW_BYTES * 8 * lhs.indexing[-1].block // lhs.bits)
 
@@ -252,16 +255,19 @@ class HopperPlan:
 
     @property
     def intervals(self) -> int:
-        """How often a stage's sums are promoted."""
+        """The number of times that sums are promoted in one stage."""
         return self.config.tile_k // self.scale_interval
 
     def scale_batch(self, scale: TensorSpec) -> int:
-        """For how many intervals scales are fetched at once: whole sectors, if they run along K."""
+        """The intervals whose scales are fetched at once: whole sectors, if scales run along K."""
         return max(_SECTOR_SCALES if scale.axes[-1] == "k" else 1, self.intervals)
 
     @property
     def scale_warps(self) -> int:
-        """How many copy block scales beside TMA. One alone would fall behind on a batch."""
+        """The number of warps that copy block scales beside TMA.
+
+        One would fall behind on a batch.
+        """
         return 2 if self.scale_runs else 0
 
     @cached_property
@@ -284,29 +290,32 @@ class HopperPlan:
 
     @property
     def converts_scales(self) -> bool:
-        return any(each.element != "f32" for each in self.staged.problem.scales)
+        return any(scale.element != "f32" for scale in self.staged.problem.scales)
 
     @property
     def scale_slot_floats(self) -> int:
-        """Padded so that the slots of a batch start in different banks."""
+        """The floats in a slot of the scale ring, padded so that slots start in different banks."""
         used = max((run.offset + run.count for run in self.scale_runs.values()), default=0)
         return round_up(used, 8) + 4 if used else 0
 
     @property
     def scale_slots(self) -> int:
-        """Enough for every stage, and for the part of a batch that runs ahead of its stage."""
+        """The slots of the scale ring: enough for every stage, and for a batch that runs ahead."""
         batch = max(map(self.scale_batch, self.staged.problem.scales), default=0)
         # A power of two, since a division would delay each promotion.
         return 1 << ((self.config.stages - 1) * self.intervals + batch - 1).bit_length()
 
     def vector_length(self, spec: TensorSpec) -> int:
         """How many values of an epilogue input a warpgroup keeps in shared memory, if any."""
-        lengths: dict[tuple[str, ...], int] = {("m",): self.group_rows, ("n",): self.tiling.tile_n}
+        lengths: dict[tuple[str, ...], int] = {
+            ("m",): self.warpgroup_rows,
+            ("n",): self.tiling.tile_n,
+        }
         return lengths.get(spec.axes, 0)
 
     @cached_property
     def vector_bytes(self) -> int:
-        """For one warpgroup."""
+        """The bytes of shared memory that one warpgroup needs for the epilogue's input vectors."""
         return sum(
             round_up(self.vector_length(s) * s.element_bytes, 16) for s in self.problem.inputs
         )
@@ -314,7 +323,7 @@ class HopperPlan:
     @cached_property
     def store_columns(self) -> int:
         """The width of the pieces in which a warp hands its rows to TMA: a power of two."""
-        widest = max(each.element_bytes for each in self.problem.results)
+        widest = max(result.element_bytes for result in self.problem.results)
         most = min(ROW_BYTES // widest, 1 << self.tiling.tile_n.bit_length() - 1)
         # Joined pieces lose nothing by being narrower, if less of the tile is then stored twice.
         widths = (most, min(most, 32)) if self.store_warps > 1 else (most,)
@@ -328,16 +337,22 @@ class HopperPlan:
         has such a result as a rule, and little time for each tile, so its warpgroups join theirs.
         """
         results = self.problem.results
-        are_short = all(each.indexing != MN and each.element_bytes <= 2 for each in results)
+        are_short = all(result.indexing != MN and result.element_bytes <= 2 for result in results)
         return 4 if self.staged.is_sparse and are_short else 1
 
     @property
     def store_pieces(self) -> int:
-        """For each warp. Where the width does not divide the tile's, the last two overlap."""
+        """The pieces that each warp stores.
+
+        If their width does not divide the tile's, two overlap.
+        """
         return self.slabs * ceil_div(self.tiling.tile_n, self.store_columns)
 
     def store_piece_bytes(self, result: TensorSpec) -> int:
-        """A power of two, so a multiple of the span over which its swizzle repeats."""
+        """The bytes of one piece of a result.
+
+        A power of two is a multiple of the swizzle's period.
+        """
         return WARP_ROWS * self.store_columns * result.element_bytes
 
     @cached_property
@@ -365,7 +380,7 @@ class HopperPlan:
 
     @cached_property
     def store_buffers(self) -> int:
-        """For each warp: as many as are of use and fit beside the stages, and one at least."""
+        """The store buffers of each warp: as many as are of use and fit, and one at least."""
         if not self.store_buffer_bytes:
             return 0
         taken = self.config.stages * self.stage_bytes + sum(self._fixed_regions.values())
@@ -376,7 +391,10 @@ class HopperPlan:
 
     @cached_property
     def shared_regions(self) -> dict[str, int]:
-        """Sizes in bytes, in memory order. Each region keeps the alignment that the next needs."""
+        """The bytes of each region of shared memory, in order.
+
+        Each keeps the next one's alignment.
+        """
         return {
             "stages": self.config.stages * self.stage_bytes,
             "stores": self.consumers * 4 * self.store_buffers * self.store_buffer_bytes,
@@ -389,7 +407,10 @@ class HopperPlan:
 
     @property
     def shared_bytes(self) -> int:
-        """Over half of an SM's if there are tensor maps, so that the SM's own slot is free."""
+        """The kernel's shared memory.
+
+        With tensor maps it is over half of an SM's, so that the SM's own slot is free.
+        """
         floor = self.target.shared_bytes // 2 if self.shared_regions["tensor_maps"] else 0
         return max(floor, sum(self.shared_regions.values()))
 

@@ -27,7 +27,8 @@ _WAVE_GRIDS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4))
 _STAGES = (2, 3, 4, 6)
 _MAX_STAGES = 8
 _MAX_WAVES = 16
-#: Longer runs of copies bloat the loop, and AMD's counter of loads in flight stops at 63.
+#: The most chunks that a thread copies for a stage. More would bloat the loop, and AMD's counter of
+#: loads in flight stops at 63.
 _MAX_CHUNKS = 16
 #: The fields of a configuration that this kernel obeys. The rest are Hopper's.
 _FIELDS = {
@@ -97,10 +98,10 @@ class PipelinedPlanner(Planner[PipelinedPlan]):
     def _depths(self) -> list[int]:
         """The values of `tile_k` that give the best instruction and interval."""
         k, bits = self.problem.k, self._probe(1).element_bits
-        probes = [self._probe(8 * each // bits) for each in _ROW_BYTES]
-        probes = [each for each in probes if each.suitable_instructions]
+        probes = [self._probe(8 * row_bytes // bits) for row_bytes in _ROW_BYTES]
+        probes = [probe for probe in probes if probe.suitable_instructions]
         if k is not None and k * bits < 8 * LINE_BYTES:
-            return [next(each.config.tile_k for each in probes if each.config.tile_k >= k)]
+            return [next(probe.config.tile_k for probe in probes if probe.config.tile_k >= k)]
         deepest = probes[-1]
 
         def adds_alike(probe: PipelinedPlan) -> bool:
@@ -114,20 +115,20 @@ class PipelinedPlanner(Planner[PipelinedPlan]):
                 return k is None or k > probe.config.tile_k
             return probe.row_bytes >= LINE_BYTES // 2
 
-        return [each.config.tile_k for each in probes if is_useful(each) and adds_alike(each)]
+        return [probe.config.tile_k for probe in probes if is_useful(probe) and adds_alike(probe)]
 
     def _shapes(self, tile_k: int, instruction: Instruction) -> Iterator[KernelConfig]:
-        """Tiles, and how waves share them."""
+        """The tiles worth scoring, and how waves share them."""
 
         def extents(size: int | None, atom: int) -> list[int]:
-            useful = [each for each in _EXTENTS if size is None or each < 2 * size]
-            return [each for each in useful if each >= atom] or [atom]
+            useful = [extent for extent in _EXTENTS if size is None or extent < 2 * size]
+            return [extent for extent in useful if extent >= atom] or [atom]
 
-        is_row_major = all(each.axes[-1] == "n" for each in self.problem.results)
+        is_row_major = all(result.axes[-1] == "n" for result in self.problem.results)
         # Only the instruction's left operand can be sparse.
         for swap in (self.problem.rhs.is_sparse,) if instruction.is_sparse else (False, True):
             sizes = (self.problem.n, self.problem.m) if swap else (self.problem.m, self.problem.n)
-            widths = [each * self.problem.weights for each in extents(sizes[1], instruction.n)]
+            widths = [extent * self.problem.weights for extent in extents(sizes[1], instruction.n)]
             tiles = product(extents(sizes[0], instruction.m), widths)
             for (tile_m, tile_n), (groups_m, groups_n) in product(tiles, _WAVE_GRIDS):
                 # A swap costs row-major results their wide stores, so it must gain a narrower tile.
@@ -153,18 +154,23 @@ class PipelinedPlanner(Planner[PipelinedPlan]):
 
     @cached_property
     def _is_short_of_registers(self) -> bool:
-        """Whether no kernel for any size fits the usual limit. One that is merged need not."""
+        """Whether every kernel for general sizes exceeds the usual limit of registers.
+
+        This is never so for a merged problem, which can be left unmerged.
+        """
         if self.problem.weights > 1 or self.problem.maxima:
             return False
-        general = (self.plan(each) for each in self.candidates() if not self.requirements(each))
-        return all(any(self._broken_rules(each, takes_all_registers=False)) for each in general)
+        general = (
+            self.plan(config) for config in self.candidates() if not self.requirements(config)
+        )
+        return all(any(self._broken_rules(plan, takes_all_registers=False)) for plan in general)
 
     def _broken_rules(self, plan: PipelinedPlan, takes_all_registers: bool) -> Iterator[str]:
         config, target = plan.config, self.target
         if foreign := config.changes().keys() - _FIELDS:
             yield f"{target.name} kernels have no choice of {min(foreign)}"
         if plan.row_bytes not in _ROW_BYTES:
-            depths = (str(8 * each // plan.element_bits) for each in _ROW_BYTES)
+            depths = (str(8 * row_bytes // plan.element_bits) for row_bytes in _ROW_BYTES)
             yield f"tile_k must be one of {', '.join(depths)}"
         if max(config.tile_m, config.tile_n) > LARGEST_TILE:
             yield f"a tile has at most {LARGEST_TILE} rows and columns"

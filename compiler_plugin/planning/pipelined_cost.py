@@ -9,12 +9,12 @@ from compiler_plugin.rounding import ceil_div
 
 # In cycles.
 _LAUNCH = 4000
-#: For a workspace. The host pays this, so it only keeps K whole where a split would gain little.
+#: The host's time to allocate a workspace. It keeps K whole where a split would gain little.
 _ALLOCATION = 12000
 _MEMORY_LATENCY = 1200
-#: A barrier, and the first reads of shared memory after it.
+#: The cycles for a barrier, and for the first reads of shared memory after it.
 _STEP_LATENCY = 120
-#: One wave's store of a row segment that does not fill a sector.
+#: The cycles for one wave's store of a row segment that does not fill a sector.
 _STORE = 2
 #: The share of the other units' time that hides behind the slowest.
 _OVERLAP = 0.85
@@ -32,7 +32,9 @@ def microseconds(plan: PipelinedPlan, m: int, n: int, k: int, g: int = 1) -> flo
     a_round = steps * _step(plan, together, fetched) + _MEMORY_LATENCY + _epilogue(plan, together)
     computing = queued / together * a_round / target.rates.megahertz
 
-    stored = m * n / plan.problem.weights * sum(each.element_bytes for each in plan.problem.results)
+    stored = (
+        m * n / plan.problem.weights * sum(result.element_bytes for result in plan.problem.results)
+    )
     streaming = g * (plan.staged.stored_bytes(m, n, k) + stored) / target.rates.memory_bytes
     multiplying = _LAUNCH / target.rates.megahertz + _overlapped(computing, streaming)
     return multiplying + (_reduction(plan, tiles) if config.split_k > 1 else 0)
@@ -79,5 +81,5 @@ def _step(plan: PipelinedPlan, together: int, fetched: float) -> float:
 def _epilogue(plan: PipelinedPlan, together: int) -> float:
     config, layout = plan.config, plan.instruction.accumulator
     elements = together * config.tile_m * plan.tiling.tile_n
-    stores = sum(1 / layout.run("mn".index(each.axes[-1])) for each in plan.problem.results)
+    stores = sum(1 / layout.run("mn".index(result.axes[-1])) for result in plan.problem.results)
     return elements * (plan.problem.epilogue_cost / 64 + stores * _STORE / 8)

@@ -25,13 +25,13 @@ LONGEST_BUFFER_ROW = (1 << 31) // LARGEST_TILE
 #: A processor has four of these, each with its own matrix unit and 512 registers for each lane.
 SIMDS = 4
 _SIMD_REGISTERS, _NAMED_REGISTERS = 512, 256
-#: For addresses, indices and the compiler's own temporaries.
+#: The registers for addresses, indices and the compiler's own temporaries.
 _BOOKKEEPING_REGISTERS = 24
 
 
 @dataclass(frozen=True)
 class PipelinedPlan:
-    """`problem` is as the kernel sees it, after any swap."""
+    """The layout and resources of one pipelined kernel, for `problem` after any swap."""
 
     problem: Problem
     config: KernelConfig
@@ -74,16 +74,16 @@ class PipelinedPlan:
     @property
     def elements(self) -> dict[str, str]:
         """Each operand's type in shared memory, by the axis that its rows lie along."""
-        return {axis: each.element for axis, each in self.staged.operands.items()}
+        return {axis: staging.element for axis, staging in self.staged.operands.items()}
 
     @property
     def element_bits(self) -> int:
-        """Of the wider operand. Only an instruction with block scales takes two widths."""
+        """The bits of the wider operand. Only an instruction with block scales takes two widths."""
         return max(self.staged.problem.lhs.bits, self.staged.problem.rhs.bits)
 
     @cached_property
     def scale_words(self) -> dict[str, ScaleWords]:
-        """For each operand whose scales the instruction applies."""
+        """How the scales are cut into words, for each operand that the instruction scales."""
         scale, problem = self.staged.block_scale, self.problem
         return {
             axis: ScaleWords(
@@ -100,7 +100,7 @@ class PipelinedPlan:
 
     @cached_property
     def blocks(self) -> dict[str, Blocks]:
-        """For each operand that passes through registers, which on some chips all do."""
+        """How threads divide each operand that passes through registers. On some chips, all do."""
         staged, threads = self.staged, 1 << self.threads.bit_length() - 1
         operands = staged.operands if self.target.copies == "buffer" else staged.converted
         return {
@@ -132,25 +132,27 @@ class PipelinedPlan:
 
     @cached_property
     def suitable_instructions(self) -> list[Instruction]:
-        """Those that divide the interval, best first, whatever the size of a wave's tile."""
+        """The instructions that divide the interval, best first, for a wave's tile of any size."""
 
-        def reads_half_chunks(each: Instruction) -> bool:
-            """Such reads of a longer row cannot avoid bank conflicts."""
-            per_lane = self.interval * self.element_bits // 8 * each.m // self.target.wave_size
+        def reads_half_chunks(instruction: Instruction) -> bool:
+            """Whether a lane reads half chunks of a longer row, which conflict in the banks."""
+            per_lane = (
+                self.interval * self.element_bits // 8 * instruction.m // self.target.wave_size
+            )
             return per_lane < CHUNK_BYTES and self.interval < self.config.tile_k
 
         if self.staged.is_sparse and self.config.tile_k % SPARSE_CHUNK:
             return []
-        dividing = [each for each in self._instructions if self.interval % each.k == 0]
+        dividing = [option for option in self._instructions if self.interval % option.k == 0]
         return sorted(dividing, key=reads_half_chunks)
 
     @cached_property
     def fitting_instructions(self) -> list[Instruction]:
         return [
-            each
-            for each in self.suitable_instructions
-            if self.config.tile_m % (each.m * self.config.groups_m) == 0
-            and self.share("n") % (each.n * self.config.groups_n) == 0
+            option
+            for option in self.suitable_instructions
+            if self.config.tile_m % (option.m * self.config.groups_m) == 0
+            and self.share("n") % (option.n * self.config.groups_n) == 0
         ]
 
     @property
@@ -178,7 +180,7 @@ class PipelinedPlan:
 
     @property
     def threads(self) -> int:
-        """The threads that multiply."""
+        """The number of threads that multiply."""
         return self.config.groups * self.target.wave_size
 
     @property
@@ -208,7 +210,7 @@ class PipelinedPlan:
 
     @cached_property
     def stage_bytes(self) -> int:
-        scales = sum(each.bytes for each in self.scale_words.values())
+        scales = sum(words.bytes for words in self.scale_words.values())
         size = sum(map(self.tile_bytes, "mn")) + round_up(scales, self.target.bank_bytes)
         return round_up(size, SWIZZLE_ALIGNMENT) if self.uses_tma else size
 
@@ -227,7 +229,10 @@ class PipelinedPlan:
 
     @property
     def shared_bytes(self) -> int:
-        """With TMA this is over half of an SM's, so that the SM's own slot of maps is free."""
+        """The kernel's shared memory.
+
+        With TMA it is over half of an SM's, so that the SM's own slot of tensor maps is free.
+        """
         if not self.uses_tma:
             return self.config.stages * self.stage_bytes
         end = self.barriers_offset + 2 * self.config.stages * BARRIER_BYTES
@@ -240,7 +245,7 @@ class PipelinedPlan:
 
     @property
     def chunks(self) -> int:
-        """How many a thread writes for each stage."""
+        """The number of 16-byte chunks that a thread writes for each stage."""
         a_pass = self.threads * CHUNK_BYTES
         parts = self.problem.parts
         return sum(
@@ -250,7 +255,7 @@ class PipelinedPlan:
 
     @cached_property
     def registers(self) -> int:
-        """About how many a thread needs."""
+        """About how many registers a thread needs."""
         rows, columns = map(self.wave_extent, "mn")
         lanes, instruction = self.target.wave_size, self.instruction
         sums = (rows + instruction.m * self.promotes) * columns // lanes
@@ -265,7 +270,7 @@ class PipelinedPlan:
             # No product waits for another, so ptxas starts on all of a stage's at once.
             sums += rows * columns // lanes
             operands = 2 * (rows + columns) * self.row_bytes // (4 * lanes)
-        loading = self.chunks + sum(each.registers for each in self.blocks.values())
+        loading = self.chunks + sum(blocks.registers for blocks in self.blocks.values())
         loading += sum(self.blocks[axis].temporaries for axis in self.staged.converted)
         # A scale has an address, a value for each interval, and its product with the other side's.
         scales = self.scale_loads * (3 + self.config.tile_k // self.interval)
@@ -277,13 +282,13 @@ class PipelinedPlan:
 
     @property
     def owned_registers(self) -> int:
-        """An AMD wave that is alone on its SIMD has twice `register_limit`."""
+        """The registers that a thread may have. On AMD this can be twice `register_limit`."""
         share = _SIMD_REGISTERS // ceil_div(self.waves, SIMDS)
         return share if self.target.driver == "hip" else min(_NAMED_REGISTERS, share)
 
     @property
     def register_limit(self) -> int:
-        """What arithmetic can name. A value in any other register costs a move each way."""
+        """The registers that arithmetic can name. A value in any other costs a move each way."""
         return min(_NAMED_REGISTERS, self.owned_registers)
 
     @cached_property

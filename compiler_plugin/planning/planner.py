@@ -73,7 +73,10 @@ class Planner(ABC, Generic[P]):
 
     @abstractmethod
     def broken_rules(self, config: KernelConfig) -> Iterator[str]:
-        """Why the kernel cannot be built so. Each may assume that those before it did not apply."""
+        """The reasons that a configuration is illegal.
+
+        Each may assume that no earlier one applied.
+        """
 
     @abstractmethod
     def microseconds(self, config: KernelConfig, m: int, n: int, k: int, g: int = 1) -> float:

@@ -8,7 +8,7 @@ from compiler_plugin.rounding import ceil_div, round_up
 from compiler_plugin.spec.tensors import Dim, Indexing, block_along
 from compiler_plugin.targets.layouts import LaneLayout, Offset
 
-#: Neighbours that a thread takes together: one 16-byte load of bf16.
+#: The number of neighbours that a thread takes together: one 16-byte load of bf16.
 _RUN = 8
 _WIDEST_WAVE = 64
 _THREADS, _MOST_THREADS = 256, 512
@@ -16,7 +16,7 @@ _THREADS, _MOST_THREADS = 256, 512
 _COLUMNS = 512
 #: Up to this size, one workgroup takes a tensor's maximum sooner than two kernels would.
 _SMALL_TENSOR = 1 << 16
-#: A workgroup's share of a larger one.
+#: The elements that one workgroup takes of a larger tensor.
 _PART = 1 << 14
 
 
@@ -27,7 +27,7 @@ def _power_above(value: int) -> int:
 def _bits(axis: int, step: int, count: int) -> list[Offset]:
     """The offsets that count to `count` along an axis."""
     steps = [step << bit for bit in range(count.bit_length() - 1)]
-    return [(0, each) if axis else (each, 0) for each in steps]
+    return [(0, offset) if axis else (offset, 0) for offset in steps]
 
 
 def _fitting(size: int | None, least: int, most: int) -> int:
@@ -43,7 +43,7 @@ class QuantiserPlan:
 
     m: int | None
     n: int | None
-    #: Of the maxima, if there are any. Its sizes are powers of two.
+    #: The block over which maxima are taken, if there are any. Its sizes are powers of two.
     block: Indexing | None
 
     @property
@@ -56,7 +56,7 @@ class QuantiserPlan:
 
     @property
     def block_sizes(self) -> tuple[int | None, int | None]:
-        """`None` for an axis that a block spans."""
+        """A block's rows and columns, with `None` for an axis that it spans."""
         if self.block is None:
             return 1, 16 * _RUN
         return block_along(self.block, "m"), block_along(self.block, "n")
@@ -88,7 +88,7 @@ class QuantiserPlan:
 
     @cached_property
     def _team(self) -> Offset:
-        """Threads down and across a block."""
+        """The number of threads down and across a block."""
         if self._elements is None:
             size = _THREADS
         else:
@@ -113,7 +113,10 @@ class QuantiserPlan:
 
     @cached_property
     def layout(self) -> LaneLayout:
-        """Of the whole workgroup. A team's threads are neighbours, and read whole cache lines."""
+        """The lane layout of the workgroup.
+
+        A team's threads are neighbours, and read whole lines.
+        """
         (down, across), (high, wide), (rows, columns) = self._team, self._repeats, self.block_sizes
         lanes = _bits(1, self._run, across) + _bits(0, 1, down)
         registers = _bits(1, 1, self._run)
@@ -135,12 +138,12 @@ class QuantiserPlan:
 
     @property
     def tile(self) -> Offset:
-        """What a workgroup holds at a time."""
+        """The rows and columns that a workgroup holds at a time."""
         (down, across), (high, wide), (rows, columns) = self._team, self._repeats, self.layout.shape
         return max(rows, down * high), max(columns, across * self._run * wide)
 
     @property
     def span(self) -> tuple[int | None, int | None]:
-        """What a workgroup takes in all, with `None` for a whole axis."""
+        """The rows and columns that a workgroup takes in all, with `None` for a whole axis."""
         rows, columns = self.block_sizes
         return rows and max(rows, self.tile[0]), columns and max(columns, self.tile[1])

@@ -13,9 +13,10 @@ from compiler_plugin.spec.problems import Problem
 from compiler_plugin.spec.tensors import Dim, TensorSpec
 from compiler_plugin.targets import Gpu
 
-#: To launch a pass, and for its first loads to arrive.
+#: The time to launch a repacking pass, and for its first loads to arrive.
 _LAUNCH_MICROSECONDS = 2.5
-#: Its writes go to the cache, where the matmul then finds them.
+#: How many times a pass moves its operand to or from memory. Its writes go to the cache, where the
+#: matmul then finds them.
 _TRIPS_TO_MEMORY = 1.3
 
 
@@ -39,7 +40,7 @@ def _operands(problem: Problem) -> dict[str, TensorSpec]:
 
 
 def choose(problem: Problem, constants: Collection[str], options: Options) -> Repacked:
-    """Operands along the axes `constants` cost nothing to rewrite."""
+    """Choose what to repack. The operands along the axes `constants` cost nothing to rewrite."""
     assert isinstance(options.target, Gpu)
     problem = selection.as_judged(problem, options)
     target, ways = options.target, list(_ways(problem, constants))
@@ -61,7 +62,7 @@ def choose(problem: Problem, constants: Collection[str], options: Options) -> Re
                 / target.rates.memory_bytes
                 for axis in set(way.axes) - set(constants)
             )
-            times = (selection.predicted_time(planner, each, rows) for each in configs)
+            times = (selection.predicted_time(planner, config, rows) for config in configs)
             return passes + min(times, default=math.inf)
 
         return math.prod(map(time, selection.TYPICAL_ROWS if problem.m is None else [problem.m]))
@@ -70,7 +71,7 @@ def choose(problem: Problem, constants: Collection[str], options: Options) -> Re
 
 
 def _ways(problem: Problem, constants: Collection[str]) -> Iterator[Repacked]:
-    """Constants always become K-major. Other operands can if their codes are whole bytes.
+    """The ways to repack. Constants always become K-major, and others can if codes are bytes.
 
     A pass writes whole chunks, so it pads a K that has none, and then must pad both operands.
     """

@@ -18,7 +18,7 @@ class ScaleWords:
     rows: int
     depth: int
     block: int
-    #: How many operands have so many rows of the tile, one below the other.
+    #: The number of operands that each have `rows` rows of the tile, one below the other.
     parts: int = 1
 
     @property

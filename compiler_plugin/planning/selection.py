@@ -18,9 +18,9 @@ from compiler_plugin.targets import Gpu
 
 _PLANNERS: dict[str, type[AnyPlanner]] = {"hopper": HopperPlanner, "pipelined": PipelinedPlanner}
 
-#: Stands for a dynamic N or K in the cost model.
+#: The size that the cost model assumes for a dynamic N or K.
 TYPICAL_SIZE = 4096
-#: Stands for a dynamic G.
+#: The number of groups that the cost model assumes for a dynamic G.
 _TYPICAL_GROUPS = 8
 #: The sizes that groups are taken to have, as shares of their mean.
 _UNEVENNESS = (0.7, 1.0, 1.3)
@@ -31,9 +31,9 @@ _SAMPLED_ROWS = (
     *range(512, 4096, 128),
     *range(4096, 8193, 512),
 )
-#: Where a choice holds for every value of a dynamic M, it is judged at these.
+#: The values of M at which a choice is judged, where it must hold for every value of a dynamic M.
 TYPICAL_ROWS = (16, 256, 4096)
-#: To launch a quantiser, and for its first loads to arrive.
+#: The time to launch a quantiser, and for its first loads to arrive.
 _QUANTISER_MICROSECONDS = 3.0
 #: The cost models overstate a long epilogue, so merged kernels measure better than predicted.
 _MERGING_MARGIN = 1.08
@@ -70,7 +70,7 @@ def why_illegal(
 
 
 def _why_maxima_are_illegal(planner: AnyPlanner, config: KernelConfig) -> str | None:
-    """An epilogue takes a block's maximum within one wave, and a tensor's in parts."""
+    """Why the epilogue cannot take its maxima, if so. Each block must lie within one wave."""
     problem = planner.oriented(config)
     for block, wave in product(filter(None, problem.maxima), planner.wave_block(config)):
         step, size = block_along(block, wave.axis), getattr(problem, wave.axis)
@@ -96,7 +96,7 @@ def legal_configs(planner: AnyPlanner, batch_invariant: bool = False) -> list[Ke
 
 
 def predicted_time(planner: AnyPlanner, config: KernelConfig, rows: int = TYPICAL_SIZE) -> float:
-    """In microseconds. `rows` is used if M is dynamic."""
+    """The predicted time of a kernel, in microseconds. `rows` stands for a dynamic M."""
     problem = planner.problem
     sizes = zip((problem.m, problem.n, problem.k), (rows, TYPICAL_SIZE, TYPICAL_SIZE), strict=True)
     m, n, k = (max(1, guess if size is None else size) for size, guess in sizes)
@@ -105,7 +105,9 @@ def predicted_time(planner: AnyPlanner, config: KernelConfig, rows: int = TYPICA
         return planner.microseconds(config, m, n, k, g)
     # Groups with counts are taken to be half full.
     mean, g = (m / min(g, m), min(g, m)) if problem.grouping.kind == "offsets" else (m / 2, g)
-    times = [planner.microseconds(config, math.ceil(mean * each), n, k, g) for each in _UNEVENNESS]
+    times = [
+        planner.microseconds(config, math.ceil(mean * share), n, k, g) for share in _UNEVENNESS
+    ]
     return sum(times) / len(times)
 
 
@@ -114,7 +116,7 @@ def rank(problem: Problem, options: Options) -> list[tuple[str, float]]:
     assert isinstance(options.target, Gpu)
     planner = planner_for(problem, options.target)
     legal = legal_configs(planner, options.batch_invariant)
-    return sorted(((str(c), predicted_time(planner, c)) for c in legal), key=lambda each: each[1])
+    return sorted(((str(c), predicted_time(planner, c)) for c in legal), key=lambda entry: entry[1])
 
 
 def select(problem: Problem, options: Options) -> tuple[Variant, ...]:
@@ -124,13 +126,13 @@ def select(problem: Problem, options: Options) -> tuple[Variant, ...]:
     legal = legal_configs(planner, options.batch_invariant)
     tuned = options.tuned.get(problem.key)
     if options.reentrant:
-        legal = [each for each in legal if each.scheduler == "static"]
+        legal = [config for config in legal if config.scheduler == "static"]
         tuned = tuned if tuned and tuned.scheduler == "static" else None
     if not options.repack:
         legal = [config for config in legal if planner.dispatches(config) == 1]
         tuned = tuned if tuned and planner.dispatches(tuned) == 1 else None
     # A ragged kernel expands a sparse operand, so it only serves where no other can.
-    first = [each for each in legal if not (each.ragged and problem.is_sparse)] or legal
+    first = [config for config in legal if not (config.ragged and problem.is_sparse)] or legal
     if options.config:
         if reason := why_illegal(planner, options.config, options.batch_invariant):
             raise CompileError(f"the pinned kernel cannot be used: {reason}")
@@ -146,37 +148,39 @@ def select(problem: Problem, options: Options) -> tuple[Variant, ...]:
     elif problem.m is None:
         variants = _cover_rows(planner, first)
     else:
-        variants = [Variant(min(first, key=lambda each: predicted_time(planner, each)))]
+        variants = [Variant(min(first, key=lambda config: predicted_time(planner, config)))]
 
     def tested(config: KernelConfig) -> set[str]:
-        return {each.axis for each in run_time_requirements(planner, config)}
+        return {requirement.axis for requirement in run_time_requirements(planner, config)}
 
     # An odd M or N costs a kernel less than an odd K does, so they fall back apart.
     for allowed in ({"k"}, set()):
-        if any(tested(each.config) - allowed for each in variants):
-            general = [each for each in legal if tested(each) <= allowed]
-            variants.append(Variant(min(general, key=lambda each: predicted_time(planner, each))))
+        if any(tested(variant.config) - allowed for variant in variants):
+            general = [config for config in legal if tested(config) <= allowed]
+            variants.append(
+                Variant(min(general, key=lambda config: predicted_time(planner, config)))
+            )
     return (*variants[:-1], replace(variants[-1], rows=()))
 
 
 def merging_pays(apart: Sequence[Problem], merged: Problem, options: Options) -> bool:
     """Whether one kernel is predicted to beat two matmuls, or one matmul and then a quantiser."""
     assert isinstance(options.target, Gpu)
-    merged, *apart = (as_judged(each, options) for each in (merged, *apart))
-    planners = [planner_for(each, options.target) for each in (merged, *apart)]
+    merged, *apart = (as_judged(problem, options) for problem in (merged, *apart))
+    planners = [planner_for(problem, options.target) for problem in (merged, *apart)]
     choices = [available(planner, options) for planner in planners]
     if options.config or not all(choices):
         return bool(choices[0])
 
     def gain(rows: int) -> float:
         together, *times = (
-            min(predicted_time(planner, each, rows) for each in configs)
+            min(predicted_time(planner, config, rows) for config in configs)
             for planner, configs in zip(planners, choices, strict=True)
         )
         # What the first kernel writes, the second reads.
-        moved = sum(each.element_bytes for each in apart[0].results)
+        moved = sum(result.element_bytes for result in apart[0].results)
         if len(apart) == 1:
-            moved += sum(each.element_bytes for each in {*merged.results} - {*apart[0].results})
+            moved += sum(result.element_bytes for result in {*merged.results} - {*apart[0].results})
             times.append(_QUANTISER_MICROSECONDS)
         traffic = rows * (merged.n or TYPICAL_SIZE) * moved / planners[0].target.rates.memory_bytes
         return (sum(times) + traffic) / together
@@ -186,14 +190,17 @@ def merging_pays(apart: Sequence[Problem], merged: Problem, options: Options) ->
 
 
 def as_judged(problem: Problem, options: Options) -> Problem:
-    """Merging and repacking can change the order of a sum, so they too must not depend on M."""
+    """The problem on which merging and repacking are decided.
+
+    They can change the order of a sum, so with `batch_invariant` they must not depend on M.
+    """
     return replace(problem, m=None) if options.batch_invariant else problem
 
 
 def available(planner: AnyPlanner, options: Options) -> list[KernelConfig]:
     """The kernels that `select` would choose among. It must have one for any dynamic size."""
     legal = legal_configs(planner, options.batch_invariant)
-    if all(run_time_requirements(planner, each) for each in legal):
+    if all(run_time_requirements(planner, config) for config in legal):
         return []
     if options.config:
         return (
@@ -209,20 +216,24 @@ def _cover_rows(planner: AnyPlanner, legal: Sequence[KernelConfig]) -> list[Vari
     # A requirement on M itself would send most batch sizes to the general kernel.
     usable = [c for c in legal if all(r.axis != "m" for r in planner.requirements(c))]
     sampled = _sampled_rows(planner.problem)
-    times = {each: [predicted_time(planner, each, m) for m in sampled] for each in usable}
+    times = {config: [predicted_time(planner, config, m) for m in sampled] for config in usable}
     best = list(map(min, *times.values(), [float("inf")] * len(sampled)))
-    losses = {each: [t / b for t, b in zip(times[each], best, strict=True)] for each in usable}
+    losses = {
+        config: [t / b for t, b in zip(times[config], best, strict=True)] for config in usable
+    }
 
     chosen: list[KernelConfig] = []
     current = [float("inf")] * len(best)
     while max(current) > _TOLERATED_LOSS and len(chosen) < planner.max_variants:
-        chosen.append(min(usable, key=lambda each: _excess(current, losses[each])))
+        chosen.append(min(usable, key=lambda config: _excess(current, losses[config])))
         current = list(map(min, current, losses[chosen[-1]]))
 
     ranges: dict[KernelConfig, list[tuple[int, int]]] = {}
     first = 0
     samples = range(len(sampled))
-    for config, run in groupby(samples, lambda i: min(chosen, key=lambda each: losses[each][i])):
+    for config, run in groupby(
+        samples, lambda i: min(chosen, key=lambda choice: losses[choice][i])
+    ):
         *_, end = run
         last = _LARGEST_SIZE if end == samples[-1] else sampled[end]
         ranges.setdefault(config, []).append((first, last))
@@ -231,7 +242,10 @@ def _cover_rows(planner: AnyPlanner, legal: Sequence[KernelConfig]) -> list[Vari
 
 
 def _sampled_rows(problem: Problem) -> Sequence[int]:
-    """Groups differ in size, which blurs the steps in their time, so fewer samples serve."""
+    """The values of M to compare kernels at.
+
+    Groups differ in size, which blurs the steps in their time, so they need fewer.
+    """
     if not problem.grouping:
         return _SAMPLED_ROWS
     sharers = problem.g or _TYPICAL_GROUPS if problem.grouping.kind == "offsets" else 1
@@ -241,4 +255,4 @@ def _sampled_rows(problem: Problem) -> Sequence[int]:
 def _excess(current: Sequence[float], losses: Sequence[float]) -> tuple[float, float]:
     """How far over the tolerated loss, and then how slow, a set is with one more kernel."""
     combined = list(map(min, current, losses))
-    return sum(max(0.0, each - _TOLERATED_LOSS) ** 0.5 for each in combined), sum(combined)
+    return sum(max(0.0, loss - _TOLERATED_LOSS) ** 0.5 for loss in combined), sum(combined)

@@ -37,17 +37,18 @@ _WHOLE_NUMBERS = {"f16": 2048, "bf16": 256}
 @dataclass(frozen=True)
 class Staging:
     stored: TensorSpec
-    #: Its type in the tile, where each value is smaller than it should be by `factor`.
+    #: The operand's type in the tile, where each value is smaller than it should be by `factor`.
     element: str
     factor: float = 1.0
-    #: What is applied on the way. Any other scale is left for the partial sums.
+    #: The scale and zero point that the loader applies. Any other scale is left for the partial
+    #: sums.
     scale: TensorSpec | None = None
     zero: TensorSpec | None = None
     #: A power of two, up to a chunk, that is known to divide the bytes of a stored row.
     alignment: int = CHUNK_BYTES
     #: How many elements a stored row has, if that is known.
     length: int | None = None
-    #: Whether it is 2:4 sparse, and the instruction takes it so.
+    #: Whether the operand is 2:4 sparse, and the instruction takes it in that form.
     stays_sparse: bool = False
 
     @property
@@ -70,7 +71,7 @@ class Staging:
     @property
     def centres_exactly(self) -> bool:
         """Whether `element` holds every `code - zero`. If not, that is rounded to it once."""
-        parts = [INTEGERS.get(each.element) for each in (self.stored, self.zero) if each]
+        parts = [INTEGERS.get(spec.element) for spec in (self.stored, self.zero) if spec]
         if not (self.zero and all(parts)):
             return not self.zero
         ends = [(-p.largest_magnitude * p.is_signed, p.largest_magnitude) for p in parts if p]
@@ -79,7 +80,7 @@ class Staging:
 
     @property
     def instructions(self) -> float:
-        """About how many a thread spends on each chunk of the tile."""
+        """About how many instructions a thread spends on each chunk of the tile."""
         stored, bits = self.stored, ELEMENT_BITS[self.element]
         words = CHUNK_BYTES // WORD_BYTES
         read = words * stored.bits / bits
@@ -105,19 +106,21 @@ class Staging:
 
 @dataclass(frozen=True)
 class Staged:
-    #: By the axis that each operand's rows lie along.
+    #: Each operand's staging, by the axis that its rows lie along.
     operands: Mapping[str, Staging]
-    #: As the main loop sees it: of the tiles' types, and with only the scales that are left.
+    #: The problem as the main loop sees it: with the tiles' types, and only the scales that are
+    #: left.
     problem: Problem
-    #: Whether the left one is copied as it is stored, for the multiplying warps to widen.
+    #: Whether the left operand is copied as it is stored, for the multiplying warps to widen.
     unpacks: bool = False
-    #: What the instruction itself applies, if it takes all of the problem's scales.
+    #: The block scales that the instruction itself applies, if it takes all of the problem's
+    #: scales.
     block_scale: BlockScale | None = None
 
     @cached_property
     def converted(self) -> dict[str, Staging]:
         loaded = {"n": self.operands["n"]} if self.unpacks else self.operands
-        return {axis: each for axis, each in loaded.items() if not each.is_copied}
+        return {axis: staging for axis, staging in loaded.items() if not staging.is_copied}
 
     @property
     def is_sparse(self) -> bool:
@@ -126,7 +129,7 @@ class Staged:
 
     @property
     def can_unpack(self) -> bool:
-        """Whether the left one's chunks lack only widening, and the right one lacks nothing."""
+        """Whether the left operand's chunks need only widening, and the right one needs nothing."""
         lhs, rhs = self.operands.values()
         is_chunks = not (lhs.is_transposed or lhs.is_expanded) and lhs.alignment == CHUNK_BYTES
         grows = lhs.stored.bits < ELEMENT_BITS[lhs.element] and lhs.element not in INTEGERS
@@ -134,24 +137,27 @@ class Staged:
 
     @property
     def scale_axes(self) -> list[str]:
-        """Of the operands whose scales are applied to partial sums."""
+        """The axes of the operands whose scales are applied to partial sums."""
         scales = {"m": self.problem.lhs_scale, "n": self.problem.rhs_scale}
         return [axis for axis, scale in scales.items() if scale]
 
     @property
     def factor(self) -> float:
-        """What the sums lack."""
-        return math.prod(each.factor for each in self.operands.values())
+        """The factor that the epilogue applies to undo the operands' format conversion."""
+        return math.prod(staging.factor for staging in self.operands.values())
 
     def stored_bytes(self, rows: float, columns: float, k: int) -> float:
-        """Of so much of both operands."""
-        lhs, rhs = (each.stored.operand_bits for each in self.operands.values())
+        """The bytes read from global memory for a `rows` x `columns` tile over `k` elements."""
+        lhs, rhs = (staging.stored.operand_bits for staging in self.operands.values())
         return (rows * lhs + columns * rhs) * k / 8
 
 
 @lru_cache(maxsize=256)
 def stage(problem: Problem, target: Gpu, ragged: bool = False, unpacks: bool = False) -> Staged:
-    """A dynamic K is taken to fill whole chunks, unless it is `ragged`."""
+    """Decide how both operands are staged.
+
+    A dynamic K fills whole chunks, unless it is `ragged`.
+    """
     sides = {
         "m": (problem.lhs, problem.lhs_scale, problem.lhs_zero),
         "n": (problem.rhs, problem.rhs_scale, problem.rhs_zero),
@@ -208,12 +214,16 @@ def why_not_sparse(tiles: Problem, target: Gpu, k: int) -> str | None:
 def _with_instruction_scales(
     problem: Problem, target: Gpu, lengths: Mapping[str, int | None]
 ) -> Staged | None:
-    """For MX and NVFP4, on a chip whose instructions apply their scales."""
+    """The staging for MX and NVFP4, if the chip's instructions can apply their scales."""
     if problem.zeros or not problem.scales:
         return None
 
     def choices(data: TensorSpec) -> Iterator[Staging]:
-        """As stored; or as E4M3, which holds every narrower float. Nibbles transpose only so."""
+        """The types that an operand may be staged in.
+
+        That is its own, or E4M3, which holds every narrower float and is the only way to transpose
+        nibbles.
+        """
         same = Staging(data, data.element, alignment=alignment_of(data, lengths[data.axes[-1]]))
         if not (same.is_transposed and data.packing > 1):
             yield same
@@ -221,11 +231,13 @@ def _with_instruction_scales(
             shrinks = FLOAT8["f8E4M3FN"].bias - format.bias if format.width == 6 else 0
             yield replace(same, element="f8E4M3FN", factor=2.0**shrinks)
 
-    for scale in dict.fromkeys(filter(None, (each.block_scale for each in target.instructions))):
+    for scale in dict.fromkeys(
+        filter(None, (option.block_scale for option in target.instructions))
+    ):
         if all(
-            each.element == scale.format
-            and (block_along(each.indexing, "k") or 1) % scale.block == 0
-            for each in problem.scales
+            spec.element == scale.format
+            and (block_along(spec.indexing, "k") or 1) % scale.block == 0
+            for spec in problem.scales
         ):
             for lhs, rhs in product(choices(problem.lhs), choices(problem.rhs)):
                 if target.instructions_for(lhs.element, rhs.element, scale):
@@ -236,15 +248,18 @@ def _with_instruction_scales(
 
 
 def chunk_multiple(problem: Problem) -> int:
-    """K must be a multiple of this for the rows of K-major operands to be whole chunks."""
+    """The multiple of K that makes the rows of K-major operands whole chunks."""
     if problem.is_sparse:
         return SPARSE_CHUNK
-    along_k = [each for each in (problem.lhs, problem.rhs) if each.axes[-1] == "k"]
-    return max((8 * CHUNK_BYTES // each.bits for each in along_k), default=1)
+    along_k = [data for data in (problem.lhs, problem.rhs) if data.axes[-1] == "k"]
+    return max((8 * CHUNK_BYTES // data.bits for data in along_k), default=1)
 
 
 def alignment_of(data: TensorSpec, length: int | None) -> int:
-    """Of stored rows that have `length` elements. Half of a last byte is not the operand's."""
+    """The alignment of stored rows of `length` elements.
+
+    Half of a last byte is not the operand's.
+    """
     is_known = length is not None and length % data.packing == 0
     return math.gcd(CHUNK_BYTES, (length or 0) * data.bits // 8) if is_known else 1
 

@@ -19,13 +19,13 @@ from compiler_plugin.spec.formats import CHUNK_BYTES, ELEMENT_BITS
 from compiler_plugin.spec.tensors import TensorSpec
 from compiler_plugin.targets import Gpu
 
-#: A row and a K, from a thread's first.
+#: An offset in rows and in K from a thread's first element.
 Offset = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class HeldBlock:
-    """What a thread keeps of a block while it is on its way. Scales and zeros are still codes."""
+    """The registers that hold a block between its read and its write, all still as codes."""
 
     runs: tuple[Words, ...]
     scales: Words
@@ -53,7 +53,10 @@ class Converter:
         panel_bytes: int = 0,
         inside: Collection[str] = (),
     ) -> None:
-        """`inside` has the axes along which no tile passes the operand's end."""
+        """Prepare the copy.
+
+        `inside` lists the axes along which no tile passes the operand's end.
+        """
         staging = blocks.staging
         self.source, self.blocks, self.staging, self.thread = source, blocks, staging, thread
         self.target, self.deal = target, Deal(blocks, tile, panel_bytes)
@@ -75,7 +78,10 @@ class Converter:
         return branch(k > 0, self._read_blocks, self._nothing)
 
     def write(self, held: Held, is_working: Val | None = None) -> None:
-        """`is_working` tells the threads that `blocks` counts from any others."""
+        """Convert what `read` gave, and write it to the tile.
+
+        Where `is_working` is false, a thread writes nothing.
+        """
         blocks, tile = self.blocks, self.deal.tile
         for number, (corner, block) in enumerate(zip(self._corners(), held, strict=True)):
             left = blocks.count - number * blocks.threads
@@ -105,7 +111,7 @@ class Converter:
         return list(product(rows, ks))
 
     def _position(self, at: Offset) -> dict[str, Int]:
-        """In the operand, and inside it."""
+        """The position of an offset in the operand, clamped to lie inside it."""
         reader, sizes = self.reader, self.source.data.sizes
         offsets = {self.axis: at[0] ^ self.turn, "k": at[1]}
         position = {a: reader.corner[a] + reader.own[a] + offsets[a] for a in offsets}
@@ -118,7 +124,7 @@ class Converter:
         runs = [run for corner in corners for run in self._runs(corner)]
         farthest = {axis: max(run[axis] for run in runs) for axis in runs[0]}
         return self.reader.up_to(
-            farthest, lambda reader: tuple(self._read_block(reader, each) for each in corners)
+            farthest, lambda reader: tuple(self._read_block(reader, corner) for corner in corners)
         )
 
     def _read_block(self, reader: Reader, corner: Offset) -> HeldBlock:
@@ -175,14 +181,14 @@ class Converter:
                 scale = applying(staging.scale, block.scales, row, k)
                 zero = applying(staging.zero, block.zeros, row, k)
                 chunk = [
-                    each
+                    widened
                     for word in words[first : first + per_chunk]
-                    for each in self.dequantiser.words(word, spacing, scale, zero)
+                    for widened in self.dequantiser.words(word, spacing, scale, zero)
                 ]
                 yield (corner[0] + row, corner[1] + k), self._within_k(chunk, corner[1] + k)
 
     def _within_k(self, chunk: list[Val], k: int) -> list[Val]:
-        """With zeros for what lies past K."""
+        """The chunk, with zeros in place of whatever lies past the end of K."""
         reader, bits = self.reader, ELEMENT_BITS[self.staging.element]
         if "k" in reader.inside or (reader.pads_k and not any(self._parts)):
             return chunk

@@ -14,7 +14,7 @@ from compiler_plugin.planning.blocks import Blocks
 from compiler_plugin.planning.staging import WORD_BYTES
 from compiler_plugin.spec.formats import CHUNK_BYTES, ELEMENT_BITS
 
-#: How many lanes' chunks are written in one cycle, if each has banks of its own.
+#: The number of lanes whose chunks are written in one cycle, if they share no bank.
 _LANES_TOGETHER = 8
 
 
@@ -22,20 +22,21 @@ _LANES_TOGETHER = 8
 class Move:
     rows: int = 0
     k: int = 0
-    #: XORed into the order in which a lane writes its rows, which transposing does for free.
+    #: A mask that is XORed into the order in which a lane writes its rows. Transposing applies it
+    #: for free.
     turn: int = 0
 
 
 @dataclass(frozen=True)
 class Deal:
     blocks: Blocks
-    #: The tile; or its first panel, where it is several side by side, `panel_bytes` apart.
+    #: The destination tile. If it is several panels, `panel_bytes` apart, this is the first.
     tile: SharedTile
     panel_bytes: int = 0
 
     @cached_property
     def _moves(self) -> list[Move]:
-        """One for each bit. The rest of the number counts `_span`s of rows."""
+        """The move for each low bit of a block's number. The higher bits count `_span`s of rows."""
         blocks, (height, length) = self.blocks, self.blocks.shape
         down = [Move(rows=height << bit) for bit in range(_log2(self._span // height))]
         along = [Move(k=length << bit) for bit in range(_log2(blocks.depth // length))]
@@ -46,7 +47,7 @@ class Deal:
             for turned in (replace(move, turn=turn) for turn in self._turns):
                 offset = self._offset(turned.rows ^ turned.turn, turned.k % self.tile.columns)
                 if (bank := offset // CHUNK_BYTES % _LANES_TOGETHER) not in banks:
-                    banks |= {each ^ bank for each in banks}
+                    banks |= {used ^ bank for used in banks}
                     first.append(turned)
                     waiting.remove(move)
                     break
@@ -59,7 +60,10 @@ class Deal:
 
     @property
     def _turns(self) -> range:
-        """Rows can change places with those that are stored in the same word, a byte at a time."""
+        """The values that `Move.turn` may take.
+
+        Only rows that are stored in the same word can change places, a byte at a time.
+        """
         staging = self.blocks.staging
         in_a_word = 8 * WORD_BYTES // staging.stored.bits if staging.is_transposed else 1
         return range(0, in_a_word, staging.stored.packing)
@@ -71,7 +75,7 @@ class Deal:
         return beyond + row, weighted_bits(number, [move.k for move in self._moves])
 
     def turn(self, thread: Val) -> Int:
-        """The thread writes row `i ^ turn` of a block as its `i`-th."""
+        """The thread's row mask: it writes row `i ^ turn` of a block as its `i`-th."""
         turn: Int = 0
         for bit, move in enumerate(self._moves):
             if move.turn:
@@ -79,13 +83,13 @@ class Deal:
         return turn
 
     def _offset(self, row: Int, k: Int) -> Int:
-        """Within a panel."""
+        """The swizzled byte offset of a row and a K within a panel."""
         tile, bits = self.tile, ELEMENT_BITS[self.tile.element]
         byte = k * (bits // 8) if bits >= 8 else k // 2
         return row * tile.row_bytes + (byte ^ tile.swizzle_mask(row))
 
     def offset(self, own: tuple[Int, Int], turn: Int, row: int, k: int) -> Int:
-        """Of the chunk that is `row` and `k` from a thread's `own` corner, in the tile.
+        """The byte offset in the tile of the chunk that is `row` and `k` from the corner `own`.
 
         Few bits need an XOR. The rest are added, which a store does for free.
         """

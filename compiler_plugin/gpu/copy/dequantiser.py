@@ -14,7 +14,10 @@ from compiler_plugin.targets import Gpu
 
 @dataclass(frozen=True)
 class Dequantiser:
-    """A part is the staging's scale or its zero point. A position lies inside the operand."""
+    """Dequantises one operand's codes.
+
+    A part is its scale or its zero point, and a position always lies inside the operand.
+    """
 
     source: Source
     staging: Staging
@@ -37,7 +40,7 @@ class Dequantiser:
         return tensor.at(position).load(type).to("i32")
 
     def number(self, part: TensorSpec, position: Sizes, code: Val) -> Val:
-        """What `read` gave, in the form that the methods below take."""
+        """Convert a code from `read` into the scale or zero point that `words` and `pair` take."""
         if part.packing > 1 and part.indexing:
             last = part.indexing[-1]
             code >>= as_val(position[last.axis]) // last.block % 2 * 4
@@ -46,12 +49,12 @@ class Dequantiser:
         return self.widening.pairs.splat(code, part.element)
 
     def words(self, word: Val, spacing: int, scale: Val | None, zero: Val | None) -> list[Val]:
-        """As `Widening.words`."""
+        """Widen a word's codes as `Widening.words` does, and apply the zero point and the scale."""
         widened = self.widening.words(word, spacing, self._exact(zero))
-        return [self._finished(each, scale, zero) for each in widened]
+        return [self._finished(converted, scale, zero) for converted in widened]
 
     def pair(self, codes: Val, scale: Val | None, zero: Val | None) -> Val:
-        """As `Widening.pair`."""
+        """Widen two codes as `Widening.pair` does, and apply the zero point and the scale."""
         return self._finished(self.widening.pair(codes, self._exact(zero)), scale, zero)
 
     def _exact(self, zero: Val | None) -> Val | None:

@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Reader(ABC):
-    """For one thread, in one tile. A run is named by its offset from the thread's first."""
+    """Reads one thread's runs of one tile. A run is named by its offset from the thread's first."""
 
     operand: GlobalTensor
     blocks: Blocks
@@ -45,11 +45,11 @@ class Reader(ABC):
         """Start reading a run. Nothing here waits for it."""
 
     def up_to(self, farthest: Mapping[str, int], read: Callable[["Reader"], T]) -> T:
-        """What `read` gives with a reader that is safe for runs at this offset and before it."""
+        """Call `read` with a reader that is safe for every run up to the offset `farthest`."""
         return read(self)
 
     def words(self, offset: Mapping[str, int], loaded: Words) -> Words:
-        """The run itself."""
+        """The words of a run, extracted from the registers that `load` gave."""
         return loaded
 
     @property
@@ -76,7 +76,7 @@ class Reader(ABC):
 
 
 class AlignedReader(Reader):
-    """Lines are whole words, so a run is a few loads, each as wide as their alignment allows."""
+    """Reads lines that are whole words, with loads as wide as their alignment allows."""
 
     def load(self, offset: Mapping[str, int]) -> Words:
         axis, size = self.operand.spec.axes[1], self.blocks.run_bytes
@@ -94,9 +94,9 @@ class AlignedReader(Reader):
 
 @dataclass(frozen=True)
 class RaggedReader(Reader):
-    """A line starts at any byte, so a run is cut out of the aligned words around it."""
+    """Reads lines that start at any byte, by cutting runs out of aligned words."""
 
-    #: What stands in for the word in which the tensor ends, in the few threads that reach it.
+    #: A copy of the partial word in which the tensor ends, for the few threads that reach it.
     tail: Val | None = None
 
     def _lead(self, offset: Mapping[str, int]) -> Val:
@@ -117,7 +117,7 @@ class RaggedReader(Reader):
 
         def read_with_tail() -> T:
             codes = (self.operand.start + minimum(whole + i, size - 1) for i in range(WORD_BYTES))
-            tail = vector_of([each.load("i8") for each in codes])
+            tail = vector_of([code.load("i8") for code in codes])
             return read(replace(self, tail=tail.regroup("i32").elements()[0]))
 
         return branch(line + places[-1] < whole, partial(read, self), read_with_tail)
@@ -147,7 +147,7 @@ class ExpandingReader(Reader):
     def load(self, offset: Mapping[str, int]) -> Words:
         length, sizes = self.blocks.run_bytes, self.operand.sizes
         position = {a: self.corner[a] + self.own[a] + offset[a] for a in offset}
-        for axis in (each for each in offset if each not in self.inside):
+        for axis in (name for name in offset if name not in self.inside):
             position[axis] = minimum(position[axis], sizes[axis] - (length if axis == "k" else 1))
         values = self.operand.at(position).load(vector_type(length // 2 // WORD_BYTES, "i32"))
         return (*values.elements(), self.metadata.at(position).load(f"i{length}").to("i32"))
@@ -178,7 +178,7 @@ class BufferReader(Reader):
 
 @dataclass(frozen=True)
 class RowBuffer:
-    """A tile's rows of a K-major operand, and no more, so that 32-bit offsets serve any size."""
+    """An AMD buffer over one tile's rows of an operand, so that 32-bit offsets serve any size."""
 
     buffer: amd.Buffer
     length: Val
@@ -192,7 +192,10 @@ class RowBuffer:
         return RowBuffer(buffer, as_val(operand.row_bytes), stays_in_k)
 
     def offset(self, row: Int, byte: Int, shift: Int) -> Val:
-        """For a read of `byte + shift` in a row, with that `shift`. Past an edge it gives zeros."""
+        """The buffer offset for a read of `byte + shift` in a row.
+
+        The read must pass the same `shift`, and gives zeros past an edge.
+        """
         offset = self.length * row + byte
         if self.stays_in_k:
             return offset

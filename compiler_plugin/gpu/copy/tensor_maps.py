@@ -20,7 +20,8 @@ from compiler_plugin.ir.memory import CLUSTER_SHARED, Pointer, allocate_global
 from compiler_plugin.ir.values import Int, Val, apply, as_val
 from compiler_plugin.planning.tma import TENSOR_MAP_BYTES
 
-#: More than can be running and preempted together, so that a free slot always exists.
+#: The number of slots. It exceeds the workgroups that can be running or preempted at once, so a
+#: free slot always exists.
 _SLOTS = 512
 _LOCK_BYTES = 4
 _SWIZZLES = {16: "no_swizzling", 32: "b32", 64: "b64", 128: "b128"}
@@ -28,7 +29,9 @@ _SWIZZLES = {16: "no_swizzling", 32: "b32", 64: "b64", 128: "b128"}
 
 @dataclass(frozen=True)
 class Box:
-    """What one TMA instruction moves of a matrix. Its rows are swizzled in shared memory.
+    """The part of a matrix that one TMA instruction moves.
+
+    Its rows are swizzled in shared memory.
 
     To TMA a stack is one tall matrix, so past one matrix's last row comes the next one's first.
     """
@@ -58,7 +61,10 @@ class TensorMap:
         )
 
     def load_locally(self, to: Pointer, row: Int, column: Int, done: Barrier) -> None:
-        """Like `load`, in the form for chips without multicast. It needs PTX 8.6."""
+        """Fetch a box into this workgroup only, as chips without multicast do.
+
+        This needs PTX 8.6.
+        """
         coordinates = self._coordinates(row, column)
         nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp(
             to.raw, self.at.generic().raw, coordinates, done.at.raw, [], isCTAOnly=True
@@ -79,7 +85,7 @@ class MapTable:
     """The tensor maps that one warp builds, and the slots in which workgroups keep them."""
 
     boxes: Sequence[Box]
-    #: In shared memory, where the maps are put together. Afterwards it holds the slot's number.
+    #: The shared memory in which the maps are put together. Afterwards it holds the slot's number.
     drafts: Pointer
     locks: Pointer
     thread: Val
@@ -94,7 +100,7 @@ class MapTable:
         return [TensorMap(box, start + i * TENSOR_MAP_BYTES) for i, box in enumerate(self.boxes)]
 
     def _try_to_lock(self, slot: Val) -> tuple[Val, Val]:
-        """The slot, and whether another workgroup already had it."""
+        """Try to lock a slot. Give the slot, and whether another workgroup already had it."""
         return slot, nvidia.swap(self.locks + slot * _LOCK_BYTES, as_val(1)) > 0
 
     def build(self) -> None:

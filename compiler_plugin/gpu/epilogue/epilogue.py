@@ -29,7 +29,8 @@ from compiler_plugin.spec.formats import storage_type
 from compiler_plugin.spec.tensors import block_along
 from compiler_plugin.targets.layouts import Offset
 
-#: Atoms evaluated before any is stored, so that their inputs' loads are in flight together.
+#: The number of atoms that are evaluated before any is stored, so that the loads of their inputs
+#: are in flight together.
 _BATCH = 8
 
 #: Gives an input's stored element at an offset from the thread's first element.
@@ -37,7 +38,7 @@ Reader = Callable[[Offset], Val]
 
 
 def read_clamped(tensor: GlobalTensor, row: Int, column: Int, count: int = 1) -> list[Val]:
-    """`count` neighbours in memory. Past an edge, where nothing is stored, the last ones."""
+    """Load `count` neighbouring elements. A position past an edge is clamped to the last ones."""
     position = {"m": row, "n": column}
     for axis in tensor.spec.axes:
         span = count if axis == tensor.spec.axes[-1] else 1
@@ -50,37 +51,40 @@ def read_clamped(tensor: GlobalTensor, row: Int, column: Int, count: int = 1) ->
 
 @dataclass
 class Epilogue:
-    """For one thread's share of one tile, whose first element is at `row` and `column`."""
+    """The epilogue for one thread's share of a tile, whose first element is at `row`, `column`."""
 
     arguments: Arguments
     sums: Fragment
     row: Val
     column: Val
-    #: Along an axis whose size is a multiple of this, no element is outside.
+    #: The tile's extents. No element is outside along an axis whose size is a multiple of them.
     tile: Offset
     team: Team
-    #: Inputs that the kernel has brought closer than global memory.
+    #: Readers for the inputs that the kernel has already brought into registers or shared memory.
     readers: dict[Load, Reader] = field(default_factory=dict)
     watch: RangeWatch = field(default_factory=RangeWatch)
 
     def __post_init__(self) -> None:
         # A pair's second sums lie to the right of the first.
         self._width, self._atoms = self.sums.columns // self.arguments.op.weights, dict(self.sums)
-        self._corners = [each for each in self._atoms if each[1] < self._width]
+        self._corners = [corner for corner in self._atoms if corner[1] < self._width]
         self._spans = maxima.spans(self.arguments.op.epilogue)
         self._loaded: dict[tuple[Load, Offset], Val] = {}
-        #: By the node, and by which of the thread's blocks or atoms they are for.
+        #: The values computed so far, by their node and by the thread's block or atom.
         self._vectors: dict[tuple[Expr, Offset], Val] = {}
         self._maxima: dict[tuple[Expr, Offset], Val] = {}
         self._strips: dict[tuple[Scaled, int], ScaledSums] = {}
 
     def evaluate(self, corner: Offset) -> list[Val]:
         """An atom's part of each matrix result, in its storage type."""
-        values = [each.value for each in self.arguments.op.results if each.is_matrix]
-        return [_to_storage(self._vector(each, corner), str(each.type)) for each in values]
+        values = [result.value for result in self.arguments.op.results if result.is_matrix]
+        return [_to_storage(self._vector(value, corner), str(value.type)) for value in values]
 
     def _vector(self, node: Expr, corner: Offset) -> Val:
-        """What many atoms share, such as a block's scale, is computed for the first of them."""
+        """A node's values for an atom.
+
+        A value that atoms share is computed for the first of them.
+        """
         steps = zip(self._spans[node], self.sums.layout.shape, strict=True)
         rows, columns = (span if span % atom == 0 else 1 for span, atom in steps)
         key = node, _block_at(corner, (rows, columns))
@@ -176,7 +180,7 @@ class Epilogue:
         return {"m": self.row + offset[0], "n": self.column + offset[1]}
 
     def _is_inside(self, offset: Offset, axes: Sequence[str] = "mn") -> Val | None:
-        """`None` where whole tiles make that certain."""
+        """Whether the element at an offset is stored, or `None` if that is certain."""
         return self._is_stored(self._position(offset), axes)
 
     def _is_stored(self, position: Sizes, axes: Sequence[str] = "mn") -> Val | None:
@@ -195,7 +199,7 @@ class Epilogue:
         return self._maxima[node, block]
 
     def own_maximum(self, node: Apply, block: Offset = (0, 0)) -> Val:
-        """Over this thread's elements of one of its blocks."""
+        """The maximum over the elements that this thread holds of one block."""
         name, spans, size = maxima.combiner_of(node), self._spans[node], self.arguments.sizes["n"]
         # Neighbours that pass an edge together share one test. A block of one row needs none.
         run = math.gcd(self.sums.layout.run(1), size if isinstance(size, int) else 1)
@@ -216,7 +220,7 @@ class Epilogue:
         return _combined(name, list(map(masked, runs)))
 
     def across_team(self, node: Apply, own: Val) -> Val:
-        """The block's maximum, from each thread's."""
+        """Combine the threads' own maxima into the maximum of the whole block."""
         steps = enumerate(self.sums.layout.lane_bits)
         bits = [bit for bit, step in steps if _block_at(step, self._spans[node]) == (0, 0)]
         return self.team.combine(maxima.combiner_of(node), own, bits)
@@ -267,7 +271,7 @@ class Epilogue:
                 result.at(self._position(offsets[first])).store(piece)
 
     def store_blocks(self) -> None:
-        """The results that have a value for each block. Its first element's thread stores it."""
+        """Store the results that have one value a block, from the thread with its first element."""
         for result, tensor in zip(self.arguments.op.results, self.arguments.results, strict=True):
             sizes = [block_along(result.indexing, axis) for axis in "mn"]
             for corner in () if result.is_matrix else self._corners:
@@ -280,20 +284,20 @@ class Epilogue:
                         )
                         position = self._position(at)
                         is_first = [
-                            (each % size if size else each).equals(0)
-                            for each, size in zip(position.values(), sizes, strict=True)
+                            (index % size if size else index).equals(0)
+                            for index, size in zip(position.values(), sizes, strict=True)
                         ]
                         with when(all_of(*is_first, self._is_inside(at, tensor.spec.axes))):
                             tensor.at(position).store(vector.elements()[register])
 
 
 def _block_at(offset: Offset, spans: Offset) -> Offset:
-    row, column = (span and each // span for each, span in zip(offset, spans, strict=True))
+    row, column = (span and index // span for index, span in zip(offset, spans, strict=True))
     return row, column
 
 
 def _combined(op: str, values: Sequence[Val]) -> Val:
-    """As a tree, so that few steps wait for each other."""
+    """Reduce `values` with `op` as a tree, so that few steps wait for each other."""
     half = len(values) // 2
     return (
         apply(op, _combined(op, values[:half]), _combined(op, values[half:])) if half else values[0]

@@ -66,7 +66,7 @@ class Recomputer:
     """Recomputes sums of one thread's fragment, whose first element is at `row` and `column`."""
 
     arguments: Arguments
-    #: Which right operand, where there are several.
+    #: The index of the right operand whose sums these are.
     number: int
     row: Val
     column: Val
@@ -117,7 +117,10 @@ class Recomputer:
     def _recomputed(
         self, sums: Fragment, is_lost: Callable[[Val], Val], power_of: Callable[[Val], Val]
     ) -> Fragment:
-        """Registers cannot be indexed, so each turn takes the first and appends its result."""
+        """Recompute the lost sums in a loop.
+
+        Registers cannot be indexed, so each iteration takes the first sum and appends its result.
+        """
         elements = tuple(element for atom in sums.atoms for element in atom.elements())
         with loop(0, len(elements), carry=elements) as turn:
             keep_rolled()
@@ -143,7 +146,10 @@ class Recomputer:
         }
 
     def _sum(self, position: Sizes, power: Val) -> Val:
-        """The loop ends at the first NaN, which is soon where a whole row is NaN."""
+        """Compute one sum, a scaled term at a time.
+
+        The loop ends at the first NaN, which is soon where a whole row is NaN.
+        """
         sources = self.arguments.sources("m")[0], self.arguments.sources("n")[self.number]
         matmul = self.arguments.matmul
         zero_formats = [

@@ -111,7 +111,10 @@ class ScaledSums:
         recomputer: Recomputer | None,
         team: Team,
     ) -> "ScaledSums":
-        """`recomputer` is given where the sums themselves may have left the range."""
+        """Check the sums and scales, and rebalance them if need be.
+
+        `recomputer` is given where the sums themselves may have left the range.
+        """
 
         def rebalance() -> ScaledSums:
             if recomputer is None:

@@ -33,7 +33,7 @@ class Scale:
 
     @staticmethod
     def of(sums: Fragment, value_at: Callable[[Offset], Val], divides: bool = False) -> Scale:
-        """`value_at` must give the same `Val` for elements that share one."""
+        """Collect a scale's values. `value_at` gives the same `Val` for elements that share one."""
         numbers: dict[Val, int] = {}
         places = tuple(
             tuple(numbers.setdefault(value_at(at), len(numbers)) for at in sums.offsets(corner))

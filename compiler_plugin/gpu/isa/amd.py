@@ -40,8 +40,11 @@ class Buffer:
         return Val(op.result)
 
     def copy_chunks_async(self, destination: Pointer, offset: Val, shift: Int) -> None:
-        """Straight to LDS, where lane `l`'s chunk lands `16 * l` bytes after `destination`."""
-        operands = (as_val(each).raw for each in (CHUNK_BYTES, offset, shift, 0))
+        """Copy chunks straight to LDS.
+
+        Lane `l`'s chunk lands `16 * l` bytes after `destination`.
+        """
+        operands = (as_val(value).raw for value in (CHUNK_BYTES, offset, shift, 0))
         rocdl.RawPtrBufferLoadAsyncLdsOp(self.resource.raw, destination.raw, *operands)
 
 
@@ -51,12 +54,12 @@ def commit_copies() -> None:
 
 
 def wait_for_copies(pending: int) -> None:
-    """Until this wave has at most `pending` groups in flight."""
+    """Wait until this wave has at most `pending` groups of copies in flight."""
     rocdl.WaitAsyncmarkOp(pending)
 
 
 def sync_lds() -> None:
-    """A barrier for the workgroup that leaves loads from global memory in flight."""
+    """Synchronise the workgroup, and leave loads from global memory in flight."""
     amdgpu.lds_barrier()
 
 

@@ -18,10 +18,10 @@ _ALL_LANES = -1
 def inline_ptx(
     text: str, constraints: str, *operands: Val, result: ir.Type | None = None
 ) -> ir.Operation:
-    """For an instruction that has no op. It keeps its order among memory accesses."""
+    """Emit an instruction that has no MLIR op. It keeps its order among memory accesses."""
     return llvm.InlineAsmOp(
         result,
-        [each.raw for each in operands],
+        [operand.raw for operand in operands],
         text,
         f"{constraints},~{{memory}}",
         has_side_effects=True,
@@ -29,14 +29,14 @@ def inline_ptx(
 
 
 def pinned(value: Val) -> Val:
-    """`value`, through an empty statement across which LLVM moves neither its making nor use."""
+    """Pass `value` through empty inline PTX, so LLVM moves neither its definition nor its uses."""
     tied = "=f,0" if value.is_float else "=r,0"
     return Val(llvm.InlineAsmOp(value.type, [value.raw], "", tied, has_side_effects=True).result)
 
 
 def and_xor(value: Val, mask: int, flips: int) -> Val:
     """`value & mask ^ flips`. Left to itself, ptxas spends an instruction on each constant."""
-    operands = [as_val(each).raw for each in (value, mask, flips)]
+    operands = [as_val(operand).raw for operand in (value, mask, flips)]
     text = "lop3.b32 $0, $1, $2, $3, 0x6a;"
     return Val(llvm.InlineAsmOp(value.type, operands, text, "=r,r,r,r").result)
 
@@ -51,7 +51,7 @@ def sync_warp() -> None:
 
 
 def sync_threads(barrier: Int, threads: int) -> None:
-    """A named barrier. Number 0 is the whole workgroup's."""
+    """Wait at a named barrier for `threads` threads. Barrier 0 is the whole workgroup's."""
     nvvm.BarrierOp(barrierId=as_val(barrier).raw, numberOfThreads=as_val(threads).raw)
 
 
@@ -67,7 +67,10 @@ def arrive_threads(barrier: Int, threads: int) -> None:
 
 
 def arrive_cluster() -> None:
-    """Orders no ordinary memory accesses, which would cost a fence of about a microsecond."""
+    """Arrive at the cluster's barrier.
+
+    This orders no ordinary memory accesses, which would cost a fence of about a microsecond.
+    """
     nvvm.ClusterArriveRelaxedOp()
 
 
@@ -87,13 +90,13 @@ def any_lane(condition: Val) -> Val:
 
 def uniform(value: Val) -> Val:
     """Lane 0's `value`. This tells ptxas that it may live in a uniform register."""
-    mask, lane, clamp = (as_val(each).raw for each in (_ALL_LANES, 0, 31))
+    mask, lane, clamp = (as_val(operand).raw for operand in (_ALL_LANES, 0, 31))
     return Val(nvvm.ShflOp(mask, value.raw, lane, clamp, nvvm.ShflKind.idx).result)
 
 
 def exchange(value: Val, distance: int) -> Val:
     """The `value` of the lane whose number is this one's XOR `distance`."""
-    mask, lanes, clamp = (as_val(each).raw for each in (_ALL_LANES, distance, 31))
+    mask, lanes, clamp = (as_val(operand).raw for operand in (_ALL_LANES, distance, 31))
     return Val(nvvm.ShflOp(mask, value.raw, lanes, clamp, nvvm.ShflKind.bfly).result)
 
 
@@ -109,7 +112,7 @@ def fence_shared_for_async() -> None:
 
 
 def copy_async(destination: Pointer, source: Pointer, size: int, valid: Val | None) -> None:
-    """`cp.async`. Where `valid` is false it reads nothing and writes zeros."""
+    """Start a `cp.async`. Where `valid` is false, it reads nothing and writes zeros."""
     # Only 16-byte copies can bypass L1.
     cache = nvvm.LoadCacheModifierKind.CG if size == 16 else nvvm.LoadCacheModifierKind.CA
     read = None if valid is None else valid.select(size, 0).raw
@@ -164,7 +167,7 @@ def load_matrices(row: Pointer, count: int) -> list[Val]:
 def store_matrices(row: Pointer, registers: Sequence[Val], transposed: bool = False) -> None:
     """`stmatrix`: an 8x8 16-bit matrix a register. Lane `8i + r` names row r of the i-th."""
     shape = ir.Attribute.parse("#nvvm.ld_st_matrix_shape<m = 8, n = 8>")
-    sources = [each.reinterpret(ops.type_named("i32")).raw for each in registers]
+    sources = [register.reinterpret(ops.type_named("i32")).raw for register in registers]
     layout = nvvm.MMALayout.col if transposed else nvvm.MMALayout.row
     nvvm.StMatrixOp(row.raw, sources, layout, shape, nvvm.LdStMatrixEltType.B16)
 

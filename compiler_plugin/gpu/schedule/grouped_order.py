@@ -11,7 +11,7 @@ from compiler_plugin.spec.problems import Problem
 
 
 def most_tiles(problem: Problem, tiling: KernelConfig, sizes: Sizes) -> Int:
-    """How many there can be, whatever any groups' bounds are."""
+    """The most tiles that the result can have, whatever the bounds of any groups are."""
     order = TileOrder(tiling, sizes)
     if problem.grouping and problem.grouping.kind == "offsets":
         # Each boundary between groups cuts at most one row of tiles in two.
@@ -24,13 +24,13 @@ def most_tiles(problem: Problem, tiling: KernelConfig, sizes: Sizes) -> Int:
 @dataclass(frozen=True)
 class Cursor:
     group: Group
-    #: How many tiles it and the groups before it have.
+    #: The number of tiles in this group and in the groups before it.
     tiles: Val
 
 
 @dataclass(frozen=True)
 class GroupedOrder:
-    """Each group's tiles follow the last one's, in `TileOrder`. An empty group has none.
+    """Numbers the tiles group by group, each in `TileOrder`. An empty group has no tiles.
 
     A cursor only moves forwards, so a workgroup reads each bound once, however many tiles it takes.
     Bounds are clamped as they are read, so groups never overlap or pass the last row.
@@ -46,7 +46,10 @@ class GroupedOrder:
         return self.problem.grouping.axis
 
     def seek(self, tile: Val, cursor: Cursor | None = None) -> Cursor:
-        """The group that has `tile`. If none does, `tiles` does not exceed it."""
+        """Move the cursor to the group that has `tile`.
+
+        If none has, its `tiles` is at most `tile`.
+        """
 
         def is_behind(at: Cursor) -> Val:
             return (at.tiles <= tile) & (as_val(at.group.number + 1) < self.arguments.sizes["g"])
@@ -72,7 +75,7 @@ class GroupedOrder:
         return replace(group, number=number, first=first, end=end)
 
     def _origin(self, group: Group) -> Int:
-        """Where its first tile starts."""
+        """The row or column at which a group's first tile starts."""
         whole = TileOrder(self.tiling, self.arguments.sizes)
         extent = whole.height if self._axis == "m" else whole.width
         step = 1 if self.problem.starts_anywhere(self._axis) else extent

@@ -9,7 +9,7 @@ from compiler_plugin.planning.config import KernelConfig
 
 @dataclass(frozen=True)
 class Place:
-    """Where a tile starts."""
+    """The group that a tile belongs to, and the row and column at which it starts."""
 
     group: Group
     row: Val
@@ -45,14 +45,14 @@ class TileOrder:
 
     @property
     def steps(self) -> Int:
-        """The stages of K that each workgroup multiplies. With K = 0, that is one of zeros."""
+        """The steps of K that each workgroup multiplies. With K = 0, there is one step of zeros."""
         return maximum(ceil_div(self.sizes["k"], self.config.tile_k * self.config.split_k), 1)
 
     def place(self, tile: Val) -> Place:
         if "g" not in self.sizes:
             return Place(Group(), *self._corner(tile))
-        each = maximum(self._per_matrix, 1)
-        return Place(Group(tile // each), *self._corner(tile % each))
+        per_matrix = maximum(self._per_matrix, 1)
+        return Place(Group(tile // per_matrix), *self._corner(tile % per_matrix))
 
     def _corner(self, tile: Val) -> tuple[Val, Val]:
         rows = maximum(ceil_div(self.sizes["m"], self.height), 1)
@@ -68,7 +68,10 @@ class TileOrder:
 
 
 def by_chiplet(workgroup: Val, count: Int, chiplets: int) -> Val:
-    """Workgroups are dealt to the chiplets in turn. This gives each chiplet consecutive tiles."""
+    """Renumber a workgroup so that each chiplet gets consecutive tiles.
+
+    The hardware deals workgroups to the chiplets in turn.
+    """
     if chiplets == 1:
         return workgroup
     chiplet = workgroup % chiplets

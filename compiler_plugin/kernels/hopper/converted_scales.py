@@ -20,16 +20,16 @@ _IN_FLIGHT = 4
 
 
 class ConvertedScaleRing(ScaleRing):
-    """The scales are in shared memory when `fetch` returns."""
+    """A scale ring that converts scales to f32. They are in shared memory when `fetch` returns."""
 
     @property
     def _batch(self) -> int:
-        """One for both operands, so that their loads are in flight together."""
-        plan = self.group.plan
+        """The intervals fetched at once. Both operands share it, so their loads overlap."""
+        plan = self.workgroup.plan
         return min(map(plan.scale_batch, plan.staged.problem.scales))
 
     def fetch(self, work: Work, step: Val, thread: Val, threads: int) -> None:
-        plan = self.group.plan
+        plan = self.workgroup.plan
         with when((step % (self._batch // plan.intervals)).equals(0)):
             stores = (
                 store
@@ -43,7 +43,7 @@ class ConvertedScaleRing(ScaleRing):
 
     def _width(self, tensor: GlobalTensor) -> int:
         """How many intervals' scales one aligned load brings."""
-        plan = self.group.plan
+        plan = self.workgroup.plan
         if tensor.spec.indexing[-1:] != (Dim("k", plan.scale_interval),):
             return 1
         length = tensor.extent(-1)
@@ -65,8 +65,8 @@ class ConvertedScaleRing(ScaleRing):
         thread: Val,
         threads: int,
     ) -> Iterator[Callable[[], None]]:
-        """Start each of this thread's loads of a batch, and give what then stores it."""
-        plan, width = self.group.plan, self._width(tensor)
+        """Start this thread's loads of a batch, and give the functions that then store them."""
+        plan, width = self.workgroup.plan, self._width(tensor)
         stride = threads * width // self._batch
         first, ahead = thread % stride, thread // stride * width
         interval = step * plan.intervals + ahead

@@ -26,40 +26,44 @@ from compiler_plugin.spec.tensors import TensorSpec
 
 @dataclass(frozen=True)
 class EarlyInputs:
-    """Each thread holds an element or two of a vector, and then shares them through memory."""
+    """The epilogue's inputs, fetched early.
 
-    group: Workgroup
+    Each thread holds an element or two of a vector, and later shares them through shared memory.
+    """
+
+    workgroup: Workgroup
     held: dict[Load, list[Val]]
 
     @staticmethod
-    def fetch(group: Workgroup, work: Work) -> "EarlyInputs":
-        corner = {"m": work.row + group.group_row, "n": work.column}
-        arguments, held = group.arguments.within(work.group), {}
+    def fetch(workgroup: Workgroup, work: Work) -> "EarlyInputs":
+        corner = {"m": work.row + workgroup.warpgroup_row, "n": work.column}
+        arguments, held = workgroup.arguments.within(work.group), {}
         for read in arguments.matmul.inputs:
             tensor = arguments.operands[read]
             if isinstance(tensor, GlobalTensor) and len(tensor.spec.indexing) < 2:
-                starts = range(0, group.plan.vector_length(tensor.spec) or 1, WARPGROUP)
+                starts = range(0, workgroup.plan.vector_length(tensor.spec) or 1, WARPGROUP)
                 positions = [
                     {
-                        a: minimum(corner[a] + group.group_thread + i, tensor.sizes[a] - 1)
+                        a: minimum(corner[a] + workgroup.warpgroup_thread + i, tensor.sizes[a] - 1)
                         for a in tensor.spec.axes
                     }
                     for i in starts
                 ]
                 held[read] = [
-                    tensor.at(each).load(storage_type(tensor.spec.element)) for each in positions
+                    tensor.at(position).load(storage_type(tensor.spec.element))
+                    for position in positions
                 ]
-        return EarlyInputs(group, held)
+        return EarlyInputs(workgroup, held)
 
     def share(self, epilogue: Epilogue) -> Epilogue:
-        """After the main loop: `epilogue`, with readers for its inputs and its scales checked."""
-        group, plan, held, is_extreme = self.group, self.group.plan, self.held, None
+        """After the main loop, give `epilogue` readers for these inputs, and check its scales."""
+        workgroup, plan, held, is_extreme = self.workgroup, self.workgroup.plan, self.held, None
         if plan.vector_bytes:
             # This also waits until the last tile's readers have finished.
             if (own := self._any_extreme_scale()) is None:
-                group.sync_consumer()
+                workgroup.sync_consumer()
             else:
-                is_extreme = nvidia.sync_and_vote(group.warp // 4, WARPGROUP, own)
+                is_extreme = nvidia.sync_and_vote(workgroup.warp // 4, WARPGROUP, own)
         factors = scaled_sums.separable_factors(epilogue.arguments.op.epilogue, epilogue.watch)
         if is_extreme is not None and factors:
             # With the mantissas shared in place of the scales, the epilogue needs no branch.
@@ -78,13 +82,13 @@ class EarlyInputs:
         return Scale(tuple(self._values(factor)), (), factor.divides).split()[0].values
 
     def _readers(self, held: dict[Load, list[Val]]) -> dict[Load, Reader]:
-        group, plan, readers = self.group, self.group.plan, {}
-        start = group.region("vectors") + group.consumer * plan.vector_bytes
+        workgroup, plan, readers = self.workgroup, self.workgroup.plan, {}
+        start = workgroup.region("vectors") + workgroup.consumer * plan.vector_bytes
         for read, values in held.items():
-            spec = group.arguments.tensor(read).spec
+            spec = workgroup.arguments.tensor(read).spec
             if length := plan.vector_length(spec):
                 for first, value in zip(range(0, length, WARPGROUP), values, strict=True):
-                    index = group.group_thread + first
+                    index = workgroup.warpgroup_thread + first
                     with when(None if first + WARPGROUP <= length else index < length):
                         (start + index * spec.element_bytes).store(value)
                 readers[read] = self._reader(start, spec)
@@ -94,7 +98,7 @@ class EarlyInputs:
                     nvidia.pinned(values[0]) if spec.bits == 32 else values[0]
                 )
         if plan.vector_bytes:
-            group.sync_consumer()
+            workgroup.sync_consumer()
         return readers
 
     def _any_extreme_scale(self) -> Val | None:
@@ -102,17 +106,17 @@ class EarlyInputs:
 
         This gives `None` unless every factor follows from the values held along one axis.
         """
-        scalings = scaling.within(self.group.arguments.op.epilogue)
+        scalings = scaling.within(self.workgroup.arguments.op.epilogue)
         factors = [factor for scaled in scalings for factor in scaled.factors]
         if not all(self._is_held(factor.expr) for factor in factors):
             return None
-        checks = self.group.plan.checks
+        checks = self.workgroup.plan.checks
         return any_of(*(scaled_sums.any_extreme(s.factors, self._values, checks) for s in scalings))
 
     def _is_held(self, expr: Expr) -> bool:
         leaves = [node for node in expressions.nodes([expr]) if not isinstance(node, Apply)]
         reads = [leaf for leaf in leaves if isinstance(leaf, Load) and leaf in self.held]
-        axes = {axis for read in reads for axis in self.group.arguments.tensor(read).spec.axes}
+        axes = {axis for read in reads for axis in self.workgroup.arguments.tensor(read).spec.axes}
         return len(reads) == len(leaves) and len(axes) <= 1
 
     def _values(self, factor: Factor) -> list[Val]:
@@ -131,10 +135,11 @@ class EarlyInputs:
         return [nvidia.pinned(at(number)) for number in range(count)]
 
     def _reader(self, start: Pointer, spec: TensorSpec) -> Reader:
-        layout, axis = self.group.plan.instruction.accumulator, "mn".index(spec.axes[0])
+        layout, axis = self.workgroup.plan.instruction.accumulator, "mn".index(spec.axes[0])
         own = (
             start
-            + as_val(first_element(layout, self.group.group_thread)[axis]) * spec.element_bytes
+            + as_val(first_element(layout, self.workgroup.warpgroup_thread)[axis])
+            * spec.element_bytes
         )
         width = layout.run(axis)
 

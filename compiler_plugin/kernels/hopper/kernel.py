@@ -1,4 +1,4 @@
-"""Puts the parts together: one warpgroup loads while the others multiply and store."""
+"""The Hopper GEMM, assembled from its parts. One warpgroup loads while the others multiply."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -61,14 +61,14 @@ class HopperKernel(Kernel):
 
 
 class _Parts:
-    def __init__(self, group: Workgroup) -> None:
-        plan, config = group.plan, group.config
-        self.group = group
-        self.start = Start(group)
-        self.loader = loader_for(group)
-        self.turns = Turns(group.region("turn_barriers")) if plan.takes_turns else None
+    def __init__(self, workgroup: Workgroup) -> None:
+        plan, config = workgroup.plan, workgroup.config
+        self.workgroup = workgroup
+        self.start = Start(workgroup)
+        self.loader = loader_for(workgroup)
+        self.turns = Turns(workgroup.region("turn_barriers")) if plan.takes_turns else None
         self.ring = Ring(
-            group.region("stage_barriers"),
+            workgroup.region("stage_barriers"),
             config.stages,
             self.loader.fillers,
             readers=4 * config.groups_m,
@@ -76,18 +76,18 @@ class _Parts:
         )
         self.scheduler: StaticScheduler
         if config.scheduler == "dynamic":
-            self.scheduler = DynamicScheduler(group, self.loader.warps + 4 * plan.consumers)
+            self.scheduler = DynamicScheduler(workgroup, self.loader.warps + 4 * plan.consumers)
         elif config.scheduler == "streamk":
-            self.scheduler = StreamKScheduler(group)
+            self.scheduler = StreamKScheduler(workgroup)
         elif plan.problem.grouping:
-            self.scheduler = GroupedScheduler(group)
+            self.scheduler = GroupedScheduler(workgroup)
         else:
-            self.scheduler = StaticScheduler(group)
-        self.maps = Maps.allocate(group, self.loader.boxes(), result_boxes(group))
-        self.writer = TmaWriter(group, self.maps.stores) if self.maps.stores else None
+            self.scheduler = StaticScheduler(workgroup)
+        self.maps = Maps.allocate(workgroup, self.loader.boxes(), result_boxes(workgroup))
+        self.writer = TmaWriter(workgroup, self.maps.stores) if self.maps.stores else None
 
     def run(self) -> None:
-        branch(self.group.is_producer, self._produce, self._consume)
+        branch(self.workgroup.is_producer, self._produce, self._consume)
         if self.ring.sharers > 1:
             # Its neighbours may still signal this workgroup's barriers.
             nvidia.arrive_cluster()
@@ -98,17 +98,17 @@ class _Parts:
             if part:
                 part.initialise()
         self.loader.initialise(self.scheduler, self.ring)
-        if self.group.config.split_k > 1:
-            reductions.expect_partial_sums(self.group)
+        if self.workgroup.config.split_k > 1:
+            reductions.expect_partial_sums(self.workgroup)
         nvvm.fence_mbarrier_init()
 
     def _claim_registers(self, count: int, action: nvvm.SetMaxRegisterAction) -> None:
-        """With one consumer, every thread can have all 255 from the start."""
-        if self.group.plan.consumers > 1:
+        """Set this warpgroup's register count. With one consumer, all threads keep their 255."""
+        if self.workgroup.plan.consumers > 1:
             nvvm.setmaxregister(count, action)
 
     def _produce(self) -> None:
-        registers = self.group.plan.producer_registers
+        registers = self.workgroup.plan.producer_registers
         self._claim_registers(registers, nvvm.SetMaxRegisterAction.decrease)
         with self.start.producer(self._initialise_barriers):
             self.maps.build_for_loads()
@@ -119,13 +119,13 @@ class _Parts:
         self.maps.unlock()
 
     def _consume(self) -> None:
-        group = self.group
+        workgroup = self.workgroup
         with self.start.consumers():
             self.loader.prime(self.scheduler)
-        self._claim_registers(group.plan.consumer_registers, nvvm.SetMaxRegisterAction.increase)
+        self._claim_registers(workgroup.plan.consumer_registers, nvvm.SetMaxRegisterAction.increase)
 
         def visit(work: Work) -> None:
-            with when((work.ordinal & 1).equals(group.consumer) if self.turns else None):
+            with when((work.ordinal & 1).equals(workgroup.consumer) if self.turns else None):
                 self._compute(work)
 
         self.scheduler.for_each(visit)
@@ -134,26 +134,26 @@ class _Parts:
         self.maps.finish()
 
     def _compute(self, work: Work) -> None:
-        group, turns, writer = self.group, self.turns, self.writer
-        inputs = EarlyInputs.fetch(group, work)
+        workgroup, turns, writer = self.workgroup, self.turns, self.writer
+        inputs = EarlyInputs.fetch(workgroup, work)
         if turns:
             turns.wait_for(work.ordinal)
-        sums = MainLoop(group, self.ring).run(
-            work, issued=lambda: turns.pass_on(work.ordinal, group.lane) if turns else None
+        sums = MainLoop(workgroup, self.ring).run(
+            work, issued=lambda: turns.pass_on(work.ordinal, workgroup.lane) if turns else None
         )
 
         def finish(total: Fragment) -> None:
-            row, column = first_element(total.layout, group.group_thread)
-            row, column = work.row + group.group_row + row, work.column + column
-            total = total.times(group.plan.staged.factor)
+            row, column = first_element(total.layout, workgroup.warpgroup_thread)
+            row, column = work.row + workgroup.warpgroup_row + row, work.column + column
+            total = total.times(workgroup.plan.staged.factor)
             order, team = (
-                TileOrder(group.plan.tiling, group.arguments.sizes),
-                Team(group.plan.target, group.thread),
+                TileOrder(workgroup.plan.tiling, workgroup.arguments.sizes),
+                Team(workgroup.plan.target, workgroup.thread),
             )
             tile = order.height, order.width
-            arguments = group.arguments.within(work.group)
-            run = group.plan.scale_runs.get("n")
-            watch = RangeWatch(group.plan.checks, run.span if run else 1)
+            arguments = workgroup.arguments.within(work.group)
+            run = workgroup.plan.scale_runs.get("n")
+            watch = RangeWatch(workgroup.plan.checks, run.span if run else 1)
             epilogue = inputs.share(
                 Epilogue(arguments, total, row, column, tile, team, watch=watch)
             )
@@ -162,8 +162,8 @@ class _Parts:
             else:
                 epilogue.store()
 
-        if group.config.split_k > 1:
-            reductions.across_cluster(group, sums, finish)
+        if workgroup.config.split_k > 1:
+            reductions.across_cluster(workgroup, sums, finish)
         elif isinstance(self.scheduler, StreamKScheduler):
             reductions.across_stream(self.scheduler, work, sums, finish)
         else:

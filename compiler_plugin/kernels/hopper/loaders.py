@@ -23,13 +23,13 @@ from compiler_plugin.planning.hopper_plan import WARP, WARPGROUP
 from compiler_plugin.planning.tma import ROW_BYTES
 from compiler_plugin.spec.formats import CHUNK_BYTES
 
-#: About what memory can deliver to one SM while its tensor maps are being built.
+#: About how many bytes memory can deliver to one SM while its tensor maps are being built.
 _HEAD_START_BYTES = 96 * 1024
 
 
 @dataclass(frozen=True)
 class Loader(ABC):
-    group: Workgroup
+    workgroup: Workgroup
 
     @property
     @abstractmethod
@@ -39,53 +39,56 @@ class Loader(ABC):
     @property
     @abstractmethod
     def fillers(self) -> int:
-        """The arrivals that fill a stage."""
+        """The number of barrier arrivals that fill a stage."""
 
     @abstractmethod
     def produce(self, scheduler: StaticScheduler, ring: Ring, table: MapTable | None) -> None:
-        """By the producer. `table` has the maps of `boxes`, and warp 0 has built it."""
+        """The producer fills every stage.
+
+        `table` has the maps of `boxes`, which warp 0 has built.
+        """
 
     def boxes(self) -> list[Box]:
         return []
 
     def initialise(self, scheduler: StaticScheduler, ring: Ring) -> None:
-        """By the thread that initialises the ring, afterwards."""
+        """The thread that initialises the ring calls this afterwards."""
         return
 
     def prime(self, scheduler: StaticScheduler) -> None:
-        """By the consumers, before they may use any barrier."""
+        """The consumers call this at the start, before they may use any barrier."""
         return
 
     @property
     def _copied(self) -> list[str]:
         """The axes of the operands that are stored as their tiles want them."""
-        return [axis for axis in "mn" if axis not in self.group.plan.staged.converted]
+        return [axis for axis in "mn" if axis not in self.workgroup.plan.staged.converted]
 
     def _tiles(
         self, work: Work, slot: Val, step: Val
     ) -> Iterator[tuple[GlobalTensor, SharedTile, Val]]:
         """Each copied tile of a stage, with its operand and the K at which it starts."""
-        group, first = self.group, (step + work.first_step) * self.group.config.tile_k
-        arguments = group.arguments.within(work.group)
+        workgroup, first = self.workgroup, (step + work.first_step) * self.workgroup.config.tile_k
+        arguments = workgroup.arguments.within(work.group)
         (lhs,) = arguments.sources("m")
-        for number, tile in enumerate(group.packed(slot)):
-            yield lhs.data, tile, first + number * group.plan.packed_k
-        if lhs.metadata and group.plan.staged.is_sparse:
-            yield lhs.metadata, group.metadata(slot), first
-        for number, panel in enumerate(group.stage(slot)):
-            k = first + number * group.plan.panel_k
+        for number, tile in enumerate(workgroup.packed(slot)):
+            yield lhs.data, tile, first + number * workgroup.plan.packed_k
+        if lhs.metadata and workgroup.plan.staged.is_sparse:
+            yield lhs.metadata, workgroup.metadata(slot), first
+        for number, panel in enumerate(workgroup.stage(slot)):
+            k = first + number * workgroup.plan.panel_k
             for axis in filter(panel.__contains__, self._copied):
                 filling = arguments.filling(axis, panel[axis])
                 yield from ((source.data, tile, k) for source, tile in filling)
 
     def _boxes(self, sharers: Callable[[str], int] = lambda axis: 1) -> list[Box]:
-        plan = self.group.plan
+        plan = self.workgroup.plan
         rows = {"m": plan.tiling.tile_m, "n": plan.tiling.tile_n}
         depths = {"m": plan.packed_k if plan.is_packed else plan.panel_k, "n": plan.panel_k}
         return [
             Box(tensor, rows[axis] // sharers(axis), depth // tensor.spec.indexing[-1].block)
             for axis in self._copied
-            for source in self.group.arguments.sources(axis)
+            for source in self.workgroup.arguments.sources(axis)
             for tensor, depth in (
                 (source.data, depths[axis]),
                 (source.metadata, plan.config.tile_k),
@@ -94,8 +97,8 @@ class Loader(ABC):
         ]
 
     def _fetch_scales(self, work: Work, step: Val, thread: Val, threads: int) -> None:
-        ring = ConvertedScaleRing if self.group.plan.converts_scales else ScaleRing
-        ring(self.group).fetch(work, step, thread, threads)
+        ring = ConvertedScaleRing if self.workgroup.plan.converts_scales else ScaleRing
+        ring(self.workgroup).fetch(work, step, thread, threads)
 
     def _copy_stage(self, work: Work, step: Val, slot: Val, thread: Val, threads: int) -> None:
         for operand, tile, k in self._tiles(work, slot, step):
@@ -115,14 +118,14 @@ class CopyLoader(Loader):
 
     @property
     def fillers(self) -> int:
-        return WARPGROUP * (1 + self.group.plan.converts_scales)
+        return WARPGROUP * (1 + self.workgroup.plan.converts_scales)
 
     def produce(self, scheduler: StaticScheduler, ring: Ring, table: MapTable | None) -> None:
         def fill(work: Work, step: Val, position: Val) -> None:
-            self._copy_stage(work, step, ring.slot(position), self.group.thread, WARPGROUP)
-            self._fetch_scales(work, step, self.group.thread, WARPGROUP)
+            self._copy_stage(work, step, ring.slot(position), self.workgroup.thread, WARPGROUP)
+            self._fetch_scales(work, step, self.workgroup.thread, WARPGROUP)
             ring.full(position).arrive_after_copies()
-            if self.group.plan.converts_scales:
+            if self.workgroup.plan.converts_scales:
                 ring.full(position).arrive()
 
         _each_stage(scheduler, ring, fill)
@@ -138,7 +141,7 @@ class TmaLoader(Loader):
 
     @property
     def warps(self) -> int:
-        return 1 + self.group.plan.scale_warps
+        return 1 + self.workgroup.plan.scale_warps
 
     @property
     def fillers(self) -> int:
@@ -146,13 +149,13 @@ class TmaLoader(Loader):
 
     def _sharers(self, axis: str) -> int:
         """How many workgroups need this operand's tile. Each loads a part, for all of them."""
-        return self.group.config.cluster_n if axis == "m" else self.group.config.cluster_m
+        return self.workgroup.config.cluster_n if axis == "m" else self.workgroup.config.cluster_m
 
     def boxes(self) -> list[Box]:
         return self._boxes(self._sharers)
 
     def _primed_stages(self, scheduler: StaticScheduler) -> Val:
-        plan, (work, exists) = self.group.plan, scheduler.first()
+        plan, (work, exists) = self.workgroup.plan, scheduler.first()
         most = min(plan.config.stages, max(1, _HEAD_START_BYTES // plan.stage_bytes))
         return exists.select(as_val(minimum(work.steps, most)), 0)
 
@@ -161,40 +164,42 @@ class TmaLoader(Loader):
             ring.full(step.index).arrive()
 
     def prime(self, scheduler: StaticScheduler) -> None:
-        group, (work, _) = self.group, scheduler.first()
-        threads = group.plan.consumers * WARPGROUP
+        workgroup, (work, _) = self.workgroup, scheduler.first()
+        threads = workgroup.plan.consumers * WARPGROUP
         with loop(0, self._primed_stages(scheduler)) as step:
-            self._copy_stage(work, step.index, step.index, group.thread - WARPGROUP, threads)
+            self._copy_stage(work, step.index, step.index, workgroup.thread - WARPGROUP, threads)
         nvidia.wait_for_all_copies()
         nvidia.fence_shared_for_async()
 
     def produce(self, scheduler: StaticScheduler, ring: Ring, table: MapTable | None) -> None:
-        group, primed = self.group, self._primed_stages(scheduler)
+        workgroup, primed = self.workgroup, self._primed_stages(scheduler)
 
         def load_operands(maps: list[TensorMap], work: Work, step: Val, position: Val) -> None:
             full = ring.full(position)
             with when(nvidia.elect_one()):
-                full.arrive_expecting(group.plan.stage_bytes)
+                full.arrive_expecting(workgroup.plan.stage_bytes)
                 tiles = self._tiles(work, ring.slot(position), step)
                 for operand, tile, k in tiles:
                     axis, _ = operand.spec.axes
                     sharers = self._sharers(axis)
-                    part = group.rank * (tile.rows // sharers) if sharers > 1 else 0
+                    part = workgroup.rank * (tile.rows // sharers) if sharers > 1 else 0
                     destination, row = tile.start + part * tile.row_bytes, work.corner[axis] + part
                     _map_of(operand, maps).load(
                         destination, row + operand.first_row, k, full, sharers
                     )
 
         def load_scales(work: Work, step: Val, position: Val) -> None:
-            self._fetch_scales(work, step, group.thread - WARP, group.plan.scale_warps * WARP)
+            self._fetch_scales(
+                work, step, workgroup.thread - WARP, workgroup.plan.scale_warps * WARP
+            )
             full = ring.full(position)
-            (full.arrive if group.plan.converts_scales else full.arrive_after_copies)()
+            (full.arrive if workgroup.plan.converts_scales else full.arrive_after_copies)()
 
-        with when(group.warp.equals(0)):
+        with when(workgroup.warp.equals(0)):
             assert table
             _each_stage(scheduler, ring, partial(load_operands, table.maps()), skip=primed)
-        if group.plan.scale_warps:
-            with when(group.warp - 1 < group.plan.scale_warps):
+        if workgroup.plan.scale_warps:
+            with when(workgroup.warp - 1 < workgroup.plan.scale_warps):
                 _each_stage(scheduler, ring, load_scales)
                 nvidia.wait_for_all_copies()
 
@@ -208,39 +213,41 @@ class ConvertingLoader(Loader):
 
     @property
     def warps(self) -> int:
-        return self.group.config.producers * WARPGROUP // WARP
+        return self.workgroup.config.producers * WARPGROUP // WARP
 
     @property
     def _uses_tma(self) -> bool:
-        return self.group.config.loader == "tma"
+        return self.workgroup.config.loader == "tma"
 
     @property
     def _copies_async(self) -> bool:
-        plan = self.group.plan
+        plan = self.workgroup.plan
         return bool(self._copied and not self._uses_tma) or bool(
             plan.scale_runs and not plan.converts_scales
         )
 
     @property
     def fillers(self) -> int:
-        threads = self.group.plan.team_threads
+        threads = self.workgroup.plan.team_threads
         return threads // WARP + threads * self._copies_async + self._uses_tma
 
     def boxes(self) -> list[Box]:
         return self._boxes() if self._uses_tma else []
 
     def produce(self, scheduler: StaticScheduler, ring: Ring, table: MapTable | None) -> None:
-        group, plan = self.group, self.group.plan
+        workgroup, plan = self.workgroup, self.workgroup.plan
         if table:
             nvidia.sync_threads(PRODUCERS, self.warps * WARP)
         maps = table.maps() if table else []
         # A second producer's warps come after the consumers'.
-        warp = minimum(group.warp, group.warp % 4 + 4)
+        warp = minimum(workgroup.warp, workgroup.warp % 4 + 4)
         team, member = warp // (self.warps // plan.teams), warp % (self.warps // plan.teams)
 
         def visit(work: Work) -> None:
             def read(step: Val) -> tuple[Held, ...]:
-                return tuple(each.read() for each in self._converters(work, step, ring, member))
+                return tuple(
+                    converter.read() for converter in self._converters(work, step, ring, member)
+                )
 
             first = (team - work.position) % plan.teams
             held = read(minimum(first, work.steps - 1))
@@ -265,9 +272,13 @@ class ConvertingLoader(Loader):
         warp: Val,
         held: tuple[Held, ...],
     ) -> None:
-        """By a team, of which this is the `warp`-th."""
-        group, threads, position = self.group, self.group.plan.team_threads, work.position + step
-        thread, slot, full = warp * WARP + group.lane, ring.slot(position), ring.full(position)
+        """One team fills a stage. This thread is in the team's `warp`-th warp."""
+        workgroup, threads, position = (
+            self.workgroup,
+            self.workgroup.plan.team_threads,
+            work.position + step,
+        )
+        thread, slot, full = warp * WARP + workgroup.lane, ring.slot(position), ring.full(position)
         ring.wait_until_free(position)
         if self._uses_tma:
             with when(warp.equals(0)), when(nvidia.elect_one()):
@@ -278,30 +289,32 @@ class ConvertingLoader(Loader):
                     _map_of(operand, maps).load(tile.start, row, k, full)
         else:
             self._copy_stage(work, step, slot, thread, threads)
-        for each, registers in zip(self._converters(work, step, ring, warp), held, strict=True):
-            each.write(registers)
+        for converter, registers in zip(
+            self._converters(work, step, ring, warp), held, strict=True
+        ):
+            converter.write(registers)
         self._fetch_scales(work, step, thread, threads)
         if self._copies_async:
             full.arrive_after_copies()
-        if not group.plan.consumers_fence:
+        if not workgroup.plan.consumers_fence:
             nvidia.fence_shared_for_async()
         nvidia.sync_warp()
-        with when(group.lane.equals(0)):
+        with when(workgroup.lane.equals(0)):
             full.arrive()
 
     def _converters(self, work: Work, step: Val, ring: Ring, warp: Val) -> Iterator[Converter]:
-        group, plan, config = self.group, self.group.plan, self.group.plan.tiling
+        workgroup, plan, config = self.workgroup, self.workgroup.plan, self.workgroup.plan.tiling
         spans = {"m": config.tile_m, "n": config.tile_n, "k": config.tile_k * config.split_k}
         whole = [axis for axis, span in spans.items() if plan.problem.has_whole_tiles(axis, span)]
         inside = [axis for axis in whole if getattr(plan.problem, axis)]
-        panel, *_ = group.stage(ring.slot(work.position + step))
+        panel, *_ = workgroup.stage(ring.slot(work.position + step))
         for axis, blocks in plan.blocks(plan.team_threads).items():
-            for source, tile in group.arguments.within(work.group).filling(axis, panel[axis]):
+            for source, tile in workgroup.arguments.within(work.group).filling(axis, panel[axis]):
                 yield Converter(
                     source,
                     blocks,
                     plan.target,
-                    warp * WARP + group.lane,
+                    warp * WARP + workgroup.lane,
                     corner=(work.corner[axis], (step + work.first_step) * config.tile_k),
                     tile=tile,
                     panel_bytes=plan.config.tile_n * ROW_BYTES
@@ -311,14 +324,14 @@ class ConvertingLoader(Loader):
                 )
 
 
-def loader_for(group: Workgroup) -> Loader:
-    if group.plan.staged.converted:
-        return ConvertingLoader(group)
-    return TmaLoader(group) if group.config.loader == "tma" else CopyLoader(group)
+def loader_for(workgroup: Workgroup) -> Loader:
+    if workgroup.plan.staged.converted:
+        return ConvertingLoader(workgroup)
+    return TmaLoader(workgroup) if workgroup.config.loader == "tma" else CopyLoader(workgroup)
 
 
 def _map_of(operand: GlobalTensor, maps: list[TensorMap]) -> TensorMap:
-    return next(each for each in maps if each.box.tensor.start is operand.start)
+    return next(candidate for candidate in maps if candidate.box.tensor.start is operand.start)
 
 
 def _each_stage(
@@ -327,7 +340,7 @@ def _each_stage(
     fill: Callable[[Work, Val, Val], None],
     skip: Val | None = None,
 ) -> None:
-    """Fill each stage of each piece of work, but for the very first `skip`."""
+    """Call `fill` for each stage of each piece of work, except the very first `skip` stages."""
 
     def visit(work: Work) -> None:
         with loop(

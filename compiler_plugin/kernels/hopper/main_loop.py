@@ -24,25 +24,28 @@ from compiler_plugin.targets.layouts import LaneLayout
 
 @dataclass(frozen=True)
 class _Stage:
-    """One that is full, as a warpgroup sees it."""
+    """A pipeline stage whose loads have landed, as one consumer warpgroup sees it."""
 
-    group: Workgroup
+    workgroup: Workgroup
     position: Val
     panels: list[dict[str, SharedTile]]
-    #: Gives a slab's rows over some of K, where the panels do not have them.
+    #: Gives a slab's rows of the left operand over a range of K, where the panels do not hold them.
     packed: Callable[[int, int, int], LeftTile]
 
     def multiply(self, piece: int, first: int, depth: int, onto: Fragment | LaneLayout) -> Fragment:
-        """A group of wgmmas for each panel that this part of K lies in."""
-        group, height = self.group, self.group.plan.instruction.m
-        (slab, strip), length = divmod(piece, group.plan.strips), min(depth, group.plan.panel_k)
-        width = group.config.tile_n // group.plan.strips
+        """Issue a group of wgmmas for each panel that this range of K lies in."""
+        workgroup, height = self.workgroup, self.workgroup.plan.instruction.m
+        (slab, strip), length = (
+            divmod(piece, workgroup.plan.strips),
+            min(depth, workgroup.plan.panel_k),
+        )
+        width = workgroup.config.tile_n // workgroup.plan.strips
         for k in range(first, first + depth, length):
-            panel, within = self.panels[k // group.plan.panel_k], k % group.plan.panel_k
-            if group.plan.is_packed:
+            panel, within = self.panels[k // workgroup.plan.panel_k], k % workgroup.plan.panel_k
+            if workgroup.plan.is_packed:
                 a = self.packed(slab, k, length)
             else:
-                a = panel["m"].slice_rows(group.group_row, group.plan.group_rows)
+                a = panel["m"].slice_rows(workgroup.warpgroup_row, workgroup.plan.warpgroup_rows)
                 a = a.slice_rows(slab * height, height).slice_k(within, length)
             b = panel["n"].slice_rows(strip * width, width).slice_k(within, length)
             onto = sums = matmul(a, b, onto)
@@ -55,12 +58,12 @@ _Progress = tuple[tuple[Fragment, ...], Val]
 
 @dataclass(frozen=True)
 class MainLoop:
-    group: Workgroup
+    workgroup: Workgroup
     ring: Ring
 
     def run(self, work: Work, issued: Callable[[], None]) -> Fragment:
-        """This warpgroup's sums. `issued` is called once it has no more for the tensor cores."""
-        plan = self.group.plan
+        """Compute this warpgroup's sums. `issued` is called once its last wgmma has been issued."""
+        plan = self.workgroup.plan
         if not (plan.promotes or plan.is_packed):
             return self._chained(work, issued)
         sums = self._stepwise(work, self._promote_stage if plan.promotes else self._add_stage)
@@ -71,17 +74,17 @@ class MainLoop:
         """Wait for a stage, and give its panels."""
         with when(None if seen_full is None else seen_full ^ 1):
             self.ring.wait_until_full(position)
-        if self.group.plan.consumers_fence:
+        if self.workgroup.plan.consumers_fence:
             nvidia.fence_shared_for_async()
-        return self.group.stage(self.ring.slot(position))
+        return self.workgroup.stage(self.ring.slot(position))
 
     def _chained(self, work: Work, issued: Callable[[], None]) -> Fragment:
-        """Sums stay in the tensor cores, and each stage is issued before the last has finished."""
-        group, plan = self.group, self.group.plan
+        """Keep the sums in the tensor cores, and issue each stage before the last has finished."""
+        workgroup, plan = self.workgroup, self.workgroup.plan
 
         def multiply(position: Val, onto: Fragment | LaneLayout) -> Fragment:
             for panel in self._acquire(position):
-                rows = panel["m"].slice_rows(group.group_row, plan.group_rows)
+                rows = panel["m"].slice_rows(workgroup.warpgroup_row, plan.warpgroup_rows)
                 onto = sums = matmul(rows, panel["n"], onto)
             return sums
 
@@ -90,15 +93,15 @@ class MainLoop:
             position = work.position + step.index
             step.carry = multiply(position, step.carry)
             nvvm.wgmma_wait_group_sync_aligned(plan.panels)
-            self.ring.release(position - 1, group.lane)
+            self.ring.release(position - 1, workgroup.lane)
         issued()
         sums = _finished(step.carry)
-        self.ring.release(work.position + work.steps - 1, group.lane)
+        self.ring.release(work.position + work.steps - 1, workgroup.lane)
         return sums
 
     def _stepwise(self, work: Work, add: Callable[[_Stage, list[Fragment]], _Progress]) -> Fragment:
-        """Each stage is finished before the next, and meanwhile another warpgroup multiplies."""
-        plan, unpacker = self.group.plan, Unpacker(self.group, work)
+        """Finish each stage before the next. Another warpgroup multiplies in the gaps."""
+        plan, unpacker = self.workgroup.plan, Unpacker(self.workgroup, work)
         shape = plan.instruction.m, plan.config.tile_n // plan.strips
         piece = Fragment.zeros(plan.instruction.accumulator, *shape, plan.problem.sum_type)
         start: _Progress = (piece,) * plan.slabs * plan.strips, constant(0, "i1")
@@ -107,19 +110,19 @@ class MainLoop:
             panels = self._acquire(position, seen_full)
             unpacked = partial(unpacker.tile, step.index, codes)
             packed = self._sparse_rows(position) if plan.staged.is_sparse else unpacked
-            stage = _Stage(self.group, position, panels, packed)
+            stage = _Stage(self.workgroup, position, panels, packed)
             ahead = unpacker.read(step.index + 1)
             step.carry = add(stage, list(totals)), ahead
         return (Fragment.stack if plan.strips == 1 else Fragment.beside)(step.carry[0][0])
 
     def _sparse_rows(self, position: Val) -> Callable[[int, int, int], LeftTile]:
         """Reads all of a stage's metadata now, since wgmma starves other reads of shared memory."""
-        group, plan, slot = self.group, self.group.plan, self.ring.slot(position)
-        height, own = plan.instruction.m, (group.group_row, plan.group_rows)
-        metadata, tiles = group.metadata(slot).slice_rows(*own), []
-        for number, values in enumerate(group.packed(slot)):
+        workgroup, plan, slot = self.workgroup, self.workgroup.plan, self.ring.slot(position)
+        height, own = plan.instruction.m, (workgroup.warpgroup_row, plan.warpgroup_rows)
+        metadata, tiles = workgroup.metadata(slot).slice_rows(*own), []
+        for number, values in enumerate(workgroup.packed(slot)):
             part = metadata.slice_k(number * values.columns // 4, values.columns // 4)
-            words = metadata_words(part, group.group_thread, height)
+            words = metadata_words(part, workgroup.warpgroup_thread, height)
             tiles.append(SparseTile(values.slice_rows(*own), words))
 
         def rows(slab: int, k: int, depth: int) -> SparseTile:
@@ -129,25 +132,26 @@ class MainLoop:
         return rows
 
     def _add_stage(self, stage: _Stage, totals: list[Fragment]) -> _Progress:
-        """Sums stay in the tensor cores, but the next stage needs the left operand's registers."""
-        depth = self.group.config.tile_k
+        """Add a stage in the tensor cores, and wait, to free the left operand's registers."""
+        depth = self.workgroup.config.tile_k
         running = [stage.multiply(slab, 0, depth, total) for slab, total in enumerate(totals)]
         next_is_full = self.ring.is_full(stage.position + 1)
         finished = tuple(map(_finished, running))
-        self.ring.release(stage.position, self.group.lane)
+        self.ring.release(stage.position, self.workgroup.lane)
         return finished, next_is_full
 
     def _promote_stage(self, stage: _Stage, totals: list[Fragment]) -> _Progress:
-        """Sums move to f32 after each interval of K.
+        """Multiply a stage, and promote the sums to f32 after each interval of K.
 
         A narrow tile's wgmmas are too short to hide their own latency, so a stage's run as one
         batch. A wide tile has registers for only one partial sum, which its pieces use in turn.
         """
-        plan, scale_ring, position = self.group.plan, ScaleRing(self.group), stage.position
+        plan, scale_ring, position = self.workgroup.plan, ScaleRing(self.workgroup), stage.position
         layout, height = plan.instruction.accumulator, plan.instruction.m
         corners = list(
             product(
-                range(0, plan.group_rows, height), range(0, plan.config.tile_n, totals[0].columns)
+                range(0, plan.warpgroup_rows, height),
+                range(0, plan.config.tile_n, totals[0].columns),
             )
         )
         depth, groups = plan.scale_interval, max(1, plan.scale_interval // plan.panel_k)
@@ -167,7 +171,7 @@ class MainLoop:
             for number, (interval, piece) in enumerate(batch):
                 sums = _finished(running[number], behind=(len(batch) - 1 - number) * groups)
                 if (interval, piece) == turns[-1]:
-                    self.ring.release(position, self.group.lane)
+                    self.ring.release(position, self.workgroup.lane)
                 totals[piece] = _pinned(promote(totals[piece], sums, scales[number], plan.checks))
         return tuple(totals), next_is_full
 

@@ -17,21 +17,21 @@ from compiler_plugin.planning.hopper_plan import WARP, WARPGROUP
 Finish = Callable[[Fragment], None]
 
 
-def _slots(group: Workgroup, start: Pointer) -> PartialSums:
-    return PartialSums(start, group.thread - WARPGROUP, group.config.groups_m * WARPGROUP)
+def _slots(workgroup: Workgroup, start: Pointer) -> PartialSums:
+    return PartialSums(start, workgroup.thread - WARPGROUP, workgroup.config.groups_m * WARPGROUP)
 
 
-def expect_partial_sums(group: Workgroup) -> None:
-    """For `across_cluster`: by one thread, before the cluster's first barrier."""
-    received = Barrier(group.region("sums_barrier"))
+def expect_partial_sums(workgroup: Workgroup) -> None:
+    """One thread prepares `across_cluster`'s barrier, before the cluster first synchronises."""
+    received = Barrier(workgroup.region("sums_barrier"))
     received.initialise(arrivals=1)
-    received.arrive_expecting(group.plan.shared_regions["partial_sums"])
+    received.arrive_expecting(workgroup.plan.shared_regions["partial_sums"])
 
 
-def across_cluster(group: Workgroup, sums: Fragment, finish: Finish) -> None:
-    """Split-K: the others write to the first one's shared memory. It needs no workspace."""
-    slots, rank = _slots(group, group.region("partial_sums")), as_val(group.rank)
-    received = Barrier(group.region("sums_barrier"))
+def across_cluster(workgroup: Workgroup, sums: Fragment, finish: Finish) -> None:
+    """Add split-K's sums in the shared memory of the cluster's first workgroup."""
+    slots, rank = _slots(workgroup, workgroup.region("partial_sums")), as_val(workgroup.rank)
+    received = Barrier(workgroup.region("sums_barrier"))
     with when(rank > 0):
         remote = Barrier(nvidia.in_workgroup(received.at, 0))
         remote_slots = replace(slots, start=nvidia.in_workgroup(slots.start, 0))
@@ -39,34 +39,39 @@ def across_cluster(group: Workgroup, sums: Fragment, finish: Finish) -> None:
             remote.send(atom.bitcast("f32"), to=at)
     with when(rank.equals(0)):
         received.wait(parity=as_val(0))
-        for slot in range(group.config.split_k - 1):
+        for slot in range(workgroup.config.split_k - 1):
             sums = slots.add(slot, sums)
         finish(sums)
 
 
 def across_stream(scheduler: StreamKScheduler, work: Work, sums: Fragment, finish: Finish) -> None:
-    """Stream-K: whoever began the tile collects the rest, through a slot for each workgroup."""
-    group = scheduler.group
-    config, workgroups = group.config, group.plan.target.processors
+    """Add stream-K's sums.
+
+    The workgroup that began a tile collects the rest, through a slot for each workgroup.
+    """
+    workgroup = scheduler.workgroup
+    config, workgroups = workgroup.config, workgroup.plan.target.processors
     size = workgroups * config.tile_m * config.tile_n * SUM_BYTES
-    slots = _slots(group, allocate_global("partial_sums", size))
+    slots = _slots(workgroup, allocate_global("partial_sums", size))
     warps = slots.threads // WARP
-    flags = allocate_global("partial_sums_ready", workgroups * warps * 4) + (group.warp - 4) * 4
+    flags = allocate_global("partial_sums_ready", workgroups * warps * 4) + (workgroup.warp - 4) * 4
 
     def hand_over() -> tuple[()]:
-        slots.store(group.id, sums)
+        slots.store(workgroup.id, sums)
         nvidia.sync_warp()
-        with when(group.lane.equals(0)):
-            nvidia.store_release(flags + group.id * (warps * 4), as_val(1))
+        with when(workgroup.lane.equals(0)):
+            nvidia.store_release(flags + workgroup.id * (warps * 4), as_val(1))
         return ()
 
     def collect() -> tuple[()]:
-        with loop(group.id + 1, group.id + 1 + scheduler.helpers(work), carry=sums) as helper:
+        with loop(
+            workgroup.id + 1, workgroup.id + 1 + scheduler.helpers(work), carry=sums
+        ) as helper:
             flag = flags + helper.index * (warps * 4)
             spin_until(lambda: nvidia.load_acquire(flag).equals(1))
             helper.carry = slots.add(helper.index, helper.carry)
             nvidia.sync_warp()
-            with when(group.lane.equals(0)):
+            with when(workgroup.lane.equals(0)):
                 flag.store(as_val(0))  # for the next launch
         finish(helper.carry)
         return ()

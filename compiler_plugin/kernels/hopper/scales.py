@@ -21,18 +21,21 @@ from compiler_plugin.targets.layouts import Offset
 
 @dataclass(frozen=True)
 class ScaleRing:
-    """A slot holds both operands' scales for one interval of K. The stages' barriers guard it."""
+    """A ring of block scales, guarded by the stages' barriers.
 
-    group: Workgroup
+    A slot holds both operands' scales for one interval of K.
+    """
+
+    workgroup: Workgroup
 
     def _slot(self, position: Val, interval: Int) -> Pointer:
-        plan = self.group.plan
+        plan = self.workgroup.plan
         slot = (position * plan.intervals + interval) % plan.scale_slots
-        return self.group.region("scales") + slot * (plan.scale_slot_floats * 4)
+        return self.workgroup.region("scales") + slot * (plan.scale_slot_floats * 4)
 
     def fetch(self, work: Work, step: Val, thread: Val, threads: int) -> None:
         """At every few steps, start copying the scales of the next batch of intervals."""
-        plan = self.group.plan
+        plan = self.workgroup.plan
         for axis in plan.scale_runs:
             runs = list(self._runs(work, axis))
             batch = plan.scale_batch(runs[0][1].spec)
@@ -47,9 +50,9 @@ class ScaleRing:
                     self._copy_run(axis, run, tensor, slot, work.corner[axis], k, *entries)
 
     def _runs(self, work: Work, axis: str) -> Iterator[tuple[ScaleRun, GlobalTensor]]:
-        """An axis's run, which a pair's operands divide between them."""
-        run = self.group.plan.scale_runs[axis]
-        sources = self.group.arguments.within(work.group).sources(axis)
+        """The part of an axis's run of scales that belongs to each operand along that axis."""
+        run = self.workgroup.plan.scale_runs[axis]
+        sources = self.workgroup.arguments.within(work.group).sources(axis)
         count = run.count // len(sources)
         for number, source in enumerate(sources):
             assert source.scale
@@ -66,7 +69,7 @@ class ScaleRing:
         first: Val,
         stride: int,
     ) -> None:
-        """Every `stride`-th of one operand's scales for a tile, from the `first`."""
+        """Copy every `stride`-th of one operand's scales for a tile, starting from the `first`."""
         evenly_spaced = block_along(tensor.spec.indexing, axis) == run.span
         start = tensor.at({axis: corner + first * run.span, "k": k})
         # One warp's instructions follow each other slowly, so the loop does no more than it must.
@@ -79,13 +82,13 @@ class ScaleRing:
                 entry.carry += (4 if tensor.spec.axes[-1] == axis else tensor.row_bytes) * stride
 
     def read(self, position: Val, interval: int, sums: Fragment, first: Offset) -> BlockScales:
-        """The scales for `sums`, which begin at `first` in this warpgroup's."""
-        group, runs = self.group, self.group.plan.scale_runs
+        """Read the scales for `sums`, which start at `first` in this warpgroup's tile."""
+        workgroup, runs = self.workgroup, self.workgroup.plan.scale_runs
         if not runs:
             return BlockScales()
         slot = self._slot(position, interval)
-        lane = first_element(sums.layout, group.group_thread)
-        corner = (group.group_row + first[0], first[1])
+        lane = first_element(sums.layout, workgroup.warpgroup_thread)
+        corner = (workgroup.warpgroup_row + first[0], first[1])
 
         def along(axis: int) -> dict[int, Val] | None:
             run = runs.get("mn"[axis])

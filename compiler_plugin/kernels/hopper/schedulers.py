@@ -22,7 +22,7 @@ from compiler_plugin.planning.hopper_plan import TICKETS, WARP, HopperPlan
 
 @dataclass(frozen=True)
 class Work:
-    """Some consecutive stages of K of one tile."""
+    """A piece of work: some consecutive steps of K of one tile."""
 
     tile: Val
     group: Group
@@ -43,7 +43,10 @@ Visit = Callable[[Work], None]
 
 
 def cluster_count(plan: HopperPlan, sizes: Sizes) -> Int:
-    """Workgroups stay resident and take tile after tile, unless a cluster shares one tile's K."""
+    """The size of the grid, in clusters.
+
+    Workgroups stay resident and take tile after tile, unless a cluster shares one tile's K.
+    """
     config = plan.config
     tiles = most_tiles(plan.problem, plan.tiling, sizes)
     if config.split_k > 1:
@@ -56,21 +59,21 @@ def cluster_count(plan: HopperPlan, sizes: Sizes) -> Int:
 class StaticScheduler:
     """Workgroup i takes tiles i, i + workgroups, and so on."""
 
-    group: Workgroup
+    workgroup: Workgroup
 
     def __post_init__(self) -> None:
-        self.order = TileOrder(self.group.plan.tiling, self.group.arguments.sizes)
-        self.clusters = maximum(cluster_count(self.group.plan, self.order.sizes), 1)
-        self.first_tile = self.group.id // self.group.config.cluster
+        self.order = TileOrder(self.workgroup.plan.tiling, self.workgroup.arguments.sizes)
+        self.clusters = maximum(cluster_count(self.workgroup.plan, self.order.sizes), 1)
+        self.first_tile = self.workgroup.id // self.workgroup.config.cluster
 
     def initialise(self) -> None:
-        """By one thread, before the workgroup's first barrier."""
+        """One thread initialises any barriers, before the workgroup first synchronises."""
 
     def serve(self) -> None:
-        """By the producer's warps, after their loads."""
+        """Do the scheduler's own work. The producer's warps call this after their loads."""
 
     def work(self, tile: Val, ordinal: Val, place: Place | None = None) -> Work:
-        config, rank = self.group.config, self.group.rank
+        config, rank = self.workgroup.config, self.workgroup.rank
         place = place or self.order.place(tile)
         steps = self.order.steps
         return Work(
@@ -87,9 +90,9 @@ class StaticScheduler:
     def _corner(self, axis: str, start: Val, extent: int, sharers: int) -> Val:
         """Where this workgroup's tile begins, given where its cluster's does."""
         size = self.order.sizes[axis]
-        own = start + self.group.rank * extent if sharers > 1 else start
+        own = start + self.workgroup.rank * extent if sharers > 1 else start
         is_whole = isinstance(size, int) and size % (extent * sharers) == 0
-        if is_whole or axis not in self.group.plan.overlapping_axes:
+        if is_whole or axis not in self.workgroup.plan.overlapping_axes:
             return own
         return minimum(own, maximum(size, extent) - extent)
 
@@ -105,12 +108,12 @@ class StaticScheduler:
 
 @dataclass
 class GroupedScheduler(StaticScheduler):
-    """The same turns, but only a walk through the groups shows where the tiles are, and end."""
+    """A static scheduler for groups of rows, which walks their bounds to find each tile."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        plan = self.group.plan
-        self.groups = GroupedOrder(plan.problem, plan.tiling, self.group.arguments)
+        plan = self.workgroup.plan
+        self.groups = GroupedOrder(plan.problem, plan.tiling, self.workgroup.arguments)
         self.start = self.groups.seek(self.first_tile)
 
     def _work(self, tile: Val, ordinal: Val, cursor: Cursor) -> Work:
@@ -134,17 +137,17 @@ class GroupedScheduler(StaticScheduler):
 
 @dataclass
 class DynamicScheduler(StaticScheduler):
-    """After its first, a workgroup takes whichever tile is next, so a delayed one takes fewer."""
+    """After its first tile, a workgroup takes whichever is next, so a delayed one takes fewer."""
 
-    #: The warps that call `for_each`.
+    #: The number of warps that call `for_each`.
     followers: int
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.ring = Ring(self.group.region("ticket_barriers"), TICKETS, 1, self.followers)
+        self.ring = Ring(self.workgroup.region("ticket_barriers"), TICKETS, 1, self.followers)
 
     def _ticket(self, ordinal: Val) -> Pointer:
-        return self.group.region("tickets") + self.ring.slot(ordinal) * 4
+        return self.workgroup.region("tickets") + self.ring.slot(ordinal) * 4
 
     def _has_work(self, state: tuple[Val, Val]) -> Val:
         return state[0] < self.order.count
@@ -155,7 +158,7 @@ class DynamicScheduler(StaticScheduler):
     def serve(self) -> None:
         counter = allocate_global("tiles_taken", 4)
         with (
-            when(self.group.thread.equals(SPARE_WARP * WARP)),
+            when(self.workgroup.thread.equals(SPARE_WARP * WARP)),
             loop_while(self._has_work, carry=(self.first_tile, as_val(0))) as state,
         ):
             _, ordinal = state.carry
@@ -172,7 +175,7 @@ class DynamicScheduler(StaticScheduler):
             visit(self.work(tile, ordinal))
             self.ring.wait_until_full(ordinal)
             following = nvidia.uniform(self._ticket(ordinal).load("i32"))
-            self.ring.release(ordinal, self.group.lane)
+            self.ring.release(ordinal, self.workgroup.lane)
             state.carry = following, ordinal + 1
 
 
@@ -188,7 +191,7 @@ class StreamKScheduler(StaticScheduler):
         self.waves = self.order.count // self.clusters
         self.streamed = self.order.count % self.clusters * self.order.steps
         self.share = maximum(ceil_div(self.streamed, self.clusters), 1)
-        self.begin = minimum(self.group.id * self.share, self.streamed)
+        self.begin = minimum(self.workgroup.id * self.share, self.streamed)
         self.end = minimum(self.begin + self.share, self.streamed)
         touched = (self.end - 1) // self.order.steps - self.begin // self.order.steps + 1
         self.pieces = (self.begin < self.end).select(touched, 0) + self.waves
@@ -198,7 +201,7 @@ class StreamKScheduler(StaticScheduler):
         leftover = self.begin // steps + (ordinal - self.waves)
         first = maximum(self.begin, leftover * steps)
         last = minimum(self.end, (leftover + 1) * steps)
-        whole_tile = ordinal * self.clusters + self.group.id
+        whole_tile = ordinal * self.clusters + self.workgroup.id
         return replace(
             self.work(is_whole.select(whole_tile, leftover + self.waves * self.clusters), ordinal),
             first_step=is_whole.select(0, first - leftover * steps),

@@ -20,17 +20,21 @@ class Start:
     The blocks run before that, and must not use an mbarrier.
     """
 
-    group: Workgroup
+    workgroup: Workgroup
 
     @property
     def _threads(self) -> dict[int, int]:
-        others = 4 * self.group.config.producers - 2
-        warps = {_FIRST_WARP: 1, _OTHER_WARPS: others, _CONSUMERS: 4 * self.group.plan.consumers}
+        others = 4 * self.workgroup.config.producers - 2
+        warps = {
+            _FIRST_WARP: 1,
+            _OTHER_WARPS: others,
+            _CONSUMERS: 4 * self.workgroup.plan.consumers,
+        }
         return {barrier: (count + 1) * WARP for barrier, count in warps.items()}
 
     @contextmanager
     def producer(self, initialise: Callable[[], None]) -> Iterator[None]:
-        warp = self.group.warp
+        warp = self.workgroup.warp
         with when(warp.equals(SPARE_WARP)):
             with when(nvidia.elect_one()):
                 initialise()
@@ -46,15 +50,15 @@ class Start:
 
     @contextmanager
     def consumers(self) -> Iterator[None]:
-        """After the block, the consumers also see what each other wrote in it."""
+        """Run the consumers' first job. Afterwards they all see what any of them wrote in it."""
         with self._in_step_with_cluster():
             yield
             nvidia.sync_threads(_CONSUMERS, self._threads[_CONSUMERS])
 
     @contextmanager
     def _in_step_with_cluster(self) -> Iterator[None]:
-        if self.group.config.cluster > 1:
+        if self.workgroup.config.cluster > 1:
             nvidia.arrive_cluster()
         yield
-        if self.group.config.cluster > 1:
+        if self.workgroup.config.cluster > 1:
             nvidia.wait_cluster()

@@ -25,50 +25,52 @@ Codes = tuple[Val, ...]
 #: A scale or zero point, with its row from the thread's first and its K in the stage.
 Place = tuple[TensorSpec, int, int]
 
-#: A thread's second row lies so far below its first.
+#: The number of rows by which a thread's second row lies below its first.
 _HALF = 8
 
 
 @dataclass(frozen=True)
 class Unpacker:
-    group: Workgroup
+    workgroup: Workgroup
     work: Work
 
     @cached_property
     def _dequantiser(self) -> Dequantiser:
-        plan = self.group.plan
-        (source,) = self.group.arguments.within(self.work.group).sources("m")
+        plan = self.workgroup.plan
+        (source,) = self.workgroup.arguments.within(self.work.group).sources("m")
         return Dequantiser(source, plan.staged.operands["m"], plan.target)
 
     @property
     def _row(self) -> Int:
-        """The thread's first, in the tile."""
-        layout = self.group.plan.instruction.accumulator
-        return self.group.group_row + first_element(layout, self.group.group_thread)[0]
+        """The row of the tile that is this thread's first."""
+        layout = self.workgroup.plan.instruction.accumulator
+        return (
+            self.workgroup.warpgroup_row + first_element(layout, self.workgroup.warpgroup_thread)[0]
+        )
 
     def _place(self, part: TensorSpec, row: int, k: int) -> Place:
-        span = math.gcd(self.group.config.tile_k, block_along(part.indexing, "k") or 0)
+        span = math.gcd(self.workgroup.config.tile_k, block_along(part.indexing, "k") or 0)
         return part, row * ("m" in part.axes), k - k % span
 
     @cached_property
     def _places(self) -> list[Place]:
-        plan, staging = self.group.plan, self._dequantiser.staging
+        plan, staging = self.workgroup.plan, self._dequantiser.staging
         if not plan.config.unpack:
             return []
         places = (
             self._place(part, slab + half, k)
             for part in filter(None, (staging.scale, staging.zero))
-            for slab in range(0, plan.group_rows, plan.instruction.m)
+            for slab in range(0, plan.warpgroup_rows, plan.instruction.m)
             for half in (0, _HALF)
             for k in range(0, plan.config.tile_k, plan.instruction.k)
         )
         return list(dict.fromkeys(places))
 
     def _position(self, step: Int, row: int, k: int) -> dict[str, Int]:
-        sizes, first_k = self.group.arguments.sizes, (self.work.first_step + step)
+        sizes, first_k = self.workgroup.arguments.sizes, (self.work.first_step + step)
         position = {
             "m": self.work.row + self._row + row,
-            "k": first_k * self.group.config.tile_k + k,
+            "k": first_k * self.workgroup.config.tile_k + k,
         }
         return {axis: minimum(at, sizes[axis] - 1) for axis, at in position.items()}
 
@@ -78,8 +80,11 @@ class Unpacker:
         return tuple(read(part, self._position(step, row, k)) for part, row, k in self._places)
 
     def tile(self, step: Val, codes: Codes, slab: int, k: int, depth: int) -> RegisterTile:
-        """One instruction's height of rows, and `depth` of a stage's K. `codes` are the step's."""
-        plan, staging = self.group.plan, self._dequantiser.staging
+        """Widen one instruction's height of rows over `depth` of a stage.
+
+        `codes` come from `read`.
+        """
+        plan, staging = self.workgroup.plan, self._dequantiser.staging
         rows = [slab * plan.instruction.m + half for half in (0, _HALF)]
         upper, lower = (list(self._registers(step, codes, row, k, depth)) for row in rows)
         # An instruction takes two registers of each row.
@@ -92,8 +97,8 @@ class Unpacker:
     def _registers(
         self, step: Val, codes: Codes, row: int, first: int, depth: int
     ) -> Iterator[Val]:
-        group, staging = self.group, self._dequantiser.staging
-        tiles = group.packed((self.work.position + step) % group.config.stages)
+        workgroup, staging = self.workgroup, self._dequantiser.staging
+        tiles = workgroup.packed((self.work.position + step) % workgroup.config.stages)
         run = QUAD * 32 // ELEMENT_BITS[staging.element]
         run_words = run * staging.stored.bits // 32
 
@@ -118,8 +123,8 @@ class Unpacker:
             yield self._widened(ours, number(staging.scale, k), number(staging.zero, k))
 
     def _widened(self, words: list[Val], scale: Val | None, zero: Val | None) -> Val:
-        """This lane's quarter of the codes in one or two words."""
-        target, quarter = self.group.plan.target, self.group.lane % QUAD
+        """Widen this lane's quarter of the codes in one or two words."""
+        target, quarter = self.workgroup.plan.target, self.workgroup.lane % QUAD
         if len(words) == 1:
             byte = permute(target, words[0], 0, quarter + selector(target, 0, 4, 4, 4))
             # A product puts the second nibble at bit 16, and leaves the logic units to the rest.

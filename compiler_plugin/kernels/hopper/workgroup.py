@@ -22,7 +22,10 @@ SPARE_WARP = 3
 
 @dataclass(frozen=True)
 class Workgroup:
-    """Warpgroup 0 is the producer. The consumers follow it, and then any second producer."""
+    """One thread's view of its workgroup.
+
+    Warpgroup 0 is the producer. The consumers follow it, and then any second producer.
+    """
 
     plan: HopperPlan
     arguments: Arguments
@@ -55,7 +58,7 @@ class Workgroup:
         return self.thread % WARP
 
     @property
-    def group_thread(self) -> Val:
+    def warpgroup_thread(self) -> Val:
         return self.thread % WARPGROUP
 
     @property
@@ -70,9 +73,9 @@ class Workgroup:
         return self.warp // 4 - 1
 
     @property
-    def group_row(self) -> Int:
+    def warpgroup_row(self) -> Int:
         """The row of the tile at which this consumer's rows begin."""
-        return self.consumer * self.plan.group_rows if self.config.groups_m > 1 else 0
+        return self.consumer * self.plan.warpgroup_rows if self.config.groups_m > 1 else 0
 
     def region(self, name: str) -> Pointer:
         return self.shared + self.plan.shared_offset(name)
@@ -105,7 +108,7 @@ class Workgroup:
         ]
 
     def metadata(self, slot: Val) -> SharedTile:
-        """A sparse operand's, which ends the stage."""
+        """The tile of a sparse operand's metadata, which is at the end of the stage."""
         rows, columns = self.config.tile_m, self.config.tile_k // SPARSE_METADATA.block
         start = self._stage_start(slot) + (self.plan.stage_bytes - rows * columns)
         return SharedTile.whole(start, "i8", rows, columns)

@@ -24,41 +24,48 @@ from compiler_plugin.spec.formats import CHUNK_BYTES, storage_type
 from compiler_plugin.targets.layouts import MMA_SYNC_16X8
 
 
-def result_boxes(group: Workgroup) -> list[Box]:
-    if group.config.writer != "tma":
+def result_boxes(workgroup: Workgroup) -> list[Box]:
+    if workgroup.config.writer != "tma":
         return []
-    piece = {"m": WARP_ROWS * group.plan.store_warps, "n": group.plan.store_columns}
-    return [Box(each, *(piece[a] for a in each.spec.axes)) for each in group.arguments.matrices]
+    piece = {"m": WARP_ROWS * workgroup.plan.store_warps, "n": workgroup.plan.store_columns}
+    return [
+        Box(result, *(piece[a] for a in result.spec.axes))
+        for result in workgroup.arguments.matrices
+    ]
 
 
 @dataclass(frozen=True)
 class TmaWriter:
-    """Each warp stores its own rows from its own buffers, unless the plan has several share."""
+    """Stores results with TMA.
 
-    group: Workgroup
+    Each warp stores its own rows from its own buffers, unless the plan has several warps share
+    them.
+    """
+
+    workgroup: Workgroup
     table: MapTable
 
     @property
     def _maps_ready(self) -> Barrier:
-        return Barrier(self.group.region("maps_barrier"))
+        return Barrier(self.workgroup.region("maps_barrier"))
 
     def initialise(self) -> None:
         self._maps_ready.initialise(arrivals=1)
 
     def prepare(self) -> None:
-        """By the producer."""
-        with when(self.group.warp.equals(SPARE_WARP)):
+        """The producer's spare warp builds the results' tensor maps, and tells the consumers."""
+        with when(self.workgroup.warp.equals(SPARE_WARP)):
             self.table.build()
-            with when(self.group.lane.equals(0)):
+            with when(self.workgroup.lane.equals(0)):
                 self._maps_ready.arrive()
 
     def store(self, epilogue: Epilogue, work: Work) -> None:
-        group, plan = self.group, self.group.plan
+        workgroup, plan = self.workgroup, self.workgroup.plan
         width, values = epilogue.sums.layout.shape[1], cache(epilogue.evaluate)
-        warp_row = work.row + group.group_row + group.warp % 4 * WARP_ROWS
+        warp_row = work.row + workgroup.warpgroup_row + workgroup.warp % 4 * WARP_ROWS
         last_column = plan.tiling.tile_n - plan.store_columns
         columns = [*range(0, last_column, plan.store_columns), last_column]
-        corners = product(range(0, plan.group_rows, plan.instruction.m), columns)
+        corners = product(range(0, plan.warpgroup_rows, plan.instruction.m), columns)
 
         self._maps_ready.wait(parity=as_val(0))
         maps: list[TensorMap] = []
@@ -75,7 +82,7 @@ class TmaWriter:
             maps = maps or self.table.maps()
             nvidia.fence_shared_for_async()
             self._sync()
-            with when((group.warp % 4).equals(0) if plan.store_warps > 1 else None):
+            with when((workgroup.warp % 4).equals(0) if plan.store_warps > 1 else None):
                 corner = {"m": warp_row + row, "n": work.column + column}
                 self._send(epilogue.arguments, maps, tiles, corner)
         epilogue.store_blocks()
@@ -87,7 +94,11 @@ class TmaWriter:
         tiles: Sequence[SharedTile],
         corner: Sizes,
     ) -> None:
-        """TMA stops only at a tensor's edge, so the warp copies a piece that passes a group's."""
+        """Store the staged pieces.
+
+        TMA stops only at a tensor's edge, so the warp itself copies a piece that passes the end of
+        a group.
+        """
         pieces = list(zip(tiles, arguments.matrices, strict=True))
         fits = [self._fits(arguments, tile, result, corner) for tile, result in pieces]
         with when(nvidia.elect_one()):
@@ -105,19 +116,19 @@ class TmaWriter:
         self, arguments: Arguments, piece: SharedTile, result: GlobalTensor, corner: Sizes
     ) -> Val | None:
         """Whether TMA would write none of another group's rows. `None` if that is certain."""
-        plan, (axis, _) = self.group.plan, result.spec.axes
+        plan, (axis, _) = self.workgroup.plan, result.spec.axes
         order = TileOrder(plan.tiling, arguments.sizes)
         is_whole = plan.problem.has_whole_tiles(axis, order.height if axis == "m" else order.width)
         if is_whole or "g" not in arguments.sizes:
             return None
         ends = (as_val(corner[axis]) + row for row in (0, piece.rows - 1))
-        return all_of(*(arguments.has_result_at(axis, each) for each in ends))
+        return all_of(*(arguments.has_result_at(axis, end) for end in ends))
 
     def _copy_own_rows(
         self, arguments: Arguments, piece: SharedTile, result: GlobalTensor, corner: Sizes
     ) -> None:
         (down, across), per_row = result.spec.axes, piece.row_bytes // CHUNK_BYTES
-        with loop(self.group.lane, piece.rows * per_row, WARP) as chunk:
+        with loop(self.workgroup.lane, piece.rows * per_row, WARP) as chunk:
             keep_rolled()
             row, byte = chunk.index // per_row, chunk.index % per_row * CHUNK_BYTES
             at = {
@@ -128,7 +139,7 @@ class TmaWriter:
                 result.at(at).store(piece.at(row, byte).load(vector_type(CHUNK_BYTES // 4, "i32")))
 
     def drain(self) -> None:
-        """Shared memory must outlive the stores that read it."""
+        """Wait until TMA has read every store, since shared memory must outlive them."""
         self._wait_for_buffers(busy=0)
 
     def _wait_for_buffers(self, busy: int) -> None:
@@ -136,14 +147,18 @@ class TmaWriter:
         self._sync()
 
     def _sync(self) -> None:
-        (self.group.sync_consumer if self.group.plan.store_warps > 1 else nvidia.sync_warp)()
+        (
+            self.workgroup.sync_consumer
+            if self.workgroup.plan.store_warps > 1
+            else nvidia.sync_warp
+        )()
 
     def _buffer(self, number: int) -> list[SharedTile]:
         """Where each result's piece goes in one of this warp's buffers."""
-        group, plan = self.group, self.group.plan
-        own = (group.warp - 4) // plan.store_warps * plan.store_buffers + number
+        workgroup, plan = self.workgroup, self.workgroup.plan
+        own = (workgroup.warp - 4) // plan.store_warps * plan.store_buffers + number
         size = plan.store_warps * plan.store_buffer_bytes
-        start = group.region("stores") + own * size
+        start = workgroup.region("stores") + own * size
         boxes = self.table.boxes
         spacing = size // len(boxes)
         return [
@@ -154,7 +169,7 @@ class TmaWriter:
         ]
 
     def _stage_rows(self, piece: SharedTile, atoms: Sequence[Val]) -> None:
-        lane, size = self.group.lane, piece.row_bytes // piece.columns
+        lane, size = self.workgroup.lane, piece.row_bytes // piece.columns
         pairs = [(atom.slice(0, 2), atom.slice(2, 2)) for atom in atoms]
         if size == 2 and len(atoms) % 2 == 0:
             for number in range(0, len(atoms), 2):
@@ -167,9 +182,13 @@ class TmaWriter:
                     piece.at(row + 8 * half, (column + 8 * number) * size).store(pair)
 
     def _stage_columns(self, piece: SharedTile, atoms: Sequence[Val]) -> None:
-        """For a column-major result, whose piece has a row for each of the kernel's columns."""
-        lane, size = self.group.lane, piece.row_bytes // piece.columns
-        own = self.group.warp % 4 * (WARP_ROWS * size) if self.group.plan.store_warps > 1 else 0
+        """Stage a piece of a column-major result. It has a row for each of the kernel's columns."""
+        lane, size = self.workgroup.lane, piece.row_bytes // piece.columns
+        own = (
+            self.workgroup.warp % 4 * (WARP_ROWS * size)
+            if self.workgroup.plan.store_warps > 1
+            else 0
+        )
         if size == 2 and len(atoms) % 2 == 0:
             for number in range(0, len(atoms), 2):
                 start = piece.at((lane // 16 + number) * 8 + lane % 8, lane // 8 % 2 * 16 + own)

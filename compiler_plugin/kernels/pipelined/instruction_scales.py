@@ -18,23 +18,23 @@ class _Word:
     """One of a thread's words of a stage: the `number`-th of a row of one operand's scales."""
 
     axis: str
-    #: Which operand, of those that share the axis.
+    #: The index of its operand among those that share the axis.
     part: int
     row: Val
     number: Val
-    #: Whether this thread has it at all, when there are fewer words than threads can take.
+    #: Whether this thread has the word at all, when there are fewer words than threads can take.
     present: Val | None
 
 
 @dataclass(frozen=True)
 class ScaleLoader:
-    """Keeps step with the loader of converted operands, whose barriers serve it too.
+    """Loads the scales in step with the operands' loader, whose barriers serve it too.
 
     Past an edge it reads the nearest scale again. That multiplies zeros or is never stored, and is
     a NaN only if the row's result is one anyway.
     """
 
-    group: Workgroup
+    workgroup: Workgroup
 
     def start(self) -> Held:
         self._write(0, self._read(0))
@@ -45,15 +45,15 @@ class ScaleLoader:
         return self._read(step + 2)
 
     def _words(self) -> Iterator[_Word]:
-        thread, threads = self.group.thread, self.group.plan.threads
-        for axis, words in self.group.plan.scale_words.items():
+        thread, threads = self.workgroup.thread, self.workgroup.plan.threads
+        for axis, words in self.workgroup.plan.scale_words.items():
             for part, first in product(range(words.parts), range(0, words.count, threads)):
                 place = (thread + first) % words.rows, (thread + first) // words.rows
                 left = words.count - first
                 yield _Word(axis, part, *place, thread < left if left < threads else None)
 
     def _read(self, step: Int) -> Held:
-        cuts, k = self.group.plan.scale_words, self.group.arguments.sizes["k"]
+        cuts, k = self.workgroup.plan.scale_words, self.workgroup.arguments.sizes["k"]
 
         def read() -> Held:
             return tuple(self._pieces(word, step) for word in self._words())
@@ -64,22 +64,25 @@ class ScaleLoader:
         return branch(k > 0, read, nothing) if cuts and isinstance(k, Val) else read()
 
     def _pieces(self, word: _Word, step: Int) -> tuple[Val, ...]:
-        group, axis = self.group, word.axis
-        words, tensor = group.plan.scale_words[axis], group.arguments.sources(axis)[word.part].scale
+        workgroup, axis = self.workgroup, word.axis
+        words, tensor = (
+            workgroup.plan.scale_words[axis],
+            workgroup.arguments.sources(axis)[word.part].scale,
+        )
         assert tensor is not None
-        row = minimum(word.row + group.corner[axis], tensor.sizes[axis] - 1)
+        row = minimum(word.row + workgroup.corner[axis], tensor.sizes[axis] - 1)
         span = words.piece_bytes * words.block
-        first = word.number * (4 * words.block) + group.first_k(step)
+        first = word.number * (4 * words.block) + workgroup.first_k(step)
         last = (tensor.sizes["k"] - 1) // span * span
         places = ({axis: row, "k": minimum(first + i * span, last)} for i in range(words.pieces))
         type = f"i{8 * words.piece_bytes}"
-        return tuple(tensor.at(each).load(type, invariant=True).to("i32") for each in places)
+        return tuple(tensor.at(place).load(type, invariant=True).to("i32") for place in places)
 
     def _write(self, step: Int, held: Held) -> None:
-        tiles = self.group.scale_stage(step)
+        tiles = self.workgroup.scale_stage(step)
         for word, pieces in zip(self._words(), held, strict=True):
-            words = self.group.plan.scale_words[word.axis]
-            shifted = (each << 8 * words.piece_bytes * i for i, each in enumerate(pieces))
+            words = self.workgroup.plan.scale_words[word.axis]
+            shifted = (piece << 8 * words.piece_bytes * i for i, piece in enumerate(pieces))
             place = tiles[word.axis].at(word.row + word.part * words.rows, word.number)
             with when(word.present):
                 place.store(reduce(Val.__or__, shifted))

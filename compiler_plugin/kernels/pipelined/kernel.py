@@ -91,19 +91,19 @@ class PipelinedKernel(Kernel):
             own, corner = arguments.within(place.group), {"m": place.row, "n": place.column}
             steps = ceil_div(arguments.sizes["k"], self.config.tile_k)
             k_range = KRange.of_split(steps, split, self._splits)
-            group = Workgroup(plan, own, shared, thread, wave, corner, k_range)
+            workgroup = Workgroup(plan, own, shared, thread, wave, corner, k_range)
             if self.reduces:
-                _store(group, _add_splits(group, tile))
+                _store(workgroup, _add_splits(workgroup, tile))
                 return
 
             def consume() -> None:
-                sums = _sum_over_k(group, loader)
+                sums = _sum_over_k(workgroup, loader)
                 if self._splits > 1:
-                    _partial_sums(group, tile).store(split, sums)
+                    _partial_sums(workgroup, tile).store(split, sums)
                 else:
-                    _store(group, sums)
+                    _store(workgroup, sums)
 
-            loader = loader_for(group)
+            loader = loader_for(workgroup)
             loader.run(consume)
 
     @contextmanager
@@ -127,33 +127,35 @@ def _zeros(plan: PipelinedPlan) -> Fragment:
     return Fragment.zeros(plan.instruction.accumulator, rows, columns, plan.problem.sum_type)
 
 
-def _partial_sums(group: Workgroup, tile: Val) -> PartialSums:
+def _partial_sums(workgroup: Workgroup, tile: Val) -> PartialSums:
     """A tile's part of the workspace, which has a slot for each split."""
-    assert group.arguments.workspace
-    start = group.arguments.workspace + widened(tile) * (group.plan.partial_sums * SUM_BYTES)
-    return PartialSums(start, group.thread, group.plan.threads)
+    assert workgroup.arguments.workspace
+    start = workgroup.arguments.workspace + widened(tile) * (
+        workgroup.plan.partial_sums * SUM_BYTES
+    )
+    return PartialSums(start, workgroup.thread, workgroup.plan.threads)
 
 
-def _add_splits(group: Workgroup, tile: Val) -> Fragment:
-    slots = _partial_sums(group, tile)
-    with loop(0, group.plan.config.split_k, carry=_zeros(group.plan)) as split:
+def _add_splits(workgroup: Workgroup, tile: Val) -> Fragment:
+    slots = _partial_sums(workgroup, tile)
+    with loop(0, workgroup.plan.config.split_k, carry=_zeros(workgroup.plan)) as split:
         if len(split.carry.atoms) > _MOST_UNROLLED_ATOMS:
             keep_rolled()
         split.carry = slots.add(split.index, split.carry)
     return split.carry
 
 
-def _sum_over_k(group: Workgroup, loader: Loader) -> Fragment:
-    scale_loader = ScaleLoader(group)
-    start = _zeros(group.plan), loader.start(), scale_loader.start()
-    with loop(0, group.k_range.count, carry=start) as step:
+def _sum_over_k(workgroup: Workgroup, loader: Loader) -> Fragment:
+    scale_loader = ScaleLoader(workgroup)
+    start = _zeros(workgroup.plan), loader.start(), scale_loader.start()
+    with loop(0, workgroup.k_range.count, carry=start) as step:
         # Unrolled, a short K's steps overlap until their registers spill.
         keep_rolled()
         total, held, held_scales = step.carry
         # Scales go first: AMD's loads return in order, and the loader's are not needed yet.
-        scales = _scales_for(group, total, step.index)
+        scales = _scales_for(workgroup, total, step.index)
         loader.acquire(step.index)
-        total = _multiply(group, step.index, total, scales)
+        total = _multiply(workgroup, step.index, total, scales)
         held = loader.release(step.index, held)
         step.carry = total, held, scale_loader.release(step.index, held_scales)
     loader.finish()
@@ -161,31 +163,31 @@ def _sum_over_k(group: Workgroup, loader: Loader) -> Fragment:
     return total
 
 
-def _scales_for(group: Workgroup, total: Fragment, step: Val) -> dict[int, BlockScales]:
+def _scales_for(workgroup: Workgroup, total: Fragment, step: Val) -> dict[int, BlockScales]:
     """The block scales for each interval of a stage, by the interval's offset along K."""
-    depth, interval = group.plan.config.tile_k, group.plan.interval
+    depth, interval = workgroup.plan.config.tile_k, workgroup.plan.interval
     return {
-        k: read_scales(group, total, as_val(group.first_k(step) + k))
+        k: read_scales(workgroup, total, as_val(workgroup.first_k(step) + k))
         for k in range(0, depth, interval)
     }
 
 
 def _multiply(
-    group: Workgroup, step: Val, total: Fragment, scales: dict[int, BlockScales]
+    workgroup: Workgroup, step: Val, total: Fragment, scales: dict[int, BlockScales]
 ) -> Fragment:
     """Add this wave's part of one stage to `total`."""
-    plan = group.plan
+    plan = workgroup.plan
     values, b = (
-        tile.slice_rows(group.wave_offset(axis), plan.wave_extent(axis))
-        for axis, tile in group.stage(step).items()
+        tile.slice_rows(workgroup.wave_offset(axis), plan.wave_extent(axis))
+        for axis, tile in workgroup.stage(step).items()
     )
     a: SharedTile | SparseTile = values
     if plan.staged.is_sparse:
-        metadata = group.metadata(step).slice_rows(group.wave_offset("m"), values.rows)
-        a = SparseTile(values, metadata_words(metadata, group.lane, plan.instruction.m))
+        metadata = workgroup.metadata(step).slice_rows(workgroup.wave_offset("m"), values.rows)
+        a = SparseTile(values, metadata_words(metadata, workgroup.lane, plan.instruction.m))
     if not plan.promotes:
-        stage = group.scale_stage(step)
-        own = {axis: tile.slice_rows(group.wave_offset(axis)) for axis, tile in stage.items()}
+        stage = workgroup.scale_stage(step)
+        own = {axis: tile.slice_rows(workgroup.wave_offset(axis)) for axis, tile in stage.items()}
         return matmul(a, b, total, (own.get("m"), own.get("n")))
 
     # Partial sums are made a row of atoms at a time, so that they take few registers.
@@ -201,16 +203,16 @@ def _multiply(
     return total
 
 
-def _store(group: Workgroup, sums: Fragment) -> None:
-    sums = sums.times(group.plan.staged.factor)
+def _store(workgroup: Workgroup, sums: Fragment) -> None:
+    sums = sums.times(workgroup.plan.staged.factor)
     row, column = (
-        group.corner[axis] + group.wave_offset(axis) + own
-        for axis, own in zip("mn", first_element(sums.layout, group.lane), strict=True)
+        workgroup.corner[axis] + workgroup.wave_offset(axis) + own
+        for axis, own in zip("mn", first_element(sums.layout, workgroup.lane), strict=True)
     )
     order, team = (
-        TileOrder(group.plan.tiling, group.arguments.sizes),
-        Team(group.plan.target, group.thread),
+        TileOrder(workgroup.plan.tiling, workgroup.arguments.sizes),
+        Team(workgroup.plan.target, workgroup.thread),
     )
-    tile, plan = (order.height, order.width), group.plan
+    tile, plan = (order.height, order.width), workgroup.plan
     watch = RangeWatch(plan.checks, plan.scale_span("n") if plan.checks.multiplies_scales else 1)
-    Epilogue(group.arguments, sums, row, column, tile, team, watch=watch).store()
+    Epilogue(workgroup.arguments, sums, row, column, tile, team, watch=watch).store()

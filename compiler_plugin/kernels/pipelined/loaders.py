@@ -25,12 +25,14 @@ Held = tuple[converter.Held, ...]
 
 @dataclass(frozen=True)
 class Loader(ABC):
-    """Runs ahead of the main loop, and past the end of K, where it reads nothing new.
+    """Fills stages ahead of the main loop.
+
+    It runs past the end of K, where it reads nothing new.
 
     While one stage of a converted operand is multiplied, the next is on its way to registers.
     """
 
-    group: Workgroup
+    workgroup: Workgroup
 
     def run(self, consume: Callable[[], None]) -> None:
         """Call `consume` in the waves that multiply. Without a producer, they all do."""
@@ -58,51 +60,53 @@ class Loader(ABC):
 
         Repeating is harmless, and saves a test in every lane.
         """
-        group = self.group
-        repeats = group.plan.has_whole_steps or group.plan.config.split_k > 1
-        return group.first_k(minimum(step, group.k_range.count - 1) if repeats else step)
+        workgroup = self.workgroup
+        repeats = workgroup.plan.has_whole_steps or workgroup.plan.config.split_k > 1
+        return workgroup.first_k(minimum(step, workgroup.k_range.count - 1) if repeats else step)
 
     def _copied(self, step: Int) -> Iterator[tuple[GlobalTensor, SharedTile, Val]]:
         """Each tile that is copied as it is stored, with its tensor and its first row there."""
-        group = self.group
-        for axis, whole in group.stage(step).items():
-            if axis not in group.plan.blocks:
-                filling = group.arguments.filling(axis, whole)
-                yield from ((source.data, tile, group.corner[axis]) for source, tile in filling)
-        if (metadata := group.arguments.sources("m")[0].metadata) and group.plan.staged.is_sparse:
-            yield metadata, group.metadata(step), group.corner["m"]
+        workgroup = self.workgroup
+        for axis, whole in workgroup.stage(step).items():
+            if axis not in workgroup.plan.blocks:
+                filling = workgroup.arguments.filling(axis, whole)
+                yield from ((source.data, tile, workgroup.corner[axis]) for source, tile in filling)
+        if (
+            metadata := workgroup.arguments.sources("m")[0].metadata
+        ) and workgroup.plan.staged.is_sparse:
+            yield metadata, workgroup.metadata(step), workgroup.corner["m"]
 
     def _converters(self, step: Int) -> list[Converter]:
-        group, plan = self.group, self.group.plan
+        workgroup, plan = self.workgroup, self.workgroup.plan
         inside = [*filter(plan.has_whole_tiles, "mn"), *"k" * plan.has_whole_steps]
         return [
             Converter(
                 source,
                 blocks,
                 plan.target,
-                group.thread,
-                corner=(group.corner[axis], self._first_k(step)),
+                workgroup.thread,
+                corner=(workgroup.corner[axis], self._first_k(step)),
                 tile=tile,
                 inside=inside,
             )
             for axis, blocks in plan.blocks.items()
-            for source, tile in group.arguments.filling(axis, group.stage(step)[axis])
+            for source, tile in workgroup.arguments.filling(axis, workgroup.stage(step)[axis])
         ]
 
     def _read(self, step: Int) -> Held:
-        return tuple(each.read() for each in self._converters(step))
+        return tuple(part.read() for part in self._converters(step))
 
     def _write(self, step: Int, held: Held) -> None:
-        for each, registers in zip(self._converters(step), held, strict=True):
-            working = each.blocks.threads
-            each.write(
+        for part, registers in zip(self._converters(step), held, strict=True):
+            working = part.blocks.threads
+            part.write(
                 registers,
-                self.group.thread < working if working < self.group.plan.threads else None,
+                self.workgroup.thread < working if working < self.workgroup.plan.threads else None,
             )
 
 
 class RegisterLoader(Loader):
-    """gfx942 has no wide loads to LDS, so every operand passes through registers."""
+    """Loads every operand through registers, since gfx942 has no wide loads to LDS."""
 
     def acquire(self, step: Val) -> None:
         amd.sync_lds()
@@ -123,12 +127,12 @@ class _AsyncLoader(Loader):
     def _sync(self) -> None: ...
 
     def start(self) -> Held:
-        for step in range(self.group.plan.config.stages - 1):
+        for step in range(self.workgroup.plan.config.stages - 1):
             self._copy(step)
         return super().start()
 
     def acquire(self, step: Val) -> None:
-        ahead = self.group.plan.config.stages - 1
+        ahead = self.workgroup.plan.config.stages - 1
         self._wait(ahead - 1)
         self._sync()
         self._copy(step + ahead)
@@ -140,10 +144,12 @@ class _AsyncLoader(Loader):
 
 class CpAsyncLoader(_AsyncLoader):
     def _copy(self, step: Int) -> None:
-        group, plan = self.group, self.group.plan
-        first_k = self._first_k(step) if plan.config.split_k > 1 else group.first_k(step)
+        workgroup, plan = self.workgroup, self.workgroup.plan
+        first_k = self._first_k(step) if plan.config.split_k > 1 else workgroup.first_k(step)
         for operand, tile, row in self._copied(step):
-            for chunk in copying.chunks(operand, tile, row, first_k, group.thread, plan.threads):
+            for chunk in copying.chunks(
+                operand, tile, row, first_k, workgroup.thread, plan.threads
+            ):
                 with when(chunk.present):
                     nvidia.copy_async(chunk.destination, chunk.source, CHUNK_BYTES, chunk.valid)
         nvvm.cp_async_commit_group()
@@ -159,12 +165,12 @@ class DirectLoader(_AsyncLoader):
     """gfx950's loads to LDS. Lanes write in order, so it is their reads that are swizzled."""
 
     def _copy(self, step: Int) -> None:
-        group, plan = self.group, self.group.plan
-        own = group.wave * (plan.target.wave_size * CHUNK_BYTES)
+        workgroup, plan = self.workgroup, self.workgroup.plan
+        own = workgroup.wave * (plan.target.wave_size * CHUNK_BYTES)
         for operand, tile, first in self._copied(step):
             shift = self._first_k(step) // plan.config.tile_k * tile.row_bytes
             rows = RowBuffer.of(operand, first, tile.rows, plan.has_whole_steps)
-            places = copying.places(tile, group.thread, plan.threads, in_order=True)
+            places = copying.places(tile, workgroup.thread, plan.threads, in_order=True)
             for number, place in enumerate(places):
                 destination = tile.start + own + number * plan.threads * CHUNK_BYTES
                 offset = rows.offset(place.row + place.rows_below, place.byte, shift)
@@ -187,23 +193,23 @@ class TmaLoader(Loader):
 
     @property
     def _ring(self) -> Ring:
-        plan = self.group.plan
-        barriers = self.group.shared + plan.barriers_offset
+        plan = self.workgroup.plan
+        barriers = self.workgroup.shared + plan.barriers_offset
         return Ring(barriers, plan.config.stages, fillers=1, readers=plan.config.groups)
 
     def run(self, consume: Callable[[], None]) -> None:
-        group = self.group
-        with when(group.thread.equals(0)):
+        workgroup = self.workgroup
+        with when(workgroup.thread.equals(0)):
             self._ring.initialise()
             nvidia.fence_shared_for_async()
         gpu.barrier()
-        branch(group.wave.equals(group.plan.config.groups), self._produce, consume)
+        branch(workgroup.wave.equals(workgroup.plan.config.groups), self._produce, consume)
 
     def _produce(self) -> None:
-        group, ring, steps = self.group, self._ring, self.group.k_range.count
+        workgroup, ring, steps = self.workgroup, self._ring, self.workgroup.k_range.count
         boxes = [Box(tensor, tile.rows, tile.columns) for tensor, tile, _ in self._copied(0)]
         table = MapTable.allocate(
-            "load", boxes, group.shared + group.plan.maps_offset, group.thread
+            "load", boxes, workgroup.shared + workgroup.plan.maps_offset, workgroup.thread
         )
         table.build()
         maps = table.maps()
@@ -213,14 +219,14 @@ class TmaLoader(Loader):
             copies, full = list(self._copied(step.index)), ring.full(step.index)
             with when(nvidia.elect_one()):
                 full.arrive_expecting(sum(tile.rows * tile.row_bytes for _, tile, _ in copies))
-                k = group.first_k(step.index)
+                k = workgroup.first_k(step.index)
                 for map, (tensor, tile, row) in zip(maps, copies, strict=True):
                     map.load_locally(tile.start, row + tensor.first_row, k, full)
         # Once the last step's slot is free again, every copy has landed.
         table.unlock(after=lambda: ring.wait_until_free(as_val(steps + (ring.size - 1))))
 
     def acquire(self, step: Val) -> None:
-        plan = self.group.plan
+        plan = self.workgroup.plan
         if plan.blocks or plan.scale_words:
             # The consumers write those parts of a stage themselves.
             nvidia.sync_threads(self._CONSUMERS, plan.threads)
@@ -230,7 +236,7 @@ class TmaLoader(Loader):
         # TMA may overwrite the stage only after every lane's reads of it.
         nvidia.fence_shared_for_async()
         nvidia.sync_warp()
-        self._ring.release(step, self.group.lane)
+        self._ring.release(step, self.workgroup.lane)
         return super().release(step, held)
 
 
@@ -241,5 +247,7 @@ _LOADERS: dict[str, type[Loader]] = {
 }
 
 
-def loader_for(group: Workgroup) -> Loader:
-    return (TmaLoader if group.plan.uses_tma else _LOADERS[group.plan.target.copies])(group)
+def loader_for(workgroup: Workgroup) -> Loader:
+    return (TmaLoader if workgroup.plan.uses_tma else _LOADERS[workgroup.plan.target.copies])(
+        workgroup
+    )

@@ -10,20 +10,20 @@ from compiler_plugin.ir.values import Val, minimum
 from compiler_plugin.kernels.pipelined.workgroup import Workgroup
 
 
-def read_scales(group: Workgroup, sums: Fragment, k: Val) -> BlockScales:
+def read_scales(workgroup: Workgroup, sums: Fragment, k: Val) -> BlockScales:
     """The scales of a wave's `sums` for the interval that starts at `k`."""
-    return BlockScales(*(_along(group, sums, axis, k) for axis in "mn"))
+    return BlockScales(*(_along(workgroup, sums, axis, k) for axis in "mn"))
 
 
-def _along(group: Workgroup, sums: Fragment, axis: str, k: Val) -> dict[int, Val] | None:
-    plan, dimension = group.plan, "mn".index(axis)
+def _along(workgroup: Workgroup, sums: Fragment, axis: str, k: Val) -> dict[int, Val] | None:
+    plan, dimension = workgroup.plan, "mn".index(axis)
     if axis not in plan.staged.scale_axes:
         return None
-    sources, share = group.arguments.sources(axis), plan.wave_share(axis)
-    span, sizes = plan.scale_span(axis), group.arguments.sizes
-    first = group.corner[axis] + group.wave_offset(axis)
+    sources, share = workgroup.arguments.sources(axis), plan.wave_share(axis)
+    span, sizes = plan.scale_span(axis), workgroup.arguments.sizes
+    first = workgroup.corner[axis] + workgroup.wave_offset(axis)
     if span == 1:
-        first += first_element(sums.layout, group.lane)[dimension]
+        first += first_element(sums.layout, workgroup.lane)[dimension]
     may_pass_k = not plan.has_whole_steps and plan.interval < plan.config.tile_k
 
     @cache

@@ -52,7 +52,7 @@ class Workgroup:
         }
 
     def metadata(self, step: Int) -> SharedTile:
-        """For a sparse instruction. It follows the values that are the left operand's tile."""
+        """The tile of a sparse instruction's metadata, which follows the left operand's values."""
         values, columns = self.stage(step)["m"], self.plan.config.tile_k // SPARSE_METADATA.block
         start = values.start + values.rows * values.row_bytes
         return SharedTile.whole(start, "i8", values.rows, columns)
