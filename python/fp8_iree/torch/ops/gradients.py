@@ -15,7 +15,7 @@ def refusing(op: Any, *arguments: Any) -> Tensor:
     """The op's result. An Autograd kernel would do the same, at a cost to every call."""
     if torch.is_grad_enabled():
         for argument in arguments:
-            if isinstance(argument, Tensor) and argument.requires_grad:
+            if getattr(argument, "requires_grad", False):
                 return _NoDerivative.apply(op, *arguments)
     return op(*arguments)
 
