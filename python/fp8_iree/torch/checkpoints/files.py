@@ -19,7 +19,7 @@ def read(path: Path) -> tuple[State, State]:
     """
     if not path.is_dir():
         return _tensors(_shards(path) if path.name.endswith(_INDEX) else [path], {}), {}
-    # macOS leaves a hidden "._" twin beside each file that it archives.
+    # macOS leaves a hidden "._" companion beside each file that it archives.
     files = sorted(path.glob("[!.]*.safetensors"))
     if not files:
         raise LoadError(f"{path} holds no .safetensors file")

@@ -39,15 +39,15 @@ def _initialized(model: Module, path: str, names: list[str]) -> State:
     owners = [model.get_submodule(".".join(steps[:depth])) for depth in range(len(steps) + 1)]
     initializers = [owner._init_weights for owner in owners if hasattr(owner, "config_class")]
     with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
-        twin = copy.deepcopy(owners[-1])
-        blank = {name: torch.empty_like(twin._buffers[name], device="cpu") for name in names}
-        twin._buffers.update(blank)
+        duplicate = copy.deepcopy(owners[-1])
+        blank = {name: torch.empty_like(duplicate._buffers[name], device="cpu") for name in names}
+        duplicate._buffers.update(blank)
         if initializers:
-            initializers[-1](twin)
+            initializers[-1](duplicate)
     for name in names:
-        if twin._buffers[name] is blank[name] and not blank[name]._version:
+        if duplicate._buffers[name] is blank[name] and not blank[name]._version:
             raise LoadError(
                 f"the buffer {f'{path}.{name}'.lstrip('.')} is on the meta device, and is not part"
                 " of a checkpoint; give it its values before loading"
             )
-    return {name: twin._buffers[name] for name in names}
+    return {name: duplicate._buffers[name] for name in names}

@@ -21,8 +21,10 @@ def find_obstacles(model: Module, skipped: set[Module]) -> dict[Module, str]:
 
     ties = {}
     for pair in _overlapping(model):
-        for (_, module, tensor), (name, other, twin) in (pair, pair[::-1]):
-            goes_along = twin is tensor and type(other) is type(module) and converts(other, twin)
+        for (_, module, tensor), (name, other, shared) in (pair, pair[::-1]):
+            goes_along = (
+                shared is tensor and type(other) is type(module) and converts(other, shared)
+            )
             if converts(module, tensor) and not goes_along:
                 ties[module] = f"its weight is tied to {name}, and would be copied"
     return obstacles | ties

@@ -111,8 +111,8 @@ class QuantizedWeight(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedWeight":
         rebuild, arguments = self.__reduce_ex__(None)
-        twin: QuantizedWeight = rebuild(*copy.deepcopy(arguments, memo))
-        return twin
+        duplicate: QuantizedWeight = rebuild(*copy.deepcopy(arguments, memo))
+        return duplicate
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return list(self.parts), (self.scheme, self.dtype, self.storage_offset())
