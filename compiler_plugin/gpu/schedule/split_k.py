@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from compiler_plugin.gpu.fragments import Fragment
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val
+from compiler_plugin.targets.layouts import LaneLayout
 
 SUM_BYTES = 4
 
@@ -32,28 +33,31 @@ class KRange:
 
 @dataclass(frozen=True)
 class PartialSums:
-    """An array of slots in memory, each of which holds one tile's sums.
+    """Accesses an array of slots at some `start` in memory. Each slot holds one tile's sums.
 
     A slot keeps the order of the threads' registers, so that every access is coalesced.
     """
 
-    start: Pointer
-    #: This thread's number among the `threads` that hold the tile.
-    thread: Val
-    threads: int
+    #: Where this thread's first atom lies in a slot, and the bytes from each atom to its next.
+    offset: Val
+    stride: int
 
-    def places(self, slot: Int, sums: Fragment) -> list[tuple[Pointer, Val]]:
+    @staticmethod
+    def of(layout: LaneLayout, thread: Val, threads: int) -> PartialSums:
+        """The slots as one `thread` sees them, of the `threads` that hold a tile."""
+        atom_bytes = len(layout.registers) * SUM_BYTES
+        return PartialSums(thread * atom_bytes, threads * atom_bytes)
+
+    def places(self, start: Pointer, slot: Int, sums: Fragment) -> list[tuple[Pointer, Val]]:
         """Each atom of `sums`, with its address in a slot."""
-        atom_bytes = len(sums.layout.registers) * SUM_BYTES
-        stride = self.threads * atom_bytes
-        first = self.start + (self.thread * atom_bytes + slot * (len(sums.atoms) * stride))
-        return [(first + number * stride, atom) for number, atom in enumerate(sums.atoms)]
+        first = start + (self.offset + slot * (len(sums.atoms) * self.stride))
+        return [(first + number * self.stride, atom) for number, atom in enumerate(sums.atoms)]
 
-    def store(self, slot: Int, sums: Fragment) -> None:
-        for address, atom in self.places(slot, sums):
+    def store(self, start: Pointer, slot: Int, sums: Fragment) -> None:
+        for address, atom in self.places(start, slot, sums):
             address.store(atom)
 
-    def add(self, slot: Int, sums: Fragment) -> Fragment:
+    def add(self, start: Pointer, slot: Int, sums: Fragment) -> Fragment:
         """`sums` plus the sums in a slot."""
-        places = self.places(slot, sums)
+        places = self.places(start, slot, sums)
         return sums.with_atoms([atom + address.load(atom.type) for address, atom in places])

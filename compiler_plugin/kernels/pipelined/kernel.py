@@ -23,7 +23,7 @@ from compiler_plugin.gpu.sparse import metadata_words
 from compiler_plugin.gpu.teams import Team
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.control import keep_rolled, loop, when
-from compiler_plugin.ir.memory import allocate_shared
+from compiler_plugin.ir.memory import Pointer, allocate_shared
 from compiler_plugin.ir.values import Int, Val, as_val, ceil_div, widened
 from compiler_plugin.kernels.kernel import Kernel
 from compiler_plugin.kernels.pipelined.instruction_scales import ScaleLoader
@@ -99,7 +99,8 @@ class PipelinedKernel(Kernel):
             def consume() -> None:
                 sums = _sum_over_k(workgroup, loader)
                 if self._splits > 1:
-                    _partial_sums(workgroup, tile).store(split, sums)
+                    slots, start = _partial_sums(workgroup, tile)
+                    slots.store(start, split, sums)
                 else:
                     _store(workgroup, sums)
 
@@ -127,21 +128,20 @@ def _zeros(plan: PipelinedPlan) -> Fragment:
     return Fragment.zeros(plan.instruction.accumulator, rows, columns, plan.problem.sum_type)
 
 
-def _partial_sums(workgroup: Workgroup, tile: Val) -> PartialSums:
-    """A tile's part of the workspace, which has a slot for each split."""
-    assert workgroup.arguments.workspace
-    start = workgroup.arguments.workspace + widened(tile) * (
-        workgroup.plan.partial_sums * SUM_BYTES
-    )
-    return PartialSums(start, workgroup.thread, workgroup.plan.threads)
+def _partial_sums(workgroup: Workgroup, tile: Val) -> tuple[PartialSums, Pointer]:
+    """A tile's slots in the workspace, one for each split, and where they start."""
+    plan, workspace = workgroup.plan, workgroup.arguments.workspace
+    assert workspace
+    slots = PartialSums.of(plan.instruction.accumulator, workgroup.thread, plan.threads)
+    return slots, workspace + widened(tile) * (plan.partial_sums * SUM_BYTES)
 
 
 def _add_splits(workgroup: Workgroup, tile: Val) -> Fragment:
-    slots = _partial_sums(workgroup, tile)
+    slots, start = _partial_sums(workgroup, tile)
     with loop(0, workgroup.plan.config.split_k, carry=_zeros(workgroup.plan)) as split:
         if len(split.carry.atoms) > _MOST_UNROLLED_ATOMS:
             keep_rolled()
-        split.carry = slots.add(split.index, split.carry)
+        split.carry = slots.add(start, split.index, split.carry)
     return split.carry
 
 
