@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from compiler_plugin.planning import hopper_cost, hopper_families
 from compiler_plugin.planning.config import KernelConfig
-from compiler_plugin.planning.hopper_plan import WARP_ROWS, WARPGROUP, HopperPlan
+from compiler_plugin.planning.hopper_plan import WARPGROUP, HopperPlan
+from compiler_plugin.planning.hopper_stores import WARP_ROWS
 from compiler_plugin.planning.planner import Planner, Requirement
 from compiler_plugin.planning.tma import ROW_BYTES, TMA_ALIGNMENT
 from compiler_plugin.rounding import ceil_div
@@ -117,11 +118,11 @@ class HopperPlanner(Planner[HopperPlan]):
         held = sum(ceil_div(plan.vector_length(spec), WARPGROUP) for spec in problem.inputs)
         held += sum(not spec.indexing for spec in problem.inputs)
         held += plan.unpacking_registers + _CURSOR_REGISTERS * bool(problem.grouping)
-        if plan.scale_interval < plan.panel_k and "n" in plan.scale_runs:
+        if plan.scales.interval < plan.panel_k and "n" in plan.scales.runs:
             # Short intervals leave no time to read the columns' scales one by one.
-            held += plan.scale_runs["n"].count // 4
+            held += plan.scales.runs["n"].count // 4
         needed = (
-            plan.accumulator_registers + held + _BOOKKEEPING_REGISTERS + 6 * bool(plan.scale_runs)
+            plan.accumulator_registers + held + _BOOKKEEPING_REGISTERS + 6 * bool(plan.scales.runs)
         )
         if needed > plan.consumer_registers:
             yield f"it needs about {needed} registers a thread, and has {plan.consumer_registers}"

@@ -159,7 +159,7 @@ def _multiplying(plan: HopperPlan, heat: float, rates: Rates) -> float:
 
     `heat` goes from 0, for a kernel too short to be throttled, to 1.
     """
-    config, scales = plan.config, plan.scale_runs
+    config, scales = plan.config, plan.scales.runs
     sums = config.tile_m * config.tile_n / _KIB
     share = plan.lhs_panel_bytes / ROW_BYTES
     # Each instruction reads its own 64 rows, and all of the columns again.
@@ -178,13 +178,15 @@ def _multiplying(plan: HopperPlan, heat: float, rates: Rates) -> float:
     waits = plan.promotes or config.unpack or config.loader == "copy"
     time += rates.each_stage / plan.panels * waits
     if plan.promotes:
-        intervals = plan.intervals / plan.panels
+        intervals = plan.scales.intervals / plan.panels
         each_sum = len(scales) == 2 and all(run.span == 1 for run in scales.values())
         time += intervals * sums * (rates.promote + rates.scale * (bool(scales) + 3 * each_sum))
         if "n" in scales and not each_sum:
             time += intervals * config.tile_m / 128 * rates.column_scale * scales["n"].count
         if config.groups_m == 1:
-            batches = 1 if plan.overlaps_intervals else plan.intervals * plan.slabs * plan.strips
+            batches = (
+                1 if plan.overlaps_intervals else plan.scales.intervals * plan.slabs * plan.strips
+            )
             time += rates.drain * batches / plan.panels + rates.lone_promote * intervals * sums
     if config.unpack:
         words = plan.staged.operands["m"].instructions / 4 * config.tile_m / 64
@@ -221,7 +223,7 @@ def _finishing(plan: HopperPlan, rates: Rates) -> float:
     config, problem = plan.config, plan.problem
     result_bytes = sum(result.element_bytes for result in problem.results)
     if config.writer == "tma":
-        unbuffered = (plan.store_pieces - plan.store_buffers) * plan.store_columns
+        unbuffered = (plan.stores.pieces - plan.store_buffers) * plan.stores.columns
         storing = rates.unbuffered_byte * unbuffered / (plan.slabs * plan.tiling.tile_n)
     else:
         storing = rates.direct_byte

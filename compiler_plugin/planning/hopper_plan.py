@@ -6,6 +6,8 @@ from functools import cached_property
 
 from compiler_plugin.planning.blocks import Blocks
 from compiler_plugin.planning.config import KernelConfig
+from compiler_plugin.planning.hopper_scales import ScaleRingPlan
+from compiler_plugin.planning.hopper_stores import StorePlan
 from compiler_plugin.planning.range_checks import RangeChecks
 from compiler_plugin.planning.staging import Staged, stage
 from compiler_plugin.planning.tma import (
@@ -14,19 +16,16 @@ from compiler_plugin.planning.tma import (
     SWIZZLE_ALIGNMENT,
     TENSOR_MAP_BYTES,
 )
-from compiler_plugin.rounding import ceil_div, round_up
+from compiler_plugin.rounding import round_up
 from compiler_plugin.spec.problems import Problem
-from compiler_plugin.spec.tensors import MN, TensorSpec, block_along
+from compiler_plugin.spec.tensors import TensorSpec, block_along
 from compiler_plugin.targets import Gpu
 from compiler_plugin.targets.instructions import Instruction
 
 WARP = 32
 WARPGROUP = 128
-WARP_ROWS = 16
 #: How many tiles the dynamic scheduler hands out ahead of the one being multiplied.
 TICKETS = 2
-#: The number of f32 scales in a 32-byte sector, which is the least that memory delivers.
-_SECTOR_SCALES = 8
 #: The most products in a sum between two promotions. A sparse operand's zeros do not count.
 _LONGEST_INTERVAL = 128
 #: The registers that a consumer keeps besides its sums, and a converting producer besides its
@@ -34,15 +33,6 @@ _LONGEST_INTERVAL = 128
 _BESIDE_CONVERTERS, _CONVERTER_BOOKKEEPING = 40, 28
 #: The most instructions in a team's turn. Turns twice this long ran far slower, for no more work.
 _LONGEST_TURN = 1500
-
-
-@dataclass(frozen=True)
-class ScaleRun:
-    """One operand's scales for a tile: `count` values, each for `span` rows or columns."""
-
-    offset: int
-    count: int
-    span: int
 
 
 @dataclass(frozen=True)
@@ -111,9 +101,9 @@ class HopperPlan:
             lacking = max(0, wanted - self.registers_at_launch)
             taken = lacking * self.consumers if self.consumers > 1 else 0
             return self.registers_at_launch - round_up(taken // self.config.producers, 8)
-        if self.config.loader == "copy" or self.converts_scales:
+        if self.config.loader == "copy" or self.scales.converts:
             return 56
-        is_busy = self.scale_runs or self.problem.grouping
+        is_busy = self.scales.runs or self.problem.grouping
         return 40 if is_busy and self.consumers < 3 else 24
 
     @property
@@ -189,8 +179,11 @@ class HopperPlan:
     @property
     def overlaps_intervals(self) -> bool:
         """Whether a stage's intervals are in flight together, each in registers of its own."""
-        per_interval = self.config.tile_n // 2 + self._unpacked_registers(self.scale_interval)
-        return self.slabs == 1 and self.intervals * per_interval + self.config.tile_n // 2 <= 192
+        per_interval = self.config.tile_n // 2 + self._unpacked_registers(self.scales.interval)
+        return (
+            self.slabs == 1
+            and self.scales.intervals * per_interval + self.config.tile_n // 2 <= 192
+        )
 
     def _unpacked_registers(self, depth: int) -> int:
         """The registers that one slab of the unpacked left operand takes, over `depth` of K."""
@@ -209,14 +202,14 @@ class HopperPlan:
         tile_k, staging = self.config.tile_k, self.staged.operands["m"]
         depth = tile_k * self.slabs
         if self.promotes and not self.overlaps_intervals:
-            depth = self.scale_interval
+            depth = self.scales.interval
         blocks = [block_along(part.indexing, "k") for part in (staging.scale, staging.zero) if part]
         codes = sum(2 * self.slabs * tile_k // math.gcd(tile_k, block or 0) for block in blocks)
         return self._unpacked_registers(depth) + 2 * codes
 
     @property
     def accumulator_registers(self) -> int:
-        partials = (self.intervals if self.overlaps_intervals else 1) if self.promotes else 0
+        partials = (self.scales.intervals if self.overlaps_intervals else 1) if self.promotes else 0
         return (self.slabs * self.strips + partials) * self.config.tile_n // self.strips // 2
 
     @property
@@ -248,62 +241,11 @@ class HopperPlan:
         return self.panels * self.panel_bytes
 
     @cached_property
-    def scale_interval(self) -> int:
+    def scales(self) -> ScaleRingPlan:
         most = _LONGEST_INTERVAL * (1 + self.staged.is_sparse)
         longest = min(self.config.tile_k, most) if self.is_packed else self.panel_k
-        return self.staged.problem.scale_interval(longest)
-
-    @property
-    def intervals(self) -> int:
-        """The number of times that sums are promoted in one stage."""
-        return self.config.tile_k // self.scale_interval
-
-    def scale_batch(self, scale: TensorSpec) -> int:
-        """The intervals whose scales are fetched at once: whole sectors, if scales run along K."""
-        return max(_SECTOR_SCALES if scale.axes[-1] == "k" else 1, self.intervals)
-
-    @property
-    def scale_warps(self) -> int:
-        """The number of warps that copy block scales beside TMA.
-
-        One would fall behind on a batch.
-        """
-        return 2 if self.scale_runs else 0
-
-    @cached_property
-    def scale_runs(self) -> dict[str, ScaleRun]:
-        """Where each axis's block scales lie in a slot of the scale ring, in floats."""
-        runs, offset = {}, 0
-        atom_m, atom_n = self.instruction.accumulator.shape
-        for axis, scale, extent, atom in (
-            ("m", self.problem.lhs_scale, self.config.tile_m, atom_m),
-            ("n", self.problem.rhs_scale, self.config.tile_n, atom_n),
-        ):
-            if scale and axis in self.staged.scale_axes:
-                span = math.gcd(
-                    extent // self.problem.parts(axis), block_along(scale.indexing, axis) or 0
-                )
-                span = span if span % atom == 0 else 1
-                runs[axis] = ScaleRun(offset, extent // span, span)
-                offset += round_up(extent // span, 4)
-        return runs
-
-    @property
-    def converts_scales(self) -> bool:
-        return any(scale.element != "f32" for scale in self.staged.problem.scales)
-
-    @property
-    def scale_slot_floats(self) -> int:
-        """The floats in a slot of the scale ring, padded so that slots start in different banks."""
-        used = max((run.offset + run.count for run in self.scale_runs.values()), default=0)
-        return round_up(used, 8) + 4 if used else 0
-
-    @property
-    def scale_slots(self) -> int:
-        """The slots of the scale ring: enough for every stage, and for a batch that runs ahead."""
-        batch = max(map(self.scale_batch, self.staged.problem.scales), default=0)
-        # A power of two, since a division would delay each promotion.
-        return 1 << ((self.config.stages - 1) * self.intervals + batch - 1).bit_length()
+        problem, atom = self.staged.problem, self.instruction.accumulator.shape
+        return ScaleRingPlan(problem, self.config, atom, problem.scale_interval(longest))
 
     def vector_length(self, spec: TensorSpec) -> int:
         """How many values of an epilogue input a warpgroup keeps in shared memory, if any."""
@@ -321,44 +263,9 @@ class HopperPlan:
         )
 
     @cached_property
-    def store_columns(self) -> int:
-        """The width of the pieces in which a warp hands its rows to TMA: a power of two."""
-        widest = max(result.element_bytes for result in self.problem.results)
-        most = min(ROW_BYTES // widest, 1 << self.tiling.tile_n.bit_length() - 1)
-        # Joined pieces lose nothing by being narrower, if less of the tile is then stored twice.
-        widths = (most, min(most, 32)) if self.store_warps > 1 else (most,)
-        return min(widths, key=lambda width: round_up(self.tiling.tile_n, width))
-
-    @property
-    def store_warps(self) -> int:
-        """How many warps hand their rows to TMA together.
-
-        In a column-major result one warp's make short runs, which TMA is slow with. A sparse kernel
-        has such a result as a rule, and little time for each tile, so its warpgroups join theirs.
-        """
-        results = self.problem.results
-        are_short = all(result.indexing != MN and result.element_bytes <= 2 for result in results)
-        return 4 if self.staged.is_sparse and are_short else 1
-
-    @property
-    def store_pieces(self) -> int:
-        """The pieces that each warp stores.
-
-        If their width does not divide the tile's, two overlap.
-        """
-        return self.slabs * ceil_div(self.tiling.tile_n, self.store_columns)
-
-    def store_piece_bytes(self, result: TensorSpec) -> int:
-        """The bytes of one piece of a result.
-
-        A power of two is a multiple of the swizzle's period.
-        """
-        return WARP_ROWS * self.store_columns * result.element_bytes
-
-    @cached_property
-    def store_buffer_bytes(self) -> int:
-        pieces = list(map(self.store_piece_bytes, self.problem.results))
-        return max(pieces) * len(pieces) if self.config.writer == "tma" else 0
+    def stores(self) -> StorePlan:
+        results, is_sparse = self.problem.results, self.staged.is_sparse
+        return StorePlan(results, self.tiling.tile_n, self.slabs, is_sparse)
 
     @cached_property
     def _fixed_regions(self) -> dict[str, int]:
@@ -369,7 +276,7 @@ class HopperPlan:
             "tensor_maps": maps * TENSOR_MAP_BYTES,
             "partial_sums": (config.split_k - 1) * config.tile_m * config.tile_n * 4,
             "vectors": self.consumers * self.vector_bytes,
-            "scales": self.scale_slots * self.scale_slot_floats * 4,
+            "scales": self.scales.slots * self.scales.slot_bytes,
             "stage_barriers": 2 * config.stages * BARRIER_BYTES,
             "turn_barriers": 2 * BARRIER_BYTES,
             "sums_barrier": BARRIER_BYTES,
@@ -378,16 +285,19 @@ class HopperPlan:
             "tickets": TICKETS * 4,
         }
 
+    @property
+    def _buffer_set_bytes(self) -> int:
+        """The size of one store buffer for each of the consumers' warps."""
+        return self.consumers * 4 * self.stores.buffer_bytes
+
     @cached_property
     def store_buffers(self) -> int:
         """The store buffers of each warp: as many as are of use and fit, and one at least."""
-        if not self.store_buffer_bytes:
+        if self.config.writer != "tma":
             return 0
         taken = self.config.stages * self.stage_bytes + sum(self._fixed_regions.values())
         spare = self.target.shared_bytes - SWIZZLE_ALIGNMENT - taken
-        return max(
-            1, min(self.store_pieces, spare // (self.consumers * 4 * self.store_buffer_bytes))
-        )
+        return max(1, min(self.stores.pieces, spare // self._buffer_set_bytes))
 
     @cached_property
     def shared_regions(self) -> dict[str, int]:
@@ -397,7 +307,7 @@ class HopperPlan:
         """
         return {
             "stages": self.config.stages * self.stage_bytes,
-            "stores": self.consumers * 4 * self.store_buffers * self.store_buffer_bytes,
+            "stores": self.store_buffers and self.store_buffers * self._buffer_set_bytes,
             **self._fixed_regions,
         }
 

@@ -11,7 +11,7 @@ from compiler_plugin.ir.control import all_of, branch, when
 from compiler_plugin.ir.values import Val, constant, vector_type
 from compiler_plugin.kernels.hopper.scales import ScaleRing
 from compiler_plugin.kernels.hopper.schedulers import Work
-from compiler_plugin.planning.hopper_plan import ScaleRun
+from compiler_plugin.planning.hopper_scales import ScaleRun
 from compiler_plugin.spec.formats import CHUNK_BYTES
 from compiler_plugin.spec.tensors import Dim
 
@@ -26,14 +26,14 @@ class ConvertedScaleRing(ScaleRing):
     def _batch(self) -> int:
         """The intervals fetched at once. Both operands share it, so their loads overlap."""
         plan = self.workgroup.plan
-        return min(map(plan.scale_batch, plan.staged.problem.scales))
+        return min(map(plan.scales.batch, plan.staged.problem.scales))
 
     def fetch(self, work: Work, step: Val, thread: Val, threads: int) -> None:
         plan = self.workgroup.plan
-        with when((step % (self._batch // plan.intervals)).equals(0)):
+        with when((step % (self._batch // plan.scales.intervals)).equals(0)):
             stores = (
                 store
-                for axis in plan.scale_runs
+                for axis in plan.scales.runs
                 for run, tensor in self._runs(work, axis)
                 for store in self._read(axis, run, tensor, work, step, thread, threads)
             )
@@ -44,13 +44,13 @@ class ConvertedScaleRing(ScaleRing):
     def _width(self, tensor: GlobalTensor) -> int:
         """How many intervals' scales one aligned load brings."""
         plan = self.workgroup.plan
-        if tensor.spec.indexing[-1:] != (Dim("k", plan.scale_interval),):
+        if tensor.spec.indexing[-1:] != (Dim("k", plan.scales.interval),):
             return 1
         length = tensor.extent(-1)
         config = plan.config
         starts_anywhere = config.split_k > 1 or config.scheduler == "streamk"
         most = math.gcd(
-            plan.intervals if starts_anywhere else self._batch,
+            plan.scales.intervals if starts_anywhere else self._batch,
             CHUNK_BYTES // tensor.spec.element_bytes,
         )
         return math.gcd(most, length) if isinstance(length, int) else 1
@@ -69,9 +69,9 @@ class ConvertedScaleRing(ScaleRing):
         plan, width = self.workgroup.plan, self._width(tensor)
         stride = threads * width // self._batch
         first, ahead = thread % stride, thread // stride * width
-        interval = step * plan.intervals + ahead
-        k = (interval + work.first_step * plan.intervals) * plan.scale_interval
-        is_wanted = interval < work.steps * plan.intervals
+        interval = step * plan.scales.intervals + ahead
+        k = (interval + work.first_step * plan.scales.intervals) * plan.scales.interval
+        is_wanted = interval < work.steps * plan.scales.intervals
         type = vector_type(width, f"i{tensor.spec.bits}")
 
         def store(entry: Val, present: Val | None, codes: Val) -> None:

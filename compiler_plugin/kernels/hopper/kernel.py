@@ -152,7 +152,7 @@ class _Parts:
             )
             tile = order.height, order.width
             arguments = workgroup.arguments.within(work.group)
-            run = workgroup.plan.scale_runs.get("n")
+            run = workgroup.plan.scales.runs.get("n")
             watch = RangeWatch(workgroup.plan.checks, run.span if run else 1)
             epilogue = inputs.share(
                 Epilogue(arguments, total, row, column, tile, team, watch=watch)

@@ -97,7 +97,7 @@ class Loader(ABC):
         ]
 
     def _fetch_scales(self, work: Work, step: Val, thread: Val, threads: int) -> None:
-        ring = ConvertedScaleRing if self.workgroup.plan.converts_scales else ScaleRing
+        ring = ConvertedScaleRing if self.workgroup.plan.scales.converts else ScaleRing
         ring(self.workgroup).fetch(work, step, thread, threads)
 
     def _copy_stage(self, work: Work, step: Val, slot: Val, thread: Val, threads: int) -> None:
@@ -118,14 +118,14 @@ class CopyLoader(Loader):
 
     @property
     def fillers(self) -> int:
-        return WARPGROUP * (1 + self.workgroup.plan.converts_scales)
+        return WARPGROUP * (1 + self.workgroup.plan.scales.converts)
 
     def produce(self, scheduler: StaticScheduler, ring: Ring, table: MapTable | None) -> None:
         def fill(work: Work, step: Val, position: Val) -> None:
             self._copy_stage(work, step, ring.slot(position), self.workgroup.thread, WARPGROUP)
             self._fetch_scales(work, step, self.workgroup.thread, WARPGROUP)
             ring.full(position).arrive_after_copies()
-            if self.workgroup.plan.converts_scales:
+            if self.workgroup.plan.scales.converts:
                 ring.full(position).arrive()
 
         _each_stage(scheduler, ring, fill)
@@ -141,7 +141,7 @@ class TmaLoader(Loader):
 
     @property
     def warps(self) -> int:
-        return 1 + self.workgroup.plan.scale_warps
+        return 1 + self.workgroup.plan.scales.warps
 
     @property
     def fillers(self) -> int:
@@ -190,16 +190,16 @@ class TmaLoader(Loader):
 
         def load_scales(work: Work, step: Val, position: Val) -> None:
             self._fetch_scales(
-                work, step, workgroup.thread - WARP, workgroup.plan.scale_warps * WARP
+                work, step, workgroup.thread - WARP, workgroup.plan.scales.warps * WARP
             )
             full = ring.full(position)
-            (full.arrive if workgroup.plan.converts_scales else full.arrive_after_copies)()
+            (full.arrive if workgroup.plan.scales.converts else full.arrive_after_copies)()
 
         with when(workgroup.warp.equals(0)):
             assert table
             _each_stage(scheduler, ring, partial(load_operands, table.maps()), skip=primed)
-        if workgroup.plan.scale_warps:
-            with when(workgroup.warp - 1 < workgroup.plan.scale_warps):
+        if workgroup.plan.scales.warps:
+            with when(workgroup.warp - 1 < workgroup.plan.scales.warps):
                 _each_stage(scheduler, ring, load_scales)
                 nvidia.wait_for_all_copies()
 
@@ -223,7 +223,7 @@ class ConvertingLoader(Loader):
     def _copies_async(self) -> bool:
         plan = self.workgroup.plan
         return bool(self._copied and not self._uses_tma) or bool(
-            plan.scale_runs and not plan.converts_scales
+            plan.scales.runs and not plan.scales.converts
         )
 
     @property

@@ -154,8 +154,8 @@ class MainLoop:
                 range(0, plan.config.tile_n, totals[0].columns),
             )
         )
-        depth, groups = plan.scale_interval, max(1, plan.scale_interval // plan.panel_k)
-        turns = list(product(range(plan.intervals), range(len(totals))))
+        depth, groups = plan.scales.interval, max(1, plan.scales.interval // plan.panel_k)
+        turns = list(product(range(plan.scales.intervals), range(len(totals))))
 
         for batch in [turns] if plan.overlaps_intervals else [[turn] for turn in turns]:
             if batch[0] != turns[0]:

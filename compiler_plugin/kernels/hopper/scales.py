@@ -14,7 +14,7 @@ from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val, vector_type
 from compiler_plugin.kernels.hopper.schedulers import Work
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
-from compiler_plugin.planning.hopper_plan import ScaleRun
+from compiler_plugin.planning.hopper_scales import ScaleRun
 from compiler_plugin.spec.tensors import block_along
 from compiler_plugin.targets.layouts import Offset
 
@@ -30,28 +30,28 @@ class ScaleRing:
 
     def _slot(self, position: Val, interval: Int) -> Pointer:
         plan = self.workgroup.plan
-        slot = (position * plan.intervals + interval) % plan.scale_slots
-        return self.workgroup.region("scales") + slot * (plan.scale_slot_floats * 4)
+        slot = (position * plan.scales.intervals + interval) % plan.scales.slots
+        return self.workgroup.region("scales") + slot * plan.scales.slot_bytes
 
     def fetch(self, work: Work, step: Val, thread: Val, threads: int) -> None:
         """At every few steps, start copying the scales of the next batch of intervals."""
         plan = self.workgroup.plan
-        for axis in plan.scale_runs:
+        for axis in plan.scales.runs:
             runs = list(self._runs(work, axis))
-            batch = plan.scale_batch(runs[0][1].spec)
+            batch = plan.scales.batch(runs[0][1].spec)
             ahead = thread % batch
-            interval = step * plan.intervals + ahead
-            is_due = (step % (batch // plan.intervals)).equals(0)
-            with when(is_due & (interval < work.steps * plan.intervals)):
+            interval = step * plan.scales.intervals + ahead
+            is_due = (step % (batch // plan.scales.intervals)).equals(0)
+            with when(is_due & (interval < work.steps * plan.scales.intervals)):
                 slot = self._slot(work.position + step, ahead)
-                k = (interval + work.first_step * plan.intervals) * plan.scale_interval
+                k = (interval + work.first_step * plan.scales.intervals) * plan.scales.interval
                 entries = thread // batch, threads // batch
                 for run, tensor in runs:
                     self._copy_run(axis, run, tensor, slot, work.corner[axis], k, *entries)
 
     def _runs(self, work: Work, axis: str) -> Iterator[tuple[ScaleRun, GlobalTensor]]:
         """The part of an axis's run of scales that belongs to each operand along that axis."""
-        run = self.workgroup.plan.scale_runs[axis]
+        run = self.workgroup.plan.scales.runs[axis]
         sources = self.workgroup.arguments.within(work.group).sources(axis)
         count = run.count // len(sources)
         for number, source in enumerate(sources):
@@ -83,7 +83,7 @@ class ScaleRing:
 
     def read(self, position: Val, interval: int, sums: Fragment, first: Offset) -> BlockScales:
         """Read the scales for `sums`, which start at `first` in this warpgroup's tile."""
-        workgroup, runs = self.workgroup, self.workgroup.plan.scale_runs
+        workgroup, runs = self.workgroup, self.workgroup.plan.scales.runs
         if not runs:
             return BlockScales()
         slot = self._slot(position, interval)

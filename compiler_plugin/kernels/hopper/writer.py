@@ -19,7 +19,8 @@ from compiler_plugin.ir.control import all_of, keep_rolled, loop, when
 from compiler_plugin.ir.values import Val, as_val, vector_type
 from compiler_plugin.kernels.hopper.schedulers import Work
 from compiler_plugin.kernels.hopper.workgroup import SPARE_WARP, Workgroup
-from compiler_plugin.planning.hopper_plan import WARP, WARP_ROWS
+from compiler_plugin.planning.hopper_plan import WARP
+from compiler_plugin.planning.hopper_stores import WARP_ROWS
 from compiler_plugin.spec.formats import CHUNK_BYTES, storage_type
 from compiler_plugin.targets.layouts import MMA_SYNC_16X8
 
@@ -27,7 +28,7 @@ from compiler_plugin.targets.layouts import MMA_SYNC_16X8
 def result_boxes(workgroup: Workgroup) -> list[Box]:
     if workgroup.config.writer != "tma":
         return []
-    piece = {"m": WARP_ROWS * workgroup.plan.store_warps, "n": workgroup.plan.store_columns}
+    piece = {"m": WARP_ROWS * workgroup.plan.stores.warps, "n": workgroup.plan.stores.columns}
     return [
         Box(result, *(piece[a] for a in result.spec.axes))
         for result in workgroup.arguments.matrices
@@ -63,14 +64,14 @@ class TmaWriter:
         workgroup, plan = self.workgroup, self.workgroup.plan
         width, values = epilogue.sums.layout.shape[1], cache(epilogue.evaluate)
         warp_row = work.row + workgroup.warpgroup_row + workgroup.warp % 4 * WARP_ROWS
-        last_column = plan.tiling.tile_n - plan.store_columns
-        columns = [*range(0, last_column, plan.store_columns), last_column]
+        last_column = plan.tiling.tile_n - plan.stores.columns
+        columns = [*range(0, last_column, plan.stores.columns), last_column]
         corners = product(range(0, plan.warpgroup_rows, plan.instruction.m), columns)
 
         self._maps_ready.wait(parity=as_val(0))
         maps: list[TensorMap] = []
         for piece, (row, column) in enumerate(corners):
-            vectors = [values((row, column + i)) for i in range(0, plan.store_columns, width)]
+            vectors = [values((row, column + i)) for i in range(0, plan.stores.columns, width)]
             if piece == 0 or piece >= plan.store_buffers:
                 self._wait_for_buffers(busy=plan.store_buffers - 1 if piece else 0)
             tiles = self._buffer(piece % plan.store_buffers)
@@ -82,7 +83,7 @@ class TmaWriter:
             maps = maps or self.table.maps()
             nvidia.fence_shared_for_async()
             self._sync()
-            with when((workgroup.warp % 4).equals(0) if plan.store_warps > 1 else None):
+            with when((workgroup.warp % 4).equals(0) if plan.stores.warps > 1 else None):
                 corner = {"m": warp_row + row, "n": work.column + column}
                 self._send(epilogue.arguments, maps, tiles, corner)
         epilogue.store_blocks()
@@ -149,15 +150,15 @@ class TmaWriter:
     def _sync(self) -> None:
         (
             self.workgroup.sync_consumer
-            if self.workgroup.plan.store_warps > 1
+            if self.workgroup.plan.stores.warps > 1
             else nvidia.sync_warp
         )()
 
     def _buffer(self, number: int) -> list[SharedTile]:
         """Where each result's piece goes in one of this warp's buffers."""
         workgroup, plan = self.workgroup, self.workgroup.plan
-        own = (workgroup.warp - 4) // plan.store_warps * plan.store_buffers + number
-        size = plan.store_warps * plan.store_buffer_bytes
+        own = (workgroup.warp - 4) // plan.stores.warps * plan.store_buffers + number
+        size = plan.stores.warps * plan.stores.buffer_bytes
         start = workgroup.region("stores") + own * size
         boxes = self.table.boxes
         spacing = size // len(boxes)
@@ -186,7 +187,7 @@ class TmaWriter:
         lane, size = self.workgroup.lane, piece.row_bytes // piece.columns
         own = (
             self.workgroup.warp % 4 * (WARP_ROWS * size)
-            if self.workgroup.plan.store_warps > 1
+            if self.workgroup.plan.stores.warps > 1
             else 0
         )
         if size == 2 and len(atoms) % 2 == 0:
