@@ -20,6 +20,8 @@ _ESCAPES = {"%": "%25", "\\\\": "%5C", "\\": "%"}
 
 #: The prefix of the name of each kernel that leaves the rows outside its groups unwritten.
 GROUPED_KERNEL = "fp8_grouped"
+#: The prefix for stream-K's first dispatch, which leaves some slots of its workspace unwritten.
+STREAM_K_KERNEL = "fp8_matmul_shares"
 
 
 def parameter_name(attribute: str) -> tuple[str, str] | None:

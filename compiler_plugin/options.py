@@ -25,8 +25,8 @@ class Options:
     config: KernelConfig | None = None
     #: The configurations that tuning measured as fastest, by `Problem.key`.
     tuned: Mapping[str, KernelConfig] = field(default_factory=dict)
-    #: Choose only kernels that keep no state between launches, so that launches may overlap.
-    reentrant: bool = False
+    #: Refuse even a pinned kernel that takes a second dispatch, as the hook must.
+    single_dispatch: bool = False
     #: Allow an operand to be transposed or padded before its matmul. Without this, each matmul is a
     #: single dispatch.
     repack: bool = True

@@ -16,7 +16,7 @@ from compiler_plugin.dialects.scaling import Scaled
 from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Apply
 from compiler_plugin.planning import selection
-from compiler_plugin.planning.config import Variant
+from compiler_plugin.planning.config import KernelConfig, Variant
 from compiler_plugin.planning.planner import AnyPlanner
 from compiler_plugin.planning.staging import chunk_multiple, stage, why_not_sparse
 from compiler_plugin.spec.formats import E8M0
@@ -114,7 +114,7 @@ def _describe(matmul: ScaledMatmul, variants: Sequence[Variant], target: Target)
         remarks = list(_routes(problem, target, is_sparse))
         if problem.is_sparse and not is_sparse:
             warnings += _unused_sparsity(problem, target)
-        if any(planner.dispatches(variant.config) > 1 for variant in variants):
+        if any(_adds_splits_later(planner, variant.config) for variant in variants):
             remarks.append("K is split among workgroups, and a second kernel adds their sums")
         if () in problem.maxima:
             remarks.append("a second, small kernel combines the waves' maxima")
@@ -166,6 +166,10 @@ def _unused_sparsity(problem: Problem, target: Gpu) -> Iterator[str]:
         reason = why_not_sparse(staged.problem, target, problem.k or 0)
         otherwise = "it is the kernel's right operand" if staged.is_sparse else "it is converted"
         yield f"the sparse operand is multiplied with its zeros: {reason or otherwise}"
+
+
+def _adds_splits_later(planner: AnyPlanner, config: KernelConfig) -> bool:
+    return planner.dispatches(config) > 1 and config.scheduler != "dynamic"
 
 
 def _describe_kernel(planner: AnyPlanner, variant: Variant) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from compiler_plugin.targets import Gpu, iree_attributes
 
 def preprocess(source: bytes, options: Options) -> str:
     # IREE merges equal dispatches, and may then run two launches of one kernel at once.
-    options = replace(options, reentrant=True, repack=False)
+    options = replace(options, single_dispatch=True, repack=False)
     with driver.parsed(source, "<executable>") as top:
         warnings = []
         for module in filter(_needs_lowering, ops.walk(top, "builtin.module")[1:]):

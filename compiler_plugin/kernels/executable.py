@@ -55,7 +55,7 @@ class _Interface:
     def layout(self) -> ir.Attribute:
         words = len(self.dynamic_axes) + sum(map(_word_count, self.scalars))
         read = len(self.tensors) + (self.kernel.workspace_access == "read")
-        written = len(self.results) + (self.kernel.workspace_access == "write")
+        written = len(self.results) + (self.kernel.workspace_access in ("write", "update"))
         return iree_attributes.pipeline_layout(words, read, written)
 
 

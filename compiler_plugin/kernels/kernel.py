@@ -12,6 +12,8 @@ from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.spec.problems import Problem
 from compiler_plugin.targets import Gpu
 
+WorkspaceAccess = Literal["write", "read", "update"]
+
 
 class Launchable(ABC):
     """Anything that can be dispatched. Its workgroups and its grid are 1-D."""
@@ -19,8 +21,8 @@ class Launchable(ABC):
     target: Gpu
 
     @property
-    def workspace_access(self) -> Literal["write", "read"] | None:
-        """A kernel that writes a workspace has no other result. The next dispatch reads it."""
+    def workspace_access(self) -> WorkspaceAccess | None:
+        """A kernel that writes a workspace has no other result. The next reads or updates it."""
         return None
 
     def workspace_words(self, sizes: Sizes) -> Int:

@@ -26,7 +26,7 @@ class Select(Pass):
     batch_invariant: bool = False
     config: KernelConfig | None = None
     tuned: Mapping[str, KernelConfig] = field(default_factory=dict)
-    reentrant: bool = False
+    single_dispatch: bool = False
     repack: bool = True
 
     def run(self, module: ir.Operation) -> None:

@@ -7,7 +7,7 @@ from itertools import count
 
 from iree.compiler import ir
 
-from compiler_plugin.abi import GROUPED_KERNEL, MAX_BINDINGS
+from compiler_plugin.abi import GROUPED_KERNEL, MAX_BINDINGS, STREAM_K_KERNEL
 from compiler_plugin.analysis import selected
 from compiler_plugin.analysis.problems import plan_of, problem_of
 from compiler_plugin.dialects import indexed, quantiser, repacking
@@ -105,16 +105,16 @@ class _Library:
 
     def _dispatch(self, matmul: ScaledMatmul, config: KernelConfig) -> tuple[Val, ...]:
         oriented = matmul.transposed() if config.swap else matmul
-        # These schedulers keep state in the kernel's own memory, and IREE may overlap dispatches.
-        owner = None if config.scheduler == "static" else object()
         kernel = _KERNELS[self.target.kernel](problem_of(oriented), config, self.target)
         kind = GROUPED_KERNEL if matmul.groups else "fp8_matmul"
-        stem = f"{kind}_{config.tile_m}x{config.tile_n}x{config.tile_k}"
+        tile = f"{config.tile_m}x{config.tile_n}x{config.tile_k}"
 
         def launch(work: ScaledMatmul) -> list[ir.Value]:
             results: list[ir.Value] = []
             for dispatched in kernel.dispatches():
-                results = self._launch(stem, work, dispatched, owner, results)
+                has_gaps = config.scheduler == "streamk" and dispatched.workspace_access == "write"
+                stem = f"{STREAM_K_KERNEL if has_gaps else kind}_{tile}"
+                results = self._launch(stem, work, dispatched, results)
             return results
 
         if () not in kernel.problem.maxima:
@@ -144,10 +144,9 @@ class _Library:
         stem: str,
         work: Computation,
         kernel: Launchable,
-        owner: object = None,
         previous: Sequence[ir.Value] = (),
     ) -> list[ir.Value]:
-        key = (_signature(work), kernel, owner)
+        key = (_signature(work), kernel)
         if key not in self.names:
             self.names[key] = name = self._fresh_name(stem)
             with ir.InsertionPoint.at_block_begin(ops.body(self.module)):

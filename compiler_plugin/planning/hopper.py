@@ -16,6 +16,8 @@ from compiler_plugin.spec.tensors import MN, Dim, Indexing
 _BOOKKEEPING_REGISTERS = 26
 #: The registers that keep track of the group that a tile is in.
 _CURSOR_REGISTERS = 4
+#: An estimate of the microseconds to launch one more kernel, and to fill its pipeline.
+_SECOND_DISPATCH = 5.0
 _MAX_CLUSTER = 8
 
 
@@ -48,7 +50,11 @@ class HopperPlanner(Planner[HopperPlan]):
     def microseconds(self, config: KernelConfig, m: int, n: int, k: int, g: int = 1) -> float:
         n *= self.problem.weights
         m, n = (n, m) if config.swap else (m, n)
-        return hopper_cost.microseconds(self.plan(config), m, n, k, g=g)
+        second = _SECOND_DISPATCH * (self.dispatches(config) - 1)
+        return hopper_cost.microseconds(self.plan(config), m, n, k, g=g) + second
+
+    def dispatches(self, config: KernelConfig) -> int:
+        return 1 + (config.scheduler != "static")
 
     def requirements(self, config: KernelConfig) -> tuple[Requirement, ...]:
         needs = list(super().requirements(config))

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 
-from compiler_plugin.abi import MAX_BINDINGS
 from compiler_plugin.planning import pipelined_cost
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.pipelined_plan import (
@@ -206,10 +205,6 @@ def _broken_split_rules(plan: PipelinedPlan) -> Iterator[str]:
         yield "split_k needs a static K with a stage for each split"
     if problem.maxima or problem.grouping:
         yield "split_k cannot be used with groups of rows, or with an epilogue that takes maxima"
-    # Each operand has at most its data, a scale, and a zero point or metadata.
-    tensors = 3 * (1 + problem.weights)
-    if tensors + len(problem.inputs) + len(problem.results) >= MAX_BINDINGS:
-        yield "the epilogue has too many tensors to leave a binding for split_k's workspace"
 
 
 def _broken_tma_rules(plan: PipelinedPlan) -> Iterator[str]:

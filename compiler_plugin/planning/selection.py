@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby, product
 
+from compiler_plugin.abi import MAX_BINDINGS
 from compiler_plugin.errors import CompileError
 from compiler_plugin.options import Options
 from compiler_plugin.planning.config import KernelConfig, Variant
@@ -62,11 +63,19 @@ def why_illegal(
         planner, config
     ):
         return reason
+    if planner.dispatches(config) > 1 and _most_bindings(planner.problem) >= MAX_BINDINGS:
+        return "the epilogue has too many tensors to leave a binding for a workspace"
     for requirement in planner.requirements(config):
         size = getattr(planner.problem, requirement.axis)
         if size is not None and not requirement.holds(size):
             return f"it runs only when {requirement}"
     return None
+
+
+def _most_bindings(problem: Problem) -> int:
+    """Each operand has at most its data, a scale, and a zero point or metadata."""
+    results = len(problem.results) + 2 * len(problem.maxima)
+    return 3 * (1 + problem.weights) + len(problem.inputs) + results
 
 
 def _why_maxima_are_illegal(planner: AnyPlanner, config: KernelConfig) -> str | None:
@@ -125,10 +134,7 @@ def select(problem: Problem, options: Options) -> tuple[Variant, ...]:
     planner = planner_for(problem, options.target)
     legal = legal_configs(planner, options.batch_invariant)
     tuned = options.tuned.get(problem.key)
-    if options.reentrant:
-        legal = [config for config in legal if config.scheduler == "static"]
-        tuned = tuned if tuned and tuned.scheduler == "static" else None
-    if not options.repack:
+    if options.single_dispatch or not options.repack:
         legal = [config for config in legal if planner.dispatches(config) == 1]
         tuned = tuned if tuned and planner.dispatches(tuned) == 1 else None
     # A ragged kernel expands a sparse operand, so it only serves where no other can.
@@ -136,9 +142,7 @@ def select(problem: Problem, options: Options) -> tuple[Variant, ...]:
     if options.config:
         if reason := why_illegal(planner, options.config, options.batch_invariant):
             raise CompileError(f"the pinned kernel cannot be used: {reason}")
-        if options.reentrant and options.config.scheduler != "static":
-            raise CompileError("the pinned kernel cannot be used: its launches may not overlap")
-        if not options.repack and planner.dispatches(options.config) > 1:
+        if options.single_dispatch and planner.dispatches(options.config) > 1:
             raise CompileError("the pinned kernel cannot be used: it takes a second dispatch")
         variants = [Variant(options.config)]
     elif tuned and not why_illegal(planner, tuned, options.batch_invariant):

@@ -116,11 +116,24 @@ def test_pinned(accumulate, config, build, backend):
     compiled = backend.compile(str(function), accumulate=accumulate, config=config, processors=3)
     assert len(compiled.program.signature().matmuls) == 1
     compiled.check("main", function.inputs({}, True, rng), exact=True)
-    # Later launches find the schedulers' counters and flags as the last one left them.
+    # A later launch finds the slots of the tensor maps unlocked.
     inputs = function.inputs({}, False, rng)
     results, _ = compiled.check("main", inputs)
     again = compiled.run("main", inputs, [each.shape for each in results])
     assert [each.tobytes() for each in again] == [each.tobytes() for each in results]
+
+
+@pytest.mark.parametrize("scheduler", [STREAM_K, DYNAMIC])
+def test_schedulers_with_a_workspace_take_any_sizes(scheduler, backend):
+    def build(f):
+        return f.matmul(f.tensor(E4M3, "M", "K"), f.tensor(E4M3, 24, "K"))
+
+    function, rng = Function("main", build), np.random.default_rng(0)
+    compiled = backend.compile(
+        str(function), config=pin(64, 24, 128, 2, TMA, scheduler), processors=3
+    )
+    for m, k in [(0, 128), (5, 16), (5, 256), (70, 656), (192, 384), (300, 528), (250, 1024)]:
+        compiled.check("main", function.inputs({"M": m, "K": k}, True, rng), exact=True)
 
 
 @pytest.mark.hardware

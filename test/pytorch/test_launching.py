@@ -11,7 +11,6 @@ from operands import assert_equal, product, row_scaled
 
 import fp8_iree
 from compiler_plugin.abi import LAUNCH_PLAN_VERSION
-from compiler_plugin.errors import CompileError
 from compiler_plugin.layers import (
     Cast,
     Layer,
@@ -62,16 +61,16 @@ def test_a_plan_launches_what_the_module_would(simulate):
     assert subprocess.check_output(command, text=True) == "main\n"
 
 
-def test_a_kernel_that_keeps_state_is_refused():
+@pytest.mark.parametrize("scheduler", ["dynamic", "streamk"])
+def test_a_schedulers_scratch_belongs_to_the_call(scheduler):
     pytest.importorskip("iree.compiler")
-    from compiler_plugin import launch_plan
-
-    config = "tile_m=64,tile_n=64,tile_k=128,stages=4,loader=tma,scheduler=dynamic"
-    request = Request.of(
-        layer_source(Layer.of([128] * 3, Matmul.of("tensor"))), "sm_90a", None, {"config": config}
-    )
-    with pytest.raises(CompileError, match=r"two streams would share \w+tiles_taken"):
-        launch_plan.build(request.source, request.name, request.options)
+    config = f"tile_m=64,tile_n=64,tile_k=128,stages=4,loader=tma,scheduler={scheduler}"
+    source = layer_source(Layer.of((128, 128, 512), Matmul.of("row")))
+    plan = compile_plan(Request.of(source, "sm_90a", None, {"config": config}))
+    schedule = plan.schedule([(128, 512), (128, 512), (128,), (128,)], [(128, 128)])
+    first, second = schedule.commands
+    assert first.kernel.entry != second.kernel.entry
+    assert schedule.scratch_bytes > 0
 
 
 def test_a_later_format_is_refused():

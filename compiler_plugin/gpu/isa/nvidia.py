@@ -147,16 +147,6 @@ def store_relaxed(flag: Pointer, value: Val) -> None:
     llvm.store(value.raw, flag.raw, alignment=4, ordering=order, syncscope="device")
 
 
-def load_acquire(flag: Pointer) -> Val:
-    i32, order = ops.type_named("i32"), llvm.AtomicOrdering.acquire
-    return Val(llvm.load(i32, flag.raw, alignment=4, ordering=order, syncscope="device"))
-
-
-def store_release(flag: Pointer, value: Val) -> None:
-    order = llvm.AtomicOrdering.release
-    llvm.store(value.raw, flag.raw, alignment=4, ordering=order, syncscope="device")
-
-
 def load_matrices(row: Pointer, count: int) -> list[Val]:
     """`ldmatrix`: the inverse of `store_matrices`, for two or four registers."""
     shape = ir.Attribute.parse("#nvvm.ld_st_matrix_shape<m = 8, n = 8>")

@@ -1,6 +1,6 @@
 """The Hopper GEMM, assembled from its parts. One warpgroup loads while the others multiply."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from iree.compiler import ir
@@ -16,7 +16,7 @@ from compiler_plugin.gpu.schedule.tile_order import TileOrder
 from compiler_plugin.gpu.teams import Team
 from compiler_plugin.ir import ops
 from compiler_plugin.ir.control import branch, when
-from compiler_plugin.ir.values import Int
+from compiler_plugin.ir.values import Int, as_val
 from compiler_plugin.kernels.hopper import reductions, schedulers
 from compiler_plugin.kernels.hopper.inputs import EarlyInputs
 from compiler_plugin.kernels.hopper.loaders import loader_for
@@ -27,26 +27,53 @@ from compiler_plugin.kernels.hopper.schedulers import (
     GroupedScheduler,
     StaticScheduler,
     StreamKScheduler,
+    StreamKShares,
     Work,
 )
 from compiler_plugin.kernels.hopper.start import Start
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
 from compiler_plugin.kernels.hopper.writer import TmaWriter, result_boxes
-from compiler_plugin.kernels.kernel import Kernel
+from compiler_plugin.kernels.kernel import Kernel, WorkspaceAccess
 from compiler_plugin.planning.hopper_plan import HopperPlan
 
 
 @dataclass(frozen=True)
 class HopperKernel(Kernel):
+    #: The dynamic and stream-K schedulers take two dispatches. This is set in the first, which
+    #: fills the workspace: with a counter of zero, or with partial sums.
+    prepares: bool = False
+
+    def dispatches(self) -> tuple[Kernel, ...]:
+        return (
+            (self,) if self.config.scheduler == "static" else (replace(self, prepares=True), self)
+        )
+
+    @property
+    def workspace_access(self) -> WorkspaceAccess | None:
+        if self.config.scheduler == "static":
+            return None
+        return (
+            "write" if self.prepares else "update" if self.config.scheduler == "dynamic" else "read"
+        )
+
+    def workspace_words(self, sizes: Sizes) -> Int:
+        return schedulers.workspace_words(self.plan, sizes)
+
+    @property
+    def _clears_counter(self) -> bool:
+        return self.prepares and self.config.scheduler == "dynamic"
+
     @cached_property
     def plan(self) -> HopperPlan:
         return HopperPlan(self.problem, self.config, self.target)
 
     @property
     def threads(self) -> int:
-        return self.plan.threads
+        return 1 if self._clears_counter else self.plan.threads
 
     def workgroups(self, sizes: Sizes) -> Int:
+        if self._clears_counter:
+            return 1
         return schedulers.cluster_count(self.plan, sizes) * self.config.cluster
 
     def attributes(self) -> dict[str, ir.Attribute]:
@@ -57,11 +84,15 @@ class HopperKernel(Kernel):
         return attributes
 
     def build(self, arguments: Arguments) -> None:
-        _Parts(Workgroup.enter(self.plan, arguments)).run()
+        if self._clears_counter:
+            assert arguments.workspace
+            arguments.workspace.store(as_val(0))
+        else:
+            _Parts(Workgroup.enter(self.plan, arguments), stores_results=not self.prepares).run()
 
 
 class _Parts:
-    def __init__(self, workgroup: Workgroup) -> None:
+    def __init__(self, workgroup: Workgroup, stores_results: bool) -> None:
         plan, config = workgroup.plan, workgroup.config
         self.workgroup = workgroup
         self.start = Start(workgroup)
@@ -78,12 +109,13 @@ class _Parts:
         if config.scheduler == "dynamic":
             self.scheduler = DynamicScheduler(workgroup, self.loader.warps + 4 * plan.consumers)
         elif config.scheduler == "streamk":
-            self.scheduler = StreamKScheduler(workgroup)
+            self.scheduler = (StreamKScheduler if stores_results else StreamKShares)(workgroup)
         elif plan.problem.grouping:
             self.scheduler = GroupedScheduler(workgroup)
         else:
             self.scheduler = StaticScheduler(workgroup)
-        self.maps = Maps.allocate(workgroup, self.loader.boxes(), result_boxes(workgroup))
+        stores = result_boxes(workgroup) if stores_results else []
+        self.maps = Maps.allocate(workgroup, self.loader.boxes(), stores)
         self.writer = TmaWriter(workgroup, self.maps.stores) if self.maps.stores else None
 
     def run(self) -> None:
@@ -135,6 +167,10 @@ class _Parts:
 
     def _compute(self, work: Work) -> None:
         workgroup, turns, writer = self.workgroup, self.turns, self.writer
+        if isinstance(self.scheduler, StreamKShares):
+            share = MainLoop(workgroup, self.ring).run(work, issued=lambda: None)
+            reductions.store_share(self.scheduler, work, share)
+            return
         inputs = EarlyInputs.fetch(workgroup, work)
         if turns:
             turns.wait_for(work.ordinal)
@@ -165,6 +201,6 @@ class _Parts:
         if workgroup.config.split_k > 1:
             reductions.across_cluster(workgroup, sums, finish)
         elif isinstance(self.scheduler, StreamKScheduler):
-            reductions.across_stream(self.scheduler, work, sums, finish)
+            finish(reductions.add_shares(self.scheduler, work, sums))
         else:
             finish(sums)

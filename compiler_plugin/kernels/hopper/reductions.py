@@ -5,13 +5,12 @@ from collections.abc import Callable
 from compiler_plugin.gpu.fragments import Fragment
 from compiler_plugin.gpu.isa import nvidia
 from compiler_plugin.gpu.isa.nvidia import Barrier
-from compiler_plugin.gpu.schedule.split_k import SUM_BYTES, PartialSums
-from compiler_plugin.ir.control import branch, loop, spin_until, when
-from compiler_plugin.ir.memory import allocate_global
+from compiler_plugin.gpu.schedule.split_k import PartialSums
+from compiler_plugin.ir.control import keep_rolled, loop, when
 from compiler_plugin.ir.values import as_val
-from compiler_plugin.kernels.hopper.schedulers import StreamKScheduler, Work
+from compiler_plugin.kernels.hopper.schedulers import StreamKScheduler, StreamKShares, Work
 from compiler_plugin.kernels.hopper.workgroup import Workgroup
-from compiler_plugin.planning.hopper_plan import WARP, WARPGROUP
+from compiler_plugin.planning.hopper_plan import WARPGROUP
 
 Finish = Callable[[Fragment], None]
 
@@ -44,36 +43,18 @@ def across_cluster(workgroup: Workgroup, sums: Fragment, finish: Finish) -> None
         finish(sums)
 
 
-def across_stream(scheduler: StreamKScheduler, work: Work, sums: Fragment, finish: Finish) -> None:
-    """Add stream-K's sums.
+def store_share(scheduler: StreamKShares, work: Work, sums: Fragment) -> None:
+    """Leave a piece's sums in the workspace, in stream-K's first dispatch."""
+    workspace = scheduler.workgroup.arguments.workspace
+    assert workspace
+    _slots(scheduler.workgroup).store(workspace, scheduler.slot(work), sums)
 
-    The workgroup that began a tile collects the rest, through a slot for each workgroup.
-    """
-    workgroup = scheduler.workgroup
-    config, workgroups = workgroup.config, workgroup.plan.target.processors
-    size = workgroups * config.tile_m * config.tile_n * SUM_BYTES
-    slots, start = _slots(workgroup), allocate_global("partial_sums", size)
-    warps = config.groups_m * WARPGROUP // WARP
-    flags = allocate_global("partial_sums_ready", workgroups * warps * 4) + (workgroup.warp - 4) * 4
 
-    def hand_over() -> tuple[()]:
-        slots.store(start, workgroup.id, sums)
-        nvidia.sync_warp()
-        with when(workgroup.lane.equals(0)):
-            nvidia.store_release(flags + workgroup.id * (warps * 4), as_val(1))
-        return ()
-
-    def collect() -> tuple[()]:
-        with loop(
-            workgroup.id + 1, workgroup.id + 1 + scheduler.helpers(work), carry=sums
-        ) as helper:
-            flag = flags + helper.index * (warps * 4)
-            spin_until(lambda: nvidia.load_acquire(flag).equals(1))
-            helper.carry = slots.add(start, helper.index, helper.carry)
-            nvidia.sync_warp()
-            with when(workgroup.lane.equals(0)):
-                flag.store(as_val(0))  # for the next launch
-        finish(helper.carry)
-        return ()
-
-    branch(as_val(work.first_step).equals(0), collect, hand_over)
+def add_shares(scheduler: StreamKScheduler, work: Work, sums: Fragment) -> Fragment:
+    """Add what stream-K's first dispatch left of a tile, in the order of K."""
+    slots, workspace = _slots(scheduler.workgroup), scheduler.workgroup.arguments.workspace
+    assert workspace
+    with loop(*scheduler.slots(work), carry=sums) as slot:
+        keep_rolled()
+        slot.carry = slots.add(workspace, slot.index, slot.carry)
+    return slot.carry

@@ -14,7 +14,7 @@ from compiler_plugin.gpu.ring import Ring
 from compiler_plugin.gpu.schedule.grouped_order import Cursor, GroupedOrder, most_tiles
 from compiler_plugin.gpu.schedule.tile_order import Place, TileOrder
 from compiler_plugin.ir.control import loop, loop_while, when
-from compiler_plugin.ir.memory import Pointer, allocate_global
+from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val, as_val, ceil_div, maximum, minimum
 from compiler_plugin.kernels.hopper.workgroup import SPARE_WARP, Workgroup
 from compiler_plugin.planning.hopper_plan import TICKETS, WARP, HopperPlan
@@ -156,14 +156,15 @@ class DynamicScheduler(StaticScheduler):
         self.ring.initialise()
 
     def serve(self) -> None:
-        counter = allocate_global("tiles_taken", 4)
+        counter = self.workgroup.arguments.workspace
+        assert counter
         with (
             when(self.workgroup.thread.equals(SPARE_WARP * WARP)),
             loop_while(self._has_work, carry=(self.first_tile, as_val(0))) as state,
         ):
             _, ordinal = state.carry
             self.ring.wait_until_free(ordinal)
-            # There is one draw a tile, so the last leaves the counter at zero for the next launch.
+            # There is one draw a tile, so the last leaves the counter at zero again.
             tile = nvidia.increment_wrapping(counter, self.order.count) + self.clusters
             self._ticket(ordinal).store(tile)
             self.ring.full(ordinal).arrive()
@@ -181,31 +182,55 @@ class DynamicScheduler(StaticScheduler):
 
 @dataclass
 class StreamKScheduler(StaticScheduler):
-    """Whole waves are scheduled statically. The stages of the tiles left over are shared evenly.
+    """Stream-K's second dispatch, which stores every tile.
+
+    Whole waves of tiles are scheduled statically. Of a tile that is left over, this multiplies only
+    the first step: `StreamKShares` has left the sums of the other steps in the workspace.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.whole_tiles = self.order.count // self.clusters * self.clusters
+        #: The steps that are shared out: of one tile, of all tiles, and to one workgroup.
+        self.rest = self.order.steps - 1
+        self.shared = (self.order.count - self.whole_tiles) * self.rest
+        self.share = maximum(ceil_div(self.shared, self.clusters), 1)
+
+    def work(self, tile: Val, ordinal: Val, place: Place | None = None) -> Work:
+        whole = super().work(tile, ordinal, place)
+        return replace(whole, steps=(tile < self.whole_tiles).select(as_val(whole.steps), 1))
+
+    def slots(self, work: Work) -> tuple[Val, Val]:
+        """The range of the workspace's slots that hold the rest of a tile. It may be empty."""
+        leftover = work.tile - self.whole_tiles
+        first = leftover * self.rest // self.share + leftover
+        end = ceil_div((leftover + 1) * self.rest, self.share) + leftover
+        return first, (work.tile < self.whole_tiles).select(first, end)
+
+
+@dataclass
+class StreamKShares(StreamKScheduler):
+    """Stream-K's first dispatch, which shares the leftover tiles' steps evenly among workgroups.
 
     A workgroup's share is at most the end of one tile and then the start of the next.
     """
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.waves = self.order.count // self.clusters
-        self.streamed = self.order.count % self.clusters * self.order.steps
-        self.share = maximum(ceil_div(self.streamed, self.clusters), 1)
-        self.begin = minimum(self.workgroup.id * self.share, self.streamed)
-        self.end = minimum(self.begin + self.share, self.streamed)
-        touched = (self.end - 1) // self.order.steps - self.begin // self.order.steps + 1
-        self.pieces = (self.begin < self.end).select(touched, 0) + self.waves
+        self.begin = minimum(self.workgroup.id * self.share, self.shared)
+        self.end = minimum(self.begin + self.share, self.shared)
+        self.first_leftover = self.begin // maximum(self.rest, 1)
+        touched = (self.end - 1) // maximum(self.rest, 1) - self.first_leftover + 1
+        self.pieces = (self.begin < self.end).select(touched, 0)
 
     def _piece(self, ordinal: Val, position: Val) -> Work:
-        steps, is_whole = self.order.steps, ordinal < self.waves
-        leftover = self.begin // steps + (ordinal - self.waves)
-        first = maximum(self.begin, leftover * steps)
-        last = minimum(self.end, (leftover + 1) * steps)
-        whole_tile = ordinal * self.clusters + self.workgroup.id
+        leftover = self.first_leftover + ordinal
+        first = maximum(self.begin, leftover * self.rest)
+        last = minimum(self.end, (leftover + 1) * self.rest)
         return replace(
-            self.work(is_whole.select(whole_tile, leftover + self.waves * self.clusters), ordinal),
-            first_step=is_whole.select(0, first - leftover * steps),
-            steps=is_whole.select(steps, last - first),
+            self.work(leftover + self.whole_tiles, ordinal),
+            first_step=first - leftover * self.rest + 1,
+            steps=last - first,
             position=position,
         )
 
@@ -218,7 +243,15 @@ class StreamKScheduler(StaticScheduler):
             visit(work)
             piece.carry += work.steps
 
-    def helpers(self, work: Work) -> Val:
-        """How many of the following workgroups hold the rest of a tile that this one began."""
-        missing = self.order.steps - as_val(work.steps)
-        return as_val(ceil_div(missing, self.share))
+    def slot(self, work: Work) -> Val:
+        """The slot for a piece. From one piece to the next, the workgroup or the tile goes up."""
+        return self.workgroup.id + (work.tile - self.whole_tiles)
+
+
+def workspace_words(plan: HopperPlan, sizes: Sizes) -> Int:
+    """The size of the dynamic scheduler's counter, or of stream-K's slots."""
+    if plan.config.scheduler == "dynamic":
+        return 1
+    workgroups = cluster_count(plan, sizes)
+    slots = workgroups + TileOrder(plan.tiling, sizes).count % workgroups
+    return slots * (plan.config.tile_m * plan.config.tile_n)

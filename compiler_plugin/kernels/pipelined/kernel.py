@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
 
 from iree.compiler import ir
 
@@ -25,7 +24,7 @@ from compiler_plugin.ir import ops
 from compiler_plugin.ir.control import keep_rolled, loop, when
 from compiler_plugin.ir.memory import Pointer, allocate_shared
 from compiler_plugin.ir.values import Int, Val, as_val, ceil_div, widened
-from compiler_plugin.kernels.kernel import Kernel
+from compiler_plugin.kernels.kernel import Kernel, WorkspaceAccess
 from compiler_plugin.kernels.pipelined.instruction_scales import ScaleLoader
 from compiler_plugin.kernels.pipelined.loaders import Loader, loader_for
 from compiler_plugin.kernels.pipelined.scales import from_row, read_scales
@@ -51,7 +50,7 @@ class PipelinedKernel(Kernel):
         return (self, replace(self, reduces=True)) if self.config.split_k > 1 else (self,)
 
     @property
-    def workspace_access(self) -> Literal["write", "read"] | None:
+    def workspace_access(self) -> WorkspaceAccess | None:
         return None if self.config.split_k == 1 else "read" if self.reduces else "write"
 
     def workspace_words(self, sizes: Sizes) -> Int:

@@ -1,7 +1,6 @@
 """Compiles a program to a launch plan, which runs on a stream of the caller's."""
 
 import json
-from dataclasses import replace
 
 from fp8_iree.compiler import cache
 from fp8_iree.compiler.request import Request
@@ -10,7 +9,6 @@ from fp8_iree.runtime.streams.plan import Plan
 
 def compile_plan(request: Request) -> Plan:
     """Compile a request to its launch plan. A plan that is in the cache needs no compiler."""
-    request = replace(request, options=replace(request.options, reentrant=True))
 
     def build() -> bytes:
         return json.dumps(request.run("compiler_plugin.launch_plan:build")).encode()

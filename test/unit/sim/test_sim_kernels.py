@@ -23,14 +23,12 @@ def hopper(config, shape=(112, 192, 384), processors=2):
 TMA = hopper("loader=tma,writer=tma")
 COPY = hopper("loader=copy")
 SPLIT_K = hopper("split_k=2", (64, 128, 512))
-STREAM_K = hopper("loader=tma,scheduler=streamk", processors=4)
 HOPPER = {
     "tma": TMA,
     "copy": COPY,
     "split_k": SPLIT_K,
-    "stream_k": STREAM_K,
     "multicast": hopper("loader=tma,cluster_m=2"),
-    "dynamic_pingpong": hopper("loader=tma,scheduler=dynamic,schedule=pingpong"),
+    "pingpong": hopper("loader=tma,schedule=pingpong"),
 }
 
 
@@ -96,12 +94,6 @@ def test_a_wrong_layout_gives_a_wrong_result(name):
     assert not exact
 
 
-def relax_releases(module):
-    for store in find(module, "llvm.store"):
-        if store.attributes["ordering"].value:
-            store.attributes["ordering"] = ops.integer_attribute(2)
-
-
 def drop_waits_for_mbarriers(module):
     for op in find(module, "nvvm.mbarrier.try_wait"):
         with ops.before(op):
@@ -143,7 +135,6 @@ FAULTS = {
     "store_wait": (TMA, dropping("nvvm.cp.async.bulk.wait_group"), "TMA store .*un-waited"),
     "proxy_fence": (COPY, dropping("nvvm.fence.proxy"), "no proxy fence"),
     "cluster_wait": (SPLIT_K, dropping("nvvm.cluster.wait"), "race|not initialised"),
-    "release": (STREAM_K, relax_releases, "no release and acquire"),
 }
 
 

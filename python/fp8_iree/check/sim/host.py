@@ -35,6 +35,8 @@ class Dispatch:
     inputs: int
     #: The element type and the rank of each result.
     results: list[tuple[str, int]]
+    #: How many of the inputs are read-only. One after those is a workspace that the kernel updates.
+    read_only: int
 
     @property
     def integers(self) -> int:
@@ -122,7 +124,10 @@ def _call_python(
         )
     ops.replace(dispatch, list(call.results))
     results = [(str(type.element_type), type.rank) for type in types]
-    return Dispatch(executable.attributes["sym_name"].value, len(words), len(inputs), results)
+    (export,) = ops.walk(executable, "hal.executable.export")
+    read_only = str(export.attributes["layout"]).count("ReadOnly")
+    kernel = executable.attributes["sym_name"].value
+    return Dispatch(kernel, len(words), len(inputs), results, read_only)
 
 
 def _grid(executable: ir.Operation, workload: list[ir.Value]) -> list[ir.Value]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from iree.compiler import ir
 
-from compiler_plugin.abi import GROUPED_KERNEL
+from compiler_plugin.abi import GROUPED_KERNEL, STREAM_K_KERNEL
 from compiler_plugin.ir import ops
 from fp8_iree.check.sim import types
 from fp8_iree.check.sim.chips import find_chip
@@ -81,14 +81,23 @@ class Kernel:
         return addresses
 
     def launch(
-        self, grid: Extent, inputs: Sequence[Array], results: Sequence[Array], words: Sequence[int]
+        self,
+        grid: Extent,
+        inputs: Sequence[Array],
+        results: Sequence[Array],
+        words: Sequence[int],
+        read_only: int | None = None,
     ) -> Statistics:
-        """Run on contiguous arrays and 32-bit constants, and fill `results`."""
-        tensors = [Buffer(f"input {n}", _bytes(array), True) for n, array in enumerate(inputs)]
+        """Run on contiguous arrays and 32-bit constants, and fill `results`.
+
+        If `read_only` is given, the kernel may write to copies of the inputs after that many.
+        """
+        tensors = [Buffer(f"input {n}", _bytes(a), True) for n, a in enumerate(inputs[:read_only])]
+        tensors += [Buffer("the workspace", _bytes(a).copy()) for a in inputs[len(tensors) :]]
         for number, data in enumerate(map(_bytes, results)):
             # A gap that is allowed holds a NaN, so that it shows if anything relies on it.
             data[:] = 0xFF
-            written = np.full_like(data, self.name.startswith(GROUPED_KERNEL))
+            written = np.full_like(data, self.name.startswith((GROUPED_KERNEL, STREAM_K_KERNEL)))
             tensors.append(Buffer(f"result {number}", data, written=written))
         return self.launch_on(grid, tensors, words)
 
@@ -114,6 +123,8 @@ class Kernel:
 
     def _run(self, machine: Machine, arguments: list[Array]) -> None:
         registers = list(self._code.registers)
+        # IREE gives no parameters to a kernel that was found to have nothing to do.
+        arguments = arguments if self._code.parameters else []
         for register, value in zip(self._code.parameters, arguments, strict=True):
             registers[register] = value
         with np.errstate(all="ignore"):

@@ -129,7 +129,8 @@ class _Launcher:
             )
         inputs = [device.download(view.get_buffer(), view.byte_length) for view in views]
         results = [np.empty(shape, dtype) for shape, dtype in types]
-        self.launches.append(self._kernel(dispatch.kernel).launch(grid, inputs, results, words))
+        kernel = self._kernel(dispatch.kernel)
+        self.launches.append(kernel.launch(grid, inputs, results, words, dispatch.read_only))
         return [
             runtime.HalBufferView(device.upload(result), result.shape, HAL_TYPES[result.dtype]).ref
             for result in results
