@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from fp8_iree.compiler.plans import compile_plan
 from fp8_iree.compiler.request import Request
 from fp8_iree.runtime.streams.plan import Plan
 from fp8_iree.torch import scaled_mm
+from fp8_iree.torch.ops import calls
 
 BF16 = torch.bfloat16
 
@@ -90,6 +92,17 @@ def gpu(device):
     return device
 
 
+@pytest.fixture(params=[None, "dynamic", "streamk"])
+def scheduler(request, monkeypatch):
+    """Pins every op's kernel to one with this scheduler, or leaves the choice to the cost model."""
+    if request.param:
+        config = f"tile_m=64,tile_n=64,tile_k=128,stages=4,loader=tma,scheduler={request.param}"
+        of = Request.of
+        monkeypatch.setattr(Request, "of", lambda *given: of(*given[:3], {"config": config}))
+        monkeypatch.setattr(calls, "_compiled", cache(calls._compiled.__wrapped__))
+        monkeypatch.setattr(calls, "_bound", {})
+
+
 @pytest.mark.hardware
 def test_a_call_is_ordered_on_its_stream_and_does_not_wait(gpu):
     a, *rest = row_scaled(gpu, 300, 1024, 2048)
@@ -107,7 +120,7 @@ def test_a_call_is_ordered_on_its_stream_and_does_not_wait(gpu):
 
 @pytest.mark.hardware
 @pytest.mark.parametrize("m", [16, 1500])
-def test_two_streams_at_once_from_two_threads(gpu, m):
+def test_two_streams_at_once_from_two_threads(scheduler, gpu, m):
     cases = [row_scaled(gpu, m, 1024, 2048) for _ in range(2)]
     torch.cuda.synchronize()
 
@@ -122,7 +135,7 @@ def test_two_streams_at_once_from_two_threads(gpu, m):
 
 
 @pytest.mark.hardware
-def test_two_graphs_at_once_with_no_warm_up(gpu):
+def test_two_graphs_at_once_with_no_warm_up(scheduler, gpu):
     cases = [row_scaled(gpu, 700, 1040, 2048) for _ in range(2)]
     graphs, results = [torch.cuda.CUDAGraph() for _ in cases], []
     for graph, arguments in zip(graphs, cases, strict=True):

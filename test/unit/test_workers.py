@@ -32,7 +32,8 @@ sum(range(10**18))
 """
 WAITS_FOR_A_JOB = """
 import signal, sys
-from fp8_iree import workers
+from fp8_iree.compiler import workers
+print("started", flush=True)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 try:
     workers.run("builtins:exec", sys.argv[1], {})
@@ -130,6 +131,7 @@ def test_nothing_outlives_ctrl_c_or_the_parent(ending, tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     command = [sys.executable, "-c", WAITS_FOR_A_JOB, ENDLESS.format(pipe=str(pipe))]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+        assert parent.stdout.readline() == b"started\n"  # or nothing would ever open the pipe
         worker, its_child = map(int, pipe.read_text().split())
         parent.send_signal(ending)
         wait_until_gone(worker)
