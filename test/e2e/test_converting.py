@@ -149,7 +149,8 @@ def test_one_dispatch_converts_without_bank_conflicts(layer, backend):
     if backend.device == "sim":
         *corrections, launch = program.launches
         # Only a zero point that 16 bits cannot subtract takes a matmul of its own.
-        assert not corrections or any(zero and zero.element in WIDE_ZEROS for zero in layer.zeros)
+        zeros = [spec.element for name, spec in layer.arguments.items() if "zero" in name]
+        assert not corrections or any(element in WIDE_ZEROS for element in zeros)
         # Hopper's ring of scales may have a few where it wraps.
         has_ring = backend.target == "sm_90a" and "partial sums" in str(program.signature().matmuls)
         assert has_ring or not launch.bank_conflicts["llvm.store"]

@@ -19,8 +19,10 @@ def check(backend, draws, **options):
     functions = [each.function(f"draw_{number}") for number, each in enumerate(draws)]
     compiled = backend.compile(module_text(functions), **options)
     for drawn, function in zip(draws, functions, strict=True):
-        (matmul,) = compiled.program.signature(function.name).matmuls
-        assert "left_to_iree" not in matmul, drawn
+        matmuls = compiled.program.signature(function.name).matmuls
+        # A zero point that 16 bits cannot subtract takes a matmul of its own.
+        assert 1 <= len(matmuls) <= 1 + (drawn.lhs.has_zero or drawn.rhs.has_zero), drawn
+        assert not any("left_to_iree" in matmul for matmul in matmuls), drawn
         for m in drawn.rows or drawn.shape[:1]:
             inputs = function.inputs({"M": m}, False, np.random.default_rng(m))
             try:
