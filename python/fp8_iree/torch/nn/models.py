@@ -62,7 +62,8 @@ def quantize_model(
     if fuse:
         fusion.fuse_gated_mlps(model)
 
-    _log.info("%s", quantization_report(model))
+    if _log.isEnabledFor(logging.INFO):  # the report walks the whole model again
+        _log.info("%s", quantization_report(model))
     unasked = obstacles.keys() - skipped
     if unasked or not (layers or skipped):
         count = len(set(layers) - unasked)
