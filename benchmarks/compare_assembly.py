@@ -25,6 +25,8 @@ from compiler_plugin.options import Options
 from compiler_plugin.targets import find_target
 
 _TARGETS = ("sm_90a", "sm_89", "sm_120a", "gfx942", "gfx950")
+#: A comment in each kind of assembly. In PTX a semicolon ends a statement, and more may follow.
+_COMMENTS = {".ptx": r"\s*//.*", ".rocmasm": r"\s*(//|; ).*"}
 #: A program's MLIR, and its compile options.
 Program = tuple[bytes, dict[str, Any]]
 
@@ -102,10 +104,8 @@ def assembly(lowered: bytes) -> str:
     with TemporaryDirectory() as folder:
         kinds = ("binaries", "intermediates")
         iree_compile(lowered, *(f"--iree-hal-dump-executable-{kind}-to={folder}" for kind in kinds))
-        files = sorted(
-            path for path in Path(folder).iterdir() if path.suffix in (".ptx", ".rocmasm")
-        )
-        return re.sub(r"\s*(//|; ).*", "", "".join(path.read_text() for path in files))
+        files = sorted(path for path in Path(folder).iterdir() if path.suffix in _COMMENTS)
+        return "".join(re.sub(_COMMENTS[path.suffix], "", path.read_text()) for path in files)
 
 
 def main() -> int:
