@@ -29,9 +29,9 @@ TARGET = find_target("sm_90a")
 
 
 @cache
-def planner(form):
-    """The problem of this form. Its sizes do not matter, as the cost model is given them apart."""
-    case = Case((128, 128, 1024), form)
+def planner(form, shape=(128, 128, 1024)):
+    """The problem of this form. The cost model is given the sizes apart, so any serve for it."""
+    case = Case(shape, form)
     layer = weight_sections.layer(case.shape, form) if form in weight_sections.FORMS else case.layer
     (problem,) = driver.problems(layer_source(layer), form, Options(TARGET, case.accumulate))
     return HopperPlanner(problem, TARGET)

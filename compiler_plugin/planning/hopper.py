@@ -62,6 +62,8 @@ class Family(ABC):
         yield base
         if base.unpack or (is_narrow(base) and base.groups_m == 1):
             yield from (replace(base, split_k=split) for split in (2, 4))
+        elif base.schedule == "cooperative" and base.tile_m * base.tile_n <= 128 * 192:
+            yield replace(base, split_k=2)
         if base.loader == "tma" and base.tile_m * base.tile_n >= 128 * 48:
             yield from (replace(base, cluster_m=2), replace(base, cluster_n=2))
         if base.loader == "tma" and not is_narrow(base):
@@ -112,13 +114,11 @@ class Dense(Family):
     """Both operands are read from shared memory, converted on their way there if they must be."""
 
     def shapes(self) -> Iterator[KernelConfig]:
-        is_column_major = all(result.indexing != MN for result in self.planner.problem.results)
         for (swap, problem), tile_m in product(self._orientations(), (64, 128, 192, 256)):
             if problem.m is not None and tile_m > 64 and tile_m >= 2 * problem.m:
                 continue
             for tile_n in useful_widths(problem, _WIDTHS):
-                # Wide tiles gain from a swap only what TMA's stores gain.
-                if (tile_m > 128 and tile_n < 96) or (swap != is_column_major and tile_n > 64):
+                if tile_m > 128 and tile_n < 48:
                     continue
                 config = self._shape(tile_m, tile_n, swap)
                 plan = self.planner.plan(config)
