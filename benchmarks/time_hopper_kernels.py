@@ -8,9 +8,8 @@ Each kernel has a dynamic M, so one compile serves them all. `--prepare` only co
 import csv
 import sys
 
-from fit_hopper_cost import TARGET, planner
-
 from compiler_plugin.planning import selection
+from fit_hopper_cost import TARGET, planner
 from fp8_iree.measure import timing
 from fp8_iree.measure.compiling import compile_all
 from fp8_iree_bench.cases import Case

@@ -22,6 +22,7 @@ from compiler_plugin.passes.expand_narrow import ExpandNarrow
 from compiler_plugin.passes.export import Export
 from compiler_plugin.passes.fuse_epilogue import FuseEpilogue
 from compiler_plugin.passes.fuse_norms import FuseNorms
+from compiler_plugin.passes.fuse_rotations import FuseRotations
 from compiler_plugin.passes.import_models import Import
 from compiler_plugin.passes.keep_arguments import KeepArguments
 from compiler_plugin.passes.keep_instructions import KeepInstructions
@@ -56,7 +57,8 @@ Pipeline = tuple[type[Pass], ...]
 GPU: Pipeline = (
     # What to compute.
     Import, ConvertTypes, SetAside, ExpandNarrow, Normalise, ExpandMath, Raise, SplitHalves,
-    RaiseQuantisation, FuseNorms, CheckValues, FuseEpilogue, CheckSizes, KeepInstructions,
+    RaiseQuantisation, FuseNorms, CheckValues, FuseEpilogue, FuseRotations, CheckSizes,
+    KeepInstructions,
     # How to compute it.
     ReadSwizzled, Align, Recode, Repack, Merge, Select, ShareLaunches, Describe, Specialise,
     # The kernels.

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from compiler_plugin.dialects import reductions
+from compiler_plugin.dialects import halves, reductions
 from compiler_plugin.dialects.scaling import Scaled
 from compiler_plugin.ir.expressions import Apply, Expr, is_op
 
-_FREE_OPS = ("arith.constant", "arith.bitcast", "math.absf")
+_FREE_OPS = ("arith.constant", "arith.bitcast", "math.absf", *halves.NAMES)
 _SLOW_OP_COST = 12
 #: The cost of a division by a block's scale once `saturate` has rewritten it, less that of the
 #: clamp which the same pass removes.

@@ -1,7 +1,7 @@
 """Reads from an op the plain data by which its kernel is chosen."""
 
 from compiler_plugin.analysis import epilogue_cost
-from compiler_plugin.dialects import reductions
+from compiler_plugin.dialects import halves, reductions
 from compiler_plugin.dialects.indexed import spec
 from compiler_plugin.dialects.quantiser import Quantiser
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
@@ -29,6 +29,7 @@ def problem_of(matmul: ScaledMatmul) -> Problem:
         maxima=tuple(dict.fromkeys(map(reductions.block_of, reductions.within(matmul.epilogue)))),
         g=matmul.static_size("g") if "g" in matmul.axes else 1,
         grouping=matmul.groups.grouping if matmul.groups else None,
+        halved=tuple(dict.fromkeys(map(halves.run_of, halves.within(matmul.epilogue)))),
     )
 
 

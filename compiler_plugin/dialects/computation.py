@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 from iree.compiler import ir
 
 from compiler_plugin import rounding
-from compiler_plugin.dialects import reductions, scaling
+from compiler_plugin.dialects import halves, reductions, scaling
 from compiler_plugin.errors import CompileError
 from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Apply, Expr, Load, Position
@@ -83,7 +83,7 @@ class Computation(ABC):
 
     def shape(self, indexing: Indexing) -> list[Int]:
         """The shape of a tensor that has this indexing."""
-        return [ceil_div(self.size(dim.axis), dim.block) for dim in indexing]
+        return [dim.period or ceil_div(self.size(dim.axis), dim.block) for dim in indexing]
 
     def with_results(self, results: Sequence[Result]) -> Self:
         return replace(self, results=tuple(results))  # type: ignore[type-var]
@@ -146,7 +146,7 @@ def read_epilogue(op: ir.Operation, leaves: Sequence[Expr], axes: str = "mn") ->
             require(well_formed, 'fp8.index takes axis = "m" or "n", and gives an index')
             known[child.result] = Position(child.result.type, axis)
         else:
-            is_ours = child.name in (*reductions.NAMES, scaling.NAME, SATURATE)
+            is_ours = child.name in (*reductions.NAMES, *halves.NAMES, scaling.NAME, SATURATE)
             require(is_ours or Apply.accepts(child), f"its epilogue may not use {child.name}")
             require(len(child.results) == 1, f"{child.name} gives one result")
             known[child.result] = node = Apply.of(child, map(expression, child.operands))

@@ -48,11 +48,13 @@ def common_blocks(exprs: Sequence[Expr]) -> Indexing:
 
 
 def affine_map(indexing: Indexing, axes: Sequence[str] = AXES) -> ir.AffineMap:
-    dims = [ir.AffineDimExpr.get(axes.index(dim.axis)) for dim in indexing]
-    blocks = [
-        ir.AffineExpr.get_floor_div(d, dim.block) for d, dim in zip(dims, indexing, strict=True)
-    ]
-    return ir.AffineMap.get(len(axes), 0, blocks)
+    def index(dim: Dim) -> ir.AffineExpr:
+        position = ir.AffineDimExpr.get(axes.index(dim.axis))
+        if dim.period:
+            return ir.AffineExpr.get_mod(position, dim.period)
+        return ir.AffineExpr.get_floor_div(position, dim.block)
+
+    return ir.AffineMap.get(len(axes), 0, list(map(index, indexing)))
 
 
 def tile_maps() -> list[ir.AffineMap]:
@@ -71,12 +73,14 @@ def read_indexing(
     require(is_map, f"{what} must be an affine map from ({', '.join(loops)})")
     dims = []
     for expr in attribute.value.results:
-        block = 1
+        block, period = 1, None
         if isinstance(expr, ir.AffineFloorDivExpr) and isinstance(expr.rhs, ir.AffineConstantExpr):
             expr, block = expr.lhs, expr.rhs.value
+        elif isinstance(expr, ir.AffineModExpr) and isinstance(expr.rhs, ir.AffineConstantExpr):
+            expr, period = expr.lhs, expr.rhs.value
         plain = isinstance(expr, ir.AffineDimExpr) and block > 0
         require(plain, f"{what} may only use an axis, or an axis floordiv a block size")
-        dims.append(Dim(loops[expr.position], block))
+        dims.append(Dim(loops[expr.position], block, period))
     stack, rest = unstacked(tuple(dims))
     used = [dim.axis for dim in rest]
     require("g" not in used, f"{what} may only use g for its first dimension")

@@ -242,7 +242,8 @@ def _verify_shapes(matmul: ScaledMatmul, op: ir.Operation) -> None:
         shape = tensors.static_shape(read.source)
         for actual, dim in zip(shape, spec(read).stored_indexing, strict=True):
             size = matmul.static_size(dim.axis)
-            fits = actual is None or size is None or actual == ceil_div(size, dim.block)
+            wanted = dim.period or (size and ceil_div(size, dim.block))
+            fits = actual is None or wanted is None or actual == wanted
             require(fits, f"{read.source.type} does not fit {dim.axis.upper()} = {size}")
     for expr in (*matmul.inputs, *matmul.epilogue):
         require(str(expr.type) in ELEMENT_BYTES, f"it cannot load or store {expr.type}")

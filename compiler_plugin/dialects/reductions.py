@@ -10,6 +10,7 @@ the op does not name. Only a quantiser takes sums, and their block is a row.
 import math
 from collections.abc import Iterable, Sequence
 
+from compiler_plugin.dialects import halves
 from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Accumulator, Apply, Expr, Load, Position, is_op
 from compiler_plugin.spec.tensors import Dim, Indexing
@@ -86,7 +87,7 @@ def spans(roots: Sequence[Expr]) -> dict[Expr, tuple[int, int]]:
             steps = {dim.axis: 1 for dim in node.index}
         elif isinstance(node, Position):
             steps = {node.where: 1}
-        elif isinstance(node, Accumulator):
+        elif isinstance(node, Accumulator) or is_op(node, *halves.NAMES):
             steps = {"m": 1, "n": 1}
         else:
             own = [found[operand] for operand in node.operands]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 
-from compiler_plugin.dialects import computation, reductions
+from compiler_plugin.dialects import computation, halves, reductions
 from compiler_plugin.dialects.computation import Computation, Result
 from compiler_plugin.dialects.indexed import SwizzledLoad, affine_map, spec
 from compiler_plugin.ir import expressions, ops, tensors
@@ -175,6 +175,8 @@ class ScaledMatmul(Computation):
                 return replace(node, where=OTHER_AXIS[node.where])
             if isinstance(node, Apply) and node.name == reductions.BLOCK_MAX:
                 return reductions.over(node, transpose(reductions.block_of(node)))
+            if isinstance(node, Apply) and node.name in halves.NAMES:
+                return halves.transposed(node)
             return flip(node) if isinstance(node, Load) else node
 
         (rhs,) = self.rights

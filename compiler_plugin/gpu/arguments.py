@@ -12,7 +12,7 @@ from compiler_plugin.dialects.tiles import SharedTile
 from compiler_plugin.ir.expressions import Load
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val, ceil_div, widened
-from compiler_plugin.spec.tensors import TensorSpec
+from compiler_plugin.spec.tensors import TensorSpec, block_along
 
 #: A value for each of the axes, or for some of them. In a kernel these are 32 bits wide.
 Sizes = Mapping[str, Int]
@@ -42,7 +42,7 @@ class GlobalTensor:
 
     def extent(self, dimension: int) -> Int:
         dim = self.spec.indexing[dimension]
-        return ceil_div(self.sizes[dim.axis], dim.block)
+        return dim.period or ceil_div(self.sizes[dim.axis], dim.block)
 
     @property
     def stacked_rows(self) -> Int:
@@ -70,7 +70,7 @@ class GlobalTensor:
 
     def _stored_extent(self, dimension: int) -> Int:
         dim = self.spec.stored_indexing[dimension]
-        return ceil_div(self.sizes[dim.axis], dim.block)
+        return dim.period or ceil_div(self.sizes[dim.axis], dim.block)
 
     def at(self, position: Sizes) -> Pointer:
         """The element for a position in the matmul, or the byte that it shares with another.
@@ -87,7 +87,8 @@ class GlobalTensor:
         offset: Int = 0
         position = {"g": self.group, **position}
         for dimension, dim in enumerate(self.spec.stored_indexing):
-            index = widened(position[dim.axis] // dim.block)
+            along = position[dim.axis]
+            index = widened(along % dim.period if dim.period else along // dim.block)
             if dimension:
                 index = offset * widened(self._stored_extent(dimension)) + index
             offset = index
@@ -99,9 +100,9 @@ class GlobalTensor:
 
     def run_along(self, axis: str, wanted: int) -> int:
         """How many neighbours along `axis` make one aligned vector, up to `wanted`."""
-        if not self.spec.indexing or str(self.spec.indexing[-1]) != axis:
+        if block_along(self.spec.indexing[-1:], axis) != 1:
             return 1
-        size = self.sizes[axis]
+        size = self.extent(-1)
         run = min(wanted, 128 // self.spec.bits)
         while run > 1 and not (isinstance(size, int) and size % run == 0):
             run //= 2

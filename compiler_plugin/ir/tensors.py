@@ -151,6 +151,14 @@ def corner(value: ir.Value, shape: Sequence[Int], first_row: Int = 0) -> ir.Valu
     )
 
 
+def transposed(value: ir.Value, places: Sequence[int]) -> ir.Value:
+    """Build the tensor that has the `i`-th dimension of `value` as its `places[i]`-th."""
+    shape = [size for _, size in sorted(zip(places, shape_of(value), strict=True))]
+    result = empty(shape, value.type.element_type), ir.AffineMap.get_identity(len(shape))
+    read = value, ir.AffineMap.get(len(shape), 0, list(map(ir.AffineDimExpr.get, places)))
+    return generic([read], [result], lambda elements: elements[:1])[0]
+
+
 def barrier(value: ir.Value) -> ir.Value:
     """Make IREE write `value` to memory, instead of recomputing it in each consumer."""
     sizes = dynamic_sizes(shape_of(value))

@@ -139,6 +139,8 @@ class Axes:
     """The loops that make up each of M, N and K, and any G, most significant first."""
 
     loops: Mapping[str, tuple[Loop, ...]]
+    #: Whether a tensor may be read at the last digit of an axis alone.
+    has_periods: bool = False
 
     def axis_of(self, loop: Loop) -> str | None:
         return next((axis for axis, loops in self.loops.items() if loop in loops), None)
@@ -158,6 +160,11 @@ class Axes:
             loops = self.loops[axis]
             run = tuple(digit for digit in rest if digit.loop in loops)
             *whole, last = run
+            is_last_digit = rest[0].step == 1 and not (rest[0].is_leading or rest[0].piece)
+            if self.has_periods and is_last_digit and not whole and len(loops) == 1:
+                dims.append(Dim(axis, period=last.extent))
+                rest = rest[1:]
+                continue
             unread = [loop.extent for loop in loops[len(run) :]]
             if (
                 run != rest[: len(run)]

@@ -66,6 +66,8 @@ def _refuse_internal_forms(op: ir.Operation) -> None:
         raise ops.error_at(op, "several right operands are internal; write a matmul for each")
     if any(isinstance(read, SwizzledLoad) for read in matmul.operands):
         raise ops.error_at(op, "scale_layout is internal; pass the scales as a plain matrix")
+    if any(dim.period for read in matmul.operands for dim in read.index):
+        raise ops.error_at(op, "a map may only use an axis, or an axis floordiv a block size")
 
 
 def _demote_f64(module: ir.Operation) -> None:

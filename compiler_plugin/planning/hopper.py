@@ -14,7 +14,6 @@ from compiler_plugin.planning.planner import Planner
 from compiler_plugin.planning.staging import stage
 from compiler_plugin.planning.tma import ROW_BYTES, TMA_ALIGNMENT
 from compiler_plugin.spec.problems import Problem
-from compiler_plugin.spec.tensors import MN
 
 _WIDTHS = (8, 16, 24, 32, 40, 48, 56, *range(64, 257, 16))
 #: The most registers for sums. More would fit, but were measured to run a tenth slower.
@@ -126,6 +125,9 @@ class Dense(Family):
                 is_useful = plan.mma.strips == 1 or any(problem.maxima)
                 if is_useful and plan.mma.accumulator_registers <= _MOST_SUMS:
                     yield config
+                # A warpgroup of two slabs holds both halves of a head of 128.
+                if tile_m == 128 and problem.halved and is_narrow(config):
+                    yield replace(config, groups_m=1)
                 # A warpgroup that has the tensor cores to itself leaves them idle to promote.
                 if tile_m == 128 and tile_n >= 96 and not plan.mma.promotes:
                     yield replace(config, groups_m=1, schedule="pingpong")

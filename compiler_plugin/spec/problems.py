@@ -64,6 +64,8 @@ class Problem:
     #: The size of G: the number of matmuls in a batch, or the number of groups.
     g: int | None = 1
     grouping: Grouping | None = None
+    #: The runs of rows or columns whose halves the epilogue exchanges, as a rotary embedding does.
+    halved: tuple[Dim, ...] = ()
 
     def is_grouped(self, axis: str) -> bool:
         return self.grouping is not None and self.grouping.axis == axis
@@ -122,6 +124,7 @@ class Problem:
             results=tuple(result.transposed() for result in self.results),
             maxima=tuple(map(transpose, self.maxima)),
             grouping=self.grouping and self.grouping.transposed(),
+            halved=transpose(self.halved),
         )
 
     @property
@@ -140,6 +143,7 @@ class Problem:
         )
         mode = "exact" if self.sum_type == "i32" else "precise" if self.precise else "fast"
         results += "".join(f" max[{','.join(map(str, block))}]" for block in self.maxima)
+        results += "".join(f" halves[{run}]" for run in self.halved)
         if self.g != 1 or self.grouping:
             kind = self.grouping.kind if self.grouping else "batch"
             mode = f"{kind} of {'?' if self.g is None else self.g} {mode}"

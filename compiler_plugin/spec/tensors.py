@@ -19,12 +19,16 @@ SCALE_BLOCK_MULTIPLE = 16
 
 @dataclass(frozen=True)
 class Dim:
-    """A tensor dimension that is indexed by `axis // block`."""
+    """A tensor dimension that is indexed by `axis // block`, or else by `axis % period`."""
 
     axis: str
     block: int = 1
+    #: Only an epilogue's input may have a period, as a table that is the same for each head does.
+    period: int | None = None
 
     def __str__(self) -> str:
+        if self.period:
+            return f"{self.axis}%{self.period}"
         return self.axis if self.block == 1 else f"{self.axis}/{self.block}"
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from compiler_plugin.dialects import reductions
+from compiler_plugin.dialects import halves, reductions
 from compiler_plugin.dialects.scaling import Scaled, within
 from compiler_plugin.gpu.arguments import Arguments, GlobalTensor, Sizes
 from compiler_plugin.gpu.epilogue import scaled_sums
@@ -103,6 +103,8 @@ class Epilogue:
         if scaled := Scaled(node) if isinstance(node, Accumulator) else Scaled.read(node):
             return self._scaled(scaled, corner)
         assert isinstance(node, Apply)
+        if node.name in halves.NAMES:
+            return self._vector(*halves.source(node, corner))
         operands = [self._vector(operand, corner) for operand in node.operands]
         if node.name in reductions.NAMES:
             return vector_of([self._reduced(node, at) for at in offsets])

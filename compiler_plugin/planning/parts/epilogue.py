@@ -37,6 +37,10 @@ class InputsPlan(Part):
         early = filter(self.is_early, self.problem.inputs)
         return sum(ceil_div(self.length(spec) or 1, WARPGROUP) for spec in early)
 
+    def broken_rules(self) -> Iterator[str]:
+        if not all(map(self.plan.mma.holds_both_halves, self.problem.halved)):
+            yield "each thread must hold both halves of the heads that the epilogue rotates"
+
 
 class WriterPlan(Part):
     """Each thread stores its results straight from its registers, in any size and layout."""

@@ -146,6 +146,11 @@ class MmaPlan(Part, ABC):
         if max(self.config.tile_m, self.config.tile_n) > LARGEST_TILE:
             yield f"a tile has at most {LARGEST_TILE} rows and columns"
 
+    def holds_both_halves(self, run: Dim) -> bool:
+        """Whether each thread has the same places of both halves of whole runs along an axis."""
+        atom = self.instruction.accumulator.shape["mn".index(run.axis)]
+        return self.share(run.axis) % run.block == 0 and run.block // 2 % atom == 0
+
 
 class WarpgroupMma(MmaPlan):
     """wgmma, which reads its operands from shared memory by itself, in the background."""

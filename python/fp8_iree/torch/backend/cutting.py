@@ -13,8 +13,8 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
-from fp8_iree.torch.backend import nodes
-from fp8_iree.torch.backend.nodes import ANCHORS, MATMULS, VIEWS, aten, value
+from fp8_iree.torch.backend import nodes, transposes
+from fp8_iree.torch.backend.nodes import ANCHORS, MATMULS, VIEWS, add_node, aten, value
 from fp8_iree.torch.dtypes import FLOATS
 
 #: The most matmuls in series in one stretch. A deep model then has equal stretches, which compile
@@ -27,6 +27,7 @@ def prepare(graph: fx.Graph) -> None:
     for split in graph.find_nodes(op="call_function", target=aten.split.Tensor):
         if type(split.args[1]) is int:
             _replace_by_slices(split)
+    transposes.sink(graph)
     fit = _fit(graph, ())
     for node in [node for node in reversed(graph.nodes) if node in fit and nodes.is_free(node)]:
         for user in list(node.users)[1:]:
@@ -38,13 +39,6 @@ def prepare(graph: fx.Graph) -> None:
             if not _is_readable(operand, fit):
                 with graph.inserting_before(anchor):
                     anchor.replace_input_with(operand, _dense(operand, anchor))
-
-
-def add_node(graph: fx.Graph, op: object, *args: object, **kwargs: object) -> Node:
-    """Add a call of an op to a graph, with its fake result."""
-    node = graph.call_function(op, args, kwargs)
-    node.meta["val"] = node.target(*fx.map_arg(args, value), **kwargs)
-    return node
 
 
 def _replace_by_slices(split: Node) -> None:
@@ -136,20 +130,34 @@ def _epilogues(graph: fx.Graph, fit: Container[Node]) -> set[Node]:
             ours = [source for source in sources if latest[source] is matmul]
             if node in fit and found.issuperset(ours) and _keeps_elements(node, ours[0]):
                 found.add(node)
-    # An epilogue ends in no view, and in nothing wider than the product that is only passed on.
+    # An epilogue ends in no view or half, and in nothing wider than the product that is passed on.
     for node in reversed(graph.nodes):
         is_last = node in found and not found.intersection(node.users)
         if is_last and node.target not in MATMULS and not nodes.is_item(node):
             is_wider = value(node).itemsize > tree_leaves(value(latest[node]))[0].itemsize
-            if node.target in VIEWS or (is_wider and graph.output_node() not in node.users):
+            is_part = not _has_size_of(node, latest[node])
+            if (
+                node.target in VIEWS
+                or is_part
+                or (is_wider and graph.output_node() not in node.users)
+            ):
                 found.remove(node)
     return found
 
 
 def _keeps_elements(node: Node, source: Node) -> bool:
+    """Whether a node has one element for each of `source`, or splits or joins rows' halves."""
+    if node.target in (aten.slice.Tensor, aten.cat.default):
+        short, long = sorted(value(one).shape[-1] for one in (node, source))
+        return bool(long == 2 * short)
     if nodes.is_elementwise(node):
-        return bool(statically_known_true(value(node).numel() == value(source).numel()))
+        return _has_size_of(node, source)
     return nodes.is_item(node) or node.target in nodes.RESHAPES
+
+
+def _has_size_of(node: Node, other: Node) -> bool:
+    first, second = (tree_leaves(value(one))[0].numel() for one in (node, other))
+    return bool(statically_known_true(first == second))
 
 
 def _prologues(graph: fx.Graph, fit: Container[Node], epilogues: set[Node]) -> set[Node]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, is_concrete_int
 from torch.utils._pytree import tree_leaves
@@ -50,6 +50,19 @@ _TYPES = {*FLOATS, *FP8, torch.bool}
 
 def value(node: Node) -> Any:
     return node.meta.get("val")
+
+
+def add_node(graph: fx.Graph, op: object, *args: object, **kwargs: object) -> Node:
+    """Add a call of an op to a graph, with its fake result."""
+    node = graph.call_function(op, args, kwargs)
+    node.meta["val"] = node.target(*fx.map_arg(args, value), **kwargs)
+    return node
+
+
+def is_along_rows(node: Node) -> bool:
+    """Whether a slice or a concatenation is along the last dimension."""
+    rank = value(node).dim()
+    return bool(len(node.args) > 1 and node.args[1] % rank == rank - 1)
 
 
 def is_elementwise(node: Node) -> bool:
@@ -99,7 +112,8 @@ def why_unfit(node: Node) -> str | None:
     """Why no stretch can hold this node, whatever its neighbours are."""
     if is_item(node):
         return why_unfit(node.args[0])
-    if not (node.target in ANCHORS | VIEWS | REDUCTIONS or is_elementwise(node)):
+    is_join = node.target is aten.cat.default and len(node.args[0]) == 2 and is_along_rows(node)
+    if not (node.target in ANCHORS | VIEWS | REDUCTIONS or is_elementwise(node) or is_join):
         return "it is no norm, quantiser or elementwise op"
     tensors = tree_leaves(list(map(value, [node, *tensor_inputs(node)])))
     if not all(isinstance(tensor, Tensor) for tensor in tensors):
@@ -133,8 +147,7 @@ def _why_unfit_view(view: Node) -> str | None:
         return None if is_operand and not row_dimensions(source.shape) else "it is a transpose"
     if view.target is aten.slice.Tensor:
         is_static = len(view.all_input_nodes) == 1 and row_dimensions(source.shape) < source.dim()
-        is_columns = len(view.args) > 1 and view.args[1] % source.dim() == source.dim() - 1
-        return None if is_static and is_columns else "it is a slice of rows"
+        return None if is_static and is_along_rows(view) else "it is a slice of rows"
     return None
 
 

@@ -16,8 +16,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from fp8_iree.errors import CompileError
 from fp8_iree.torch.backend import nodes
-from fp8_iree.torch.backend.cutting import add_node
-from fp8_iree.torch.backend.nodes import aten, flat_shape, value
+from fp8_iree.torch.backend.nodes import add_node, aten, flat_shape, value
 from fp8_iree.torch.exporting import segments
 from fp8_iree.torch.exporting.segments import Segment
 from fp8_iree.torch.ops import calls
@@ -144,8 +143,8 @@ def _flat_copy(node: Node, graph: fx.Graph, copies: dict[Node, Node]) -> Node:
     if node.target is aten.expand.default:
         return add_node(graph, node.target, source, flat_shape(tensor.shape))
     args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-    if node.target is aten.slice.Tensor:
-        args = source, -1, *args[2:]
+    if node.target in (aten.slice.Tensor, aten.cat.default):
+        args = args[0], -1, *args[2:]
     elif node.target in nodes.REDUCTIONS and len(args) > 1:
         args = source, nodes.reduced_dimensions(node)[-value(source).dim() :], *args[2:]
     copy = add_node(graph, node.target, *args, **kwargs)
