@@ -33,6 +33,9 @@ class Options:
     #: Allow an operand to be transposed or padded before its matmul. Without this, each matmul is a
     #: single dispatch.
     repack: bool = True
+    #: The numbers of the E4M3FN arguments that are sure to hold no negative zero and no NaN. Their
+    #: bytes are then E4M3FNUZ too.
+    portable_arguments: tuple[int, ...] = ()
     #: The user's flags for `iree-compile`. Our stages honour those that bear on them.
     iree_flags: Flags = field(default_factory=Flags)
     #: The passes that other packages add to the pipeline.

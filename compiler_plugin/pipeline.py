@@ -21,6 +21,7 @@ from compiler_plugin.passes.expand_math import ExpandMath
 from compiler_plugin.passes.expand_narrow import ExpandNarrow
 from compiler_plugin.passes.export import Export
 from compiler_plugin.passes.fuse_epilogue import FuseEpilogue
+from compiler_plugin.passes.fuse_gathers import FuseGathers
 from compiler_plugin.passes.fuse_norms import FuseNorms
 from compiler_plugin.passes.fuse_rotations import FuseRotations
 from compiler_plugin.passes.import_models import Import
@@ -60,7 +61,8 @@ GPU: Pipeline = (
     RaiseQuantisation, FuseNorms, CheckValues, FuseEpilogue, FuseRotations, CheckSizes,
     KeepInstructions,
     # How to compute it.
-    ReadSwizzled, Align, Recode, Repack, Merge, Select, ShareLaunches, Describe, Specialise,
+    ReadSwizzled, Align, Recode, Repack, FuseGathers, Merge, Select, ShareLaunches, Describe,
+    Specialise,
     # The kernels.
     Saturate, Streamline, Tile, Vectorize, LowerContract, LowerMath,
     # What IREE needs.

@@ -137,6 +137,8 @@ def _describe(matmul: ScaledMatmul, variants: Sequence[Variant], target: Target)
             warnings += _unused_sparsity(problem, target)
         if any(_adds_splits_later(planner, variant.config) for variant in variants):
             remarks.append("K is split among workgroups, and a second kernel adds their sums")
+        if problem.gathered_axis:
+            remarks.append("lhs's rows are gathered as the kernel loads them")
         if () in problem.maxima:
             remarks.append("a second, small kernel combines the waves' maxima")
     return {

@@ -49,7 +49,7 @@ def float_model(**changes: Any) -> Any:
 def quantised(model: Any) -> Any:
     from fp8_iree.torch import quantize_model
 
-    return quantize_model(copy.deepcopy(model), "row", skip="lm_head", fuse=True)
+    return quantize_model(copy.deepcopy(model), "row", skip="lm_head")
 
 
 def decode_times(target: str | None) -> Iterator[Row]:

@@ -1,4 +1,4 @@
-"""The benchmark's measurements of 16-bit activations against integer weights."""
+"""The benchmark's measurements of 16-bit and FP8 activations against integer weights."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,12 +22,15 @@ FORMS = {
     "bf16-s4": ("bf16", "si4", "n,k/128"),
     "bf16-s8": ("bf16", "si8", "n"),
     "f16-s8-bias": ("f16", "si8", "n"),
+    "e4m3-s4": ("f8E4M3FN", "si4", "n,k/128"),
 }
 
 
 def layer(shape: Shape, form: str) -> Layer:
-    wide, narrow, scale = FORMS[form]
-    x, weights = Operand.parse(f"{wide}[m,k]"), Operand.parse(f"{narrow}[n,k]", f"{wide}[{scale}]")
+    element, narrow, scale = FORMS[form]
+    wide, x_scale = (element, None) if element.endswith("16") else ("bf16", "bf16[m]")
+    x = Operand.parse(f"{element}[m,k]", x_scale)
+    weights = Operand.parse(f"{narrow}[n,k]", f"{wide}[{scale}]")
     return Layer.of(shape, Matmul(x, weights, wide if form.endswith("-bias") else None), Cast(wide))
 
 
@@ -36,7 +39,9 @@ class NarrowWeights(Section):
     """Narrow weights as stored, beside cuBLAS on widened ones and Humming on repacked ones."""
 
     def trials(self) -> Sequence[tuple[LayerCase, ...]]:
-        square = [((m, 8192, 8192), f) for f in ("bf16-s4", "bf16-s8") for m in (1, 16, 128, 4096)]
+        square = [
+            ((m, 8192, 8192), f) for f in FORMS if "bias" not in f for m in (1, 16, 128, 4096)
+        ]
         cases = (*square, ((3456, 4096, 8192), "f16-s8-bias"))
         return [(LayerCase(layer(*fields)),) for fields in cases]
 
@@ -52,14 +57,15 @@ class NarrowWeights(Section):
         return case.label | timing.microseconds_by_name({"ours": ours, **others})
 
     def summary(self, rows: Sequence[Row]) -> Iterator[Row]:
-        if speedups := speedups_over("humming", rows):
-            yield speedups
+        for x in dict.fromkeys(row["a"] for row in rows):
+            if speedups := speedups_over("humming", [row for row in rows if row["a"] == x]):
+                yield {"a": x} | speedups
 
 
 def _cublas(operands: StoredOperands) -> peers.Call:
     linear, stored = timing.torch_on_gpu().nn.functional.linear, operands.stored
-    weights = operands.dequantised("b").to(operands.dtype)
-    return lambda: linear(stored["a"], weights, stored.get("bias"))
+    x, weights = (operands.dequantised(name).to(operands.dtype) for name in "ab")
+    return lambda: linear(x, weights, stored.get("bias"))
 
 
 def _humming(operands: StoredOperands) -> peers.Call:
@@ -72,6 +78,7 @@ def _humming(operands: StoredOperands) -> peers.Call:
         shape_n=made.n,
         shape_k=made.k,
         weight_config={"dtype": f"uint{bits}", "group_size": group},
+        input_config={"dtype": "float8e4m3"} if "a_scale" in stored else None,
         torch_dtype=operands.dtype,
     ).cuda()
     # Its codes are unsigned, with half of their range taken off.
@@ -80,4 +87,5 @@ def _humming(operands: StoredOperands) -> peers.Call:
         {"weight": codes.view(timing.torch_on_gpu().int32), "weight_scale": scales}
     )
     peer.transform()
-    return lambda: peer(stored["a"])
+    x_scale = stored["a_scale"].float()[:, None] if "a_scale" in stored else None
+    return lambda: peer(stored["a"], input_scale=x_scale)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 from iree.compiler import ir
 
@@ -20,6 +19,10 @@ class SwizzledLoad(Load):
     """A read of a matrix of scales that is stored flat, in the order of `swizzled_offset`."""
 
 
+class GatheredLoad(Load):
+    """A read of a tensor whose first index is looked up in the matmul's `rows`."""
+
+
 def swizzled_offset(row: Int, column: Int, columns: Int) -> Int:
     """Where a scale lies. A tile holds rows 0, 32, 64 and 96, then 1, 33, 65 and 97, and so on."""
     height, width = SWIZZLE_TILE
@@ -33,8 +36,9 @@ def load(source: ir.Value, indexing: Indexing, element: ir.Type | None = None) -
 
 
 def spec(read: Load) -> TensorSpec:
-    plain = TensorSpec.of(str(read.type), read.index)
-    return replace(plain, is_swizzled=True) if isinstance(read, SwizzledLoad) else plain
+    stack, rest = unstacked(read.index)
+    kinds = isinstance(read, SwizzledLoad), isinstance(read, GatheredLoad)
+    return TensorSpec(str(read.type), rest, stack, *kinds)
 
 
 def common_blocks(exprs: Sequence[Expr]) -> Indexing:

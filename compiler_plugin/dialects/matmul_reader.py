@@ -79,6 +79,7 @@ def _read(op: ir.Operation) -> ScaledMatmul:
     parts = [(name, part) for part in PARTS for name in sides if part in sides[name]]
     others = (1 + sum(name == "rhs" for name, _ in parts)) * (len(rights) - 1)
     count = 2 + len(parts) + ("groups" in attributes) + others + len(arrays["input_maps"])
+    count += "gathered" in attributes
     require(len(values) == count, f"its attributes describe {count} operands, not {len(values)}")
 
     rest, loops = iter(values), _loops(sides["lhs"])
@@ -124,6 +125,9 @@ def _read(op: ir.Operation) -> ScaledMatmul:
         sum_type,
         groups,
     )
+    if "gathered" in attributes:
+        sources = [values[number.value] for number in attributes["gathered"]]
+        matmul = matmul.gathering(load(next(rest), (Dim("m"),)), {x: x for x in sources})
     require(matmul.axes == loops, "its maps are from (g, m, n, k) just when G has a size")
     if "g" in loops:
         _verify_batch(matmul)
@@ -156,7 +160,7 @@ def _verify_batch(matmul: ScaledMatmul) -> None:
     specs = list(map(spec, matmul.operands))
     packs_g = any(tensor.stack and tensor.packing > 1 and not tensor.indexing for tensor in specs)
     require(not packs_g, "4-bit codes may not be packed along g")
-    require(not reductions.within(matmul.epilogue), "with g, its epilogue may take no maxima")
+    require(matmul.allows_maxima, "with g, a maximum needs offsets, and must lie within a row")
     results = [result.spec for result in matmul.results]
     if "g" in matmul.result_axes:
         require(all(result.stack for result in results), "a result map must use g")
@@ -240,7 +244,8 @@ def _verify_shapes(matmul: ScaledMatmul, op: ir.Operation) -> None:
             require((matmul.static_size("k") or 0) % SPARSE_MULTIPLE == 0, SPARSE_K_RULE)
     for read in row_major:
         shape = tensors.static_shape(read.source)
-        for actual, dim in zip(shape, spec(read).stored_indexing, strict=True):
+        dimensions = list(zip(shape, spec(read).stored_indexing, strict=True))
+        for actual, dim in dimensions[spec(read).is_gathered :]:
             size = matmul.static_size(dim.axis)
             wanted = dim.period or (size and ceil_div(size, dim.block))
             fits = actual is None or wanted is None or actual == wanted

@@ -5,14 +5,14 @@ Passes take the op as a `ScaledMatmul` from `matmul_reader`, change that value, 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 
 from compiler_plugin.dialects import computation, halves, reductions
 from compiler_plugin.dialects.computation import Computation, Result
-from compiler_plugin.dialects.indexed import SwizzledLoad, affine_map, spec
+from compiler_plugin.dialects.indexed import GatheredLoad, SwizzledLoad, affine_map, spec
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Accumulator, Apply, Expr, Load, Position
 from compiler_plugin.ir.values import Int
@@ -24,6 +24,7 @@ from compiler_plugin.spec.tensors import (
     BATCHED_AXES,
     OTHER_AXIS,
     SPARSE_MULTIPLE,
+    Dim,
     block_along,
     transpose,
 )
@@ -106,6 +107,8 @@ class ScaledMatmul(Computation):
     #: The type of the epilogue's `Accumulator`: see `Problem.sum_type`.
     sum_type: str = "f32"
     groups: Groups | None = None
+    #: For each row of the matmul, the row that its `GatheredLoad`s read, as an i32.
+    rows: Load | None = None
 
     @property
     def rhs(self) -> Operand:
@@ -123,20 +126,27 @@ class ScaledMatmul(Computation):
         return "gmn" if "g" in self.axes and not shares_rows else "mn"
 
     @property
+    def allows_maxima(self) -> bool:
+        """Whether no block of which the epilogue takes a maximum can span two groups."""
+        blocks = list(map(reductions.block_of, reductions.within(self.epilogue)))
+        within_rows = self.result_axes == "mn" and all(Dim("m") in block for block in blocks)
+        return "g" not in self.axes or not blocks or within_rows
+
+    @property
     def _bounds(self) -> list[Load]:
         return [self.groups.bounds] if self.groups else []
 
     @property
     def _sized(self) -> list[Load]:
         """The tensors that give the axes their sizes."""
-        return [self.lhs.data, self.rhs.data, *self._bounds]
+        return [*filter(None, [self.rows]), self.lhs.data, self.rhs.data, *self._bounds]
 
     @property
     def operands(self) -> list[Load]:
         optional = (getattr(side, part) for part in PARTS for side in (self.lhs, self.rhs))
         others = [part for right in self.rights[1:] for part in right.parts]
         sides = [self.lhs.data, self.rhs.data, *filter(None, optional)]
-        return [*sides, *self._bounds, *others, *self.inputs]
+        return [*sides, *self._bounds, *others, *self.inputs, *filter(None, [self.rows])]
 
     @property
     def weights(self) -> int:
@@ -151,7 +161,7 @@ class ScaledMatmul(Computation):
             (data.source, dimension, dim.block)
             for data in self._sized
             for dimension, dim in enumerate(spec(data).stored_indexing)
-            if dim.axis == axis
+            if dim.axis == axis and (dimension or not isinstance(data, GatheredLoad))
         ]
         return min(spans, key=lambda s: (s[2], tensors.static_shape(s[0])[s[1]] is None))
 
@@ -185,7 +195,18 @@ class ScaledMatmul(Computation):
         indexings = [transpose(result.indexing) for result in self.results]
         results = tuple(map(Result, values, indexings))
         groups = self.groups and replace(self.groups, grouping=self.groups.grouping.transposed())
-        return replace(self, lhs=lhs, rights=rights, results=results, groups=groups)
+        rows = self.rows and flip(self.rows)
+        return replace(self, lhs=lhs, rights=rights, results=results, groups=groups, rows=rows)
+
+    def gathering(self, rows: Load, sources: Mapping[ir.Value, ir.Value]) -> ScaledMatmul:
+        """The matmul that reads `rows` of each value of `sources` in the place of its key."""
+
+        def gathered(read: Load) -> Load:
+            source = sources.get(read.source)
+            return read if source is None else GatheredLoad(read.type, source, read.index)
+
+        values = expressions.substitute(self.epilogue, {r: gathered(r) for r in self.inputs})
+        return replace(self, lhs=self.lhs.map_parts(gathered), rows=rows).with_epilogue(values)
 
     def build(self) -> ir.Operation:
         def describe(operand: Operand) -> dict[str, object]:
@@ -205,6 +226,7 @@ class ScaledMatmul(Computation):
         optional = {
             "notes": self.notes,
             "groups": self.groups and self.groups.grouping.kind,
+            "gathered": [n for n, read in enumerate(self.operands) if spec(read).is_gathered],
         }
         op = ops.create(
             NAME,

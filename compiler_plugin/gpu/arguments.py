@@ -11,7 +11,7 @@ from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
 from compiler_plugin.dialects.tiles import SharedTile
 from compiler_plugin.ir.expressions import Load
 from compiler_plugin.ir.memory import Pointer
-from compiler_plugin.ir.values import Int, Val, ceil_div, widened
+from compiler_plugin.ir.values import Int, Val, ceil_div, minimum, widened
 from compiler_plugin.spec.tensors import TensorSpec, block_along
 
 #: A value for each of the axes, or for some of them. In a kernel these are 32 bits wide.
@@ -39,6 +39,8 @@ class GlobalTensor:
     sizes: Sizes
     #: The number of the group or batch element whose matrix is addressed, if the tensor is a stack.
     group: Int = 0
+    #: If the tensor is gathered, the row of it that each position along its first axis reads.
+    rows: "GlobalTensor | None" = None
 
     def extent(self, dimension: int) -> Int:
         dim = self.spec.indexing[dimension]
@@ -86,6 +88,10 @@ class GlobalTensor:
             return swizzled_offset(row, column, widened(self.extent(1)))
         offset: Int = 0
         position = {"g": self.group, **position}
+        if self.rows:
+            (axis,) = self.rows.spec.axes
+            inside = minimum(position[axis], self.sizes[axis] - 1)
+            position[axis] = self.rows.at({axis: inside}).load("i32", invariant=True)
         for dimension, dim in enumerate(self.spec.stored_indexing):
             along = position[dim.axis]
             index = widened(along % dim.period if dim.period else along // dim.block)
@@ -100,7 +106,8 @@ class GlobalTensor:
 
     def run_along(self, axis: str, wanted: int) -> int:
         """How many neighbours along `axis` make one aligned vector, up to `wanted`."""
-        if block_along(self.spec.indexing[-1:], axis) != 1:
+        is_scattered = self.rows and axis in self.rows.spec.axes
+        if is_scattered or block_along(self.spec.indexing[-1:], axis) != 1:
             return 1
         size = self.extent(-1)
         run = min(wanted, 128 // self.spec.bits)

@@ -1,5 +1,6 @@
 """A stage's tiles in shared memory, and the parts of the operands that fill them."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
@@ -9,14 +10,14 @@ from compiler_plugin.dialects.tiles import SharedTile
 from compiler_plugin.gpu.arguments import GlobalTensor
 from compiler_plugin.gpu.copy import copying
 from compiler_plugin.gpu.copy.converter import Converter
-from compiler_plugin.gpu.isa import nvidia
 from compiler_plugin.gpu.schedule.scheduler import Work
 from compiler_plugin.gpu.workgroup import Workgroup
-from compiler_plugin.ir.control import when
+from compiler_plugin.ir.control import keep_rolled, loop
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val
-from compiler_plugin.spec.formats import CHUNK_BYTES
 from compiler_plugin.spec.tensors import SPARSE_METADATA
+
+_GATHERED_ROWS = 32
 
 
 class Copied(NamedTuple):
@@ -114,9 +115,17 @@ class Stage:
     def copy_async(self, first_k: Int, thread: Val, threads: int) -> None:
         """One of `threads` starts its share of the `copied` tiles, with `cp.async`."""
         for tensor, tile, row, k in self.copied():
-            for chunk in copying.chunks(tensor, tile, row, first_k + k, thread, threads):
-                with when(chunk.present):
-                    nvidia.copy_async(chunk.destination, chunk.source, CHUNK_BYTES, chunk.valid)
+            copying.start(tensor, tile, row, first_k + k, thread, threads)
+
+    def gather_async(self, first_k: Int, thread: Val, threads: int) -> None:
+        """Do so for the gathered tiles alone, a few rows at a time, which takes few registers."""
+        for tensor, tile, row, k in self.copied():
+            if tensor.rows:
+                count = math.gcd(tile.rows, _GATHERED_ROWS)
+                with loop(0, tile.rows, count) as step:
+                    keep_rolled()
+                    rows = tile.slice_rows(step.index, count)
+                    copying.start(tensor, rows, row + step.index, first_k + k, thread, threads)
 
     def converters(self, first_k: Int, thread: Val, threads: int) -> Iterator[Converter]:
         """One of `threads`' share of each operand that passes through registers."""

@@ -157,11 +157,14 @@ def _receive(interface: _Interface) -> list[Arguments]:
 
     def arguments(number: int, work: Computation) -> Arguments:
         sizes = interface.sizes(dynamic, number)
+
+        def tensor(read: Load) -> GlobalTensor:
+            spec = indexed.spec(read)
+            rows = tensor(work.operands[-1]) if spec.is_gathered else None
+            return GlobalTensor(starts[read], spec, sizes, rows=rows)
+
         operands = {
-            read: GlobalTensor(starts[read], indexed.spec(read), sizes)
-            if read in starts
-            else scalars[read]
-            for read in work.operands
+            read: tensor(read) if read in starts else scalars[read] for read in work.operands
         }
         results = (GlobalTensor(buffer(), result.spec, sizes) for result in interface.results(work))
         return Arguments(work, sizes, operands, tuple(results), workspace)

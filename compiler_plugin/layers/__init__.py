@@ -10,8 +10,10 @@ passed as i8, stored as `formats.ELEMENT_BITS` says.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from compiler_plugin.rounding import ceil_div
 from compiler_plugin.spec.tensors import (
@@ -106,6 +108,9 @@ class Matmul(Step):
     groups: str | None = None
     #: The product's type. "i32" gives the exact sum of integers that have no scales.
     element: str = "f32"
+    #: The type of the argument `a` if it holds floats, and the step that makes its codes. Only a
+    #: `Cast` then takes `a_scale`.
+    input: tuple[str, Cast | Quantise] | None = None
 
     @staticmethod
     def of(form: str, bias: str | None = None) -> Matmul:
@@ -125,6 +130,9 @@ class Matmul(Step):
     @property
     def arguments(self) -> Tensors:
         a, b, stack = self.a, self.b, self.b.codes.stack
+        if self.input:
+            element, step = self.input
+            a = Operand(replace(a.codes, element=element), a.scale if step.arguments else None)
         return _present(
             a=a.codes,
             b=b.codes,
@@ -140,6 +148,12 @@ class Matmul(Step):
             bias=TensorSpec(self.bias, (_N,), stack) if self.bias else None,
         )
 
+    @property
+    def weights(self) -> Tensors:
+        """The arguments that belong with `b`, and not with `a`."""
+        shared = "a", "a_scale", "a_zero", "bounds"
+        return {name: spec for name, spec in self.arguments.items() if name not in shared}
+
     def results(self, before: Tensors) -> Tensors:
         return {"result": TensorSpec(self.element, MN, self.a.codes.stack)}
 
@@ -154,8 +168,7 @@ class GatedPair(Step):
     @property
     def up_names(self) -> dict[str, str]:
         """For each argument of `gate` that `up` does not share, the name of `up`'s own."""
-        own = (name for name in self.gate.arguments if name in ("b", "bias") or name[:2] == "b_")
-        return {name: f"up_{name}" for name in own}
+        return {name: f"up_{name}" for name in self.gate.weights}
 
     @property
     def arguments(self) -> Tensors:
@@ -164,6 +177,56 @@ class GatedPair(Step):
 
     def results(self, before: Tensors) -> Tensors:
         return self.gate.results(before)
+
+
+@dataclass(frozen=True)
+class Gate:
+    """`activation(slope * gate) / slope * (up + shift)`, once both are cut off at `limit`.
+
+    `gate` is cut off only from above.
+    """
+
+    activation: str
+    slope: float = 1.0
+    shift: float = 0.0
+    limit: float = math.inf
+
+
+@dataclass(frozen=True)
+class Experts(Step):
+    """A first step: a mixture of G gated MLPs, whose tokens have N features and K hidden ones.
+
+    Each token has `Layer.top` choices of expert, and a weight for each.
+    """
+
+    #: The grouped matmuls of gate and up, which are alike, and of down. Each names its own axes.
+    up: Matmul
+    down: Matmul
+    gate: Gate
+    #: The types of the tokens, the choices and their weights.
+    elements: tuple[str, str, str]
+
+    @property
+    def projections(self) -> dict[str, Matmul]:
+        return {"gate": self.up, "up": self.up, "down": self.down}
+
+    @property
+    def arguments(self) -> Tensors:
+        def in_layer(role: str, spec: TensorSpec) -> TensorSpec:
+            axes = {} if role == "down" else {"n": "k", "k": "n"}
+            dims = (replace(dim, axis=axes.get(dim.axis, dim.axis)) for dim in spec.indexing)
+            return replace(spec, indexing=tuple(dims))
+
+        by_choice = _M, Dim("top")
+        specs = map(TensorSpec, self.elements, (MN, by_choice, by_choice))
+        return dict(zip(("x", "choices", "weights"), specs, strict=True)) | {
+            f"{role}_{name}": in_layer(role, spec)
+            for role, matmul in self.projections.items()
+            for name, spec in matmul.weights.items()
+        }
+
+    def results(self, before: Tensors) -> Tensors:
+        return {"result": self.arguments["x"]}
 
 
 @dataclass(frozen=True)
@@ -229,11 +292,21 @@ class Layer:
     n: int | None
     k: int | None = None
     g: int | None = None
+    top: int | None = None
+    #: Whether the right operands are a model's weights, which are the same from call to call.
+    has_weights: bool = False
 
     @staticmethod
     def of(sizes: Sequence[int | None], *steps: Step) -> Layer:
-        """A layer whose `sizes` are M and N, and then K and G if it has them."""
-        return Layer(steps, *sizes)
+        """A layer whose `sizes` are M and N, and then any of the others in order."""
+        axes = "m", "n", "k", "g", "top"
+        return Layer(steps, **dict[str, Any](zip(axes, sizes, strict=False)))
+
+    @property
+    def weights(self) -> tuple[int, ...]:
+        """The numbers of the arguments that hold the codes of a model's weights."""
+        names = enumerate(self.arguments if self.has_weights else ())
+        return tuple(number for number, name in names if name.rpartition("_")[2] == "b")
 
     def then(self, *steps: Step) -> Layer:
         return replace(self, steps=self.steps + steps)

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from iree.compiler import ir
 
-from compiler_plugin.dialects import indexed, scaled_matmul
+from compiler_plugin.dialects import indexed, routing, scaled_matmul
 from compiler_plugin.dialects.computation import Result
 from compiler_plugin.dialects.indexed import affine_map
 from compiler_plugin.dialects.scaled_matmul import Groups, Operand, ScaledMatmul
@@ -18,6 +19,8 @@ from compiler_plugin.layers import (
     Activation,
     Amax,
     Cast,
+    Experts,
+    Gate,
     GatedPair,
     Input,
     Layer,
@@ -29,7 +32,15 @@ from compiler_plugin.layers import (
 from compiler_plugin.parsing import to_bytecode
 from compiler_plugin.passes.cpu_kernel import KEEPS_F64
 from compiler_plugin.spec.problems import Grouping
-from compiler_plugin.spec.tensors import MN, Indexing, TensorSpec, block_along, transpose, unstacked
+from compiler_plugin.spec.tensors import (
+    MN,
+    G,
+    Indexing,
+    TensorSpec,
+    block_along,
+    transpose,
+    unstacked,
+)
 
 
 def bytecode(layer: Layer) -> bytes:
@@ -58,25 +69,19 @@ def _type(layer: Layer, spec: TensorSpec) -> ir.Type:
 def compute(layer: Layer, arguments: Sequence[ir.Value], is_fast: bool = False) -> list[ir.Value]:
     """Build a layer's results. Unless it `is_fast`, the compile's option says how it sums."""
     reads = {
-        name: indexed.load(value, spec.stack + spec.indexing, ops.type_named(spec.element))
+        name: _read(value, spec)
         for value, (name, spec) in zip(arguments, layer.arguments.items(), strict=True)
     }
     first, *rest = layer.steps
-    matrix = _start(first, reads, layer.k, is_fast)
+    matrix = _start(first, reads, layer, is_fast)
     extras: list[ir.Value] = []
     for step in rest:
         match step:
             case Activation(kind):
                 matrix = _elementwise(partial(_activate, kind), [matrix], "f32", matrix.index)
-            case Cast(element, divisor, layout):
-                inputs = [matrix] if divisor is None else [matrix, reads["result_scale"]]
-                stack, _ = unstacked(matrix.index)
-                matrix = _elementwise(partial(_cast, element), inputs, element, stack + layout)
-            case Quantise(block, element, scale, divisor):
-                block = block if matrix.index == MN else transpose(block)
-                outer = None if divisor is None else reads["result_scale"]
-                codes, scales = quantising.quantise(matrix.source, element, block, scale, outer)
-                matrix, extras = indexed.load(codes, matrix.index), [*extras, scales]
+            case Cast() | Quantise():
+                matrix, scales = _rounded(step, matrix, reads.get("result_scale"))
+                extras += scales
             case Amax():
                 extras.append(quantising.largest_magnitude(matrix.source, ()))
             case _:
@@ -84,18 +89,85 @@ def compute(layer: Layer, arguments: Sequence[ir.Value], is_fast: bool = False) 
     return [matrix.source, *extras]
 
 
-def _start(step: Step, reads: dict[str, Load], k: int | None, is_fast: bool) -> Load:
+def _rounded(
+    step: Cast | Quantise, matrix: Load, divisor: Load | None = None
+) -> tuple[Load, list[ir.Value]]:
+    """Build a matrix's codes, and any scales that the step computes."""
+    divisor = None if step.divisor is None else divisor
+    if isinstance(step, Cast):
+        inputs, (stack, _) = [matrix, *filter(None, [divisor])], unstacked(matrix.index)
+        cast = partial(_cast, step.element)
+        return _elementwise(cast, inputs, step.element, stack + step.layout), []
+    block = step.block if matrix.index == MN else transpose(step.block)
+    codes, scales = quantising.quantise(matrix.source, step.element, block, step.scale, divisor)
+    return indexed.load(codes, matrix.index), [scales]
+
+
+def _left_operand(matmul: Matmul, x: ir.Value, scale: Load | None = None) -> dict[str, Load]:
+    """Build a matmul's `a` and any `a_scale`, from a matrix and any scale that it is given."""
+    values = [x, *([scale.source] if scale else [])]
+    if matmul.input:
+        codes, scales = _rounded(matmul.input[1], indexed.load(x, MN), scale)
+        values = [codes.source, *(scales or values[1:])]
+    parts = zip(("a", "a_scale"), values, (matmul.a.codes, matmul.a.scale), strict=False)
+    return {name: _read(value, spec) for name, value, spec in parts if spec}
+
+
+def _read(value: ir.Value, spec: TensorSpec) -> Load:
+    return indexed.load(value, spec.stack + spec.indexing, ops.type_named(spec.element))
+
+
+def _experts(step: Experts, reads: dict[str, Load], layer: Layer, is_fast: bool) -> Load:
+    """Quantise the tokens once, send them to their experts, and combine what comes back."""
+    assert layer.g
+    route = routing.Route.of(reads["choices"].source, layer.g)
+    ends, tokens, places = route.build().results
+    element = step.elements[0]
+
+    def product(role: str, left: dict[str, Load], k: int | None) -> Load:
+        matmul = step.projections[role]
+        own = {name: _read(reads[f"{role}_{name}"].source, s) for name, s in matmul.weights.items()}
+        return _product(matmul, left | own | {"bounds": indexed.load(ends, G)}, k, is_fast)
+
+    def gathered(read: Load) -> Load:
+        gather = routing.Gather.of(read.source, tokens)
+        return replace(read, source=gather.build().result) if read.index else read
+
+    left = {n: gathered(read) for n, read in _left_operand(step.up, reads["x"].source).items()}
+    pair = [product(role, left, layer.n) for role in ("gate", "up")]
+    hidden = _elementwise(lambda *both: _gated(step.gate, *both).to(element), pair, element, MN)
+    rows, _ = _rounded(
+        Cast(element), product("down", _left_operand(step.down, hidden.source), layer.k)
+    )
+    combine = routing.Combine.of(rows.source, places, reads["weights"].source)
+    return indexed.load(combine.build().result, MN)
+
+
+def _gated(how: Gate, gate: Val, up: Val) -> Val:
+    if how.limit < math.inf:
+        gate, up = (apply("arith.minimumf", x, x.like(how.limit)) for x in (gate, up))
+        up = apply("arith.maximumf", up, up.like(-how.limit))
+    if how.slope == 1:
+        gate = _activate(how.activation, gate)
+    else:
+        gate = _activate(how.activation, gate * how.slope) * (1 / how.slope)
+    return gate * (up + how.shift if how.shift else up)
+
+
+def _start(step: Step, reads: dict[str, Load], layer: Layer, is_fast: bool) -> Load:
+    k = layer.k
     match step:
         case Input():
             return reads["x"]
+        case Experts():
+            return _experts(step, reads, layer, is_fast)
         case Matmul():
-            return _product(step, reads, k, is_fast)
+            left = _left_operand(step, reads["a"].source, reads.get("a_scale"))
+            return _product(step, reads | left, k, is_fast)
         case GatedPair(matmul, Activation(kind)):
             of_up = {name: reads[up] for name, up in step.up_names.items()}
             pair = [_product(matmul, own, k, is_fast) for own in (reads, reads | of_up)]
-            return _elementwise(
-                lambda gate, up: _activate(kind, gate) * up, pair, "f32", pair[0].index
-            )
+            return _elementwise(partial(_gated, Gate(kind)), pair, "f32", pair[0].index)
     raise TypeError(f"{step} cannot start a layer")
 
 

@@ -87,8 +87,10 @@ class Candidate:
 
 def _line_up(first: ScaledMatmul, second: Computation, passed: dict[Load, int]) -> bool:
     """Whether the second op reads each element at the row and column where the first makes it."""
-    groups = second.groups if isinstance(second, ScaledMatmul) else None
-    if ("g" in first.axes) != ("g" in second.axes) or first.groups != groups:
+    if isinstance(second, ScaledMatmul):
+        if (first.axes, first.groups, first.rows) != (second.axes, second.groups, second.rows):
+            return False
+    elif first.result_axes != second.axes:
         return False
     sizes = {axis: first.static_size(axis) for axis in first.result_axes}
     if any(second.static_size(axis) != size for axis, size in sizes.items()):

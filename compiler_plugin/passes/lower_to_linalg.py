@@ -6,7 +6,15 @@ from iree.compiler import ir
 from iree.compiler.dialects import linalg, tensor
 
 from compiler_plugin.analysis.problems import problem_of
-from compiler_plugin.dialects import decoding, evaluation, indexed, scaling, sparsity
+from compiler_plugin.dialects import (
+    decoding,
+    evaluation,
+    indexed,
+    routing,
+    routing_as_linalg,
+    scaling,
+    sparsity,
+)
 from compiler_plugin.dialects.matmul_reader import matmuls_in
 from compiler_plugin.dialects.scaled_matmul import Operand, ScaledMatmul
 from compiler_plugin.ir import expressions, ops, tensors
@@ -32,6 +40,9 @@ class LowerToLinalg(Pass):
     single_dispatch: bool = False
 
     def run(self, module: ir.Operation) -> None:
+        for op in ops.walk(module, *routing.NAMES):
+            with ops.before(op):
+                ops.replace(op, routing_as_linalg.expand(routing.read(op)))
         for op, matmul in matmuls_in(module):
             with ops.before(op):
                 keeps_type = _sum_type(matmul) != "f64" or cpu_kernel.KEEPS_F64 in module.attributes

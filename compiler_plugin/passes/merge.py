@@ -33,7 +33,8 @@ class Merge(Pass):
         found = list(kernel_ops.walk(module))
         if len(found) < 2:
             return
-        for op, work in found:
+        # A later op's sizes are those of an earlier op's results.
+        for op, work in reversed(found):
             kernel_ops.resolve_sizes(op, work)
         pays = cache(lambda apart, merged: selection.merging_pays(apart, merged, self.options))
         # A merge removes its own op and an earlier one, so the ops still to come stay.
@@ -81,7 +82,7 @@ def _with_quantiser(candidate: Candidate) -> ScaledMatmul | None:
     """The matmul with the quantiser in its epilogue, or `None` if a tile cannot compute that."""
     merged = replace(candidate.first, results=candidate.results(candidate.second))
     matrices = [result.value for result in merged.results if result.is_matrix]
-    if not matrices or reductions.has_sums(merged.epilogue):
+    if not (matrices and merged.allows_maxima) or reductions.has_sums(merged.epilogue):
         return None
     awaited = reductions.within(matrices)
     if merged.static_size("m") == 1:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
-from compiler_plugin.dialects import evaluation, scaled_matmul, scaling, verbatim
+from compiler_plugin.dialects import evaluation, routing, scaled_matmul, scaling, verbatim
 from compiler_plugin.dialects.indexed import SwizzledLoad
 from compiler_plugin.dialects.matmul_reader import read_matmul
 from compiler_plugin.flags import Flags
@@ -15,7 +15,7 @@ from compiler_plugin.matching.tracing import Generic
 from compiler_plugin.passes.base import Pass
 
 _USER_OPS = (scaled_matmul.NAME, scaling.NAME, "fp8.index", "fp8.yield")
-_OURS = (*_USER_OPS, verbatim.NAME)
+_OURS = (*_USER_OPS, *routing.NAMES, verbatim.NAME)
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,8 @@ def _refuse_internal_forms(op: ir.Operation) -> None:
         raise ops.error_at(op, "several right operands are internal; write a matmul for each")
     if any(isinstance(read, SwizzledLoad) for read in matmul.operands):
         raise ops.error_at(op, "scale_layout is internal; pass the scales as a plain matrix")
+    if matmul.rows:
+        raise ops.error_at(op, "gathered is internal; gather the rows before the matmul")
     if any(dim.period for read in matmul.operands for dim in read.index):
         raise ops.error_at(op, "a map may only use an axis, or an axis floordiv a block size")
 

@@ -12,7 +12,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith
 
 from compiler_plugin.analysis.problems import problem_of
-from compiler_plugin.dialects import kernel_ops, quantiser, scaled_matmul, scaling
+from compiler_plugin.dialects import kernel_ops, quantiser, routing, scaled_matmul, scaling
 from compiler_plugin.dialects.matmul_reader import matmuls_in, read_matmul
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
 from compiler_plugin.dialects.scaling import Factor, Scaled
@@ -26,6 +26,8 @@ from compiler_plugin.targets import Gpu
 
 #: E4M3FN's negative zero, which is the only NaN of an FNUZ format.
 _SIGN = 0x80
+#: The ops that only move codes.
+_KEEP_CODES = (*tracing.RESHAPES, routing.GATHER)
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Recode(Pass):
 
     name = "recode"
     target: Gpu
+    portable_arguments: tuple[int, ...] = ()
 
     def run(self, module: ir.Operation) -> None:
         if not self.target.recoded:
@@ -50,11 +53,21 @@ class Recode(Pass):
                 matmul = stored
                 for axis, staging in self._to_recode(stored).items():
                     source = _data(stored, axis).source
-                    if neighbours.is_constant(source):
+                    if self._is_portable(source):
+                        codes = tensors.bitcast(source, tensors.shape_of(source), staging.element)
+                        matmul = _reading(matmul, axis, codes, staging)
+                    elif neighbours.is_constant(source):
                         codes = copy(op.block, source, staging.stored.element, staging.element)
                         matmul = _reading(matmul, axis, codes, staging)
             if matmul is not stored:
                 kernel_ops.rebuild(op, matmul)
+
+    def _is_portable(self, codes: ir.Value) -> bool:
+        whole = neighbours.unshaped(codes)
+        is_argument = (
+            isinstance(whole.owner, ir.Block) and whole.owner.owner.operation.name in ops.FUNCTIONS
+        )
+        return is_argument and ir.BlockArgument(whole).arg_number in self.portable_arguments
 
     def _to_recode(self, matmul: ScaledMatmul) -> dict[str, Staging]:
         """The operands that the loader would convert to another FP8 format, by axis."""
@@ -87,7 +100,7 @@ class Recode(Pass):
     def _readers(self, views: list[ir.Value]) -> list[tuple[ir.Operation, ScaledMatmul]]:
         """The matmuls that would recode a tensor, last first. None, if it has any other use."""
         users = [user for view in views for user in ops.users(view)]
-        users = [user for user in users if user.name not in (*tracing.RESHAPES, "tensor.dim")]
+        users = [user for user in users if user.name not in (*_KEEP_CODES, "tensor.dim")]
         if any(user.name != scaled_matmul.NAME for user in users):
             return []
         in_order = ops.walk(views[0].owner.operation.parent, scaled_matmul.NAME)
@@ -97,10 +110,10 @@ class Recode(Pass):
 
 
 def _views(value: ir.Value) -> Iterator[ir.Value]:
-    """A tensor, and all its reshapes."""
+    """A tensor, and all that is only moved from it."""
     yield value
     for user in ops.users(value):
-        if user.name in tracing.RESHAPES:
+        if user.name in _KEEP_CODES:
             yield from _views(user.result)
 
 

@@ -10,7 +10,7 @@ from iree.compiler import ir
 from compiler_plugin.abi import GROUPED_KERNEL, MAX_BINDINGS, STREAM_K_KERNEL
 from compiler_plugin.analysis import selected
 from compiler_plugin.analysis.problems import plan_of, problem_of
-from compiler_plugin.dialects import indexed, quantiser, repacking
+from compiler_plugin.dialects import indexed, quantiser, repacking, routing
 from compiler_plugin.dialects.computation import Computation
 from compiler_plugin.dialects.matmul_reader import read_matmul
 from compiler_plugin.dialects.quantiser import Quantiser
@@ -25,6 +25,7 @@ from compiler_plugin.kernels import executable, gemm
 from compiler_plugin.kernels.kernel import Kernel
 from compiler_plugin.kernels.quantiser import QuantiserKernel
 from compiler_plugin.kernels.repacking import RepackingKernel
+from compiler_plugin.kernels.routing import kernel_for
 from compiler_plugin.kernels.side_by_side import SideBySide
 from compiler_plugin.matching import neighbours
 from compiler_plugin.passes.base import Pass
@@ -58,6 +59,9 @@ class Tile(Pass):
         for op in ops.walk(module, repacking.NAME):
             with ops.before(op):
                 ops.replace(op, library.repack(Repacking.read(op)))
+        for op in ops.walk(module, *routing.NAMES):
+            with ops.before(op):
+                ops.replace(op, library.route(routing.read(op)))
 
 
 def _check_kernels(
@@ -145,6 +149,9 @@ class _Library:
         stored, (m, k) = indexed.spec(*work.inputs), map(work.static_size, "mk")
         kernel = RepackingKernel(stored, m, k or 0, work.padded_k, self.target)
         return self._launch("fp8_repack", [work], kernel)
+
+    def route(self, work: routing.Routing) -> list[ir.Value]:
+        return self._launch(work.name.replace(".", "_"), [work], kernel_for(work, self.target))
 
     def _in_parts(self, parts: InParts[C], launch: Callable[[C], list[ir.Value]]) -> list[ir.Value]:
         first = launch(parts.first)

@@ -104,6 +104,11 @@ class Problem:
     def is_sparse(self) -> bool:
         return self.lhs.is_sparse or self.rhs.is_sparse
 
+    @property
+    def gathered_axis(self) -> str | None:
+        """The axis of the operand whose rows are gathered, if one's are."""
+        return next((data.axes[0] for data in (self.lhs, self.rhs) if data.is_gathered), None)
+
     def scale_interval(self, tile_k: int) -> int:
         """The longest run of K that divides `tile_k` and over which no scale changes."""
         return math.gcd(tile_k, *(block_along(scale.indexing, "k") or 0 for scale in self.scales))
@@ -137,7 +142,7 @@ class Problem:
         sides = ((self.lhs, self.lhs_zero), (self.rhs, self.rhs_zero))
         centred = [f"({data} - {zero})" if zero else data for data, zero in sides]
         operands = " * ".join(map(str, (*centred, *self.scales)))
-        operands += " paired" * (self.weights > 1)
+        operands += " paired" * (self.weights > 1) + " gathered" * bool(self.gathered_axis)
         inputs, results = (
             " ".join(sorted(map(str, specs))) for specs in (self.inputs, self.results)
         )

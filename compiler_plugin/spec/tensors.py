@@ -74,6 +74,8 @@ class TensorSpec:
     stack: Indexing = ()
     #: Whether this is a matrix of scales in the tiles of NVIDIA's libraries, and not row-major.
     is_swizzled: bool = False
+    #: Whether the matmul's `rows` say which row of the tensor each of its own rows reads.
+    is_gathered: bool = False
 
     @staticmethod
     def of(element: str, indexing: Indexing) -> TensorSpec:

@@ -29,7 +29,7 @@ def main():
     folder.mkdir(exist_ok=True)
 
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16)
-    fp8_iree.torch.quantize_model(model, arguments.recipe, skip="lm_head", fuse=True)
+    fp8_iree.torch.quantize_model(model, arguments.recipe, skip="lm_head")
     functions = fp8_iree.torch.export_decoder(model, arguments.length)
     weights = folder / "weights.safetensors"
     program = fp8_iree.compile(functions, arguments.target, save_parameters=weights)

@@ -11,6 +11,7 @@ from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 from fp8_iree import ArgumentError
 from fp8_iree.torch import compile_ahead, quantize_model
+from fp8_iree.torch.nn import expert_block
 from fp8_iree.torch.nn.recipes import RECIPES
 from fp8_iree.torch.ops import calls
 
@@ -21,8 +22,8 @@ EXPERTS, WIDTH = 4, 128
 ROUTES = torch.tensor([[3, 0], [1, 3], [0, 1], [3, EXPERTS], [0, 3]])
 
 
-def float_experts():
-    config = MixtralConfig(hidden_size=WIDTH, intermediate_size=WIDTH, num_local_experts=EXPERTS)
+def float_experts(count=EXPERTS):
+    config = MixtralConfig(hidden_size=WIDTH, intermediate_size=WIDTH, num_local_experts=count)
     config._experts_implementation = "eager"
     module = MixtralExperts(config)
     for parameter in module.parameters():
@@ -38,13 +39,14 @@ def by_tokens(module, recipe, x, routes, weights):
     def product(matrix, row):
         layer = float_layer(False, WIDTH, WIDTH)
         layer.weight.data = matrix
-        return expected(layer, recipe, row[None])[0].bfloat16()
+        return expected(layer, recipe, row[None])[0]
 
     result = torch.zeros(x.shape, dtype=torch.float64)
-    for token, slot in (routes < EXPERTS).nonzero().tolist():
+    for token, slot in (routes < len(module.down_proj)).nonzero().tolist():
         expert = routes[token, slot]
         gate, up = (product(half, x[token]) for half in module.gate_up_proj[expert].chunk(2))
-        result[token] += weights[token, slot] * product(module.down_proj[expert], silu(gate) * up)
+        hidden = (silu(gate) * up).bfloat16()
+        result[token] += weights[token, slot] * product(module.down_proj[expert], hidden)
     return result
 
 
@@ -62,6 +64,50 @@ def test_each_token_gets_its_own_experts(device, recipe):
     assert_close(module(*arguments), exact, 1e-2)
     assert calls._compiled.cache_info().misses == compiled
     assert module(*(each[:0] for each in arguments)).shape == (0, WIDTH)
+
+
+def drawn_routes(tokens, count, top):
+    """Choices that leave many experts empty, repeat some, and name none at either end."""
+    routes = torch.randint(count // 3, (tokens, top)) * 3
+    routes[0, 0], routes[-1, -1] = count - 1, count
+    return uneven(tokens, WIDTH), routes, torch.rand(tokens, top)
+
+
+@pytest.mark.parametrize(
+    ("target", "recipe"),
+    [
+        ("sm_90a", "block"),
+        ("sm_90a", "int4-weights"),
+        ("sm_89", "row"),
+        ("gfx942", "row"),
+    ],
+)
+def test_the_block_is_a_few_launches_with_many_experts(simulate, target, recipe):
+    gpu, module, arguments = simulate(target), float_experts(70), drawn_routes(9, 70, 2)
+    exact = by_tokens(module, RECIPES[recipe], *arguments)
+    with torch.no_grad():
+        assert_close(quantize_model(module, recipe)(*arguments), exact, 1e-2)
+    assert len(gpu.layers) == 1 and len(gpu.launched) <= 6 + 2 * target.startswith("gfx")
+    assert any("gather" in name for name in gpu.launched) == target.startswith("gfx")
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("recipe", ["row", "block", "int4-weights", "mxfp4-fp8"])
+def test_the_block_gives_what_its_steps_give_for_any_number_of_tokens(device, recipe):
+    module = quantize_model(float_experts(130).to(device), recipe)
+    apart = copy.deepcopy(module)
+    apart.up.register_forward_hook(lambda *_: None)
+    for tokens in (1, 17, 700, 9000):
+        arguments = [tensor.to(device) for tensor in drawn_routes(tokens, 130, 8)]
+        assert_close(module(*arguments), apart(*arguments), 3e-2)
+        assert torch.equal(module(*arguments), module(*arguments))
+
+
+def test_a_gate_that_the_compiler_lacks_still_takes_effect(device):
+    module, arguments = quantize_model(float_experts()).to(device), inputs(device)
+    assert expert_block.applies(module)
+    module.act_fn = torch.nn.Threshold(1e9, 0)
+    assert not expert_block.applies(module) and not module(*arguments).any()
 
 
 def test_no_value_comes_back_to_the_host():

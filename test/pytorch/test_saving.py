@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from fp8_iree import ArgumentError, LoadError
 from fp8_iree.torch import (
+    Linear,
     QuantizationConfig,
     Recipe,
     from_pretrained,
@@ -136,3 +137,16 @@ def test_codes_and_unknown_recipes_are_refused_while_loading(tmp_path):
     tiny("llama").save_pretrained(tmp_path)
     with pytest.raises(ArgumentError, match="unknown recipe"):
         load(tmp_path, quantization_config=QuantizationConfig("int3"))
+
+
+@pytest.mark.parametrize("way", ["block", "layer"])
+def test_a_model_saves_a_part_that_was_quantised_alone(tmp_path, way):
+    model = tiny("llama")
+    mlp = model.model.layers[0].mlp
+    if way == "block":
+        quantize_model(mlp, "fp8-weights")
+    else:
+        mlp.up_proj = Linear.from_float(mlp.up_proj, "fp8-weights")
+    model.save_pretrained(tmp_path)
+    loaded = as_compressed_tensors_loads(tmp_path).model.layers[0].mlp.up_proj
+    assert_close(loaded.weight, mlp.up_proj.weight.dequantize(), 1e-2)

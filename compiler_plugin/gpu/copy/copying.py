@@ -6,7 +6,8 @@ from typing import Any, Protocol
 
 from compiler_plugin.dialects.tiles import SharedTile
 from compiler_plugin.gpu.arguments import GlobalTensor
-from compiler_plugin.ir.control import all_of
+from compiler_plugin.gpu.isa import nvidia
+from compiler_plugin.ir.control import all_of, when
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val
 from compiler_plugin.spec.formats import CHUNK_BYTES
@@ -73,9 +74,19 @@ def chunks(
     (axis, _), block = operand.spec.axes, operand.spec.indexing[-1].block
     for place in places(tile, thread, threads):
         row, k = place.row + first_row, place.byte * (8 * block) // operand.spec.bits + first_k
+        looked_up, skipped = (place.rows_below, 0) if operand.rows else (0, place.rows_below)
         yield Chunk(
             place.within(tile),
-            operand.at({axis: row, "k": k}) + operand.row_bytes * place.rows_below,
+            operand.at({axis: row + looked_up, "k": k}) + operand.row_bytes * skipped,
             valid=all_of(k < operand.sizes["k"], row + place.rows_below < operand.sizes[axis]),
             present=place.present,
         )
+
+
+def start(
+    operand: GlobalTensor, tile: SharedTile, first_row: Int, first_k: Int, thread: Val, threads: int
+) -> None:
+    """Start copying a thread's `chunks` with `cp.async`."""
+    for chunk in chunks(operand, tile, first_row, first_k, thread, threads):
+        with when(chunk.present):
+            nvidia.copy_async(chunk.destination, chunk.source, CHUNK_BYTES, chunk.valid)

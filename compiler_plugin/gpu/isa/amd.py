@@ -102,5 +102,10 @@ def uniform(value: Val) -> Val:
 
 
 def read_lane(value: Val, lane: Val) -> Val:
-    """Another lane's f32. The instruction names a lane by a byte address, but uses no memory."""
-    return apply("rocdl.ds_bpermute", lane * 4, value.bitcast("i32")).bitcast("f32")
+    """Another lane's word. The instruction names a lane by a byte address, but uses no memory."""
+    return apply("rocdl.ds_bpermute", lane * 4, value.bitcast("i32")).bitcast(str(value.type))
+
+
+def ballot(condition: Val, lanes: int) -> Val:
+    """A bit for each of the wave's lanes, which is set if `condition` holds in it."""
+    return apply("rocdl.ballot", condition, type=ops.type_named(f"i{lanes}"))

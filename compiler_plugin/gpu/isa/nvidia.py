@@ -95,10 +95,16 @@ def any_lane(condition: Val) -> Val:
     return Val(nvvm.VoteSyncOp(as_val(_ALL_LANES).raw, condition.raw, nvvm.VoteSyncKind.any).result)
 
 
-def uniform(value: Val) -> Val:
-    """Lane 0's `value`. This tells ptxas that it may live in a uniform register."""
-    mask, lane, clamp = (as_val(operand).raw for operand in (_ALL_LANES, 0, 31))
-    return Val(nvvm.ShflOp(mask, value.raw, lane, clamp, nvvm.ShflKind.idx).result)
+def ballot(condition: Val) -> Val:
+    """A bit for each of the warp's lanes, which is set if `condition` holds in it."""
+    kind = nvvm.VoteSyncKind.ballot
+    return Val(nvvm.VoteSyncOp(as_val(_ALL_LANES).raw, condition.raw, kind).result)
+
+
+def uniform(value: Val, lane: Int = 0) -> Val:
+    """One lane's `value`. This tells ptxas that it may live in a uniform register."""
+    mask, source, clamp = (as_val(operand).raw for operand in (_ALL_LANES, lane, 31))
+    return Val(nvvm.ShflOp(mask, value.raw, source, clamp, nvvm.ShflKind.idx).result)
 
 
 def exchange(value: Val, distance: int) -> Val:

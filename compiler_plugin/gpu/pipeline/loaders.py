@@ -50,6 +50,12 @@ class Loader(ABC):
         plan = self.workgroup.plan
         return plan.config.cluster_n if axis == "m" else plan.config.cluster_m // plan.mma.ctas
 
+    @property
+    def _not_by_tma(self) -> list[str]:
+        """The axes of the operands that TMA cannot load."""
+        plan = self.workgroup.plan
+        return [*plan.staged.converted, *filter(None, [plan.problem.gathered_axis])]
+
     def boxes(self) -> list[Box]:
         """What one TMA instruction moves, for each tensor that TMA loads."""
         plan = self.workgroup.plan
@@ -62,7 +68,7 @@ class Loader(ABC):
         return [
             Box(tensor, plan.share(axis) // across[axis], k // tensor.spec.indexing[-1].block)
             for axis in "mn"
-            if axis not in plan.staged.converted
+            if axis not in self._not_by_tma
             for source in self.workgroup.arguments.sources(axis)
             for tensor, k in ((source.data, depths[axis]), (source.metadata, plan.config.tile_k))
             if tensor
@@ -72,10 +78,12 @@ class Loader(ABC):
         """One warp starts the TMA loads of the tiles that need no converting."""
         plan, full = self.workgroup.plan, ring.full(as_val(stage.position))
         with when(nvidia.elect_one()):
-            converted = sum(map(plan.stage.tile_bytes, plan.staged.converted)) * plan.stage.panels
-            full.arrive_expecting(plan.stage.operand_bytes - converted)
+            others = sum(map(plan.stage.tile_bytes, self._not_by_tma)) * plan.stage.panels
+            full.arrive_expecting(plan.stage.operand_bytes - others)
             first_k = stage.work.first_k(stage.step)
             for tensor, tile, row, k in stage.copied():
+                if tensor.rows:
+                    continue
                 column = first_k + k
                 own = next(map for map in maps if map.box.tensor.start is tensor.start)
                 sharers = self._sharers(tensor.spec.axes[0])
@@ -128,7 +136,7 @@ class CopyLoader(Loader):
 
 @dataclass(frozen=True)
 class TmaLoader(Loader):
-    """One warp issues TMA loads. Others copy block scales, which TMA cannot take as stored.
+    """One warp issues TMA loads. Others copy what TMA cannot: block scales, and gathered rows.
 
     The consumers copy the first stages for themselves, while the tensor maps are being built.
     """
@@ -137,7 +145,12 @@ class TmaLoader(Loader):
 
     @property
     def fillers(self) -> int:
-        return 1 + WARP * self.plan.scale_warps
+        arrivals = self._copies_async + self.workgroup.plan.scales.uses_registers
+        return 1 + WARP * self.plan.copy_warps * arrivals
+
+    @property
+    def _copies_async(self) -> bool:
+        return self.plan.consumers_fence or not self.workgroup.plan.scales.uses_registers
 
     def _primed_stages(self, scheduler: Scheduler) -> Val:
         plan, (work, exists) = self.workgroup.plan, scheduler.first()
@@ -160,19 +173,25 @@ class TmaLoader(Loader):
     def produce(self, scheduler: Scheduler, ring: Ring, table: MapTable | None) -> None:
         workgroup, primed = self.workgroup, self._primed_stages(scheduler)
 
-        def load_scales(stage: Stage) -> None:
-            threads = self.plan.scale_warps * WARP
-            self.scales.fetch(stage.work, as_val(stage.step), workgroup.thread - WARP, threads)
-            full = ring.full(as_val(stage.position))
-            (full.arrive if workgroup.plan.scales.uses_registers else full.arrive_after_copies)()
+        def copy(stage: Stage) -> None:
+            work, step, position = stage.work, as_val(stage.step), as_val(stage.position)
+            share = workgroup.thread - WARP, self.plan.copy_warps * WARP
+            if workgroup.plan.problem.gathered_axis:
+                with when(position >= primed):
+                    stage.gather_async(work.first_k(step), *share)
+            self.scales.fetch(work, step, *share)
+            if self._copies_async:
+                ring.full(position).arrive_after_copies()
+            if workgroup.plan.scales.uses_registers:
+                ring.full(position).arrive()
 
         with when(workgroup.wave.equals(0)):
             assert table
             load_operands = partial(self._load_boxes, ring=ring, maps=table.maps())
             self._each_stage(scheduler, ring, load_operands, skip=primed)
-        if self.plan.scale_warps:
-            with when(workgroup.wave - 1 < self.plan.scale_warps):
-                self._each_stage(scheduler, ring, load_scales)
+        if self.plan.copy_warps:
+            with when(workgroup.wave - 1 < self.plan.copy_warps):
+                self._each_stage(scheduler, ring, copy)
                 nvidia.wait_for_all_copies()
 
 

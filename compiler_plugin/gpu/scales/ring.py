@@ -70,7 +70,7 @@ class ScaleRing(Scales):
         stride: int,
     ) -> None:
         """Copy every `stride`-th of one operand's scales for a tile, starting from the `first`."""
-        evenly_spaced = block_along(tensor.spec.indexing, axis) == run.span
+        evenly_spaced = block_along(tensor.spec.indexing, axis) == run.span and not tensor.rows
         start = tensor.at({axis: corner + first * run.span, "k": k})
         # One warp's instructions follow each other slowly, so the loop does no more than it must.
         with loop(first, run.count, stride, carry=start) as entry:

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from compiler_plugin.gpu.arguments import Arguments, Group, Sizes
+from compiler_plugin.gpu.arguments import Group, Sizes
 from compiler_plugin.gpu.schedule.tile_order import Place, TileOrder
-from compiler_plugin.ir.control import loop_while
-from compiler_plugin.ir.values import Int, Val, as_val, clamped
+from compiler_plugin.gpu.teams import Team
+from compiler_plugin.gpu.workgroup import Workgroup
+from compiler_plugin.ir.control import branch, loop, loop_while
+from compiler_plugin.ir.values import Int, Val, as_val, ceil_div, clamped, minimum
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.spec.problems import Problem
 
@@ -28,17 +30,54 @@ class Cursor:
     tiles: Val
 
 
-@dataclass(frozen=True)
 class GroupedOrder:
     """Numbers the tiles group by group, each in `TileOrder`. An empty group has no tiles.
 
-    A cursor only moves forwards, so a workgroup reads each bound once, however many tiles it takes.
-    Bounds are clamped as they are read, so groups never overlap or pass the last row.
+    A cursor walks forwards over the bounds, which are clamped as they are read, so that groups
+    never overlap or pass the last row. Where groups are many, each lane of a wave first walks a
+    share of them. A cursor then jumps to the start of the share that has its tile.
     """
 
-    problem: Problem
-    tiling: KernelConfig
-    arguments: Arguments
+    def __init__(self, workgroup: Workgroup) -> None:
+        """Whole waves must build this, and call `seek`."""
+        plan, self.arguments = workgroup.plan, workgroup.arguments
+        self.problem, self.tiling = plan.problem, plan.tiling
+        self._team = Team(plan.target, workgroup.thread)
+        self._share = ceil_div(self.arguments.sizes["g"], plan.target.wave_size)
+        self._starts = self._start_of_share() if plan.scheduler.indexes_groups else None
+
+    def _start_of_share(self) -> Cursor:
+        """The cursor just before this lane's share of the groups."""
+        team, count, lanes = self._team, self.arguments.sizes["g"], self._team.target.wave_size
+        last_before = minimum(team.lane * self._share, count) - 1
+
+        def walk(end: Val) -> Cursor:
+            start = Cursor(Group(last_before, self._axis, end, end), as_val(0))
+            with loop(0, self._share, carry=start) as step:
+                number = as_val(step.carry.group.number + 1)
+                # A lane that runs out of groups reads the last again, and counts nothing.
+                inside = replace(step.carry.group, number=minimum(number, count - 1) - 1)
+                group = replace(self._after(inside), number=number)
+                tiles = (number < count).select(self._order(group).count, 0)
+                step.carry = Cursor(group, step.carry.tiles + tiles)
+            return step.carry
+
+        end, _ = team.scan("arith.maxui", as_val(walk(as_val(0)).group.end), lanes)
+        tiles, _ = team.scan("arith.addi", walk(end).tiles, lanes)
+        return Cursor(Group(last_before, self._axis, end, end), tiles)
+
+    def _jump(self, tile: Val, cursor: Cursor) -> Cursor:
+        """The cursor before the share that has `tile`, unless `cursor` is further on."""
+        assert self._starts
+        team, starts = self._team, self._starts
+        lane = team.count(starts.tiles <= tile) - 1
+        passed = minimum(lane * self._share, self.arguments.sizes["g"])
+
+        def start() -> Cursor:
+            end, tiles = (team.broadcast(as_val(x), lane) for x in (starts.group.end, starts.tiles))
+            return Cursor(Group(passed - 1, self._axis, end, end), tiles)
+
+        return branch(passed > cursor.group.number + 1, start, lambda: cursor)
 
     @property
     def _axis(self) -> str:
@@ -55,6 +94,7 @@ class GroupedOrder:
             return (at.tiles <= tile) & (as_val(at.group.number + 1) < self.arguments.sizes["g"])
 
         cursor = cursor or Cursor(Group(as_val(-1), self._axis, as_val(0), as_val(0)), as_val(0))
+        cursor = self._jump(tile, cursor) if self._starts else cursor
         with loop_while(is_behind, carry=cursor) as walk:
             group = self._after(walk.carry.group)
             walk.carry = Cursor(group, walk.carry.tiles + self._order(group).count)

@@ -66,7 +66,7 @@ class GroupedScheduler(StaticScheduler):
 
     def __init__(self, workgroup: Workgroup) -> None:
         super().__init__(workgroup)
-        self.groups = GroupedOrder(self.plan.problem, self.plan.tiling, workgroup.arguments)
+        self.groups = GroupedOrder(workgroup)
         self.start = self.groups.seek(self.first_tile)
 
     def _work(self, tile: Val, ordinal: Val, cursor: Cursor) -> Work:

@@ -108,7 +108,7 @@ class TileScheduler(Scheduler):
         tile, plan = self._tile, self.plan
         if plan.problem.grouping:
             # The grid's spare workgroups come last, so tiles are dealt to all chiplets in turn.
-            groups = GroupedOrder(plan.problem, plan.tiling, self.workgroup.arguments)
+            groups = GroupedOrder(self.workgroup)
             cursor = groups.seek(tile)
             with when(tile < cursor.tiles):
                 visit(self._work(groups.place(tile, cursor)))

@@ -49,7 +49,8 @@ class LoaderPlan(Part, ABC):
     @property
     def consumers_fence(self) -> bool:
         """Whether `cp.async` writes some of a stage, after which its issuer cannot fence."""
-        return self.config.loader == "copy" and len(self.plan.staged.converted) < 2
+        copies = self.config.loader == "copy" and len(self.plan.staged.converted) < 2
+        return copies or bool(self.problem.gathered_axis)
 
     @property
     def multicasts(self) -> bool:
@@ -58,6 +59,8 @@ class LoaderPlan(Part, ABC):
     def broken_rules(self) -> Iterator[str]:
         if self.multicasts and self.config.loader != "tma":
             yield "multicast needs the TMA loader"
+        if self.multicasts and self.problem.gathered_axis:
+            yield "gathered rows cannot be multicast"
         if self.config.producers > 1 and not self.plan.staged.converted:
             yield "only an operand that is converted has use for more producers"
 
@@ -79,19 +82,19 @@ class TmaLoaderPlan(LoaderPlan):
     """One warp issues TMA loads, and others fetch any block scales."""
 
     @property
-    def scale_warps(self) -> int:
-        """The number of warps that fetch scales. One would fall behind on a batch."""
-        return 2 * self.plan.scales.is_fetched
+    def copy_warps(self) -> int:
+        """The number of warps that fetch scales and gathered rows. One would fall behind."""
+        return 2 * bool(self.plan.scales.is_fetched or self.problem.gathered_axis)
 
     @property
     def warps(self) -> int:
-        return 1 + self.scale_warps
+        return 1 + self.copy_warps
 
     @cached_property
     def own_registers(self) -> int:
         scales = self.plan.scales
         if scales.uses_registers or self.plan.staged.block_scale:
-            held = scales.loader_registers(self.scale_warps * WARP)
+            held = scales.loader_registers(self.copy_warps * WARP)
             return max(_COPYING_REGISTERS, round_up(held + _LEAST_REGISTERS, 8))
         is_busy = scales.is_fetched or self.problem.grouping
         return 40 if is_busy and self.plan.specialised.warpgroups < 3 else _LEAST_REGISTERS
@@ -168,8 +171,9 @@ class ConvertingLoaderPlan(LoaderPlan):
             yield "up to two warpgroups convert"
         if self.multicasts or config.scheduler == "dynamic":
             yield "producers that convert an operand neither multicast nor schedule dynamically"
-        if config.loader == "tma" and len(self.plan.staged.converted) == 2:
-            yield "both operands are converted, so TMA has nothing to load"
+        others = {*self.plan.staged.converted, self.problem.gathered_axis}
+        if config.loader == "tma" and others >= {"m", "n"}:
+            yield "both operands are converted or gathered, so TMA has nothing to load"
         if self.target.has_wgmma and config.tile_n // 2 + WarpgroupMma.BOOKKEEPING > at_launch:
             yield f"ptxas wants one wgmma to fit in the {at_launch} registers at launch"
         if not self.teams:

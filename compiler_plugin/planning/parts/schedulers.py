@@ -1,5 +1,6 @@
 """How a GEMM's tiles, and the ranges of their K, are dealt to workgroups."""
 
+import math
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -19,6 +20,8 @@ TICKETS = 2
 _LARGEST_CLUSTER = 8
 #: The registers that keep track of the group that a tile is in, from one tile to the next.
 _CURSOR_REGISTERS = 4
+#: Up to this many groups, walking all their bounds takes less time than indexing them.
+_FEW_GROUPS = 16
 
 
 class SchedulerPlan(Part):
@@ -36,6 +39,11 @@ class SchedulerPlan(Part):
     def divides_k(self) -> bool:
         """Whether a workgroup's range of K may begin or end inside the operands."""
         return self.config.split_k > 1 or self.config.scheduler == "streamk"
+
+    @property
+    def indexes_groups(self) -> bool:
+        """Whether each lane keeps the first tile and row of a share of the groups."""
+        return bool(self.problem.grouping) and (self.problem.g or math.inf) > _FEW_GROUPS
 
     @cached_property
     def overlapping_axes(self) -> str:
@@ -59,7 +67,9 @@ class SchedulerPlan(Part):
     def registers(self) -> int:
         if self.config.scheduler == "streamk" and self.plan.mma.has_issuer:
             return self.config.tile_n // 4  # for the shares' sums that are in flight together
-        return _CURSOR_REGISTERS * bool(self.problem.grouping and self.is_persistent)
+        return (_CURSOR_REGISTERS + 2 * self.indexes_groups) * bool(
+            self.problem.grouping and self.is_persistent
+        )
 
     def regions(self) -> Iterator[Region]:
         if self.config.scheduler == "dynamic":

@@ -39,9 +39,9 @@ def _flush_buffer() -> Any:
 
 
 def kernel_microseconds(
-    calls: Sequence[Callable[[], object]], launches: int = 11, cold: bool = True
+    calls: Sequence[Callable[[], object]], launches: int = 11, cold: bool = True, span: bool = False
 ) -> list[float]:
-    """The median GPU time of each call.
+    """The median GPU time of each call: the sum of its kernels', or with `span`, start to end.
 
     The calls take turns, so all see the same clocks and temperature.
     """
@@ -56,19 +56,26 @@ def kernel_microseconds(
             call()
             torch.cuda.synchronize()
 
-    times: list[float] = []
+    runs: list[list[dict[str, Any]]] = []
     for event in gpu_events(profile):
         if _FLUSH_KERNEL in event["name"]:
-            times.append(0.0)
-        elif times:
-            times[-1] += event["dur"]
+            runs.append([])
+        elif runs:
+            runs[-1].append(event)
+    times = [_span(run) if span and run else sum(event["dur"] for event in run) for run in runs]
     if len(times) != len(calls) * launches or not all(times):
         raise DeviceError("the profiler lost track of some launches")
     return [statistics.median(times[number :: len(calls)]) for number in range(len(calls))]
 
 
-def microseconds_by_name(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
-    return dict(zip(calls, kernel_microseconds(list(calls.values())), strict=True))
+def _span(events: Sequence[dict[str, Any]]) -> float:
+    return float(max(event["ts"] + event["dur"] for event in events) - events[0]["ts"])
+
+
+def microseconds_by_name(
+    calls: Mapping[str, Callable[[], object]], span: bool = False
+) -> dict[str, float]:
+    return dict(zip(calls, kernel_microseconds(list(calls.values()), span=span), strict=True))
 
 
 def gpu_events(profile: Any) -> list[dict[str, Any]]:

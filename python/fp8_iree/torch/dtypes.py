@@ -22,6 +22,7 @@ SCALES = F32 | {torch.float8_e8m0fnu: "f8E8M0FNU", torch.float8_e4m3fn: "f8E4M3F
 _BY_NAME = {name: dtype for dtype, name in (FP8 | FLOATS | SCALES).items()} | {
     "si8": torch.int8,
     "i32": torch.int32,
+    "i64": torch.int64,
 }
 
 

@@ -37,8 +37,8 @@ def quantize_model(
         skip: Shell patterns for the names of layers, or of modules, to leave as they are. Any
             other layer that is left gives a warning with the reason.
         accumulate: `"precise"`, or `"fast"` to leave sums in the tensor cores.
-        fuse: Run the gate and up layers of each gated MLP as one kernel, in every call where that
-            changes nothing but rounding.
+        fuse: Run each MLP through the `torch.compile` backend, while the rest of the model stays
+            eager. An MLP is any module that has one argument and several quantised layers.
     """
     recipes, skipped = models.choose(model, recipe, skip)
     obstacles = find_obstacles(model, skipped)
@@ -54,7 +54,7 @@ def quantize_model(
         models.withhold(layer, scheme)
     adopting.adopt(model)
     if fuse:
-        fusion.fuse_gated_mlps(model)
+        fusion.fuse_mlps(model)
 
     if _log.isEnabledFor(logging.INFO):  # the report walks the whole model again
         _log.info("%s", quantization_report(model))

@@ -109,6 +109,14 @@ class Lanes:
         """The subset of these threads for which `condition`, with an item for each, holds."""
         return self if condition.all() else self.batch.lanes(self.spread(condition[:, None])[:, 0])
 
+    def ballot(self, condition: Array) -> Array:
+        """For each thread, a bit for each lane of its wave, which is set where `condition` is."""
+        self.require_whole_waves()
+        size = self.batch.wave_size
+        votes = np.broadcast_to(condition, (self.batch.threads, 1)).reshape(-1, size)
+        bits = (votes.astype(np.uint64) << np.arange(size, dtype=np.uint64)).sum(axis=1)
+        return np.asarray(bits.astype(f"u{size // 8}").repeat(size)[:, None])
+
     def require_whole_waves(self) -> None:
         if self.count != len(self.waves) * self.batch.wave_size:
             counts = np.bincount(self.wave)[self.wave]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,8 @@ from fp8_iree.torch.backend import cutting, guards, nodes
 from fp8_iree.torch.backend.report import GraphReport
 from fp8_iree.torch.backend.stretch import Stretch
 from fp8_iree.torch.exporting import sources
-from fp8_iree.torch.ops import calls
+from fp8_iree.torch.exporting.segments import Segment
+from fp8_iree.torch.ops import calls, portable
 
 _log = logging.getLogger("fp8_iree")
 
@@ -87,7 +89,8 @@ def _replace_stretches(graph: fx.Graph, options: dict[str, Any]) -> GraphReport:
     compiled: dict[Stretch, Any] = dict(zip(stretches, map(Future.result, started), strict=True))
     report = GraphReport.of(graph, compiled, refused)
     for stretch, function in compiled.items():
-        stretch.install(function, options)
+        general = partial(_compile_plainly, stretch.function, stretch.device, options)
+        stretch.install(function, general, options)
     stable_topological_sort(graph)
     return report
 
@@ -106,7 +109,8 @@ def _start(stretch: Stretch, options: dict[str, Any], pool: ThreadPoolExecutor) 
         if node.target not in nodes.ANCHORS and not nodes.is_item(node)
     }
     device = calls.device_name(stretch.device)
-    return pool.submit(_compile, Request.of(source, None, device, options), device, spare)
+    request = portable.promising(Request.of(source, None, device, options), stretch.weights)
+    return pool.submit(_compile, request, device, spare)
 
 
 def _compile(request: Request, device: str, spare: set[int]) -> _Outcome:
@@ -123,6 +127,14 @@ def _compile(request: Request, device: str, spare: set[int]) -> _Outcome:
             return unfused
         request = replace(request, source=lowered)
     return calls.compile_request(request, device)
+
+
+def _compile_plainly(
+    function: Segment, on: torch.device, options: dict[str, Any]
+) -> calls.Compiled:
+    """Compile a stretch that has compiled before, now with no promise about its weights."""
+    source, device = sources.source_of_segment(function), calls.device_name(on)
+    return calls.compile_request(Request.of(source, None, device, options), device)
 
 
 def _refusals(stretch: Stretch, job: Future[_Outcome]) -> dict[Node, str]:

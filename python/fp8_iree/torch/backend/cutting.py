@@ -15,7 +15,6 @@ from torch.utils._pytree import tree_leaves
 
 from fp8_iree.torch.backend import nodes, transposes
 from fp8_iree.torch.backend.nodes import ANCHORS, MATMULS, VIEWS, add_node, aten, value
-from fp8_iree.torch.dtypes import FLOATS
 
 #: The most matmuls in series in one stretch. A deep model then has equal stretches, which compile
 #: once. A transformer has this many from one attention to the next.
@@ -168,8 +167,7 @@ def _prologues(graph: fx.Graph, fit: Container[Node], epilogues: set[Node]) -> s
         if node not in fit:
             continue
         if node.target in ANCHORS:
-            takes_floats = value(node.args[0]).dtype in FLOATS
-            if not (node.target in MATMULS and takes_floats):
+            if nodes.takes_codes(node):
                 leading.add(node)
         elif leading.intersection(node.users):
             leading.add(node)

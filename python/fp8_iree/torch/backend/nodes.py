@@ -75,6 +75,13 @@ def is_free(node: Node) -> bool:
     return is_cast or node.target in VIEWS
 
 
+def takes_codes(anchor: Node) -> bool:
+    """Whether an anchor quantises its first argument, or takes it already quantised."""
+    if anchor.target is layer_ops.linear and layer_ops.quantises_input(anchor.args):
+        return True
+    return anchor.target not in MATMULS or value(anchor.args[0]).dtype not in FLOATS
+
+
 def is_item(node: Node) -> bool:
     """Whether a node only picks one result of an op that has several."""
     return node.target is operator.getitem

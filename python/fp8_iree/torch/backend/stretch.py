@@ -19,7 +19,7 @@ from fp8_iree.torch.backend import nodes
 from fp8_iree.torch.backend.nodes import add_node, aten, flat_shape, value
 from fp8_iree.torch.exporting import segments
 from fp8_iree.torch.exporting.segments import Segment
-from fp8_iree.torch.ops import calls
+from fp8_iree.torch.ops import calls, layer_ops
 from fp8_iree.torch.ops.bound import Results
 
 
@@ -33,6 +33,9 @@ class _Installed:
     symbols: list[Any]
     #: Each result's shape, as integers and expressions of those symbols, and its type.
     results: list[tuple[list[Any], torch.dtype]]
+    #: The numbers of the inputs that are layers' weights, and how to compile for any other codes.
+    weights: list[int]
+    general: Callable[[], calls.Compiled]
 
     def results_for(self, sizes: Sequence[Any]) -> Results:
         known = dict(zip(self.symbols, sizes, strict=True))
@@ -44,7 +47,8 @@ class _Installed:
 
     def bind(self, inputs: Sequence[Tensor], sizes: Sequence[int]) -> Callable[..., list[Tensor]]:
         views = list(map(Tensor.view, inputs, self.input_shapes))
-        return calls.bind_compiled(self.compiled, views, self.results_for(sizes))
+        results = self.results_for(sizes)
+        return calls.bind_compiled(self.compiled, views, results, self.weights, self.general)
 
 
 _INSTALLED: dict[str, _Installed] = {}
@@ -75,6 +79,12 @@ class Stretch(Segment):
     def inputs(self) -> list[Node]:
         read = (source for node in self.nodes for source in nodes.tensor_inputs(node))
         return [node for node in dict.fromkeys(read) if node not in self.nodes]
+
+    @cached_property
+    def weights(self) -> list[int]:
+        """The numbers of the inputs that hold the codes of our layers' weights."""
+        codes = {node.args[1] for node in self.nodes if node.target is layer_ops.linear}
+        return [number for number, node in enumerate(self.inputs) if node in codes]
 
     @property
     def device(self) -> torch.device:
@@ -109,7 +119,9 @@ class Stretch(Segment):
         graph.output([copies[node] for node in self.outputs])
         return segments.whole(fx.GraphModule({}, graph).graph)
 
-    def install(self, compiled: calls.Compiled, options: object) -> None:
+    def install(
+        self, compiled: calls.Compiled, general: Callable[[], calls.Compiled], options: object
+    ) -> None:
         """Replace the nodes by a call. Nodes that read its results may then come too early."""
         graph, outputs = self.nodes[0].graph, self.outputs
         results = [(list(map(_expression, value(n).shape)), value(n).dtype) for n in outputs]
@@ -117,7 +129,9 @@ class Stretch(Segment):
         description = self.function.key, results, self.device, options
         name = hashlib.sha256(repr(description).encode()).hexdigest()[:32]
         shapes = [flat_shape(value(node).shape) for node in self.inputs]
-        _INSTALLED[name] = _Installed(compiled, shapes, list(self.sizes), results)
+        _INSTALLED[name] = _Installed(
+            compiled, shapes, list(self.sizes), results, self.weights, general
+        )
         with graph.inserting_before(self.nodes[-1].next):
             op = torch.ops.fp8_iree.stretch.default
             call = add_node(graph, op, self.inputs, list(self.sizes.values()), name)

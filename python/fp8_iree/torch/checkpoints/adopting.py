@@ -1,18 +1,23 @@
 """Tells the models of `transformers` within a module that they have quantised layers."""
 
 import copy
+import sys
+from functools import cache, wraps
+from typing import Any
 
 from torch.nn import Module
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from fp8_iree.torch.checkpoints.formats.compressed_tensors import OWN_TENSORS
 from fp8_iree.torch.checkpoints.naming import is_pretrained
-from fp8_iree.torch.nn.linear import quantized_weight
+from fp8_iree.torch.nn.linear import QuantizedLayer, quantized_weight
 from fp8_iree.torch.nn.stacks import Stack
 from fp8_iree.torch.nn.weights import QuantizedWeight
 
 
 def adopt(module: Module) -> None:
     """Have `save_pretrained` write what can be loaded, and `tie_weights` keep a quantised head."""
+    watch_saving()
     for model in reversed(list(filter(is_pretrained, module.modules()))):
         if any(isinstance(m, Stack) or quantized_weight(m) is not None for m in model.modules()):
             from fp8_iree.torch.checkpoints.saving import Saver
@@ -21,6 +26,37 @@ def adopt(module: Module) -> None:
             model.hf_quantizer = Saver()
             # A model around this one may share the configuration, and saves our own tensors.
             model.config.quantization_config = copy.deepcopy(OWN_TENSORS)
+
+
+def watch_saving() -> None:
+    """Have each model of `transformers` look for quantised layers when it is saved.
+
+    A layer cannot know the models around it, which would save its codes as if they were floats.
+    """
+    if modeling := sys.modules.get("transformers.modeling_utils"):
+        _wrap_saving(modeling.PreTrainedModel)
+
+
+@cache
+def _wrap_saving(base: Any) -> None:
+    save = base.save_pretrained
+
+    @wraps(save)
+    def save_pretrained(model: Module, *args: Any, **kwargs: Any) -> Any:
+        adopt(model)
+        return save(model, *args, **kwargs)
+
+    base.save_pretrained = save_pretrained
+
+
+def _on_new_child(parent: Module, name: str, child: Module | None) -> None:
+    if isinstance(child, QuantizedLayer):
+        watch_saving()
+
+
+register_module_module_registration_hook(_on_new_child)
+# Unpickling registers no child, but it imports a model's class before those of its layers.
+watch_saving()
 
 
 def _forget_broken_ties(model: Module) -> None:

@@ -67,7 +67,7 @@ def load(
         module._buffers.update({name: value.to(device) for name, value in values.items()})
     adopting.adopt(model)
     if fuse:
-        fusion.fuse_gated_mlps(model)
+        fusion.fuse_mlps(model)
 
 
 class _Checkpoint:

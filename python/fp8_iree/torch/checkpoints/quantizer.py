@@ -113,7 +113,7 @@ class Quantizer(Saver, ConversionOps):
         del model.hf_quantizer, model.config.quantization_config
         adopting.adopt(model)
         if self.quantization_config.fuse:
-            fusion.fuse_gated_mlps(model)
+            fusion.fuse_mlps(model)
         return model
 
 

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from compiler_plugin.layers import Layer
 from fp8_iree.errors import ArgumentError, Error
 from fp8_iree.torch.dtypes import FLOATS
-from fp8_iree.torch.nn import fusion, gated, products
+from fp8_iree.torch.nn import expert_block, experts, gated, products
 from fp8_iree.torch.nn.linear import BEFORE_FIRST_CALL, quantized_weight
 from fp8_iree.torch.nn.stacks import Stack
 from fp8_iree.torch.ops import calls
@@ -44,7 +44,7 @@ class _Collecting(TorchDispatchMode):
         if describe := calls.DESCRIPTIONS.get(op):
             call = describe(*args)
             devices = [tensor.device for tensor in call.inputs if not tensor.is_meta]
-            layer = call.layer if self._specialise else call.any_rows
+            layer = call.layer if self._specialise else call.usual_layer
             self._add((layer, call.accumulate, self._device or next(iter(devices), None)))
         return op(*args, **(kwargs or {}))
 
@@ -133,8 +133,10 @@ def _jobs(model: torch.nn.Module, dtype: torch.dtype | None, counts: Iterable[in
 
 def _kind(module: torch.nn.Module, weight: Any) -> Hashable:
     """A value that modules share only if they launch the same kernels."""
-    if fusion.fused_parts(module):
+    if isinstance(module, gated.GatedMLP):
         return id(module)
+    if experts.is_experts(module):
+        return module.has_bias, *(_kind(one, one) for one in experts.stacks_of(module).values())
     bias, dtype = getattr(module, "bias", None), getattr(weight, "dtype", None)
     parts = [(name, part.dtype, part.shape) for name, part in weight.parts.items()]
     return weight.scheme, dtype, weight.codes.device, bias is None or bias.dtype, *parts
@@ -142,10 +144,13 @@ def _kind(module: torch.nn.Module, weight: Any) -> Hashable:
 
 def _hollow_calls(module: torch.nn.Module) -> Iterator[tuple[Any, Any, Callable[..., Any]]]:
     """Each quantised layer, stack or fused MLP, its first weight, and its call on meta tensors."""
-    if parts := fusion.fused_parts(module):
-        gate, up, down = map(_hollow, parts[:3])
-        fused = partial(gated.fused, gate=gate, up=up, down=down, activation=parts[3])
-        yield module, parts[0].weight, fused
+    if isinstance(module, gated.GatedMLP) and (layers := module.fusable_layers):
+        gate, up, down = map(_hollow, layers)
+        fused = partial(gated.fused, gate=gate, up=up, down=down, activation=module.activation)
+        yield module, layers[0].weight, fused
+        return
+    if experts.is_experts(module) and expert_block.applies(module):
+        yield module, module.up, partial(expert_block.hollow_call, module)
         return
     if quantized_weight(module) is not None:
         yield module, module.weight, lambda x: products.linear(x, **vars(_hollow(module)))

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from fp8_iree.torch.dtypes import FLOATS
+from fp8_iree.torch.nn import expert_block, products
 from fp8_iree.torch.nn.products import Groups
 from fp8_iree.torch.nn.recipes import Recipe
 from fp8_iree.torch.nn.schemes import Scheme
@@ -87,6 +88,7 @@ def install(module: Module, stacks: dict[str, Stack]) -> None:
     module._modules.update(stacks)
     module._is_hf_initialized = True  # or `transformers` would look for the float matrices
     module._registration = _Registration()
+    expert_block.find_gate(module)
     # With a configuration of its own, float experts of the same model keep their function.
     module.config = copy.copy(module.config)
     module.config._experts_implementation_internal = _Registration.NAME
@@ -113,6 +115,9 @@ def _forward(
 
     No size depends on the routing, so the host never waits, and a CUDA graph can hold the call.
     """
+    x = products.checked_rows(products.autocast(hidden_states), module.up)
+    if expert_block.takes(module, x, top_k_weights):
+        return expert_block.call(module, x, top_k_index, top_k_weights).to(hidden_states.dtype)
     count, (tokens, top_k) = module.down.codes.shape[0], top_k_index.shape
     # An index past the last expert means none.
     weights = top_k_weights.masked_fill(top_k_index >= count, 0)
@@ -123,7 +128,7 @@ def _forward(
     def biased(rows: Tensor, parameter: str) -> Tensor:
         return rows + getattr(module, f"{parameter}_bias")[experts] if module.has_bias else rows
 
-    x = hidden_states[order // top_k]
+    x = x[order // top_k]
     if module.has_gate:
         pair = module.gate(x, groups), module.up(x, groups)
         joined = torch.stack(pair, 1 if module.is_concatenated else 2).flatten(1)

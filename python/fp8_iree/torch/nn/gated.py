@@ -56,6 +56,12 @@ class GatedMLP(Module):
             return fused(input, gate, up, down, self.activation)
         return down(ACTIVATIONS[self.activation][1](gate(input)) * up(input))
 
+    @property
+    def fusable_layers(self) -> tuple[Module, ...] | None:
+        """The gate, up and down layers, unless they always rule out the fused kernel."""
+        layers = tuple(self._modules[name] for name in self.names)
+        return None if why_not_gated(*layers) or has_input_scales(*layers[:2]) else layers
+
     def extra_repr(self) -> str:
         return f"activation={self.activation}"
 
@@ -111,7 +117,12 @@ def fused(input: Tensor, gate: Module, up: Module, down: Module, activation: str
     """Quantise the input once, and make one op of both products, the gate and the next codes."""
     first, second, last = gate.weight, up.weight, down.weight
     rows = products.checked_rows(products.autocast(input), first)
-    x, extents = products.quantize_input(rows, first), products.input_extents(last)
+    how, extents = (
+        (first.scheme.input_extents, first.scheme.recipe.format),
+        products.input_extents(last),
+    )
+    codes, scale = layer_ops.call(layer_ops.quantize, (rows, None), *how)
+    x = products.Operand(codes, scale, how[0])
     hidden, *computed = layer_ops.gated(
         x.codes,
         first.codes,

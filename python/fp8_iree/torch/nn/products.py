@@ -39,6 +39,8 @@ class Operand(NamedTuple):
     extents: Extents = (0, 0)
     #: NVFP4's second level of scale: one number, or one for each matrix of a stack of weights.
     tensor_scale: Tensor | None = None
+    #: If this is set, `codes` are still floats, which the matmul's op quantises to this format.
+    format: str = ""
 
 
 def linear(input: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
@@ -117,7 +119,7 @@ def product(x: Tensor, weight: Any, bias: Tensor | None, groups: Groups | None =
     if (order := weight.input_order) is not None:
         x = x.index_select(1, order) if groups is None else x.gather(1, order[groups.of_rows])
     if weight.scheme.recipe.activations is not None:
-        return multiply(quantize_input(x, weight, groups), weight, bias, x.dtype, groups)
+        return multiply(_to_quantize(x, weight, groups), weight, bias, x.dtype, groups)
     if x.dtype is torch.float32:
         return _multiply_f32(x, weight, bias, groups)
     return multiply(Operand(x), weight, bias, x.dtype, groups)
@@ -146,25 +148,25 @@ def input_extents(weight: Any) -> Extents:
     return extents
 
 
-def options(x: Operand, weight: Any) -> tuple[str, Extents, Extents, str]:
+def options(x: Operand, weight: Any) -> tuple[str, Extents, Extents, str, str]:
     """What the ops need to know of a product besides its tensors."""
     scheme = weight.scheme
-    return scheme.recipe.format, x.extents, scheme.weight_extents, scheme.accumulate
+    return scheme.recipe.format, x.extents, scheme.weight_extents, x.format, scheme.accumulate
 
 
-def quantize_input(x: Tensor, weight: Any, groups: Groups | None = None) -> Operand:
-    """The codes and the scales that the weight's recipe makes of its input."""
+def _to_quantize(x: Tensor, weight: Any, groups: Groups | None) -> Operand:
+    """An input with how the weight's recipe quantises it. Only NVFP4 is quantised here."""
     recipe, stored, extents = weight.scheme.recipe, weight.input_scale, weight.scheme.input_extents
     format = recipe.input_format
     if limit := recipe.activation_limit:
         x = x.clamp(-limit, limit)
     given = stored if stored is None or groups is None else stored[groups.of_rows]
-    if format == "nvfp4" and stored is None:
+    if format != "nvfp4":
+        return Operand(x, given, extents if given is None else (given.dim(), 0), format=format)
+    if stored is None:
         given = stored = scale_for(x.abs().amax() if x.numel() else x.new_ones(()), format)
-    codes, *computed = layer_ops.call(layer_ops.quantize, (x, given), extents, format)
-    if computed:
-        return Operand(codes, computed[0], extents, stored)
-    return Operand(codes, given, (given.dim(), 0))
+    codes, scale = layer_ops.call(layer_ops.quantize, (x, given), extents, format)
+    return Operand(codes, scale, extents, stored)
 
 
 def scale_for(amax: Tensor, format: str) -> Tensor:

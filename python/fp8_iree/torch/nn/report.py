@@ -21,7 +21,7 @@ class Report:
     converted: dict[str, Recipe]
     #: Why each of the others still has a float weight.
     left: dict[str, str]
-    #: The gated MLPs whose gate and up layers run as one kernel.
+    #: The MLPs whose layers are fused.
     fused: tuple[str, ...]
 
     def __str__(self) -> str:
@@ -37,7 +37,7 @@ def quantization_report(model: Module) -> Report:
     """Say which of the model's linear layers are quantised, and why the others are not.
 
     The report prints as a summary. By module name, its `converted` has each quantised layer's
-    recipe, its `left` the reason for each other one, and its `fused` the fused gated MLPs.
+    recipe, its `left` the reason for each other one, and its `fused` the fused MLPs.
     """
     obstacles, converted, left = find_obstacles(model, set()), {}, {}
     for name, module in model.named_modules():
@@ -47,7 +47,7 @@ def quantization_report(model: Module) -> Report:
             converted[name] = module.scheme.recipe
         elif module in obstacles or models.is_float(module):
             left[name] = obstacles.get(module, _SKIPPED)
-    fused = tuple(name for name, module in model.named_modules() if fusion.fused_parts(module))
+    fused = tuple(name for name, module in model.named_modules() if fusion.is_fused(module))
     return Report(converted, left, fused)
 
 

@@ -14,6 +14,7 @@ from fp8_iree.errors import ArgumentError
 from fp8_iree.torch.dtypes import as_bits, text_of
 from fp8_iree.torch.nn import products
 from fp8_iree.torch.nn.schemes import Scheme, dequantized
+from fp8_iree.torch.ops import portable
 
 aten = torch.ops.aten
 
@@ -165,6 +166,7 @@ class QuantizedWeight(Tensor):
             wait = not kwargs.get("non_blocking")
             return first.map(lambda part: part.to(kwargs["device"], non_blocking=not wait))
         if op is aten.copy_.default and _copy_parts(*args[:2]):
+            portable.forget(first.codes)
             return first
         if op.name().partition("::")[2].startswith("new_") or op.name().endswith("_like"):
             return op(_hollow(first, first.device), *args[1:], **kwargs)
@@ -308,4 +310,5 @@ def _on_float_values(op: Any, args: Any, kwargs: Any) -> Any:
                     written = QuantizedWeight.from_float(weight.scheme, matrix, weight.input_order)
                     for name, part in written.parts.items():
                         weight.parts[name].copy_(part)
+                    portable.forget(weight.codes)
     return tree_map(lambda value: stands_for.get(id(value), value), result)

@@ -6,7 +6,7 @@ shapes, strides and types. A repeated call only looks that up, allocates the res
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from fp8_iree.runtime.program import Program
 from fp8_iree.runtime.streams import launching
 from fp8_iree.runtime.streams.plan import Plan
 from fp8_iree.torch.dtypes import dtype_of
+from fp8_iree.torch.ops import portable
 from fp8_iree.torch.ops.bound import Bound, Empty, Results
 from fp8_iree.torch.ops.on_cpu import OnCpu
 from fp8_iree.torch.ops.on_stream import OnStream
@@ -49,8 +50,10 @@ class Call:
     accumulate: str = "precise"
 
     @property
-    def any_rows(self) -> Layer:
-        return replace(self.layer, m=None)
+    def usual_layer(self) -> Layer:
+        """The layer for any M. One token's experts are too few to fill a GPU as others' do."""
+        is_one_token = self.layer.top and self.layer.m == 1 and self.inputs[0].device.type != "cpu"
+        return self.layer if is_one_token else replace(self.layer, m=None)
 
     @property
     def results(self) -> Results:
@@ -156,8 +159,9 @@ def device_name(device: torch.device) -> str:
 
 @cache
 def _compiled(layer: Layer, mode: str, target: str | None, device: str | None) -> Compiled:
-    request = Request.of(layer_source(layer), target, device, {"accumulate": mode})
-    return compile_request(request, device)
+    source = layer_source(replace(layer, has_weights=False))
+    request = Request.of(source, target, device, {"accumulate": mode})
+    return compile_request(portable.promising(request, layer.weights), device)
 
 
 def compile_request(request: Request, device: str | None) -> Compiled:
@@ -176,13 +180,29 @@ def _bind(call: Call) -> Bound:
         raise ArgumentError(f"the tensors must be on one device, not {device} and {others[0]}")
     if 0 in call.results[0][0]:
         return Empty(call.inputs, call.results)
-    layer = call.layer if (call.layer, call.accumulate) in _specialised else call.any_rows
-    compiled = _compiled(layer, call.accumulate, None, device_name(device))
-    return bind_compiled(compiled, call.inputs, call.results)
+    layer = call.layer if (call.layer, call.accumulate) in _specialised else call.usual_layer
+
+    def compile(has_weights: bool) -> Compiled:
+        own = replace(layer, has_weights=has_weights)
+        return _compiled(own, call.accumulate, None, device_name(device))
+
+    compiled, general = compile(layer.has_weights), partial(compile, False)
+    return bind_compiled(compiled, call.inputs, call.results, layer.weights, general)
 
 
-def bind_compiled(compiled: Compiled, views: Sequence[torch.Tensor], results: Results) -> Bound:
-    """A call of a program that takes such views. It may have its results' leading sizes as one."""
-    if isinstance(compiled, Plan):
-        return OnStream(views, results, compiled)
-    return OnCpu(views, results, compiled)
+def bind_compiled(
+    compiled: Compiled,
+    views: Sequence[torch.Tensor],
+    results: Results,
+    weights: Sequence[int],
+    general: Callable[[], Any],
+) -> Bound:
+    """A call of a program that takes such views. It may have its results' leading sizes as one.
+
+    `general` compiles the program with no promise about the arguments numbered in `weights`.
+    """
+    if not isinstance(compiled, Plan):
+        return OnCpu(views, results, compiled)
+    if promised := portable.promised(compiled, weights):
+        return portable.WithPortableWeights(views, results, compiled, promised, general)
+    return OnStream(views, results, compiled)

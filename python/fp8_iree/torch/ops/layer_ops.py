@@ -1,6 +1,7 @@
 """The ops that the modules are made of. Activations are M x K and weights N x K."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,13 +10,14 @@ from torch import Tensor
 from compiler_plugin.layers import (
     Activation,
     Cast,
+    Experts,
+    Gate,
     GatedPair,
     Input,
     Layer,
     Matmul,
     Operand,
     Quantise,
-    Step,
 )
 from compiler_plugin.rounding import ceil_div
 from compiler_plugin.spec.tensors import Dim, G, Indexing, TensorSpec
@@ -44,7 +46,7 @@ def _call(layer: Layer, tensors: Sequence[Tensor | None], accumulate: str) -> ca
             found = f"{list(tensor.shape)} of {tensor.dtype}"
             raise ArgumentError(f"the layer's '{name}' must be {shape} of {dtype}, not {found}")
         views.append(tensor.view(shape))
-    return calls.Call(layer, views, accumulate)
+    return calls.Call(replace(layer, has_weights=True), views, accumulate)
 
 
 def _define(schema: str, describe: calls.Describe, fake: Callable[..., list[Tensor]]) -> Any:
@@ -68,7 +70,7 @@ def call(op: Any, tensors: Sequence[Tensor | None], *options: Any) -> list[Tenso
     return repeated or op(*tensors, *options)
 
 
-def _quantiser(scale: Tensor | None, extents: Sequence[int], format: str) -> Step:
+def _quantiser(scale: Tensor | None, extents: Sequence[int], format: str) -> Cast | Quantise:
     """The step that makes codes. A given scale is for the tensor, or else for each row.
 
     It takes the place of computed scales, unless the format has blocks of its own below it.
@@ -119,16 +121,20 @@ def _matmul(
     format: str,
     x_extents: Sequence[int],
     extents: Sequence[int],
+    x_format: str = "",
 ) -> Matmul:
+    """The matmul of a layer. With `x_format`, it first quantises `x`, by any `x_scale`."""
     stack, blocks = () if ends is None else G, _indexing("nk", extents)
 
     def spec(name: str, tensor: Tensor | None, types: Any, *where: Any) -> TensorSpec | None:
         return None if tensor is None else TensorSpec(element(name, tensor.dtype, types), *where)
 
-    activations = Operand(
-        TensorSpec(element("x", x.dtype, _INPUTS), (Dim("m"), Dim("k"))),
-        spec("x_scale", x_scale, SCALES, _indexing("mk", x_extents)),
-    )
+    x_type, x_blocks = element("x", x.dtype, _INPUTS), _indexing("mk", x_extents)
+    x_scales, input = spec("x_scale", x_scale, SCALES, x_blocks), None
+    if x_format:
+        input = x_type, _quantiser(x_scale, x_extents, x_format)
+        x_type, x_scales = element_of(x_format), TensorSpec(scale_element_of(x_format), x_blocks)
+    activations = Operand(TensorSpec(x_type, (Dim("m"), Dim("k"))), x_scales)
     weights = Operand(
         TensorSpec(element_of(format), (Dim("n"), Dim("k")), stack),
         spec("weight_scale", scale, SCALES, blocks, stack),
@@ -136,7 +142,7 @@ def _matmul(
     )
     bias_type = None if bias is None else element("bias", bias.dtype, FLOATS)
     groups = None if ends is None else "offsets"
-    matmul = Matmul(activations, weights, bias_type, tensor_scale is not None, groups)
+    matmul = Matmul(activations, weights, bias_type, tensor_scale is not None, groups, input=input)
     return matmul if metadata is None else matmul.sparse
 
 
@@ -152,16 +158,21 @@ def _fake_linear(x: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
     return [x.new_empty((x.shape[0], weight.shape[-2]), dtype=rest[-1])]
 
 
-_HOW = "str format, int[] x_extents, int[] extents, str accumulate, ScalarType dtype"
+_HOW = "str format, int[] x_extents, int[] extents, str x_format, str accumulate, ScalarType dtype"
 
 #: `x @ weight.T`. With `metadata`, the weight is 2:4 sparse. With `ends`, its tensors are stacks,
-#: and each matrix takes the rows of `x` up to its own end.
+#: and each matrix takes the rows of `x` up to its own end. With `x_format`, `x` is quantised first.
 linear = _define(
     "linear(Tensor x, Tensor weight, Tensor? x_scale, Tensor scale, Tensor? zero,"
     f" Tensor? metadata, Tensor? ends, Tensor? tensor_scale, Tensor? bias, {_HOW})",
     _describe_linear,
     _fake_linear,
 )
+
+
+def quantises_input(arguments: Sequence[Any]) -> bool:
+    """Whether a call of `linear` with these arguments has a quantiser before its matmul."""
+    return bool(arguments[-3])
 
 
 def _describe_gated(*arguments: Any) -> calls.Call:
@@ -192,4 +203,50 @@ gated = _define(
     " str activation, int[] result_extents, str result_format)",
     _describe_gated,
     _fake_gated,
+)
+
+
+#: The tensors that `experts` takes for each projection.
+EXPERT_PARTS = "codes", "scale", "zero_point", "tensor_scale", "bias"
+_CHOICES = {torch.int32: "i32", torch.int64: "i64"}
+
+
+def _describe_experts(x: Tensor, choices: Tensor, weights: Tensor, *rest: Any) -> calls.Call:
+    count = len(EXPERT_PARTS)
+    up, down, (*hows, accumulate, activation, constants) = (
+        rest[count : 2 * count],
+        rest[2 * count : 3 * count],
+        rest[3 * count :],
+    )
+
+    def matmul(parts: Sequence[Any], how: Sequence[Any]) -> Matmul:
+        _, scale, zero, tensor_scale, bias = parts
+        return _matmul(x, None, scale, zero, None, choices, tensor_scale, bias, *how)
+
+    elements = (
+        element("x", x.dtype, FLOATS),
+        element("the experts' numbers", choices.dtype, _CHOICES),
+        element("the experts' weights", weights.dtype, FLOATS),
+    )
+    step = Experts(
+        matmul(up, hows[:4]), matmul(down, hows[4:]), Gate(activation, *constants), elements
+    )
+    experts, hidden, _ = up[0].shape
+    layer = Layer.of((*x.shape, hidden, experts, choices.shape[1]), step)
+    return _call(layer, (x, choices, weights, *rest[: 3 * count]), accumulate)
+
+
+def _projections() -> str:
+    roles = "gate", "up", "down"
+    tensors = (f"Tensor? {role}_{part}" for role in roles for part in EXPERT_PARTS)
+    how = "str {0}_format, int[] {0}_x_extents, int[] {0}_extents, str {0}_x_format"
+    return ", ".join([*tensors, *map(how.format, roles[1:])])
+
+
+#: A mixture of gated MLPs. Each token's result is the weighted sum of those of its `choices`.
+experts = _define(
+    f"experts(Tensor x, Tensor choices, Tensor weights, {_projections()}, str accumulate,"
+    " str activation, float[] constants)",
+    _describe_experts,
+    lambda x, *_: [torch.empty_like(x)],
 )

@@ -129,6 +129,11 @@ def _read_first_lane(decoder: Decoder, op: Op) -> Symbol:
     return decoder.act(read, *op.operands)
 
 
+@decodes("rocdl.ballot")
+def _ballot(decoder: Decoder, op: Op) -> Symbol:
+    return decoder.act(lambda machine, condition: machine.lanes.ballot(condition), *op.operands)
+
+
 @decodes("rocdl.ds_bpermute")
 def _gather_from_lanes(decoder: Decoder, op: Op) -> Symbol:
     """In `ds_bpermute`, each lane reads the lane whose number is a quarter of its address."""

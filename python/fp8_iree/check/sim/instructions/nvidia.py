@@ -196,10 +196,13 @@ def _elect(decoder: Decoder, op: Op) -> Symbol:
 @decodes("nvvm.vote.sync")
 def _vote(decoder: Decoder, op: Op) -> Symbol:
     mask, condition = op.operands
-    op.require(decoder.known(mask) == -1 and op.word("kind") == "any", "this vote")
+    kind = op.word("kind")
+    op.require(decoder.known(mask) == -1 and kind in ("any", "ballot"), "this vote")
 
     def vote(machine: Machine, condition: Array) -> Array:
         machine.lanes.require_whole_waves()
+        if kind == "ballot":
+            return machine.lanes.ballot(condition)
         if len(condition) == 1:
             return condition
         return np.asarray(condition.reshape(-1, WARP).any(axis=1).repeat(WARP)[:, None])
