@@ -29,12 +29,14 @@ from compiler_plugin.passes.keep_arguments import KeepArguments
 from compiler_plugin.passes.keep_instructions import KeepInstructions
 from compiler_plugin.passes.keep_nans import KeepNans
 from compiler_plugin.passes.keep_subnormals import KeepSubnormals
+from compiler_plugin.passes.lay_out_heads import LayOutHeads
 from compiler_plugin.passes.lower_casts import LowerCasts
 from compiler_plugin.passes.lower_contract import LowerContract
 from compiler_plugin.passes.lower_math import LowerMath
 from compiler_plugin.passes.lower_to_linalg import LowerToLinalg
 from compiler_plugin.passes.merge import Merge
 from compiler_plugin.passes.normalise import Normalise
+from compiler_plugin.passes.raise_attention import RaiseAttention
 from compiler_plugin.passes.raise_matmuls import Raise
 from compiler_plugin.passes.raise_quantisation import RaiseQuantisation
 from compiler_plugin.passes.read_swizzled import ReadSwizzled
@@ -57,12 +59,12 @@ Pipeline = tuple[type[Pass], ...]
 
 GPU: Pipeline = (
     # What to compute.
-    Import, ConvertTypes, SetAside, ExpandNarrow, Normalise, ExpandMath, Raise, SplitHalves,
-    RaiseQuantisation, FuseNorms, CheckValues, FuseEpilogue, FuseRotations, CheckSizes,
+    Import, ConvertTypes, SetAside, ExpandNarrow, Normalise, ExpandMath, RaiseAttention, Raise,
+    SplitHalves, RaiseQuantisation, FuseNorms, CheckValues, FuseEpilogue, FuseRotations, CheckSizes,
     KeepInstructions,
     # How to compute it.
-    ReadSwizzled, Align, Recode, Repack, FuseGathers, Merge, Select, ShareLaunches, Describe,
-    Specialise,
+    LayOutHeads, ReadSwizzled, Align, Recode, Repack, FuseGathers, Merge, Select, ShareLaunches,
+    Describe, Specialise,
     # The kernels.
     Saturate, Streamline, Tile, Vectorize, LowerContract, LowerMath,
     # What IREE needs.
@@ -71,8 +73,8 @@ GPU: Pipeline = (
 
 CPU: Pipeline = (
     # What to compute.
-    Import, ConvertTypes, SetAside, ExpandNarrow, Normalise, ExpandMath, Raise, CheckValues,
-    FuseEpilogue, CheckSizes, Describe, Specialise,
+    Import, ConvertTypes, SetAside, ExpandNarrow, Normalise, ExpandMath, RaiseAttention, Raise,
+    CheckValues, FuseEpilogue, CheckSizes, Describe, Specialise,
     # Plain linalg again, in a form that IREE runs well.
     LowerToLinalg,
     # What IREE needs.

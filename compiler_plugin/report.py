@@ -6,8 +6,9 @@ from typing import Any
 from iree.compiler import ir
 
 from compiler_plugin.analysis import selected
-from compiler_plugin.analysis.problems import plan_of, problem_of
-from compiler_plugin.dialects import indexed, quantiser, scaled_matmul, verbatim
+from compiler_plugin.analysis.problems import attention_problem_of, plan_of, problem_of
+from compiler_plugin.dialects import attention, indexed, quantiser, scaled_matmul, verbatim
+from compiler_plugin.dialects.attention import Attention
 from compiler_plugin.dialects.computation import Computation
 from compiler_plugin.dialects.matmul_reader import read_matmul
 from compiler_plugin.dialects.quantiser import Quantiser
@@ -15,7 +16,9 @@ from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
 from compiler_plugin.dialects.scaling import Scaled
 from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Apply
+from compiler_plugin.options import Options
 from compiler_plugin.planning import selection
+from compiler_plugin.planning.attention import plans
 from compiler_plugin.planning.config import KernelConfig, Variant
 from compiler_plugin.planning.planner import Planner
 from compiler_plugin.planning.staging import chunk_multiple, stage, why_not_sparse
@@ -25,7 +28,8 @@ from compiler_plugin.targets import Gpu, Target
 
 _LEFT_TO_IREE = "fp8.left_to_iree"
 _QUANTISER_LEFT_TO_IREE = "fp8.quantiser_left_to_iree"
-_SLOW = "fp8.slow"
+_ATTENTION_LEFT_TO_IREE = "fp8.attention_left_to_iree"
+_SLOW, _COPIES = "fp8.slow", "fp8.copies"
 _SHARED_LAUNCH = "it shares a launch with other matmuls of its left operand"
 
 
@@ -48,6 +52,15 @@ def has_slow_matmul(module: ir.Operation) -> bool:
 def leave_quantiser_to_iree(op: ir.Operation, reason: str) -> None:
     """Mark a step of a quantisation that gets no kernel."""
     op.attributes[_QUANTISER_LEFT_TO_IREE] = ops.attribute(reason)
+
+
+def leave_attention_to_iree(op: ir.Operation, reason: str) -> None:
+    op.attributes[_ATTENTION_LEFT_TO_IREE] = ops.attribute(reason)
+
+
+def note_copies(op: ir.Operation) -> None:
+    """Mark an attention some of whose tensors are padded or transposed around it."""
+    op.attributes[_COPIES] = ir.UnitAttr.get()
 
 
 def _reached(function: ir.Operation, *names: str) -> Iterator[ir.Operation]:
@@ -74,6 +87,46 @@ def quantisers(function: ir.Operation) -> list[dict[str, Any]]:
             warning = f"left to IREE, so quantising takes several passes: {reason}"
             entries.append(entry | {"left_to_iree": reason, "warnings": [warning]})
     return entries
+
+
+def attentions(function: ir.Operation, options: Options) -> list[dict[str, Any]]:
+    """An entry for each attention on FP8 operands, in program order."""
+    entries = []
+    for op in _reached(function, attention.NAME, "iree_linalg_ext.attention"):
+        entry: dict[str, Any] = {"location": ops.describe_location(op.location)}
+        if op.name == attention.NAME:
+            copies = "its heads are padded or transposed first, which takes a pass over memory"
+            warnings = [copies] * (_COPIES in op.attributes)
+            entries.append(
+                entry | _describe_attention(Attention.read(op), options) | {"warnings": warnings}
+            )
+        elif _ATTENTION_LEFT_TO_IREE in op.attributes:
+            reason = op.attributes[_ATTENTION_LEFT_TO_IREE].value
+            warnings = [f"this attention gets no fused kernel: {reason}"]
+            is_gpu = isinstance(options.target, Gpu)
+            entries.append(entry | {"left_to_iree": reason, "warnings": warnings * is_gpu})
+    return entries
+
+
+def _describe_attention(work: Attention, options: Options) -> dict[str, Any]:
+    problem, target = attention_problem_of(work), options.target
+    kernels = plans(problem, target, options.batch_invariant) if isinstance(target, Gpu) else []
+    unbounded = map(expressions.literal_value, attention.all_keys())
+    bounds = zip(("first", "end"), work.bounds, unbounded, strict=True)
+    return {
+        "sizes": dict(zip(work.axes, problem.sizes, strict=True)),
+        "operands": [str(indexed.spec(data)) for data in work.data],
+        "bounds": [name for name, own, none in bounds if expressions.literal_value(own) != none],
+        **_describe_epilogue(work),
+        "kernels": [
+            {
+                "instruction": plan.instruction.name(plan.strip),
+                "tile": [plan.rows, plan.keys],
+                "splits_keys": plan.splits_keys,
+            }
+            for plan in kernels
+        ],
+    }
 
 
 def _describe_quantiser(work: Quantiser) -> dict[str, Any]:

@@ -1,11 +1,16 @@
 """Reads from an op the plain data by which its kernel is chosen."""
 
+import math
+
 from compiler_plugin.analysis import epilogue_cost
 from compiler_plugin.dialects import halves, reductions
+from compiler_plugin.dialects.attention import Attention, steps_along
 from compiler_plugin.dialects.indexed import spec
 from compiler_plugin.dialects.quantiser import Quantiser
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
+from compiler_plugin.planning.attention import LEAST_KEYS
 from compiler_plugin.planning.quantiser_plan import QuantiserPlan
+from compiler_plugin.spec.attention import AttentionProblem
 from compiler_plugin.spec.problems import Problem
 
 
@@ -30,6 +35,18 @@ def problem_of(matmul: ScaledMatmul) -> Problem:
         g=matmul.static_size("g") if "g" in matmul.axes else 1,
         grouping=matmul.groups.grouping if matmul.groups else None,
         halved=tuple(dict.fromkeys(map(halves.run_of, halves.within(matmul.epilogue)))),
+    )
+
+
+def attention_problem_of(work: Attention) -> AttentionProblem:
+    blocks = [block for expr in (work.score, work.value_scale) for block in steps_along(expr, "n")]
+    queries, keys, values = (str(data.type) for data in work.data)
+    first, end = (bool(steps_along(bound, "m")) for bound in work.bounds)
+    return AttentionProblem(
+        sizes=tuple(map(work.static_size, work.axes)),
+        elements=(queries, keys, values),
+        scale_block=math.gcd(*(block for block in blocks if block % LEAST_KEYS == 0)),
+        is_triangular=end and not first,
     )
 
 

@@ -11,7 +11,7 @@ from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
 from compiler_plugin.dialects.scaling import Factor, Scaled
 from compiler_plugin.ir import exponents, expressions, ops, tensors
 from compiler_plugin.ir.expressions import Accumulator, Expr, Load, Position
-from compiler_plugin.ir.values import Int, Val
+from compiler_plugin.ir.values import Int, Val, apply, constant
 from compiler_plugin.spec.formats import WIDE_SCALE
 from compiler_plugin.spec.tensors import Dim, Indexing
 
@@ -32,8 +32,16 @@ def evaluate(
 
 def summed(term: Expr, domain: Indexing, shape: Sequence[Int]) -> Load:
     """Build the sums of `term` over the last axis of `domain`."""
-    (sums,) = combine([term], list, [(term.type, domain[:-1])], domain, shape, is_sum=True)
-    return Load(term.type, sums, domain[:-1])
+    return reduced(term, domain, shape, "arith.addi" if str(term.type) == "i32" else "arith.addf")
+
+
+def reduced(
+    term: Expr, domain: Indexing, shape: Sequence[Int], combiner: str, start: float = 0
+) -> Load:
+    """Build the reductions of `term` over the last axis of `domain`, by the op `combiner`."""
+    outputs = [(term.type, domain[:-1])]
+    (result,) = combine([term], list, outputs, domain, shape, reduction=(combiner, start))
+    return Load(term.type, result, domain[:-1])
 
 
 def combine(
@@ -43,11 +51,11 @@ def combine(
     domain: Indexing,
     shape: Sequence[Int],
     row_groups: ir.Value | None = None,
-    is_sum: bool = False,
+    reduction: tuple[str, float] | None = None,
 ) -> list[ir.Value]:
     """Like `evaluate`, but store the values that `finish` computes from those of `roots`.
 
-    With `is_sum`, the one output is their sum over the domain's last axis.
+    With a `reduction`, which is an op and its first value, the one output lacks the last axis.
     """
     axes = [dim.axis for dim in domain]
     # IREE tiles floordiv indexing maps wrongly, so coarser blocks are gathered instead.
@@ -84,14 +92,17 @@ def combine(
             return value.bitcast(str(node.type))
 
         values = finish(expressions.build(roots, leaf))
-        return [elements[-1] + values[0]] if is_sum else values
+        return [apply(reduction[0], elements[-1], values[0])] if reduction else values
 
     def destination(element: ir.Type, indexing: Indexing) -> tuple[ir.Value, ir.AffineMap]:
         sizes = [shape[domain.index(dim)] for dim in indexing]
-        return (tensors.zeros if is_sum else tensors.empty)(sizes, element), map_of(indexing)
+        if reduction:
+            return tensors.filled(sizes, constant(reduction[1], element)), map_of(indexing)
+        return tensors.empty(sizes, element), map_of(indexing)
 
     inputs = [(read.source, map_of(read.index)) for read in mapped]
-    return tensors.generic(inputs, [destination(*output) for output in outputs], compute, is_sum)
+    results = [destination(*output) for output in outputs]
+    return tensors.generic(inputs, results, compute, bool(reduction))
 
 
 def epilogue(

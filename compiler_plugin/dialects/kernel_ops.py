@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from iree.compiler import ir
 
-from compiler_plugin.dialects import quantiser, scaled_matmul
+from compiler_plugin.dialects import attention, quantiser, scaled_matmul
 from compiler_plugin.dialects.computation import Computation
 from compiler_plugin.dialects.matmul_reader import read_matmul
 from compiler_plugin.ir import ops, tensors
@@ -13,6 +13,7 @@ from compiler_plugin.ir.values import Int, Val, as_val
 _READERS: dict[str, Callable[[ir.Operation], Computation]] = {
     scaled_matmul.NAME: read_matmul,
     quantiser.NAME: quantiser.Quantiser.read,
+    attention.NAME: attention.Attention.read,
 }
 NAMES = tuple(_READERS)
 

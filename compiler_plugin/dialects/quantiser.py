@@ -3,7 +3,7 @@
     %codes, %scales = "fp8.quantise"(%x) ({ ... }, {}) {input_maps = [...], result_maps = [...]}
 
 Its sizes are those of its inputs. All of its maxima are over the same blocks. If it also sums its
-rows, those blocks lie within a row.
+rows, those blocks lie within a row. With maps from (g, m, n), it quantises a batch of matrices.
 """
 
 from __future__ import annotations
@@ -28,9 +28,12 @@ class Quantiser(Computation):
     """`fp8.quantise` as a value: results that are computed from inputs and their maxima."""
 
     noun = "quantiser"
-    axes = "mn"
 
     results: tuple[Result, ...]
+
+    @property
+    def axes(self) -> str:
+        return "gmn" if self.results[0].spec.stack else "mn"
 
     @property
     def operands(self) -> list[Load]:
@@ -56,20 +59,21 @@ class Quantiser(Computation):
             [read.source for read in inputs],
             self.result_types(),
             regions=2,
-            input_maps=[affine_map(read.index, "mn") for read in inputs],
-            result_maps=[affine_map(result.indexing, "mn") for result in self.results],
+            input_maps=[affine_map(read.index, self.axes) for read in inputs],
+            result_maps=[affine_map(result.indexing, self.axes) for result in self.results],
         )
         computation.build_epilogue(op, inputs, self.epilogue)
         return op
 
     @staticmethod
     def read(op: ir.Operation) -> Quantiser:
+        loops = "gmn"[-op.attributes["result_maps"][0].value.n_dims :]
         read, written = (
             [
-                read_indexing(attribute, "a map", "mn", loops="mn")
+                read_indexing(attribute, "a map", "mn", loops=loops)
                 for attribute in op.attributes[name]
             ]
             for name in ("input_maps", "result_maps")
         )
-        values = computation.read_epilogue(op, list(map(load, op.operands, read)))
+        values = computation.read_epilogue(op, list(map(load, op.operands, read)), loops)
         return Quantiser(tuple(map(Result, values, written)))

@@ -25,6 +25,7 @@ A tile is a value: a wave's instructions take it as it was where its op stands. 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -126,6 +127,13 @@ class RegisterTile:
     rows: int
     columns: int
     atoms: tuple[Val, ...]
+
+    def slice_k(self, first: int, count: int) -> RegisterTile:
+        """Slice along K, in whole atoms of a tile that has an instruction's 16 rows to each."""
+        each_row = len(self.atoms) // (self.rows // 16)
+        starts = (number % each_row * self.columns // each_row for number in itertools.count())
+        kept = (atom for atom, k in zip(self.atoms, starts, strict=False) if 0 <= k - first < count)
+        return replace(self, columns=count, atoms=tuple(kept))
 
     def build(self) -> ir.Value:
         return _build(self, JOIN, self.atoms)

@@ -108,7 +108,11 @@ def empty(shape: Sequence[Int], element: ir.Type) -> ir.Value:
 
 
 def zeros(shape: Sequence[Int], element: ir.Type) -> ir.Value:
-    return linalg.fill(as_val(0, str(element)).raw, outs=[empty(shape, element)])
+    return filled(shape, as_val(0, str(element)))
+
+
+def filled(shape: Sequence[Int], value: Val) -> ir.Value:
+    return linalg.fill(value.raw, outs=[empty(shape, value.type)])
 
 
 def pad_with_zeros(value: ir.Value, shape: Sequence[Int]) -> ir.Value:

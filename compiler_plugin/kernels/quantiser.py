@@ -6,7 +6,7 @@ from itertools import count
 from typing import TypeVar
 
 from compiler_plugin.dialects import reductions
-from compiler_plugin.gpu.arguments import Arguments, Sizes
+from compiler_plugin.gpu.arguments import Arguments, Group, Sizes
 from compiler_plugin.gpu.epilogue.epilogue import Epilogue
 from compiler_plugin.gpu.fragments import Fragment, first_element
 from compiler_plugin.gpu.isa.ids import thread_id, workgroup_id
@@ -38,7 +38,7 @@ class QuantiserKernel(Kernel):
 
     def workgroups(self, sizes: Sizes) -> Int:
         down, across = self._grid(sizes)
-        return down * across
+        return sizes.get("g", 1) * down * across
 
     def build(self, arguments: Arguments) -> None:
         plan, thread, total = self.plan, thread_id(), self.workgroups(arguments.sizes)
@@ -47,8 +47,11 @@ class QuantiserKernel(Kernel):
         team = Team(self.target, thread, (shared + at for at in count(0, slot_bytes)))
         # An empty result still gets one workgroup.
         with when(None if isinstance(total, int) and total else workgroup_id() < total):
-            across = maximum(self._grid(arguments.sizes)[1], 1)
+            down, across = (maximum(count, 1) for count in self._grid(arguments.sizes))
             places = workgroup_id() // across, workgroup_id() % across
+            if "g" in arguments.sizes:
+                arguments = arguments.within(Group(places[0] // down))
+                places = places[0] % down, places[1]
             row, column = (
                 as_val(place * (span or 0) + own)
                 for place, span, own in zip(

@@ -32,12 +32,11 @@ _BATCH = 4
 
 
 def kernel_for(work: Routing, target: Gpu) -> Kernel:
-    types = tuple(map(str, [*(read.source.type for read in work.reads), *work.result_types()]))
     if work.name == routing.ROUTE:
-        return _Sorting(target, types)
+        return _Sorting(target)
     columns = work.static_size("n") or 1 if "n" in work.axes else 1
     run = math.gcd(columns, CHUNK_BYTES // ELEMENT_BYTES[str(work.results[0].value.type)])
-    return (_Gathering if work.name == routing.GATHER else _Combining)(target, types, run)
+    return (_Gathering if work.name == routing.GATHER else _Combining)(target, run)
 
 
 @dataclass(frozen=True)
@@ -48,8 +47,6 @@ class _Sorting(Kernel):
     """
 
     target: Gpu
-    #: The op's types, which tell one kernel of this kind from another.
-    types: tuple[str, ...]
 
     @property
     def threads(self) -> int:
@@ -99,7 +96,6 @@ class _ByRuns(Kernel):
     """A kernel in which each thread writes one run of neighbouring elements of a row."""
 
     target: Gpu
-    types: tuple[str, ...]
     run: int
 
     @property

@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from compiler_plugin.rounding import ceil_div
 from compiler_plugin.spec.tensors import (
@@ -56,8 +56,16 @@ def _present(**specs: TensorSpec | None) -> Tensors:
 class Step:
     """One step of a layer, which may take arguments of its own and change the layer's results."""
 
+    #: For a first step, the layer's sizes that may change from call to call.
+    dynamic: ClassVar[str] = "m"
+
     @property
     def arguments(self) -> Tensors:
+        return {}
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """For a first step, the sizes of any axes that it has besides the layer's."""
         return {}
 
     def results(self, before: Tensors) -> Tensors:
@@ -196,7 +204,7 @@ class Gate:
 class Experts(Step):
     """A first step: a mixture of G gated MLPs, whose tokens have N features and K hidden ones.
 
-    Each token has `Layer.top` choices of expert, and a weight for each.
+    Each token has `top` choices of expert, and a weight for each.
     """
 
     #: The grouped matmuls of gate and up, which are alike, and of down. Each names its own axes.
@@ -205,6 +213,11 @@ class Experts(Step):
     gate: Gate
     #: The types of the tokens, the choices and their weights.
     elements: tuple[str, str, str]
+    top: int
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"top": self.top}
 
     @property
     def projections(self) -> dict[str, Matmul]:
@@ -227,6 +240,52 @@ class Experts(Step):
 
     def results(self, before: Tensors) -> Tensors:
         return {"result": self.arguments["x"]}
+
+
+@dataclass(frozen=True)
+class Attend(Step):
+    """A first step: attention of M queries on N keys, in a batch of G. It has the op's axes."""
+
+    dynamic = "mng"
+
+    #: The queries, the keys and the values. Floats are quantised, and FP8 may have a scale.
+    operands: tuple[Operand, Operand, Operand]
+    #: The sizes of H, Q, D and E.
+    heads: tuple[int, int, int, int]
+    result: TensorSpec
+    scale: float
+    #: How many keys a query sees before its own, and after it, where that is limited.
+    window: tuple[int | None, int | None] = (None, None)
+    softcap: float | None = None
+    #: A bias, or in i1 a mask.
+    mask: TensorSpec | None = None
+    #: Whether `lengths` gives each sequence's keys, of which the queries' are then the last.
+    has_lengths: bool = False
+    #: Whether `centre` is subtracted from float keys, which changes no softmax.
+    has_centre: bool = False
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict(zip("hqde", self.heads, strict=True))
+
+    @property
+    def arguments(self) -> Tensors:
+        queries, keys, values = self.operands
+        by_feature = tuple(map(Dim, "bhd"))
+        return _present(
+            queries=queries.codes,
+            keys=keys.codes,
+            values=values.codes,
+            queries_scale=queries.scale,
+            keys_scale=keys.scale,
+            values_scale=values.scale,
+            mask=self.mask,
+            lengths=TensorSpec("i32", (Dim("b"),)) if self.has_lengths else None,
+            centre=TensorSpec(keys.codes.element, by_feature) if self.has_centre else None,
+        )
+
+    def results(self, before: Tensors) -> Tensors:
+        return {"result": self.result}
 
 
 @dataclass(frozen=True)
@@ -292,15 +351,13 @@ class Layer:
     n: int | None
     k: int | None = None
     g: int | None = None
-    top: int | None = None
     #: Whether the right operands are a model's weights, which are the same from call to call.
     has_weights: bool = False
 
     @staticmethod
     def of(sizes: Sequence[int | None], *steps: Step) -> Layer:
-        """A layer whose `sizes` are M and N, and then any of the others in order."""
-        axes = "m", "n", "k", "g", "top"
-        return Layer(steps, **dict[str, Any](zip(axes, sizes, strict=False)))
+        """A layer whose `sizes` are M and N, and then K and G if it has them."""
+        return Layer(steps, **dict[str, Any](zip("mnkg", sizes, strict=False)))
 
     @property
     def weights(self) -> tuple[int, ...]:
@@ -324,5 +381,6 @@ class Layer:
 
     def shape(self, spec: TensorSpec) -> list[int | None]:
         """A tensor's shape as it is stored, with `None` where that is dynamic."""
-        sizes = [(getattr(self, dim.axis), dim.block) for dim in spec.stored_indexing]
+        known = {"m": self.m, "n": self.n, "k": self.k, "g": self.g, "b": self.g}
+        sizes = [((known | self.steps[0].sizes)[d.axis], d.block) for d in spec.stored_indexing]
         return [size and ceil_div(size, block) for size, block in sizes]

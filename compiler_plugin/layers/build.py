@@ -18,6 +18,7 @@ from compiler_plugin.ir.values import Val, apply
 from compiler_plugin.layers import (
     Activation,
     Amax,
+    Attend,
     Cast,
     Experts,
     Gate,
@@ -27,6 +28,7 @@ from compiler_plugin.layers import (
     Matmul,
     Quantise,
     Step,
+    attending,
     quantising,
 )
 from compiler_plugin.parsing import to_bytecode
@@ -159,6 +161,8 @@ def _start(step: Step, reads: dict[str, Load], layer: Layer, is_fast: bool) -> L
     match step:
         case Input():
             return reads["x"]
+        case Attend():
+            return attending.attend(step, reads)
         case Experts():
             return _experts(step, reads, layer, is_fast)
         case Matmul():

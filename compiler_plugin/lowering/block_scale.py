@@ -13,7 +13,7 @@ from itertools import product
 from iree.compiler import ir
 from iree.compiler.dialects import nvvm
 
-from compiler_plugin.dialects.tiles import ScaleTile, SharedTile
+from compiler_plugin.dialects.tiles import RegisterTile, ScaleTile, SharedTile
 from compiler_plugin.gpu.isa import nvidia
 from compiler_plugin.gpu.isa.ids import thread_id
 from compiler_plugin.ir.control import branch
@@ -55,7 +55,7 @@ class _Atom:
 class _Side:
     """An operand, in atoms of `height` rows."""
 
-    tile: SharedTile
+    tile: SharedTile | RegisterTile
     scales: ScaleTile | None
     height: int
     lane: Val
@@ -97,9 +97,7 @@ class _Side:
 
 def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
     lane = thread_id() % instruction.accumulator.lanes
-    sides = zip(
-        contraction.in_memory, contraction.scales, (instruction.m, instruction.n), strict=True
-    )
+    sides = zip(contraction.dense, contraction.scales, (instruction.m, instruction.n), strict=True)
     a, b = (_Side(*side, lane) for side in sides)
     words = [*a.words(), *b.words()]
 
@@ -118,8 +116,10 @@ def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
     return list(branch(any_negative, lambda: contract(is_signed=True), contract))
 
 
-def _operands(tile: SharedTile, height: int, lane: Val) -> list[Registers]:
+def _operands(tile: SharedTile | RegisterTile, height: int, lane: Val) -> list[Registers]:
     """Load each atom's registers. Codes take a byte each, unless both operands have four bits."""
+    if isinstance(tile, RegisterTile):
+        return mma_sync.load_a(tile, lane)
     width = MINIFLOATS[tile.element].width
     if width == 4 and tile.columns == 32:
         return [_spread(tile, first, height, lane) for first in range(0, tile.rows, height)]

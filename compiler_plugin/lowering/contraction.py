@@ -60,9 +60,17 @@ class TileContraction:
 
     @property
     def in_memory(self) -> tuple[SharedTile, SharedTile]:
-        """Both operands, for a lowering that loads its own registers."""
-        if not (isinstance(self.a, SharedTile) and isinstance(self.b, SharedTile)):
+        """Both operands, for an instruction that reads them from shared memory itself."""
+        a, b = self.dense
+        if not isinstance(a, SharedTile):
             raise ops.error_at(self.split, "this instruction takes no operand from registers")
+        return a, b
+
+    @property
+    def dense(self) -> tuple[SharedTile | RegisterTile, SharedTile]:
+        """Both operands, for a lowering that loads the right one's registers itself."""
+        if isinstance(self.a, SparseTile) or not isinstance(self.b, SharedTile):
+            raise ops.error_at(self.split, "this instruction takes no right operand from registers")
         return self.a, self.b
 
     def initial_atoms(self) -> list[Val]:

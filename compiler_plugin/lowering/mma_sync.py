@@ -9,7 +9,7 @@ from itertools import product
 from iree.compiler import ir
 from iree.compiler.dialects import llvm, nvvm, vector
 
-from compiler_plugin.dialects.tiles import SharedTile
+from compiler_plugin.dialects.tiles import RegisterTile, SharedTile
 from compiler_plugin.gpu.isa import nvidia
 from compiler_plugin.gpu.isa.ids import thread_id
 from compiler_plugin.ir import ops
@@ -33,7 +33,7 @@ Registers = Sequence[Val]
 
 
 def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
-    a, b = contraction.in_memory
+    a, b = contraction.dense
     lane = thread_id() % instruction.accumulator.lanes
     atoms = contraction.initial_atoms()
     for k in range(0, a.columns, instruction.k):
@@ -48,8 +48,10 @@ def lower(contraction: TileContraction, instruction: Instruction) -> list[Val]:
     return atoms
 
 
-def load_a(tile: SharedTile, lane: Val) -> list[Registers]:
+def load_a(tile: SharedTile | RegisterTile, lane: Val) -> list[Registers]:
     """Load the A operands. The four 8x16-byte matrices of each go down, and then across."""
+    if isinstance(tile, RegisterTile):
+        return [atom.elements() for atom in tile.atoms]
     start = tile.at(lane % 16, lane // 16 * CHUNK_BYTES)
     return [
         nvidia.load_matrices(start + row * tile.row_bytes, 4) for row in range(0, tile.rows, 16)

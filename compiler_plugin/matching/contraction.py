@@ -220,13 +220,13 @@ class _OperandTracer(Tracer):
         running = Accumulator(ops.element_of(generic.op.result.type))
         (update,) = self.body(generic, counters, lambda n: running if n == output else None)
         initial = self.element(generic.op.operands[output], generic.index(output, counters))
-        summand = _summand(update, running)
+        summand = summand_of(update, running)
         if summand is None:
             raise Opaque("it is not a sum in f32, f16, bf16 or i32")
         return summand, initial, list(loops.values())
 
 
-def _summand(update: Expr, running: Expr) -> Expr | None:
+def summand_of(update: Expr, running: Expr) -> Expr | None:
     """`x`, if `update` is `running + x` or `running - -x`."""
     update = unrounded(update)
     if str(running.type) not in (*WIDE_FLOATS, "i32"):

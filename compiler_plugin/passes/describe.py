@@ -25,6 +25,7 @@ class Describe(Pass):
     name = "describe"
     target: Target
     iree_flags: Flags = field(default_factory=Flags)
+    batch_invariant: bool = False
 
     def run(self, module: ir.Operation) -> None:
         if not ops.entry_points(module):
@@ -61,6 +62,7 @@ class Describe(Pass):
                 **parameters,
                 "matmuls": report.matmuls(function, self.target),
                 "quantisers": report.quantisers(function),
+                "attentions": report.attentions(function, self.options),
             }
             attributes = ops.attributes_of(function)
             table = {entry.name: entry.attr for entry in attributes.get("iree.reflection", ())}

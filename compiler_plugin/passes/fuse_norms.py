@@ -36,7 +36,7 @@ class FuseNorms(Pass):
 
 def _fuse(op: ir.Operation) -> bool:
     work = Quantiser.read(op)
-    if not _stays_within_rows(work):
+    if "g" in work.axes or not _stays_within_rows(work):
         return False
     tracer = _RowTracer(*(Loop(work.static_size(axis)) for axis in "mn"))
     traced = {read: tracer.input(read) for read in work.inputs}

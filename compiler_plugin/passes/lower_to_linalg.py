@@ -7,9 +7,13 @@ from iree.compiler.dialects import linalg, tensor
 
 from compiler_plugin.analysis.problems import problem_of
 from compiler_plugin.dialects import (
+    attention,
+    attention_as_linalg,
     decoding,
     evaluation,
     indexed,
+    quantiser,
+    quantiser_as_linalg,
     routing,
     routing_as_linalg,
     scaling,
@@ -43,6 +47,12 @@ class LowerToLinalg(Pass):
         for op in ops.walk(module, *routing.NAMES):
             with ops.before(op):
                 ops.replace(op, routing_as_linalg.expand(routing.read(op)))
+        for op in ops.walk(module, quantiser.NAME):
+            with ops.before(op):
+                ops.replace(op, quantiser_as_linalg.expand(quantiser.Quantiser.read(op)))
+        for op in ops.walk(module, attention.NAME):
+            with ops.before(op):
+                ops.replace(op, [attention_as_linalg.expand(attention.Attention.read(op))])
         for op, matmul in matmuls_in(module):
             with ops.before(op):
                 keeps_type = _sum_type(matmul) != "f64" or cpu_kernel.KEEPS_F64 in module.attributes

@@ -6,7 +6,17 @@ from dataclasses import dataclass, field
 from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
-from compiler_plugin.dialects import evaluation, routing, scaled_matmul, scaling, verbatim
+from compiler_plugin.dialects import (
+    attention,
+    evaluation,
+    kernel_ops,
+    quantiser,
+    reductions,
+    routing,
+    scaled_matmul,
+    scaling,
+    verbatim,
+)
 from compiler_plugin.dialects.indexed import SwizzledLoad
 from compiler_plugin.dialects.matmul_reader import read_matmul
 from compiler_plugin.flags import Flags
@@ -15,7 +25,14 @@ from compiler_plugin.matching.tracing import Generic
 from compiler_plugin.passes.base import Pass
 
 _USER_OPS = (scaled_matmul.NAME, scaling.NAME, "fp8.index", "fp8.yield")
-_OURS = (*_USER_OPS, *routing.NAMES, verbatim.NAME)
+_OURS = (
+    *_USER_OPS,
+    *routing.NAMES,
+    attention.NAME,
+    quantiser.NAME,
+    *reductions.NAMES,
+    verbatim.NAME,
+)
 
 
 @dataclass(frozen=True)
@@ -29,7 +46,7 @@ class Normalise(Pass):
         for op in ops.walk(module):
             if op.name == scaled_matmul.NAME:
                 _refuse_internal_forms(op)
-            elif op.name in _USER_OPS and op.parent.name != scaled_matmul.NAME:
+            elif op.name in _USER_OPS and op.parent.name not in kernel_ops.NAMES:
                 raise ops.error_at(op, f"{op.name} belongs in the epilogue of {scaled_matmul.NAME}")
             elif op.name not in _OURS and not op.context.is_registered_operation(op.name):
                 raise ops.error_at(op, f"unknown operation '{op.name}'")

@@ -9,8 +9,9 @@ from iree.compiler import ir
 
 from compiler_plugin.abi import GROUPED_KERNEL, MAX_BINDINGS, STREAM_K_KERNEL
 from compiler_plugin.analysis import selected
-from compiler_plugin.analysis.problems import plan_of, problem_of
-from compiler_plugin.dialects import indexed, quantiser, repacking, routing
+from compiler_plugin.analysis.problems import attention_problem_of, plan_of, problem_of
+from compiler_plugin.dialects import attention, indexed, quantiser, repacking, routing
+from compiler_plugin.dialects.attention import Attention
 from compiler_plugin.dialects.computation import Computation
 from compiler_plugin.dialects.matmul_reader import read_matmul
 from compiler_plugin.dialects.quantiser import Quantiser
@@ -21,6 +22,7 @@ from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.control import all_of, branch
 from compiler_plugin.ir.expressions import Apply, Load
 from compiler_plugin.ir.values import Val, as_val
+from compiler_plugin.kernels import attention as attention_kernels
 from compiler_plugin.kernels import executable, gemm
 from compiler_plugin.kernels.kernel import Kernel
 from compiler_plugin.kernels.quantiser import QuantiserKernel
@@ -30,6 +32,7 @@ from compiler_plugin.kernels.side_by_side import SideBySide
 from compiler_plugin.matching import neighbours
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.planning import selection
+from compiler_plugin.planning.attention import AttentionPlan, plans
 from compiler_plugin.planning.config import KernelConfig, Variant
 from compiler_plugin.planning.plan import GemmPlan
 from compiler_plugin.targets import Gpu
@@ -41,6 +44,7 @@ class Tile(Pass):
 
     name = "tile"
     target: Gpu
+    batch_invariant: bool = False
 
     def run(self, module: ir.Operation) -> None:
         library = _Library(module, self.target)
@@ -59,6 +63,11 @@ class Tile(Pass):
         for op in ops.walk(module, repacking.NAME):
             with ops.before(op):
                 ops.replace(op, library.repack(Repacking.read(op)))
+        for op in ops.walk(module, attention.NAME):
+            with ops.before(op):
+                work = Attention.read(op)
+                kernels = plans(attention_problem_of(work), self.target, self.batch_invariant)
+                ops.replace(op, [library.attend(work, kernels).raw])
         for op in ops.walk(module, *routing.NAMES):
             with ops.before(op):
                 ops.replace(op, library.route(routing.read(op)))
@@ -150,6 +159,22 @@ class _Library:
         kernel = RepackingKernel(stored, m, k or 0, work.padded_k, self.target)
         return self._launch("fp8_repack", [work], kernel)
 
+    def attend(self, work: Attention, kernels: Sequence[AttentionPlan]) -> Val:
+        """Launch the first of `kernels` in whose tile the rows fit, or else the last."""
+        first, *rest = kernels
+
+        def launch() -> Val:
+            results: list[ir.Value] = []
+            for dispatched in attention_kernels.dispatches(first):
+                stem = f"fp8_attention_{first.rows}x{first.keys}"
+                results = self._launch(stem, [work], dispatched, results)
+            return Val(*results)
+
+        if not rest:
+            return launch()
+        fits = as_val(work.size("q") * work.size("m"), "index") <= first.rows
+        return branch(fits, launch, partial(self.attend, work, rest))
+
     def route(self, work: routing.Routing) -> list[ir.Value]:
         return self._launch(work.name.replace(".", "_"), [work], kernel_for(work, self.target))
 
@@ -183,7 +208,8 @@ class _Library:
 def _signature(works: Sequence[Computation]) -> Hashable:
     """A key that is equal for two lists of ops exactly when one kernel can serve both."""
     results = [result for work in works for result in work.results]
-    nodes = expressions.nodes([result.value for result in results])
+    roots = [root for work in works for root in work.epilogue]
+    nodes = expressions.nodes(roots)
     numbers = {node: number for number, node in enumerate(nodes)}
 
     def describe(node: expressions.Expr) -> Hashable:
@@ -196,5 +222,8 @@ def _signature(works: Sequence[Computation]) -> Hashable:
     return (
         tuple((operands.index(e), isinstance(e.source.type, ir.ShapedType)) for e in operands),
         tuple(map(describe, numbers)),
-        tuple((numbers[result.value], result.indexing) for result in results),
+        tuple(map(numbers.get, roots)),
+        tuple(result.indexing for result in results),
+        tuple(map(indexed.spec, operands)),
+        tuple(tuple(map(work.static_size, work.axes)) for work in works),
     )

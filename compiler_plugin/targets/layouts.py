@@ -1,5 +1,6 @@
 """Which element of a matrix each register of each lane holds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -57,6 +58,23 @@ class LaneLayout:
                 break
             length *= 2
         return length
+
+    def relabelled(self, weights: Sequence[int]) -> "LaneLayout":
+        """The layout of some atoms side by side, if bit `i` of a column is worth `weights[i]`."""
+
+        def moved(bit: Offset) -> Offset:
+            return bit[0], bit[1] and weights[bit[1].bit_length() - 1]
+
+        atoms = [(0, weight) for weight in weights[self.shape[1].bit_length() - 1 :]]
+        registers = sorted([*map(moved, self.register_bits), *atoms])
+        return LaneLayout(tuple(map(moved, self.lane_bits)), tuple(registers))
+
+    def operand_weights(self, run: int) -> list[int]:
+        """The relabelling after which a lane has `run` neighbouring columns, as in an operand."""
+        own, width = self.run(1), self.shape[1]
+        powers = [1 << bit for bit in range((run * width // own).bit_length() - 1)]
+        lanes = [power for power in powers if power >= run]
+        return [*(p for p in powers if p < own), *lanes, *(p for p in powers if own <= p < run)]
 
     def transposed(self) -> "LaneLayout":
         kinds = self.lane_bits, self.register_bits, self.gaps

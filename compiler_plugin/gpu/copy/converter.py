@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
+from typing import Any
 
 from compiler_plugin.dialects.tiles import SharedTile
 from compiler_plugin.gpu import permuting
@@ -12,7 +13,7 @@ from compiler_plugin.gpu.copy.dealing import Deal
 from compiler_plugin.gpu.copy.dequantiser import Dequantiser
 from compiler_plugin.gpu.copy.reading import Reader, Words, reader_for
 from compiler_plugin.ir.control import all_of, branch, when
-from compiler_plugin.ir.values import Int, Val, as_val, maximum, minimum, vector_of
+from compiler_plugin.ir.values import Int, Val, as_val, maximum, minimum, vector_of, weighted_bits
 from compiler_plugin.planning.blocks import Blocks
 from compiler_plugin.planning.staging import WORD_BYTES
 from compiler_plugin.spec.formats import CHUNK_BYTES, ELEMENT_BITS
@@ -53,22 +54,25 @@ class Converter:
         panel_bytes: int = 0,
         inside: Collection[str] = (),
         has_spare_threads: bool = False,
+        row_weights: Sequence[int] = (),
     ) -> None:
         """Prepare the copy.
 
         `inside` lists the axes along which no tile passes the operand's end. Spare threads are
         those beyond the number that `blocks` is cut for, and they write nothing.
+        With `row_weights`, bit `i` of a row of the tile is worth `row_weights[i]` of the operand's.
         """
         staging = blocks.staging
         self.source, self.blocks, self.staging, self.thread = source, blocks, staging, thread
         self.target, self.deal = target, Deal(blocks, tile, panel_bytes)
         (self.axis,) = set(staging.stored.axes) - {"k"}
         self.own, self.turn = self.deal.corner(thread % blocks.threads), self.deal.turn(thread)
-        self.has_spare_threads = has_spare_threads
+        self.has_spare_threads, self.row_weights = has_spare_threads, row_weights
         self.dequantiser = Dequantiser(source, staging, target)
         # A thread that has no block in the last pass reads one that lies below the tile.
         inside = {*inside} - ({self.axis} if blocks.count % blocks.threads else set())
-        start, own = ({self.axis: row, "k": k} for row, k in (corner, self.own))
+        first = self._source_row(self.own[0]), self.own[1]
+        start, own = ({self.axis: row, "k": k} for row, k in (corner, first))
         self.reader: Reader = reader_for(source, blocks, target)(
             source.data, blocks, target, start, own, inside
         )
@@ -81,11 +85,8 @@ class Converter:
         return branch(k > 0, self._read_blocks, self._nothing)
 
     def write(self, held: Held) -> None:
+        """Convert what `read` gave, and write it to the tile."""
         is_working = self.thread < self.blocks.threads if self.has_spare_threads else None
-        """Convert what `read` gave, and write it to the tile.
-
-        Where `is_working` is false, a thread writes nothing.
-        """
         blocks, tile = self.blocks, self.deal.tile
         for number, (corner, block) in enumerate(zip(self._corners(), held, strict=True)):
             left = blocks.count - number * blocks.threads
@@ -104,7 +105,14 @@ class Converter:
 
     def _runs(self, corner: Offset) -> list[dict[str, int]]:
         count = self.blocks.shape[1] if self.staging.is_transposed else 1
-        return [{self.axis: corner[0], "k": corner[1] + step} for step in range(count)]
+        row: Any = self._source_row(corner[0])
+        return [{self.axis: row, "k": corner[1] + step} for step in range(count)]
+
+    def _source_row(self, row: Int) -> Int:
+        if not self.row_weights:
+            return row
+        period = 1 << len(self.row_weights)
+        return row // period * period + weighted_bits(row, self.row_weights)
 
     def _places(self, part: TensorSpec | None, corner: Offset) -> list[Offset]:
         """Where each of a block's scales, or each of its zero points, begins to apply."""

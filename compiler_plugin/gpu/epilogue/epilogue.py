@@ -78,7 +78,7 @@ class Epilogue:
     def evaluate(self, corner: Offset) -> list[Val]:
         """An atom's part of each matrix result, in its storage type."""
         values = [result.value for result in self.arguments.op.results if result.is_matrix]
-        return [_to_storage(self._vector(value, corner), str(value.type)) for value in values]
+        return [to_storage(self._vector(value, corner), str(value.type)) for value in values]
 
     def _vector(self, node: Expr, corner: Offset) -> Val:
         """A node's values for an atom.
@@ -234,7 +234,7 @@ class Epilogue:
     def _read(self, read: Load, offset: Offset) -> Val:
         source = self.arguments.operands[read]
         if isinstance(source, Val):
-            return _to_storage(source, str(read.type))
+            return to_storage(source, str(read.type))
         axes = source.spec.axes
         offset = (offset[0] * ("m" in axes), offset[1] * ("n" in axes))
         if (read, offset) in self._loaded:
@@ -285,9 +285,7 @@ class Epilogue:
                     if all(
                         n % size == 0 if size else n == 0 for n, size in zip(at, sizes, strict=True)
                     ):
-                        vector = _to_storage(
-                            self._vector(result.value, corner), tensor.spec.element
-                        )
+                        vector = to_storage(self._vector(result.value, corner), tensor.spec.element)
                         position = self._position(at)
                         is_first = [
                             (index % size if size else index).equals(0)
@@ -314,5 +312,5 @@ def from_storage(value: Val, element: str) -> Val:
     return value.to("i1") if element == "i1" else value.bitcast(element)
 
 
-def _to_storage(value: Val, element: str) -> Val:
+def to_storage(value: Val, element: str) -> Val:
     return value.to("i8") if element == "i1" else value.bitcast(storage_type(element))

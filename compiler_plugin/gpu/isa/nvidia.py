@@ -175,10 +175,11 @@ def store_relaxed(flag: Pointer, value: Val) -> None:
     llvm.store(value.raw, flag.raw, alignment=4, ordering=order, syncscope="device")
 
 
-def load_matrices(row: Pointer, count: int) -> list[Val]:
+def load_matrices(row: Pointer, count: int, transposed: bool = False) -> list[Val]:
     """`ldmatrix`: the inverse of `store_matrices`, for two or four registers."""
     shape = ir.Attribute.parse("#nvvm.ld_st_matrix_shape<m = 8, n = 8>")
-    op = nvvm.LdMatrixOp(row.raw, count, nvvm.MMALayout.row, shape, nvvm.LdStMatrixEltType.B16)
+    layout = nvvm.MMALayout.col if transposed else nvvm.MMALayout.row
+    op = nvvm.LdMatrixOp(row.raw, count, layout, shape, nvvm.LdStMatrixEltType.B16)
     return [Val(llvm.extractvalue(ops.type_named("i32"), op.result, [i])) for i in range(count)]
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
+from typing import Protocol
 
 from iree.compiler import ir
 from iree.compiler.dialects import nvvm
@@ -13,7 +14,6 @@ from compiler_plugin.gpu.isa import nvidia
 from compiler_plugin.gpu.mma.sparse import metadata_words
 from compiler_plugin.gpu.stage import Stage
 from compiler_plugin.ir.values import vector_of
-from compiler_plugin.planning.parts.mma import MmaPlan
 from compiler_plugin.targets.layouts import LaneLayout, Offset
 
 #: Gives some of a consumer's rows of an operand: from a first row, so many rows, from a first K of
@@ -91,14 +91,21 @@ def sparse_rows(stage: Stage) -> Rows:
     return rows
 
 
-def finished(mma: MmaPlan, sums: Fragment, behind: int = 0) -> Fragment:
+class Issued(Protocol):
+    """A plan that says whether its instructions run on after they have been issued."""
+
+    @property
+    def is_async(self) -> bool: ...
+
+
+def finished(mma: Issued, sums: Fragment, behind: int = 0) -> Fragment:
     """Wait for the instructions that make `sums`, but not for the groups issued `behind` them."""
     if mma.is_async:
         nvvm.wgmma_wait_group_sync_aligned(behind)
     return pinned(mma, sums)
 
 
-def pinned(mma: MmaPlan, sums: Fragment) -> Fragment:
+def pinned(mma: Issued, sums: Fragment) -> Fragment:
     """Keep LLVM from moving the work on `sums` in among instructions that run in the background."""
     if not mma.is_async:
         return sums

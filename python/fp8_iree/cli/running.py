@@ -130,7 +130,9 @@ def _open(arguments: argparse.Namespace) -> tuple[Program, Reference | None]:
     program = api.compile_request(request, *where)
     if not arguments.check:
         return program, None
-    return program, Reference(source, name, program._weights, request.options.target.name)
+    target = request.options.target.name
+    rounds = any(attention.get("kernels") for attention in program.signature().attentions)
+    return program, Reference(source, name, program._weights, target, rounds)
 
 
 def _inputs(arguments: argparse.Namespace, signature: Signature) -> list[Array]:

@@ -21,7 +21,10 @@ def render(functions: Sequence[Signature]) -> str:
         for matmul in function.matmuls:
             lines.append(f"  matmul at {matmul['location']}")
             lines += [f"    {label + ':':<14}{text}" for label, text in _facts(matmul)]
-        if not function.matmuls:
+        for attention in function.attentions:
+            lines.append(f"  attention at {attention['location']}")
+            lines += [f"    {label + ':':<14}{text}" for label, text in _attention_facts(attention)]
+        if not (function.matmuls or function.attentions):
             lines.append("  no matmuls")
         for quantiser in function.quantisers:
             lines.append(f"  quantiser at {quantiser['location']}")
@@ -35,6 +38,26 @@ def _epilogue_facts(op: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if op["inputs"]:
         yield "reading", ", ".join(op["inputs"])
     yield "writing", ", ".join(op["results"])
+
+
+def _attention_facts(attention: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if "left_to_iree" in attention:
+        yield "left to IREE", attention["left_to_iree"]
+        return
+    sizes = attention["sizes"].items()
+    yield "sizes", ", ".join(f"{axis} = {'?' if size is None else size}" for axis, size in sizes)
+    yield "operands", ", ".join(attention["operands"])
+    sides = {"first": "before", "end": "after"}
+    if skipped := " and ".join(sides[bound] for bound in attention["bounds"]):
+        yield "skipping", f"the keys {skipped} those that a tile's queries see"
+    yield from _epilogue_facts(attention)
+    for kernel in attention["kernels"]:
+        (rows, keys), split = (
+            kernel["tile"],
+            ", for few rows, with the keys split" * kernel["splits_keys"],
+        )
+        yield "kernel", f"{kernel['instruction']} on {rows} rows by {keys} keys{split}"
+    yield from (("slow", warning) for warning in attention["warnings"])
 
 
 def _quantiser_facts(quantiser: dict[str, Any]) -> Iterator[tuple[str, str]]:

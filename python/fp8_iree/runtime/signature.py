@@ -105,6 +105,7 @@ class Signature:
     parameters: tuple[Parameter, ...]
     #: The scopes in which the module may read parameters that are not listed.
     parameter_scopes: tuple[str, ...] = ()
+    attentions: tuple[dict[str, Any], ...] = ()
 
     @staticmethod
     def parse(name: str, text: str) -> Signature:
@@ -138,6 +139,7 @@ class Signature:
                 for entry, type in zip(named, types(named), strict=True)
             ),
             tuple(record.get("parameter_scopes", ())),
+            tuple(record.get("attentions", ())),
         )
 
     def check_count(self, given: int) -> None:
@@ -146,7 +148,7 @@ class Signature:
             raise ArgumentError(f"{self} {count}", self.location)
 
     def warn_of_slow_paths(self) -> None:
-        for op in (*self.matmuls, *self.quantisers):
+        for op in (*self.matmuls, *self.quantisers, *self.attentions):
             for warning in op["warnings"]:
                 warnings.warn(f"{op['location']}: {warning}", SlowPathWarning, stacklevel=4)
 

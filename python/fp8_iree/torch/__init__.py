@@ -1,5 +1,6 @@
 """Our kernels as PyTorch ops and modules. See docs/torch.md."""
 
+import pkgutil
 from typing import Any
 
 from fp8_iree.torch.accuracy.calibration import calibrate
@@ -13,6 +14,7 @@ from fp8_iree.torch.nn.gated import GatedMLP
 from fp8_iree.torch.nn.linear import Linear
 from fp8_iree.torch.nn.recipes import Recipe
 from fp8_iree.torch.nn.report import quantization_report
+from fp8_iree.torch.ops.attention import scaled_dot_product_attention
 from fp8_iree.torch.ops.grouped import scaled_grouped_mm
 from fp8_iree.torch.ops.matmul import scaled_mm
 from fp8_iree.torch.quantizing import quantize_model
@@ -31,15 +33,20 @@ __all__ = [
     "load_safetensors",
     "quantization_report",
     "quantize_model",
+    "scaled_dot_product_attention",
     "scaled_grouped_mm",
     "scaled_mm",
 ]
 
+#: The names that need `transformers`, and so are imported only when they are asked for.
+_MODULES = {
+    "KVCache": "nn.attention",
+    "QuantizationConfig": "checkpoints.quantizer",
+    "use_attention": "nn.attention",
+}
+
 
 def __getattr__(name: str) -> Any:
-    """`QuantizationConfig` needs `transformers`, so it is imported only when it is asked for."""
-    if name != "QuantizationConfig":
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from fp8_iree.torch.checkpoints.quantizer import QuantizationConfig
-
-    return QuantizationConfig
+    return pkgutil.resolve_name(f"{__name__}.{_MODULES[name]}:{name}")

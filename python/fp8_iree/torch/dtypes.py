@@ -23,6 +23,7 @@ _BY_NAME = {name: dtype for dtype, name in (FP8 | FLOATS | SCALES).items()} | {
     "si8": torch.int8,
     "i32": torch.int32,
     "i64": torch.int64,
+    "i1": torch.bool,
 }
 
 

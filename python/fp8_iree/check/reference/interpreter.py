@@ -28,11 +28,14 @@ class Reference:
         name: str = "<mlir>",
         parameters: Mapping[Parameter, Any] = {},
         target: str = "cpu",
+        rounds_powers: bool = False,
     ) -> None:
         """Parse a program, and import it as for `target`.
 
-        `parameters` has the bytes of each parameter that it names.
+        `parameters` has the bytes of each parameter that it names. `rounds_powers` allows each
+        exponential the error of FP8, to which an attention's kernel rounds its probabilities.
         """
+        self._power_error = (2.0**-4, 2.0**-16) if rounds_powers else (0.0, 0.0)
         self._parameters = {
             (parameter.scope, parameter.key): (parameter.type, data)
             for parameter, data in parameters.items()
@@ -44,7 +47,7 @@ class Reference:
         self, function: str, inputs: Sequence[Any], accumulation: Accumulation
     ) -> list[Estimate]:
         """Evaluate each result of `function`, on arguments that the compiled one would accept."""
-        interpreter = _Interpreter(self._symbols, self._parameters, accumulation)
+        interpreter = _Interpreter(self._symbols, self._parameters, accumulation, self._power_error)
         elements = self._symbols[function].blocks[0].elements
         with np.errstate(all="ignore"):
             arguments = [_argument(*pair) for pair in zip(inputs, elements, strict=True)]
@@ -62,6 +65,8 @@ class _Interpreter:
     symbols: dict[Any, Op]
     parameters: Mapping[tuple[str, str], tuple[ValueType, Any]]
     accumulation: Accumulation
+    #: The relative and the absolute error that an exponential may have, besides its rounding.
+    power_error: tuple[float, float]
     values: dict[int, Estimate] = field(default_factory=dict)
 
     def call(self, function: Op, arguments: list[Estimate]) -> list[Estimate]:
@@ -118,6 +123,8 @@ class _Interpreter:
                     raise op.unsupported("padding that varies")
                 (filler,) = self.run(replace(body, arguments=[]), [])
                 return [tensors.pad(op, operands, filler)]
+            case "math.exp" if any(self.power_error):
+                return [self._as_probabilities(scalars.apply(op, operands))]
             case "util.optimization_barrier":
                 return operands
             case "cf.assert":
@@ -143,9 +150,14 @@ class _Interpreter:
             raise op.unsupported("a parameter of four-bit integers")
         return _argument(data.view(type.dtype).reshape(type.shape), op.elements[0])
 
+    def _as_probabilities(self, powers: Estimate) -> Estimate:
+        relative, absolute = self.power_error
+        return powers.widened(powers.value * relative + absolute * (powers.value > 0))
+
     def _softmax(self, logits: Estimate, axis: int, element: str) -> Estimate:
         peak = logits.value.max(axis, keepdims=True, initial=-np.inf)
         powers = logits.map(lambda array: np.exp(array - peak))
         powers = estimates.rounded(powers.widened(powers.value * 2.0**-16), element)
+        powers = self._as_probabilities(powers)
         total = sum_of_products([powers], logits.shape, [axis], Accumulation.F32)
         return estimates.rounded(estimates.at_corners(np.divide, [powers, total]), element)

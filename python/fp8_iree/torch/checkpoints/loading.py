@@ -14,7 +14,7 @@ from fp8_iree.torch.checkpoints.experts import StoredExperts
 from fp8_iree.torch.checkpoints.files import Stored
 from fp8_iree.torch.checkpoints.formats.base import StoredLayer
 from fp8_iree.torch.checkpoints.naming import Naming
-from fp8_iree.torch.nn import experts, fusion, linear, models
+from fp8_iree.torch.nn import experts, fusion, kv_scales, linear, models
 from fp8_iree.torch.nn import state as states
 from fp8_iree.torch.nn.recipes import Recipe
 from fp8_iree.torch.nn.schemes import Scheme
@@ -55,6 +55,7 @@ def load(
         checkpoint = _Checkpoint(model, path, accumulate, device)
         weights = checkpoint.new_weights()
         loaded = checkpoint.values(weights, [ignore] if isinstance(ignore, str) else ignore)
+        cache_scales = checkpoint.cache_scales()
     buffers = meta.unsaved_buffers(model)
 
     is_meta = any(tensor.is_meta for tensor in model.state_dict().values())
@@ -65,6 +66,7 @@ def load(
         model.load_state_dict(loaded, strict=False)  # stacks of experts have their values already
     for module, values in buffers.items():
         module._buffers.update({name: value.to(device) for name, value in values.items()})
+    kv_scales.keep(model, cache_scales)
     adopting.adopt(model)
     if fuse:
         fusion.fuse_mlps(model)
@@ -121,6 +123,11 @@ class _Checkpoint:
         loaded = fitting.fitted(self._tensors, wanted, self._path, self._device)
         fitting.check_unused(self._model, self._tensors, self._beside, ignore, self._path)
         return loaded
+
+    def cache_scales(self) -> State:
+        """The scales for an FP8 KV cache, which `values` leaves."""
+        keys = (key for key in self._tensors if key.rpartition(".")[2] in kv_scales.BUFFERS)
+        return {key: self._tensors[key].read().to(self._device, copy=True) for key in keys}
 
     def _weight(self, layer: Module, name: str) -> QuantizedWeight | None:
         """An empty weight for a float layer's tensors, if those are codes."""

@@ -69,7 +69,7 @@ def trace(segment: Segment, is_imported: Callable[[Any], bool]) -> Traced:
 
 def _as_layer(op: Any, *arguments: Any) -> Any:
     call = calls.DESCRIPTIONS[op](*arguments)
-    sizes = (getattr(call.layer, axis) for axis in ("m", "n", "k", "g", "top"))
+    sizes = (getattr(call.layer, axis) for axis in "mnkg")
     layer = Layer.of([size if type(size) is int else None for size in sizes], *call.layer.steps)
     LAYERS[name := repr((layer, call.accumulate))] = layer, call.accumulate
     like = [call.inputs[0].new_empty(shape, dtype=dtype) for shape, dtype in call.results]

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from compiler_plugin.layers import (
+    Experts,
     Layer,
 )
 from compiler_plugin.targets import Gpu
@@ -52,8 +53,11 @@ class Call:
     @property
     def usual_layer(self) -> Layer:
         """The layer for any M. One token's experts are too few to fill a GPU as others' do."""
-        is_one_token = self.layer.top and self.layer.m == 1 and self.inputs[0].device.type != "cpu"
-        return self.layer if is_one_token else replace(self.layer, m=None)
+        layer, first = self.layer, self.layer.steps[0]
+        if isinstance(first, Experts) and layer.m == 1 and self.inputs[0].device.type != "cpu":
+            return layer
+        dynamic: dict[str, Any] = dict.fromkeys(first.dynamic)
+        return replace(layer, **dynamic)
 
     @property
     def results(self) -> Results:
@@ -72,7 +76,13 @@ _bound: dict[tuple[Any, ...], Bound] = {}
 _specialised: set[tuple[Layer, str]] = set()
 
 
-def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], how: Describe) -> Any:
+def define(
+    schema: str,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+    how: Describe,
+    tags: Sequence[torch.Tag] = (),
+) -> Any:
     """Register an op. `torch.library.custom_op` would cost more host time than a launch does."""
 
     def without_data(first: torch.Tensor, *rest: Any) -> Any:
@@ -80,7 +90,7 @@ def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], ho
         is_meta = any(isinstance(argument, torch.Tensor) and argument.is_meta for argument in rest)
         return fake(first.to("meta") if is_meta else first, *rest)
 
-    name = LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    name = LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag, *tags])
     for key in ("CPU", "CUDA"):
         LIBRARY.impl(name, kernel, key)
     torch.library.register_fake(f"{LIBRARY.ns}::{name}", without_data, lib=LIBRARY)

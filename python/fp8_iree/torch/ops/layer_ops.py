@@ -35,7 +35,7 @@ def _indexing(axes: str, extents: Sequence[int]) -> Indexing:
     return tuple(Dim(axis, size) for axis, size in zip(axes, extents, strict=True) if size)
 
 
-def _call(layer: Layer, tensors: Sequence[Tensor | None], accumulate: str) -> calls.Call:
+def checked_call(layer: Layer, tensors: Sequence[Tensor | None], accumulate: str) -> calls.Call:
     """A call of the layer. A module's tensors may have been replaced, so each is checked."""
     views = []
     given = [tensor for tensor in tensors if tensor is not None]
@@ -49,7 +49,7 @@ def _call(layer: Layer, tensors: Sequence[Tensor | None], accumulate: str) -> ca
     return calls.Call(replace(layer, has_weights=True), views, accumulate)
 
 
-def _define(schema: str, describe: calls.Describe, fake: Callable[..., list[Tensor]]) -> Any:
+def define(schema: str, describe: calls.Describe, fake: Callable[..., list[Tensor]]) -> Any:
     """An op whose tensors come first, in its layer's order, and which gives a list."""
     count = schema.count("Tensor")
 
@@ -85,7 +85,7 @@ def _describe_quantize(
     x: Tensor, scale: Tensor | None, extents: Sequence[int], format: str
 ) -> calls.Call:
     steps = Input(element("x", x.dtype, FLOATS)), _quantiser(scale, extents, format)
-    return _call(Layer.of(x.shape, *steps), (x, scale), "precise")
+    return checked_call(Layer.of(x.shape, *steps), (x, scale), "precise")
 
 
 def _fake_quantize(
@@ -102,7 +102,7 @@ def _fake_quantize(
 
 
 #: Gives codes in one of `fp8_iree.quantize`'s formats, and then any scales that it computes.
-quantize = _define(
+quantize = define(
     "quantize(Tensor x, Tensor? scale, int[] extents, str format)",
     _describe_quantize,
     _fake_quantize,
@@ -151,7 +151,7 @@ def _describe_linear(*arguments: Any) -> calls.Call:
     (m, columns), (*groups, n, _) = x.shape, weight.shape
     sizes = m, n, columns * (2 if x.dtype is torch.uint8 else 1), *groups
     layer = Layer.of(sizes, _matmul(x, *rest), Cast(element("dtype", dtype, FLOATS)))
-    return _call(layer, arguments[:9], accumulate)
+    return checked_call(layer, arguments[:9], accumulate)
 
 
 def _fake_linear(x: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
@@ -162,7 +162,7 @@ _HOW = "str format, int[] x_extents, int[] extents, str x_format, str accumulate
 
 #: `x @ weight.T`. With `metadata`, the weight is 2:4 sparse. With `ends`, its tensors are stacks,
 #: and each matrix takes the rows of `x` up to its own end. With `x_format`, `x` is quantised first.
-linear = _define(
+linear = define(
     "linear(Tensor x, Tensor weight, Tensor? x_scale, Tensor scale, Tensor? zero,"
     f" Tensor? metadata, Tensor? ends, Tensor? tensor_scale, Tensor? bias, {_HOW})",
     _describe_linear,
@@ -187,7 +187,7 @@ def _describe_gated(*arguments: Any) -> calls.Call:
         Cast(element("dtype", dtype, FLOATS)),
         _quantiser(result_scale, result_extents, result_format),
     )
-    return _call(layer, arguments[:9], accumulate)
+    return checked_call(layer, arguments[:9], accumulate)
 
 
 def _fake_gated(x: Tensor, gate: Tensor, *rest: Any) -> list[Tensor]:
@@ -197,7 +197,7 @@ def _fake_gated(x: Tensor, gate: Tensor, *rest: Any) -> list[Tensor]:
 
 
 #: `activation(x @ gate.T) * (x @ up.T)`, as `quantize` would give it.
-gated = _define(
+gated = define(
     "gated(Tensor x, Tensor gate, Tensor x_scale, Tensor gate_scale, Tensor? gate_bias,"
     f" Tensor up, Tensor up_scale, Tensor? up_bias, Tensor? result_scale, {_HOW},"
     " str activation, int[] result_extents, str result_format)",
@@ -229,11 +229,15 @@ def _describe_experts(x: Tensor, choices: Tensor, weights: Tensor, *rest: Any) -
         element("the experts' weights", weights.dtype, FLOATS),
     )
     step = Experts(
-        matmul(up, hows[:4]), matmul(down, hows[4:]), Gate(activation, *constants), elements
+        matmul(up, hows[:4]),
+        matmul(down, hows[4:]),
+        Gate(activation, *constants),
+        elements,
+        choices.shape[1],
     )
     experts, hidden, _ = up[0].shape
-    layer = Layer.of((*x.shape, hidden, experts, choices.shape[1]), step)
-    return _call(layer, (x, choices, weights, *rest[: 3 * count]), accumulate)
+    layer = Layer.of((*x.shape, hidden, experts), step)
+    return checked_call(layer, (x, choices, weights, *rest[: 3 * count]), accumulate)
 
 
 def _projections() -> str:
@@ -244,7 +248,7 @@ def _projections() -> str:
 
 
 #: A mixture of gated MLPs. Each token's result is the weighted sum of those of its `choices`.
-experts = _define(
+experts = define(
     f"experts(Tensor x, Tensor choices, Tensor weights, {_projections()}, str accumulate,"
     " str activation, float[] constants)",
     _describe_experts,

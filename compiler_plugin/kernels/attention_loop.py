@@ -1,0 +1,193 @@
+"""Attention's main loop, in which a consumer takes its rows of a tile through the tile's keys."""
+
+import math
+from functools import partial
+
+from compiler_plugin.dialects import attention
+from compiler_plugin.dialects.attention import steps_along
+from compiler_plugin.dialects.computation import SATURATE
+from compiler_plugin.gpu.attention import softmax
+from compiler_plugin.gpu.attention.pipeline import Pipeline
+from compiler_plugin.gpu.attention.softmax import ByRow, Softmax, spread
+from compiler_plugin.gpu.attention.tiles import Tile
+from compiler_plugin.gpu.fragments import Fragment, first_element, matmul
+from compiler_plugin.gpu.mma.operands import finished, pinned
+from compiler_plugin.gpu.teams import Team
+from compiler_plugin.ir import expressions, ops
+from compiler_plugin.ir.control import branch, keep_rolled, loop, rarely
+from compiler_plugin.ir.expressions import Expr, is_op
+from compiler_plugin.ir.values import Val, apply, constant, fma, magnitude, vector_of
+from compiler_plugin.spec.formats import FLOAT8
+from compiler_plugin.targets.layouts import LaneLayout
+
+
+class AttentionLoop:
+    def __init__(self, pipeline: Pipeline, tile: Tile) -> None:
+        self.pipeline, self.tile, self.plan, self.work = (
+            pipeline,
+            tile,
+            pipeline.plan,
+            pipeline.work,
+        )
+        plan, counts = self.plan, pipeline.tiles.counts
+        self.evaluator, self.team = pipeline.tiles.evaluator, Team(plan.target, pipeline.thread)
+        self.layout, self.lane = (
+            plan.instruction.accumulator,
+            pipeline.thread % plan.consumer_threads,
+        )
+        self.zeros = Fragment.zeros(self.layout, plan.own_rows, plan.problem.head("e"))
+        first = pipeline.consumer * plan.own_rows + first_element(self.layout, self.lane)[0]
+        #: This thread's rows, by their offset from its first: each one's number in the tile.
+        self.rows = {offset: first + offset for offset in self.zeros.row_offsets}
+        self.positions = {
+            offset: counts.position(tile.head, tile.first_row + row)
+            for offset, row in self.rows.items()
+        }
+
+    def run(self) -> tuple[Fragment, Softmax]:
+        """The weighted sums of the values, and the softmax whose whole totals divide them."""
+        start = self.zeros, Softmax.start(len(self.rows))
+        sums, state = branch(self.tile.steps > 0, partial(self._steps, *start), lambda: start)
+        own = dict(zip(self.rows, state.totals, strict=True))
+        totals = softmax.across_lanes(self.team, self.layout, "arith.addf", own)
+        sums = self.pipeline.by_feature(sums.times(self.plan.averaging.factor))
+        return sums, Softmax(state.shifts, totals)
+
+    def _steps(self, sums: Fragment, state: Softmax) -> tuple[Fragment, Softmax]:
+        pipeline, tile = self.pipeline, self.tile
+        element = self.plan.averaging.operands["m"].element
+        headroom = math.frexp(FLOAT8[element].largest)[1] - 1 if element in FLOAT8 else 8
+        with loop(0, tile.steps, carry=(sums, state, pipeline.start(tile))) as step:
+            keep_rolled()
+            sums, state, held = step.carry
+            position, key = tile.position + step.index, tile.first_key + step.index * self.plan.keys
+            held = pipeline.acquire_keys(tile, step.index, held)
+            scores, factors = self._scores(position, key)
+            powers, shrinks, state = state.step(
+                self._masked(scores, key), factors, self.team, headroom, pipeline.begin_turn
+            )
+            powers, scale = self._with_value_scales(powers, key)
+            codes = pipeline.for_values(powers).map(partial(_encode, element))
+            sums = self._add_values(sums, shrinks, pipeline.end_turn(codes), scale, position)
+            step.carry = sums, state, held
+        pipeline.release("queries", tile.ordinal)
+        return step.carry[:2]
+
+    def _is_uniform(self, expr: Expr) -> bool:
+        """Whether an expression has one value for all the keys of a step."""
+        return all(block % self.plan.keys == 0 for block in steps_along(expr, "n"))
+
+    def _first_column(self, fragment: Fragment, key: Val) -> Val:
+        return key + first_element(fragment.layout, self.lane)[1]
+
+    def _scores(self, position: Val, key: Val) -> tuple[Fragment, ByRow]:
+        """A step's scores, and for each row the factor that makes them exponents of 2."""
+        pipeline, plan, score = self.pipeline, self.plan, self.work.score
+        first = pipeline.consumer * plan.own_rows
+        tiles = pipeline.panels("queries", self.tile.ordinal), pipeline.panels("keys", position)
+        onto: Fragment | LaneLayout = self.layout
+        for queries, keys in zip(*tiles, strict=True):
+            onto = products = matmul(
+                queries.slice_rows(first, plan.own_rows).build(), keys.build(), onto
+            )
+        if is_scaled := _is_multiple(score) and self._is_uniform(score):
+            # The scales are read while the instructions run.
+            unit = expressions.literal(plan.scoring.factor * math.log2(math.e), score.type)
+            (factor,) = expressions.substitute([score], {attention.product(): unit})
+            places = ({**row, "n": key} for row in self.positions.values())
+            factors = tuple(self.evaluator.scalar(factor, place) for place in places)
+        products = pipeline.by_key(finished(plan, products))
+        pipeline.release("keys", position)
+        if is_scaled:
+            return products, factors
+        columns = {"n": self._first_column(products, key)}
+        scores = self.evaluator.over(
+            score, products.times(plan.scoring.factor), self.positions, columns
+        )
+        return scores, (constant(math.log2(math.e), "f32"),) * len(self.rows)
+
+    def _masked(self, scores: Fragment, key: Val) -> Fragment:
+        """The scores, with minus infinity for each key that its row does not see."""
+        first, end = self.tile.common
+
+        def mask() -> Fragment:
+            start, seen = self._first_column(scores, key), {}
+            for row, position in self.positions.items():
+                low, high = self.pipeline.tiles.bounds(position)
+                seen[row] = start - low, (low < high).select(high - low, 0)
+
+            def atom(offsets: list[tuple[int, int]], own: Val) -> Val:
+                keeps = vector_of([seen[row][0] + column < seen[row][1] for row, column in offsets])
+                return keeps.select(own, -math.inf)
+
+            return scores.with_atoms([atom(scores.offsets(corner), own) for corner, own in scores])
+
+        return rarely((key < first) | (key + self.plan.keys > end), mask, scores)
+
+    def _with_value_scales(self, powers: Fragment, key: Val) -> tuple[Fragment, Val | None]:
+        """The probabilities to multiply, and the scale of the step's values if they have one.
+
+        Scales of smaller blocks multiply the probabilities, relative to the largest of them.
+        """
+        scale, rows = self.work.value_scale, self.positions
+        if expressions.literal_value(scale) == 1:
+            return powers, None
+        if self._is_uniform(scale):
+            return powers, self.evaluator.scalar(scale, {**rows[0], "n": key})
+        start = self._first_column(powers, key)
+        scales = self.evaluator.over(scale, powers, rows, {"n": start})
+        inside = [
+            vector_of([start + column < self.tile.end for _, column in scales.offsets(corner)])
+            for corner, _ in scales
+        ]
+        scales = scales.with_atoms(inside).map(lambda keeps, own: keeps.select(own, 0.0), scales)
+        own = scales.map(magnitude).reduce("arith.maximumf")
+        largest, *_ = softmax.across_lanes(self.team, scales.layout, "arith.maximumf", own)
+        largest = apply("arith.maximumf", largest, largest.like(2.0**-126))
+        inverse = spread(scales, (apply("arith.divf", largest.like(1.0), largest),) * len(rows))
+        return powers.map(lambda p, own, by: p * (own * by), scales, inverse), largest
+
+    def _add_values(
+        self, sums: Fragment, shrinks: ByRow, codes: Fragment, scale: Val | None, position: Val
+    ) -> Fragment:
+        """Multiply by a step's values a strip at a time, and promote each strip's sums to f32."""
+        pipeline, plan, strips = self.pipeline, self.plan, []
+        element, panels = plan.averaging.operands["m"].element, pipeline.panels("values", position)
+        pipeline.acquire_values(position)
+        for first in range(0, sums.columns, plan.strip):
+            onto: Fragment | LaneLayout = self.layout
+            for number, values in enumerate(panels):
+                left = codes.slice_columns(number * values.columns, values.columns).as_operand(
+                    element
+                )
+                onto = added = matmul(
+                    left.build(), values.slice_rows(first, plan.strip).build(), onto
+                )
+            earlier, shrink = sums.slice_columns(first, plan.strip), spread(added, shrinks)
+            if scale is not None:
+                earlier = pinned(plan, earlier.map(Val.__mul__, shrink))
+            added = finished(plan, added)
+            if first + plan.strip == sums.columns:
+                pipeline.release("values", position)
+            if scale is None:
+                strip = earlier.map(fma, shrink, added)
+            else:
+                strip = added.map(fma, spread(added, (scale,) * len(shrinks)), earlier)
+            strips.append(pinned(plan, strip))
+        return Fragment.beside(strips)
+
+
+def _is_multiple(score: Expr) -> bool:
+    """Whether a score is the product of a query and a key, times factors that do not use it."""
+    if is_op(score, "arith.mulf", "arith.divf"):
+        own = [x for x in score.operands if attention.product() in expressions.nodes([x])]
+        is_factor = own == [score.operands[0]] or (len(own) == 1 and is_op(score, "arith.mulf"))
+        return is_factor and _is_multiple(own[0])
+    return score == attention.product()
+
+
+def _encode(element: str, probabilities: Val) -> Val:
+    if element not in FLOAT8:
+        return probabilities.to(element).bitcast("i16")
+    type = ops.with_element(probabilities.type, ops.type_named(element))
+    return apply(SATURATE, probabilities, type=type).bitcast("i8")

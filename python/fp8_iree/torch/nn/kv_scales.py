@@ -1,0 +1,30 @@
+"""The scales that a checkpoint has for an FP8 KV cache, kept beside each attention's weights."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+from torch.nn import Module
+
+#: For each name that a checkpoint gives such a scale, the buffers that it fills.
+BUFFERS = {
+    "k_scale": ("fp8_key_scale",),
+    "v_scale": ("fp8_value_scale",),
+    "kv_scale": ("fp8_key_scale", "fp8_value_scale"),
+}
+
+
+def keep(model: Module, scales: Mapping[str, Tensor]) -> None:
+    """Give each scale to the nearest module around its key that has a place in a cache."""
+    owners = {name: m for name, m in model.named_modules() if hasattr(m, "layer_idx")}
+    for key, scale in scales.items():
+        if around := [name for name in owners if key.startswith(f"{name}.")]:
+            for buffer in BUFFERS[key.rpartition(".")[2]]:
+                owners[max(around, key=len)].register_buffer(
+                    buffer, scale.float(), persistent=False
+                )
+
+
+def scales_of(attention: Module) -> tuple[Tensor | None, Tensor | None]:
+    """The scales of an attention's cached keys and values, if its checkpoint had both."""
+    keys, values = (getattr(attention, name, None) for name in BUFFERS["kv_scale"])
+    return (None, None) if keys is None or values is None else (keys, values)
