@@ -14,6 +14,7 @@ from fp8_iree.measure import tables, timing
 from fp8_iree.measure.compiling import compile_all
 from fp8_iree.measure.tables import Row
 from fp8_iree_bench import (
+    attention_sections,
     cases,
     decoding,
     drawn,
@@ -47,6 +48,8 @@ _FIXED_SECTIONS: dict[str, Callable[[str | None], Section]] = {
     "expert-matmuls": expert_sections.ExpertMatmuls,
     "experts": expert_sections.ExpertBlocks,
     "sparse": sparse_sections.SparseWeights,
+    "attention": attention_sections.Attention,
+    "attention-decode": attention_sections.Decoding,
     "quantise": quantising_sections.Quantising,
     "quantise-fused": quantising_sections.QuantisingEpilogue,
     "torch-call": torch_sections.HostTime,

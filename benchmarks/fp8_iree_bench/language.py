@@ -57,6 +57,7 @@ def _quantised(model: Any, recipe: str) -> Any:
 def losses(target: str | None) -> Iterator[Row]:
     """The mean loss in nats under each recipe, and its increase with that one's standard error."""
     torch = timing.import_torch()
+    from fp8_iree.torch.nn.attention import use_attention
     from fp8_iree.torch.nn.recipes import RECIPES
 
     on_gpu = target != "cpu" and torch.cuda.is_available()
@@ -68,8 +69,11 @@ def losses(target: str | None) -> Iterator[Row]:
 
     exact = by_window(model)
     yield {"recipe": "bf16", "loss": f"{exact.mean():.3f}"}
-    for recipe in RECIPES:
-        own = by_window(_quantised(model, recipe))
+    for recipe in ("attention", *RECIPES):
+        is_attention = recipe == "attention"
+        own = by_window(
+            use_attention(copy.deepcopy(model)) if is_attention else _quantised(model, recipe)
+        )
         error = (own - exact).std() / _WINDOWS**0.5
         increase = f"{(own - exact).mean():.3f} +- {error:.3f}"
         yield {"recipe": recipe, "loss": f"{own.mean():.3f}", "increase": increase}

@@ -67,11 +67,17 @@ def tile_maps() -> list[ir.AffineMap]:
 
 
 def read_indexing(
-    attribute: ir.Attribute, what: str, axes: str, whole: bool = False, loops: Sequence[str] = AXES
+    attribute: ir.Attribute,
+    what: str,
+    axes: str,
+    whole: bool = False,
+    loops: Sequence[str] = AXES,
+    periodic: bool = False,
 ) -> Indexing:
     """Verify an affine map from `loops` to some of `axes`, and read it as an indexing.
 
-    With `whole`, the map must use all of `axes`, with no blocks. `what` names it in messages.
+    With `whole`, the map must use all of `axes`, with no blocks. With `periodic`, it may take an
+    axis modulo a period. `what` names it in messages.
     """
     is_map = isinstance(attribute, ir.AffineMapAttr) and attribute.value.n_dims == len(loops)
     require(is_map, f"{what} must be an affine map from ({', '.join(loops)})")
@@ -82,7 +88,7 @@ def read_indexing(
             expr, block = expr.lhs, expr.rhs.value
         elif isinstance(expr, ir.AffineModExpr) and isinstance(expr.rhs, ir.AffineConstantExpr):
             expr, period = expr.lhs, expr.rhs.value
-        plain = isinstance(expr, ir.AffineDimExpr) and block > 0
+        plain = isinstance(expr, ir.AffineDimExpr) and block > 0 and (periodic or not period)
         require(plain, f"{what} may only use an axis, or an axis floordiv a block size")
         dims.append(Dim(loops[expr.position], block, period))
     stack, rest = unstacked(tuple(dims))

@@ -99,7 +99,7 @@ def _read(op: ir.Operation) -> ScaledMatmul:
     groups = _read_groups(attributes["groups"], next(rest)) if "groups" in attributes else None
     further = [rhs.map_parts(lambda part: replace(part, source=next(rest))) for _ in rights[1:]]
     inputs = [
-        load(next(rest), read_indexing(m, "an input map", "mn", loops=loops))
+        load(next(rest), read_indexing(m, "an input map", "mn", loops=loops, periodic=True))
         for m in arrays["input_maps"]
     ]
     sum_type = _read_sum_type(op, lhs, rhs)
