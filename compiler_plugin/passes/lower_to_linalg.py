@@ -44,15 +44,7 @@ class LowerToLinalg(Pass):
     single_dispatch: bool = False
 
     def run(self, module: ir.Operation) -> None:
-        for op in ops.walk(module, *routing.NAMES):
-            with ops.before(op):
-                ops.replace(op, routing_as_linalg.expand(routing.read(op)))
-        for op in ops.walk(module, quantiser.NAME):
-            with ops.before(op):
-                ops.replace(op, quantiser_as_linalg.expand(quantiser.Quantiser.read(op)))
-        for op in ops.walk(module, attention.NAME):
-            with ops.before(op):
-                ops.replace(op, [attention_as_linalg.expand(attention.Attention.read(op))])
+        expand_all_but_matmuls(module)
         for op, matmul in matmuls_in(module):
             with ops.before(op):
                 keeps_type = _sum_type(matmul) != "f64" or cpu_kernel.KEEPS_F64 in module.attributes
@@ -61,6 +53,19 @@ class LowerToLinalg(Pass):
                     ops.replace(op, _with_kernel(module, matmul, self.target))
                 else:
                     ops.replace(op, _expand(matmul))
+
+
+def expand_all_but_matmuls(module: ir.Operation) -> None:
+    """Replace each routing op, quantiser and attention by the plain linalg that defines it."""
+    for op in ops.walk(module, *routing.NAMES):
+        with ops.before(op):
+            ops.replace(op, routing_as_linalg.expand(routing.read(op)))
+    for op in ops.walk(module, quantiser.NAME):
+        with ops.before(op):
+            ops.replace(op, quantiser_as_linalg.expand(quantiser.Quantiser.read(op)))
+    for op in ops.walk(module, attention.NAME):
+        with ops.before(op):
+            ops.replace(op, [attention_as_linalg.expand(attention.Attention.read(op))])
 
 
 def _with_kernel(module: ir.Operation, matmul: ScaledMatmul, cpu: Cpu) -> list[ir.Value]:

@@ -85,8 +85,8 @@ def _refuse_internal_forms(op: ir.Operation) -> None:
         raise ops.error_at(op, "scale_layout is internal; pass the scales as a plain matrix")
     if matmul.rows:
         raise ops.error_at(op, "gathered is internal; gather the rows before the matmul")
-    if any(dim.period for read in matmul.operands for dim in read.index):
-        raise ops.error_at(op, "a map may only use an axis, or an axis floordiv a block size")
+    if any(dim.period for read in matmul.inputs for dim in read.index):
+        raise ops.error_at(op, "mod in an input map is internal; repeat the input instead")
 
 
 def _demote_f64(module: ir.Operation) -> None:

@@ -154,3 +154,15 @@ def test_the_chips_own_format(backend):
 @pytest.mark.parametrize("size", [64, 128, 256])
 def test_more_tiles_than_processors(backend, size):
     check(backend, "many", Case(1100, 1100, size, size, 3, batch=4, window=(None, 0)))
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("queries", [1, 130])
+def test_the_error_does_not_grow_with_the_keys(backend, queries):
+    """The values are all positive, so sums that lost their low bits would fall short."""
+    case, rng = Case(queries, "N"), np.random.default_rng(0)
+    program = backend.compile(module_text([Function("long", case.build)])).program
+    for keys in (512, 131072):
+        inputs = case.inputs(rng, {"N": keys})
+        inputs[4] = np.abs(inputs[4])
+        np.testing.assert_allclose(program(*inputs), case.expected(*inputs), rtol=2e-3)

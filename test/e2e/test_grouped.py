@@ -102,6 +102,17 @@ def test_forms(form, backend):
     check(grouped(**form), backend, BOUNDS[form.get("kind", "offsets")])
 
 
+@pytest.mark.usually("gfx950")
+@pytest.mark.parametrize("kind", BOUNDS)
+def test_more_groups_than_a_wave_has_lanes(kind, backend):
+    """Most groups are empty. The second bounds are out of order and out of range."""
+    rng, sizes = np.random.default_rng(0), {"g": 150, "m": 70 if kind == "offsets" else 3, "k": 64}
+    counts = rng.integers(1, 4, 150) * (rng.random(150) < 0.1)
+    usual = counts.cumsum() if kind == "offsets" else counts
+    wild = np.where(rng.random(150) < 0.05, rng.integers(-50, 90, 150), usual)
+    check(grouped(kind, sizes=sizes), backend, [usual, wild])
+
+
 @pytest.mark.usually("cpu")
 def test_dynamic_rows_and_groups(backend):
     function = grouped(sizes={"g": "G", "m": "M"})

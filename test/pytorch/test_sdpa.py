@@ -125,7 +125,10 @@ def test_what_is_refused(options, message):
 def test_a_model_generates_over_a_cache_with_its_checkpoints_scales(device):
     plain = fp8.from_pretrained(PRODUCED / "ct-fp8-static", device=device)
     model = fp8.use_attention(copy.deepcopy(plain))
-    tokens, cache = torch.randint(model.config.vocab_size, (1, 9), device=device), fp8.KVCache(model)
+    tokens, cache = (
+        torch.randint(model.config.vocab_size, (1, 9), device=device),
+        fp8.KVCache(model),
+    )
     first = model(tokens[:, :8], past_key_values=cache).logits
     logits = torch.cat([first, model(tokens[:, 8:], past_key_values=cache).logits], 1)
     whole = plain(tokens)

@@ -16,8 +16,9 @@ def check_family(subject: Subject, family: Family) -> str:
     It is called twice, on other data, since a kernel may leave state for its next launch.
     """
     request = subject.request(family)
-    program, reference = api.compile_request(request, subject.device), Reference(request.source)
+    program = api.compile_request(request, subject.device)
     signature = program.signature()
+    reference = Reference(request.source, rounds_powers=bool(signature.attentions))
     kernel = _describe(signature)
     for seed in range(2):
         arguments = inputs.arguments(family.layer, seed)
@@ -35,10 +36,11 @@ def check_family(subject: Subject, family: Family) -> str:
 
 
 def _describe(signature: Signature) -> str:
-    for matmul in signature.matmuls:
-        if reason := matmul.get("left_to_iree"):
+    records = [*signature.matmuls, *signature.attentions]
+    for record in records:
+        if reason := record.get("left_to_iree"):
             raise Error(f"no kernel of ours was used: {reason}")
-    kernels = [kernel for matmul in signature.matmuls for kernel in matmul["kernels"]]
+    kernels = [kernel for record in records for kernel in record["kernels"]]
     if len(kernels) == 1:
         return f"{kernels[0]['instruction']} {'x'.join(map(str, kernels[0]['tile']))}"
-    return f"{len(kernels)} matmul kernels" if kernels else "a quantiser"
+    return f"{len(kernels)} kernels" if kernels else "a quantiser"

@@ -13,7 +13,10 @@ from compiler_plugin.layers import (
     BLOCKS,
     SCALE_FORMS,
     Activation,
+    Attend,
     Cast,
+    Experts,
+    Gate,
     GatedPair,
     Input,
     Layer,
@@ -23,6 +26,7 @@ from compiler_plugin.layers import (
 )
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.spec.formats import INTEGERS
+from compiler_plugin.spec.tensors import TensorSpec
 from compiler_plugin.targets import Gpu
 from compiler_plugin.targets.instructions import Instruction
 from fp8_iree.compiler.layers import layer_source
@@ -89,7 +93,7 @@ def families(subject: Subject) -> list[Family]:
     # An instruction's own scales are loaded and shared in ways of their own.
     for scaled in [family for family in typed if "a_scale" in family.layer.arguments][:1]:
         parts += [replace(f, name=f"{f.name}, with MX scales") for f in _of_parts(subject, scaled)]
-    return [*typed, *_of_forms(many_rows, few_rows), *parts]
+    return [*typed, *_of_forms(many_rows, few_rows), *_of_blocks(many_rows[0]), *parts]
 
 
 def _pairs(instruction: Instruction) -> list[tuple[str, str]]:
@@ -144,6 +148,21 @@ def _of_forms(shape: Shape, few_rows: Shape) -> Iterator[Family]:
     yield Family("batched", Layer.of((m // _GROUPS, n, k, _GROUPS), batched))
     grouped = matmul(f"{_E4M3}[m,k]", f"{_E4M3}[g,n,k]", groups="offsets")
     yield Family("grouped", Layer.of((*shape, _GROUPS), grouped))
+
+
+def _of_blocks(tokens: int) -> Iterator[Family]:
+    """The kernels of a transformer that are not only matmuls."""
+    codes = (Operand.parse(f"{_E4M3}[b,{axes}]") for axes in ("m,h,q,d", "n,h,d", "n,h,e"))
+    operands: Any = tuple(codes)
+    attend = Attend(operands, (2, 2, 128, 128), TensorSpec.parse("f32[b,m,h,q,e]"), 2**-4)
+    causal, cached = replace(attend, window=(None, 0)), replace(attend, has_lengths=True)
+    yield Family("causal attention", Layer.of((tokens // 3, tokens // 3, None, 1), causal))
+    yield Family("attention over a cache", Layer.of((1, 1100, None, 2), cached))
+
+    rows, weights = Operand.parse(f"{_E4M3}[m,k]", "f32[m]"), Operand.parse(f"{_E4M3}[g,n,k]")
+    product = Matmul(rows, weights, groups="offsets", input=("f32", Quantise(BLOCKS["row"])))
+    experts = Experts(product, product, Gate("silu"), ("f32", "i32", "f32"), 2)
+    yield Family("mixture of experts", Layer.of((tokens // 10, 128, 128, 20), experts))
 
 
 def _of_parts(subject: Subject, *problems: Family) -> Iterator[Family]:

@@ -12,6 +12,7 @@ from iree.compiler import ir
 from compiler_plugin import parsing
 from compiler_plugin.ir import ops
 from compiler_plugin.passes.import_models import Import
+from compiler_plugin.passes.lower_to_linalg import expand_all_but_matmuls
 from compiler_plugin.targets import find_target
 from fp8_iree.runtime.dtypes import NUMPY_TYPES
 
@@ -27,6 +28,7 @@ _AFFINE_OPERATORS = {
 def read(source: bytes, name: str, target: str) -> list[dict[str, Any]]:
     with parsing.parsed(source, name) as module:
         Import(find_target(target)).run(module)
+        expand_all_but_matmuls(module)
         # MLIR itself knows what each named op means.
         ops.run_upstream(module, "linalg-generalize-named-ops")
         return list(map(_Reader(module).op, ops.children(ops.body(module))))
