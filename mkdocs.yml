@@ -51,6 +51,7 @@ nav:
       - operands.md
       - quantisation.md
       - batches.md
+      - attention.md
       - sparsity.md
       - numerics.md
       - targets.md

@@ -1,6 +1,12 @@
 """Options of the test suite. They are here, at its root, so that any pytest command takes them."""
 
+from hypothesis import settings
+
 pytest_plugins = ["selection"]
+
+settings.register_profile("repeatable", derandomize=True)
+settings.register_profile("thorough", derandomize=False)
+settings.load_profile("repeatable")
 
 
 def pytest_addoption(parser):
@@ -10,6 +16,7 @@ def pytest_addoption(parser):
     group = parser.getgroup("fp8_iree", "the end-to-end suite")
     group.addoption("--target", action="append", help="only this target; may be repeated")
     group.addoption("--device", choices=("cpu", "gpu", "sim"), help="only this kind of device")
+    group.addoption("--chains", type=int, default=4, help="programs to draw for each backend")
     group.addoption(
         "--prepare",
         action="append",

@@ -7,7 +7,7 @@
 
 A query sees the keys from `first` up to `end`. Its `average` is over those keys, of each value
 times its `value_scale`, weighted by the softmax of the scores. With no key, that is zero.
-docs/fp8-ops.md says what each expression may depend on.
+Only the score may use `product`, and only the result `average`.
 """
 
 from __future__ import annotations

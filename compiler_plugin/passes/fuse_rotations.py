@@ -110,11 +110,12 @@ class _Rotation(Fusion):
 
 def _which_half(slice: ir.Operation) -> int:
     """The number of the half of its last dimension that a slice takes."""
-    (*rows, columns), (*kept, half) = map(tensors.shape_of, (slice.operands[0], slice.result))
+    *rows, columns = tensors.shape_of(slice.operands[0])
+    *kept, half = tensors.static_shape(slice.result)
     *above, first = slice.attributes["static_offsets"]
     dynamic = iter(slice.opview.sizes)
-    kept = [size if isinstance(size, int) else Val(next(dynamic)) for size in kept]
-    sizes = (map(kernel_ops.traced, shape) for shape in (rows, kept))
+    taken = [Val(next(dynamic)) if size is None else size for size in kept]
+    sizes = (map(kernel_ops.traced, shape) for shape in (rows, taken))
     has_rows = not any(above) and all(map(tensors.is_same_size, *sizes))
     is_half = isinstance(half, int) and columns == 2 * half and first in (0, half)
     if not (has_rows and is_half and set(slice.attributes["static_strides"]) == {1}):

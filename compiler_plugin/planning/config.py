@@ -67,7 +67,8 @@ class KernelConfig:
                     allowed = ", ".join(CHOICES[name])
                     raise CompileError(f"config: {name} must be one of {allowed}, not '{value}'")
             elif name not in _SWITCHES and not (isinstance(value, int) and value > 0):
-                raise CompileError(f"config: {name} must be a positive integer, not '{value}'")
+                wanted = "a positive integer below a million"
+                raise CompileError(f"config: {name} must be {wanted}, not '{value}'")
 
     @property
     def groups(self) -> int:
@@ -96,7 +97,7 @@ class KernelConfig:
                     raise CompileError(f"config: {name} must be true or false, not '{word}'")
                 values[name] = word.lower() == "true"
             else:
-                values[name] = int(word) if word.isdecimal() else word
+                values[name] = int(word) if word.isdecimal() and len(word) <= 6 else word
         known = {field.name: field.default for field in fields(KernelConfig)}
         if unknown := values.keys() - known.keys():
             raise CompileError(f"config: no field '{min(unknown)}'; there are {', '.join(known)}")

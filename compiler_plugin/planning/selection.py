@@ -266,7 +266,7 @@ def _sampled_rows(problem: Problem) -> Sequence[int]:
     if not problem.grouping:
         return _SAMPLED_ROWS
     sharers = problem.g or _TYPICAL_GROUPS if problem.grouping.kind == "offsets" else 1
-    return [sharers << doublings for doublings in range(2, 13)]
+    return [max(1, (sharers << doublings) // 16) for doublings in (0, 4, *range(6, 17))]
 
 
 def _excess(current: Sequence[float], losses: Sequence[float]) -> tuple[float, float]:

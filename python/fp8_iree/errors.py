@@ -1,5 +1,6 @@
 """The package's errors and warnings."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -38,6 +39,23 @@ class SlowPathWarning(UserWarning):
 
 class UnverifiedTargetWarning(UserWarning):
     """A card is about to run kernels that have only been simulated for its chip."""
+
+
+@contextmanager
+def well_formed(source: object) -> Iterator[None]:
+    """Blame a stored file or record, which `source` names, for an error in following its fields."""
+    try:
+        yield
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+        re.error,
+    ) as error:
+        raise LoadError(f"{source} has a missing or malformed field: {error}") from None
 
 
 @contextmanager

@@ -292,6 +292,14 @@ class Function:
         )
         return self.emit(text, value.element, shape)
 
+    def concat(self, dimension, *values):
+        shape = list(values[0].shape)
+        shape[dimension] = sum(value.shape[dimension] for value in values)
+        types = f"({', '.join(value.type for value in values)})"
+        text = f"tensor.concat dim({dimension}) {', '.join(value.name for value in values)}"
+        element = values[0].element
+        return self.emit(f"{text} : {types} -> {type_text(shape, element)}", element, shape)
+
 
 def module_text(functions):
     blobs = {name: data for each in functions for name, data in each.resources.items()}

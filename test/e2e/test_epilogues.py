@@ -82,6 +82,14 @@ def silu_with_a_residual(f):
     return f.map("m n, m n -> m n", [sums(f), f.tensor("bf16", M, N)], silu)
 
 
+@activations.case(fused=["arith.addf"])
+def a_residual_whose_last_tile_has_one_load_a_row(f):
+    def add(x, residual):
+        return (x + residual.to("f32")).to("bf16")
+
+    return f.map("m n, m n -> m n", [sums(f, 136), f.tensor("bf16", M, 136)], add)
+
+
 @activations.case(fused=["arith.mulf", "arith.addf"])
 def beta_times_c(f):
     beta = f.argument("f32", role="scale")

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from harness import GPUS_ONLY, by_default_on
-from programs import E4M3, Function, type_text
+from programs import E4M3, Function
 
 K, HEADS = 256, 3
 
@@ -21,13 +21,11 @@ def rotated(m, size, heads_first=False, cut=None):
             f.slice(x, [0, 0, first], [*x.shape[:2], length])
             for first, length in ((0, cut), (cut, size - cut))
         )
-        high = f.each(high, lambda e: -e)
-        types = f"({high.type}, {low.type}) -> {type_text(x.shape, 'f32')}"
-        turned = f.emit(f"tensor.concat dim(2) {high.name}, {low.name} : {types}", "f32", x.shape)
+        turned = f.concat(2, f.each(high, lambda e: -e), low)
         return f.map(
             f"{nest}, {nest}, m d, m d -> {nest}",
-            [x, turned, f.scale(m, size), f.tensor("f32", m, size)],
-            lambda own, other, cos, sin: (own * cos + other * sin).to("bf16"),
+            [x, turned, f.scale(m, size), f.tensor("bf16", m, size)],
+            lambda own, other, cos, sin: (own * cos + other * sin.to("f32")).to("bf16"),
         )
 
     return Function("main", build)
@@ -72,7 +70,7 @@ def test_parts_that_are_not_halves_are_left_to_iree(backend):
     [
         "tile_m=64,tile_n=128,loader=tma,writer=tma",
         "tile_m=128,tile_n=16,swap=true,split_k=2",
-        "tile_m=128,tile_n=256,groups_m=2,loader=tma,writer=tma",
+        "tile_m=256,tile_n=128,groups_m=2,loader=tma,writer=tma",
     ],
 )
 def test_either_axis_of_a_tile_may_hold_the_heads(backend, config):

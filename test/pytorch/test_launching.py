@@ -29,6 +29,7 @@ from fp8_iree.selftest import with_torch
 from fp8_iree.selftest.families import Subject
 from fp8_iree.torch import scaled_mm
 from fp8_iree.torch.ops import calls
+from fp8_iree.torch.ops.on_stream import OnStream
 
 BF16 = torch.bfloat16
 
@@ -114,7 +115,7 @@ def check_globals(device, target, call):
     plan, last = compile_plan(Request.of(source, target, None, {})), 2
     for x in torch.randint(-9, 9, (3, 128)).float():
         inputs, state = [x.to(device, copy=True)], state + x * weights
-        result = call(lambda: calls.bind_compiled(plan, inputs, [((128,), x.dtype)])(inputs))  # noqa: B023
+        result = call(lambda: OnStream(inputs, [((128,), x.dtype)], plan)(inputs))  # noqa: B023
         assert_equal(result[0], (state - constant) * last)
         last = x
 

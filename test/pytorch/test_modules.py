@@ -114,7 +114,7 @@ def test_compiling_ahead_for_another_machine(simulate):
     compiled, cuda.layers = set(cuda.layers), []
     for rows in (3, 2):
         assert_close(model(x[:rows]), expected(linear, RECIPES["block"], x[:rows]))
-    assert [each.m for each in cuda.layers] == [3, 3, None, None] and {*cuda.layers} == compiled
+    assert [each.m for each in cuda.layers] == [3, None] and {*cuda.layers} == compiled
     assert len(cuda.launched) == 4
 
 

@@ -88,8 +88,7 @@ def test_a_model_around_a_quantised_one_is_not_taken_for_floats(tmp_path):
     quantize_model(model.model)
     model.save_pretrained(tmp_path)
     assert_same_state(model, from_pretrained(tmp_path))
-    with pytest.raises(ValueError, match="format"):
-        AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_close(outputs(as_compressed_tensors_loads(tmp_path), "cpu"), outputs(model, "cpu"), 1e-3)
 
 
 def test_a_model_whose_weights_are_floats_again_is_saved_as_such(tmp_path):

@@ -11,9 +11,6 @@ from typing import Any
 from fp8_iree.errors import DeviceError
 
 _FLUSH_BYTES = 256 << 20
-#: Part of the name of the kernel that flushes L2. In a trace, it marks where each timed call's
-#: kernels begin.
-_FLUSH_KERNEL = "at::native::reduce_kernel"
 
 
 def import_torch() -> Any:
@@ -56,11 +53,13 @@ def kernel_microseconds(
             call()
             torch.cuda.synchronize()
 
+    # The first kernel is the flush, so its name marks where each call's kernels begin.
+    events = gpu_events(profile)
     runs: list[list[dict[str, Any]]] = []
-    for event in gpu_events(profile):
-        if _FLUSH_KERNEL in event["name"]:
+    for event in events:
+        if event["name"] == events[0]["name"]:
             runs.append([])
-        elif runs:
+        else:
             runs[-1].append(event)
     times = [_span(run) if span and run else sum(event["dur"] for event in run) for run in runs]
     if len(times) != len(calls) * launches or not all(times):

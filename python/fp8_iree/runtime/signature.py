@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import operator
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from compiler_plugin.abi import FORMAT_VERSION
-from fp8_iree.errors import ArgumentError, LoadError, SlowPathWarning
+from fp8_iree.errors import ArgumentError, LoadError, SlowPathWarning, well_formed
 from fp8_iree.runtime.dtypes import NIBBLE_TYPES, NUMPY_TYPES
 
 
@@ -25,6 +26,12 @@ class ValueType:
 
     element: str
     shape: tuple[int | None, ...] | None
+
+    @staticmethod
+    def parse(entry: dict[str, Any]) -> ValueType:
+        stored = entry["shape"]
+        sizes = (None if size is None else operator.index(size) for size in stored or ())
+        return ValueType(str(entry["element"]), None if stored is None else tuple(sizes))
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -108,6 +115,7 @@ class Signature:
     attentions: tuple[dict[str, Any], ...] = ()
 
     @staticmethod
+    @well_formed("the function's record")
     def parse(name: str, text: str) -> Signature:
         record = json.loads(text)
         if record["version"] > FORMAT_VERSION:
@@ -117,12 +125,7 @@ class Signature:
             )
 
         def types(entries: list[dict[str, Any]]) -> tuple[ValueType, ...]:
-            return tuple(
-                ValueType(
-                    entry["element"], None if entry["shape"] is None else tuple(entry["shape"])
-                )
-                for entry in entries
-            )
+            return tuple(map(ValueType.parse, entries))
 
         named = record["parameters"]
         return Signature(
@@ -147,10 +150,11 @@ class Signature:
             count = f"takes {len(self.arguments)} arguments, but was given {given}"
             raise ArgumentError(f"{self} {count}", self.location)
 
+    @well_formed("the function's record")
     def warn_of_slow_paths(self) -> None:
         for op in (*self.matmuls, *self.quantisers, *self.attentions):
             for warning in op["warnings"]:
-                warnings.warn(f"{op['location']}: {warning}", SlowPathWarning, stacklevel=4)
+                warnings.warn(f"{op['location']}: {warning}", SlowPathWarning, stacklevel=5)
 
     def __str__(self) -> str:
         arguments, results = (

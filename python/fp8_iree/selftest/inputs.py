@@ -26,7 +26,7 @@ def _draw(layer: Layer, name: str, spec: TensorSpec, rng: np.random.Generator) -
         rows = layer.m or 0
         return np.sort([*rng.integers(0, rows, shape[0] - 1), rows]).astype(np.int32)
     if name in ("choices", "lengths"):
-        return rng.integers(0, layer.g if name == "choices" else layer.n, shape, np.int32)
+        return np.asarray(rng.integers(0, layer.g if name == "choices" else layer.n, shape), "i4")
     if name.endswith("metadata"):
         kept = rng.random((shape[0], 2 * shape[1], 4)).argsort() < 2
         return compress_2to4(kept.reshape(shape[0], -1).astype(np.int8))[1]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from compiler_plugin.abi import LAUNCH_PLAN_VERSION
 from compiler_plugin.rounding import ceil_div, round_up
-from fp8_iree.errors import ArgumentError, LoadError
+from fp8_iree.errors import ArgumentError, LoadError, well_formed
 from fp8_iree.runtime.signature import Signature
 
 Shape = tuple[int, ...]
@@ -18,6 +18,7 @@ Shape = tuple[int, ...]
 #: While a plan is evaluated, buffer `i` has the address `i << _OFFSET_BITS`.
 _OFFSET_BITS = 48
 _SCRATCH_ALIGNMENT = 256
+_WIDEST = 64
 #: The number of the buffer that holds a plan's constants and globals, and outlives its calls.
 GLOBALS = (1 << 15) - 1
 
@@ -94,6 +95,7 @@ class Schedule:
 class Plan:
     """A launch plan: a program's kernels, and the host code that launches them."""
 
+    @well_formed("the launch plan")
     def __init__(self, stored: bytes) -> None:
         plan = json.loads(stored)
         if plan["version"] > LAUNCH_PLAN_VERSION:
@@ -111,6 +113,7 @@ class Plan:
         commands, size = tuple(self._setup.commands), self._setup.scratch_bytes
         self._setup_schedule = Schedule(commands, size) if size else None
 
+    @well_formed("the launch plan")
     def schedule(self, arguments: Sequence[Shape], results: Sequence[Shape]) -> Schedule:
         """Evaluate the plan for buffers of these shapes.
 
@@ -149,7 +152,7 @@ _UNSIGNED: dict[str, Callable[..., int]] = {
     "andi": operator.and_,
     "ori": operator.or_,
     "xori": operator.xor,
-    "shli": operator.lshift,
+    "shli": lambda value, count: value << min(count, _WIDEST),
     "shrui": operator.rshift,
     "minui": min,
     "maxui": max,
@@ -189,13 +192,14 @@ class _Evaluation:
         self.scratch_bytes = 0
 
     def run(self, blocks: list[list[dict[str, Any]]], addresses: list[int]) -> None:
-        values, steps = dict(enumerate(addresses)), iter(blocks[0])
+        values, waiting = dict(enumerate(addresses)), dict(enumerate(blocks))
+        steps = iter(waiting.pop(0))  # the blocks form no cycle, so none runs twice
         while step := next(steps, None):
             operands = [values[number] for number in step["in"]]
             if step["op"] != "jump":
                 values.update(zip(step["out"], self._execute(step, operands), strict=True))
             elif all(operands):
-                steps = iter(blocks[step["block"]])
+                steps = iter(waiting.pop(step["block"]))
 
     def keep_globals(self, setup: "_Evaluation") -> None:
         """Copy each global that has moved to scratch back to where the next call will read it."""
@@ -247,6 +251,8 @@ class _Evaluation:
 
 def _arithmetic(step: dict[str, Any], operands: list[int]) -> int:
     name, (operand_bits, result_bits) = step["op"], step["bits"]
+    if max(step["bits"]) > _WIDEST:
+        raise LoadError(f"the launch plan has integers of more than {_WIDEST} bits")
     if name in _SIGNED:
         half = 1 << operand_bits - 1
         value = _SIGNED[name](*((operand ^ half) - half for operand in operands))

@@ -6,9 +6,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from fp8_iree.errors import LoadError
+from fp8_iree.errors import LoadError, well_formed
 from fp8_iree.torch.checkpoints.formats import unstated
-from fp8_iree.torch.checkpoints.formats.base import Format, StoredLayer, well_formed
+from fp8_iree.torch.checkpoints.formats.base import Format, StoredLayer
 from fp8_iree.torch.dtypes import text_of
 from fp8_iree.torch.nn.recipes import FP8_FORMATS, Recipe
 from fp8_iree.torch.nn.schemes import Scheme

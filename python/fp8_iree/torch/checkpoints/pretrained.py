@@ -44,7 +44,7 @@ def from_pretrained(
         config, unknown = transformers.AutoConfig.from_pretrained(
             folder, trust_remote_code=False, return_unused_kwargs=True, **overrides
         )
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, TypeError, AttributeError) as error:
         raise LoadError(f"cannot read the configuration in {folder}: {error}") from None
     if unknown := unknown.keys() - {"name_or_path", "_from_auto"}:
         raise ArgumentError(

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from fp8_iree.errors import LoadError
-from fp8_iree.torch.checkpoints.formats.base import Format, refusal, well_formed
+from fp8_iree.errors import LoadError, well_formed
+from fp8_iree.torch.checkpoints.formats.base import Format, refusal
 from fp8_iree.torch.checkpoints.formats.compressed_tensors import OWN_TENSORS, CompressedTensors
 from fp8_iree.torch.checkpoints.formats.fbgemm import Fbgemm
 from fp8_iree.torch.checkpoints.formats.fine_grained import FineGrained

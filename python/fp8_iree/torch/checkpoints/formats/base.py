@@ -1,9 +1,7 @@
 """What the formats share: a layer's stored tensors, and refusing what is not understood."""
 
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -113,14 +111,3 @@ def input_scale(layer: StoredLayer, stated: Stated, *suffixes: str) -> State:
 
 def refusal(file: Path, feature: str) -> LoadError:
     return LoadError(f"{file} asks for {feature}, which is not implemented")
-
-
-@contextmanager
-def well_formed(file: Path) -> Iterator[None]:
-    """Blame the file for an error in following its fields."""
-    try:
-        yield
-    except LoadError:
-        raise
-    except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
-        raise LoadError(f"{file} has a missing or malformed field: {error}") from None
