@@ -291,7 +291,7 @@ def test_a_quantised_layer_must_agree_with_the_configuration(tmp_path):
 )
 def test_a_state_dict_that_records_no_recipe_loads(tmp_path, recipe, route):
     """Version 0.1.0 saved this file, from a model whose head was tied and was quantised too."""
-    stored = load_file(Path(__file__).with_name("state_dicts_0.1.0.safetensors"))
+    stored = load_file(Path(__file__).parents[1] / "released" / "state_dicts.safetensors")
     state = {
         k.removeprefix(f"{recipe}/"): v for k, v in stored.items() if k.startswith(f"{recipe}/")
     }

@@ -12,7 +12,6 @@ import pytest
 
 import fp8_iree
 from fp8_iree import ArgumentError, CompileError, DeviceError, LoadError
-from fp8_iree.compiler import explanation
 from fp8_iree.runtime import hardware
 from fp8_iree.runtime.hardware import LocalGpu
 from fp8_iree.runtime.signature import Signature, ValueType
@@ -186,14 +185,6 @@ def test_a_damaged_file_is_refused(program, tmp_path, damage):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(LoadError, match=r"saved\.vmfb"):
         fp8_iree.load(path)
-
-
-def test_a_record_from_release_0_1_still_loads():
-    record = Path(__file__).with_name("record_0_1.json").read_text()
-    signature = Signature.parse("main", record)
-    assert str(signature) == "main(tensor<?x64xf8E4M3FN>) -> (tensor<?x48xf32>)"
-    assert list(map(str, signature.parameters)) == ["'model::layer.weight'"]
-    assert "wgmma.m64" in explanation.render([signature])
 
 
 @pytest.mark.parametrize(

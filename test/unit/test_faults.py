@@ -35,13 +35,13 @@ def start_compile(folder, output, *program):
     return subprocess.Popen([*command, "-o", folder / output], env=environment)
 
 
-def test_a_killed_compile_spoils_nothing_for_two_that_then_race(tmp_path):
+def test_a_killed_compile_spoils_nothing_for_eight_that_then_race(tmp_path):
     (tmp_path / "a.vmfb").write_bytes(b"earlier")
     assert start_compile(tmp_path, "a.vmfb", "-c", KILLED).wait() == -signal.SIGKILL
     assert (tmp_path / "a.vmfb").read_bytes() == b"earlier"
 
-    racers = [start_compile(tmp_path, "a.vmfb") for _ in "ab"]
-    assert [each.wait() for each in racers] == [0, 0]
+    racers = [start_compile(tmp_path, "a.vmfb") for _ in range(8)]
+    assert [each.wait() for each in racers] == [0] * 8
     assert fp8_iree.load(tmp_path / "a.vmfb")(CODES)[0] == 2
 
 
