@@ -13,6 +13,8 @@ from fp8_iree.check.reference import Reference
 
 #: Chains that are compiled together, since much of a small compile is fixed cost.
 _IN_A_MODULE = 4
+#: The reference's ranges grow with each quantiser, so a result is also judged as a whole.
+_MOST_ERROR = 0.15
 
 
 def pytest_generate_tests(metafunc):
@@ -32,10 +34,10 @@ def check(backend, seeds, **options):
         judged = replace(compiled, reference=Reference(source.encode(), rounds_powers=rounds))
         is_dynamic = None in signature.arguments[0].shape
         for m in (1, 37, largest)[: 3 if is_dynamic else 1]:
+            inputs = function.inputs({"M": m}, False, np.random.default_rng(m))
             try:
-                judged.check(
-                    function.name, function.inputs({"M": m}, False, np.random.default_rng(m))
-                )
+                _, comparisons = judged.check(function.name, inputs)
+                assert max(one.relative_error for one in comparisons) < _MOST_ERROR, comparisons
             except AssertionError as error:
                 raise AssertionError(f"'{seed}' is {links}: {error}") from None
 

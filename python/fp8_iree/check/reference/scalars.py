@@ -112,7 +112,8 @@ def apply(op: Op, operands: Sequence[Estimate]) -> Estimate:
     if not is_float(element):
         return at_corners(lambda *arrays: wrap(np.asarray(function(*arrays)), element), operands)
     result = at_corners(lambda *arrays: np.asarray(function(*arrays), np.float64), operands)
-    if name == "absf" and not result.is_exact:
+    is_even = name == "absf" or (name == "mulf" and op.operands[0] == op.operands[1])
+    if is_even and not result.is_exact:
         spans_zero = (operands[0].low < 0) & (operands[0].high > 0)
         result = Estimate(result.value, np.where(spans_zero, 0.0, result.low), result.high)
     if name in _RELATIVE or name in _ABSOLUTE:

@@ -76,7 +76,12 @@ def sum_of_products(
         runs = max(1, terms / _PROMOTION_INTERVAL) if mode is Accumulation.FAST else 1
         spread = np.sqrt(contract([value * value for value in values]))
         slack += _truncation(np.abs(total.value), magnitude, spread, runs)
-    return total.widened(np.maximum(slack, 0))
+    total = total.widened(np.maximum(slack, 0))
+    # A norm takes the root of such a sum, so its range must not reach below zero.
+    is_square = len(values) == 2 and np.array_equal(*values)
+    if is_square or all((factor.low >= 0).all() for factor in factors):
+        return Estimate(total.value, np.maximum(total.low, 0), total.high)
+    return total
 
 
 def _truncation(total: Array, magnitude: Array, spread: Array, runs: float) -> Array:
