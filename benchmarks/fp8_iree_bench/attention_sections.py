@@ -169,7 +169,7 @@ class Attention(Section):
                     errors[f"{name}_error"], calls[name] = _error(name, result(), wanted), call
             except Exception as refusal:  # each library refuses in its own way
                 print(f"{name} is left out of {case}: {refusal!r}", file=sys.stderr)
-        times = timing.microseconds_by_name(calls, span=True)
+        times = timing.microseconds_by_name(calls)
         return case.label | {"TFLOP/s": case.flops / times["ours"] / 1e6} | times | errors
 
     def summary(self, rows: Sequence[Row]) -> Iterator[Row]:
@@ -226,6 +226,6 @@ class Decoding(Section):
         call = case.ours(*floats)
         ours, result = _replayed(call)
         error, floor = _error("ours", result, peer()), 2 * floats[1].numel() / BYTES_A_MICROSECOND
-        times = timing.microseconds_by_name({"ours": ours, "torch_bf16": peer}, span=True)
+        times = timing.microseconds_by_name({"ours": ours, "torch_bf16": peer})
         shares = {"floor": floor, "of_floor": floor / times["ours"], "error": error}
         return {"sequences": case.batch, "keys": case.keys} | times | shares

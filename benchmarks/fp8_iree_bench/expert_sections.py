@@ -117,7 +117,7 @@ def _padded_deep_gemm(a: Any, b: Any, a_scale: Any, b_scale: Any, ends: Any) -> 
 
 @dataclass(frozen=True)
 class ExpertBlocks(Section):
-    """A whole block from bf16 to bf16, as a CUDA graph, from its first kernel to its last."""
+    """A whole block from bf16 to bf16, as a CUDA graph."""
 
     def trials(self) -> Sequence[tuple[BlockCase]]:
         return [(BlockCase(*fields),) for fields in product(_MODELS, _TOKENS)]
@@ -145,7 +145,7 @@ class ExpertBlocks(Section):
                 calls[name] = replay(name, getattr(peers, name)(routes[0]))
             except Exception as refusal:  # each library refuses in its own way
                 print(f"{name} is left out of {case}: {refusal!r}", file=sys.stderr)
-        times = timing.microseconds_by_name(calls, span=True)
+        times = timing.microseconds_by_name(calls)
         fastest = min((times[name] for name in _PEERS if name in times), default=None)
         return case.label | {"speedup": fastest and fastest / times["ours"]} | times
 

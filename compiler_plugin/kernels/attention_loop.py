@@ -11,12 +11,13 @@ from compiler_plugin.gpu.attention.pipeline import Pipeline
 from compiler_plugin.gpu.attention.softmax import ByRow, Softmax, spread
 from compiler_plugin.gpu.attention.tiles import Tile
 from compiler_plugin.gpu.fragments import Fragment, first_element, matmul
+from compiler_plugin.gpu.isa import nvidia
 from compiler_plugin.gpu.mma.operands import finished, pinned
 from compiler_plugin.gpu.teams import Team
-from compiler_plugin.ir import expressions, ops
+from compiler_plugin.ir import expressions
 from compiler_plugin.ir.control import branch, keep_rolled, loop, rarely
 from compiler_plugin.ir.expressions import Expr, is_op
-from compiler_plugin.ir.values import Val, apply, constant, fma, magnitude, vector_of
+from compiler_plugin.ir.values import Val, apply, constant, fma, magnitude, vector_of, vector_type
 from compiler_plugin.spec.formats import FLOAT8
 from compiler_plugin.targets.layouts import LaneLayout
 
@@ -57,21 +58,30 @@ class AttentionLoop:
         pipeline, tile = self.pipeline, self.tile
         element = self.plan.averaging.operands["m"].element
         headroom = math.frexp(FLOAT8[element].largest)[1] - 1 if element in FLOAT8 else 8
-        with loop(0, tile.steps, carry=(sums, state, pipeline.start(tile))) as step:
+        factors, held = self._factors(tile.first_key), pipeline.start(tile)
+        pipeline.begin_turn()
+        with loop(0, tile.steps, carry=(sums, state, factors, held)) as step:
             keep_rolled()
-            sums, state, held = step.carry
+            sums, state, factors, held = step.carry
             position, key = tile.position + step.index, tile.first_key + step.index * self.plan.keys
             held = pipeline.acquire_keys(tile, step.index, held)
-            scores, factors = self._scores(position, key)
-            powers, shrinks, state = state.step(
-                self._masked(scores, key), factors, self.team, headroom, pipeline.begin_turn
-            )
+            scores = self._masked(self._scores(position, key), key)
+            powers, shrinks, state = state.step(scores, factors, self.team, headroom)
+            # Scales are read while the exponentials are taken, so that no matmul waits for them.
+            if self._has_factors and steps_along(self.work.score, "n"):
+                factors = self._pinned(self._factors(key + self.plan.keys))
             powers, scale = self._with_value_scales(powers, key)
-            codes = pipeline.for_values(powers).map(partial(_encode, element))
-            sums = self._add_values(sums, shrinks, pipeline.end_turn(codes), scale, position)
-            step.carry = sums, state, held
+            codes = pinned(self.plan, pipeline.for_values(powers).map(partial(_encode, element)))
+            state = Softmax(state.shifts, self._pinned(state.totals))
+            sums = self._add_values(sums, self._pinned(shrinks), codes, scale, position)
+            step.carry = sums, state, factors, held
+        pipeline.end_turn()
         pipeline.release("queries", tile.ordinal)
         return step.carry[:2]
+
+    def _pinned(self, values: ByRow) -> ByRow:
+        """Keep LLVM from putting off the work on `values` until the consumer's turn."""
+        return tuple(map(nvidia.pinned, values)) if self.plan.is_async else values
 
     def _is_uniform(self, expr: Expr) -> bool:
         """Whether an expression has one value for all the keys of a step."""
@@ -80,9 +90,24 @@ class AttentionLoop:
     def _first_column(self, fragment: Fragment, key: Val) -> Val:
         return key + first_element(fragment.layout, self.lane)[1]
 
-    def _scores(self, position: Val, key: Val) -> tuple[Fragment, ByRow]:
-        """A step's scores, and for each row the factor that makes them exponents of 2."""
-        pipeline, plan, score = self.pipeline, self.plan, self.work.score
+    @property
+    def _has_factors(self) -> bool:
+        """Whether a step's scores are its products, each times a factor for its row."""
+        return _is_multiple(self.work.score) and self._is_uniform(self.work.score)
+
+    def _factors(self, key: Val) -> ByRow:
+        """For each row, the factor that turns what `_scores` gives into exponents of 2."""
+        if not self._has_factors:
+            return (constant(math.log2(math.e), "f32"),) * len(self.rows)
+        score = self.work.score
+        unit = expressions.literal(self.plan.scoring.factor * math.log2(math.e), score.type)
+        (factor,) = expressions.substitute([score], {attention.product(): unit})
+        places = ({**row, "n": key} for row in self.positions.values())
+        return tuple(self.evaluator.scalar(factor, place) for place in places)
+
+    def _scores(self, position: Val, key: Val) -> Fragment:
+        """A step's scores, less any factors."""
+        pipeline, plan = self.pipeline, self.plan
         first = pipeline.consumer * plan.own_rows
         tiles = pipeline.panels("queries", self.tile.ordinal), pipeline.panels("keys", position)
         onto: Fragment | LaneLayout = self.layout
@@ -90,21 +115,14 @@ class AttentionLoop:
             onto = products = matmul(
                 queries.slice_rows(first, plan.own_rows).build(), keys.build(), onto
             )
-        if is_scaled := _is_multiple(score) and self._is_uniform(score):
-            # The scales are read while the instructions run.
-            unit = expressions.literal(plan.scoring.factor * math.log2(math.e), score.type)
-            (factor,) = expressions.substitute([score], {attention.product(): unit})
-            places = ({**row, "n": key} for row in self.positions.values())
-            factors = tuple(self.evaluator.scalar(factor, place) for place in places)
+        pipeline.end_turn()
         products = pipeline.by_key(finished(plan, products))
         pipeline.release("keys", position)
-        if is_scaled:
-            return products, factors
+        if self._has_factors:
+            return products
         columns = {"n": self._first_column(products, key)}
-        scores = self.evaluator.over(
-            score, products.times(plan.scoring.factor), self.positions, columns
-        )
-        return scores, (constant(math.log2(math.e), "f32"),) * len(self.rows)
+        scaled = products.times(plan.scoring.factor)
+        return self.evaluator.over(self.work.score, scaled, self.positions, columns)
 
     def _masked(self, scores: Fragment, key: Val) -> Fragment:
         """The scores, with minus infinity for each key that its row does not see."""
@@ -154,6 +172,7 @@ class AttentionLoop:
         pipeline, plan, strips = self.pipeline, self.plan, []
         element, panels = plan.averaging.operands["m"].element, pipeline.panels("values", position)
         pipeline.acquire_values(position)
+        pipeline.begin_turn()
         for first in range(0, sums.columns, plan.strip):
             onto: Fragment | LaneLayout = self.layout
             for number, values in enumerate(panels):
@@ -187,7 +206,9 @@ def _is_multiple(score: Expr) -> bool:
 
 
 def _encode(element: str, probabilities: Val) -> Val:
+    """The probabilities' codes, packed in words. LLVM would take a longer vector apart by bytes."""
     if element not in FLOAT8:
-        return probabilities.to(element).bitcast("i16")
-    type = ops.with_element(probabilities.type, ops.type_named(element))
-    return apply(SATURATE, probabilities, type=type).bitcast("i8")
+        return probabilities.to(element).regroup("i32")
+    runs = (probabilities.slice(first, 4) for first in range(0, probabilities.type.shape[0], 4))
+    codes = (apply(SATURATE, run, type=vector_type(4, element)).bitcast("i8") for run in runs)
+    return vector_of([word for run in codes for word in run.regroup("i32").elements()])

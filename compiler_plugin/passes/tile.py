@@ -1,7 +1,7 @@
 """`tile`: each matmul becomes a kernel, built around a tile-sized `linalg.matmul`."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from itertools import count
 
@@ -47,7 +47,7 @@ class Tile(Pass):
     batch_invariant: bool = False
 
     def run(self, module: ir.Operation) -> None:
-        library = _Library(module, self.target)
+        library = _Library(module, self.target, self.batch_invariant)
         for members in selected.launches(module):
             matmuls, variants = list(map(read_matmul, members)), selected.variants(members[-1])
             for op, matmul in zip(members, matmuls, strict=True):
@@ -102,6 +102,7 @@ class _Library:
 
     module: ir.Operation
     target: Gpu
+    batch_invariant: bool
     names: dict[Hashable, str] = field(default_factory=dict)
 
     def call(self, matmuls: Sequence[ScaledMatmul], variants: Sequence[Variant]) -> tuple[Val, ...]:
@@ -183,7 +184,9 @@ class _Library:
         return parts.results(first, self._launch_quantiser(parts.second(first)))
 
     def _launch_quantiser(self, work: Quantiser) -> list[ir.Value]:
-        return self._launch("fp8_quantise", [work], QuantiserKernel(plan_of(work), self.target))
+        rows = None if self.batch_invariant or "g" in work.axes else work.static_size("m")
+        plan = replace(plan_of(work), has_few_rows=bool(rows and rows <= self.target.processors))
+        return self._launch("fp8_quantise", [work], QuantiserKernel(plan, self.target))
 
     def _launch(
         self,

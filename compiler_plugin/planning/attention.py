@@ -36,14 +36,17 @@ class AttentionPlan:
     own_rows: int
     keys: int
     strip: int
-    #: Whether consumers take turns at the exponentials, so that the others multiply meanwhile.
-    takes_turns: bool = False
     #: Whether workgroups share a tile's keys, and a second kernel combines their results.
     splits_keys: bool = False
 
     @property
     def is_async(self) -> bool:
         return self.target.has_wgmma
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether consumers take turns at the matmuls, so that the others do softmax meanwhile."""
+        return self.is_async and self.consumers > 1
 
     @property
     def rows(self) -> int:
@@ -73,7 +76,8 @@ class AttentionPlan:
     def instruction(self) -> Instruction:
         """The instruction that multiplies by the values. That for the keys has its layout."""
         lhs, rhs = (staging.element for staging in self.averaging.operands.values())
-        return next(i for i in self.target.instructions_for(lhs, rhs) if self.keys % i.k == 0)
+        known = self.target.instructions_for(lhs, rhs)
+        return next(one for one in known if self.keys % one.k == self.own_rows % one.m == 0)
 
     def tile(self, name: str) -> tuple[str, int, int]:
         """A tile's element type, its rows, and its columns."""
@@ -144,7 +148,7 @@ def plans(problem: AttentionProblem, target: Gpu, batch_invariant: bool) -> list
     many = _with_wgmma(problem, target) if target.has_wgmma else _with_waves(problem, target)
     few = replace(many, splits_keys=True)
     if target.has_wgmma:
-        few = replace(few, consumers=1, keys=min(many.keys, 128), takes_turns=False)
+        few = replace(few, consumers=1, keys=min(many.keys, 128))
     if batch_invariant or (problem.rows or 0) > few.rows:
         return [many]
     return [few] if problem.rows else [few, many]
@@ -158,7 +162,7 @@ def _keys(problem: AttentionProblem, most: int) -> int:
 def _with_wgmma(problem: AttentionProblem, target: Gpu) -> AttentionPlan:
     is_wide = max(map(problem.head, "de")) > 128
     keys = _keys(problem, 128 if is_wide else 256)
-    return AttentionPlan(problem, target, 2, 64, keys, min(problem.head("e"), 128), True)
+    return AttentionPlan(problem, target, 2, 64, keys, min(problem.head("e"), 128))
 
 
 def _with_waves(problem: AttentionProblem, target: Gpu) -> AttentionPlan:

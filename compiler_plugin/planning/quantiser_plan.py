@@ -45,6 +45,9 @@ class QuantiserPlan:
     n: int | None
     #: The block over which maxima are taken, if there are any. Its sizes are powers of two.
     block: Indexing | None
+    #: Whether rows are too few to fill the chip, so that each gains from as many threads as it can
+    #: use. That changes the order of a row's sum.
+    has_few_rows: bool = False
 
     @property
     def parts(self) -> Indexing | None:
@@ -92,7 +95,9 @@ class QuantiserPlan:
         if self._elements is None:
             size = _THREADS
         else:
-            size = min(_MOST_THREADS, _power_above(self._elements // self._share + 1) // 2 or 1)
+            is_spread = self.has_few_rows and self.block_sizes == (1, None)
+            share = self._run if is_spread else self._share
+            size = min(_MOST_THREADS, _power_above(self._elements // share + 1) // 2 or 1)
         if self.block_sizes[0] is None:
             size = max(size, _WIDEST_WAVE)
         columns = self._extents[1]

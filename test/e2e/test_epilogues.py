@@ -83,7 +83,7 @@ def silu_with_a_residual(f):
 
 
 @activations.case(fused=["arith.addf"])
-def a_residual_whose_last_tile_has_one_load_a_row(f):
+def a_residual_that_ends_within_a_tile(f):
     def add(x, residual):
         return (x + residual.to("f32")).to("bf16")
 

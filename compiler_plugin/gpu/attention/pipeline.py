@@ -6,7 +6,6 @@ from typing import Any
 
 from compiler_plugin.dialects.tiles import SharedTile
 from compiler_plugin.gpu.arguments import GlobalTensor, Sizes
-from compiler_plugin.gpu.attention.softmax import ByRow
 from compiler_plugin.gpu.attention.tiles import Tile, Tiles
 from compiler_plugin.gpu.fragments import Fragment
 from compiler_plugin.gpu.isa.ids import thread_id
@@ -103,12 +102,12 @@ class Pipeline(ABC):
         """Say that this consumer has read the `position`-th tile of a kind."""
         return
 
-    def begin_turn(self, offsets: ByRow) -> ByRow:
-        """Wait until this consumer may take exponentials, all of which depend on `offsets`."""
-        return offsets
+    def begin_turn(self) -> None:
+        """Wait until this consumer may issue matmuls."""
+        return
 
-    def end_turn(self, codes: Fragment) -> Fragment:
-        return codes
+    def end_turn(self) -> None:
+        return
 
 
 def _halves(data: Load) -> tuple[list[str], list[str]]:

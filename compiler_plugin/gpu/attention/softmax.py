@@ -1,7 +1,7 @@
 """Online softmax: each step's scores become probabilities, relative to the largest so far."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from iree.compiler import ir
@@ -60,12 +60,7 @@ class Softmax:
         return Softmax(*((constant(first, "f32"),) * rows for first in (-math.inf, 0.0)))
 
     def step(
-        self,
-        scores: Fragment,
-        factors: ByRow,
-        team: Team,
-        headroom: int,
-        before_powers: Callable[[ByRow], ByRow],
+        self, scores: Fragment, factors: ByRow, team: Team, headroom: int
     ) -> tuple[Fragment, ByRow, "Softmax"]:
         """Take scores whose exponents are their multiples by `factors`.
 
@@ -77,7 +72,7 @@ class Softmax:
         shifts = tuple(
             apply("arith.maxnumf", *pair) for pair in zip(self.shifts, wanted, strict=True)
         )
-        offsets = before_powers(tuple(apply("arith.negf", finite(shift)) for shift in shifts))
+        offsets = tuple(apply("arith.negf", finite(shift)) for shift in shifts)
         shrinks = tuple(exp2(vector_of(self.shifts) + vector_of(offsets)).elements())
         powers = scores.map(
             lambda *terms: exp2(fma(*terms)), spread(scores, factors), spread(scores, offsets)

@@ -10,20 +10,19 @@ from iree.compiler.dialects import gpu, nvvm
 from compiler_plugin.dialects.tiles import SharedTile
 from compiler_plugin.gpu import permuting
 from compiler_plugin.gpu.attention.pipeline import Pipeline
-from compiler_plugin.gpu.attention.softmax import ByRow
 from compiler_plugin.gpu.attention.tiles import Tile, Tiles
 from compiler_plugin.gpu.copy.tensor_maps import Box, MapTable
 from compiler_plugin.gpu.fragments import Fragment
 from compiler_plugin.gpu.isa import nvidia
 from compiler_plugin.gpu.pipeline.ring import Ring
 from compiler_plugin.ir.control import branch, keep_rolled, loop, rarely, when
-from compiler_plugin.ir.values import Val, as_val, vector_of
+from compiler_plugin.ir.values import Val, as_val
 from compiler_plugin.planning.parts.mma import WARP, WARPGROUP
 from compiler_plugin.spec.formats import CHUNK_BYTES
 
 _TRANSPOSERS = 3
-#: The registers of a producer's thread and of a consumer's, by the number of consumers.
-_REGISTERS = {2: (40, 232), 3: (32, 160)}
+#: The registers of a producer's thread and of a consumer's, where there are two consumers.
+_REGISTERS = 40, 232
 #: Named barriers: the one at which the tensor maps are given up, and each consumer's for its turn.
 _FINISHED, _TURNS = 1, 2
 #: A transposed tile has the even ones of 16 features first, so that its stores share no bank.
@@ -77,18 +76,18 @@ class Specialised(Pipeline):
             self._trade_registers(1, "increase")
             if self.plan.takes_turns:
                 with when(self.consumer.equals(self.plan.consumers - 1)):
-                    self._pass_turn()
+                    self.end_turn()
             self.tiles.for_each(compute)
             if self.plan.takes_turns:
                 with when(self.consumer.equals(0)):
-                    self.begin_turn(())
+                    self.begin_turn()
             nvidia.arrive_threads(_FINISHED, self._finishing_threads)
 
         branch(self.warp < 4, produce, consume)
 
     def _trade_registers(self, role: int, action: str) -> None:
-        if counts := _REGISTERS.get(self.plan.consumers):
-            nvvm.setmaxregister(counts[role], nvvm.SetMaxRegisterAction[action])
+        if self.plan.consumers > 1:
+            nvvm.setmaxregister(_REGISTERS[role], nvvm.SetMaxRegisterAction[action])
 
     def _load(self) -> None:
         self.maps.build()
@@ -189,23 +188,14 @@ class Specialised(Pipeline):
     def release(self, name: str, position: Val) -> None:
         self.rings[name].release(position, self.lane)
 
-    def begin_turn(self, offsets: ByRow) -> ByRow:
-        if not self.plan.takes_turns:
-            return offsets
-        offsets = tuple(map(nvidia.pinned, offsets))
-        nvidia.sync_threads(self.consumer + _TURNS, 2 * WARPGROUP)
-        return tuple(map(nvidia.pinned, offsets))
-
-    def end_turn(self, codes: Fragment) -> Fragment:
+    def begin_turn(self) -> None:
         if self.plan.takes_turns:
-            words = (atom.regroup("i32").elements() for atom in codes.atoms)
-            codes = codes.with_atoms([vector_of(list(map(nvidia.pinned, own))) for own in words])
-            self._pass_turn()
-        return codes
+            nvidia.sync_threads(self.consumer + _TURNS, 2 * WARPGROUP)
 
-    def _pass_turn(self) -> None:
-        following = as_val(self.consumer + 1) % self.plan.consumers
-        nvidia.arrive_threads(following + _TURNS, 2 * WARPGROUP)
+    def end_turn(self) -> None:
+        if self.plan.takes_turns:
+            following = as_val(self.consumer + 1) % self.plan.consumers
+            nvidia.arrive_threads(following + _TURNS, 2 * WARPGROUP)
 
     def by_key(self, products: Fragment) -> Fragment:
         return products

@@ -19,7 +19,8 @@ from compiler_plugin.ir.expressions import Apply, Expr, Load
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Val, as_val, minimum, vector_type
 from compiler_plugin.planning.parts.mma import WARPGROUP
-from compiler_plugin.rounding import round_up
+from compiler_plugin.planning.tma import ROW_BYTES
+from compiler_plugin.rounding import ceil_div, round_up
 from compiler_plugin.spec.formats import storage_type
 from compiler_plugin.spec.tensors import TensorSpec
 
@@ -54,6 +55,8 @@ class EarlyInputs:
                     tensor.at(position).load(storage_type(tensor.spec.element))
                     for position in positions
                 ]
+            elif isinstance(tensor, GlobalTensor) and workgroup.plan.is_specialised:
+                _prefetch(workgroup, work, tensor)
         return EarlyInputs(workgroup, held)
 
     def share(self, epilogue: Epilogue) -> Epilogue:
@@ -154,6 +157,23 @@ class EarlyInputs:
             return (own + first * spec.element_bytes).load(type).elements()
 
         return lambda offset: load(offset[axis] // width * width)[offset[axis] % width]
+
+
+def _prefetch(workgroup: Workgroup, work: Work, tensor: GlobalTensor) -> None:
+    """The consumers start the tile's part of a matrix on its way to L2, a line each."""
+    if len(tensor.spec.axes) < 2:
+        return
+    plan, (down, across) = workgroup.plan, tensor.spec.axes
+    extents, step = (
+        {"m": plan.tiling.tile_m, "n": plan.tiling.tile_n},
+        8 * ROW_BYTES // tensor.spec.bits,
+    )
+    lines = ceil_div(extents[across], step)
+    for first in range(0, extents[down] * lines, plan.mma.threads):
+        line = workgroup.multiplying_thread + first
+        offsets = {down: minimum(line // lines, extents[down] - 1), across: line % lines * step}
+        position = {a: minimum(work.corner[a] + offsets[a], tensor.sizes[a] - 1) for a in offsets}
+        nvidia.prefetch_to_l2(tensor.at(position))
 
 
 def _constant(value: Val) -> Reader:

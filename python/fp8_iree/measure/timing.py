@@ -11,6 +11,9 @@ from typing import Any
 from fp8_iree.errors import DeviceError
 
 _FLUSH_BYTES = 256 << 20
+#: Part of the name of the kernel that flushes L2. In a trace, it marks where each timed call's
+#: kernels begin.
+_FLUSH_KERNEL = "sum_functor<float, float, float>"
 
 
 def import_torch() -> Any:
@@ -36,9 +39,9 @@ def _flush_buffer() -> Any:
 
 
 def kernel_microseconds(
-    calls: Sequence[Callable[[], object]], launches: int = 11, cold: bool = True, span: bool = False
+    calls: Sequence[Callable[[], object]], launches: int = 11, cold: bool = True
 ) -> list[float]:
-    """The median GPU time of each call: the sum of its kernels', or with `span`, start to end.
+    """The median GPU time of each call, which is the time in which any of its kernels runs.
 
     The calls take turns, so all see the same clocks and temperature.
     """
@@ -53,28 +56,30 @@ def kernel_microseconds(
             call()
             torch.cuda.synchronize()
 
-    # The first kernel is the flush, so its name marks where each call's kernels begin.
-    events = gpu_events(profile)
     runs: list[list[dict[str, Any]]] = []
-    for event in events:
-        if event["name"] == events[0]["name"]:
+    for event in gpu_events(profile):
+        if _FLUSH_KERNEL in event["name"]:
             runs.append([])
-        else:
+        elif runs:
             runs[-1].append(event)
-    times = [_span(run) if span and run else sum(event["dur"] for event in run) for run in runs]
+    times = list(map(_busy, runs))
     if len(times) != len(calls) * launches or not all(times):
         raise DeviceError("the profiler lost track of some launches")
     return [statistics.median(times[number :: len(calls)]) for number in range(len(calls))]
 
 
-def _span(events: Sequence[dict[str, Any]]) -> float:
-    return float(max(event["ts"] + event["dur"] for event in events) - events[0]["ts"])
+def _busy(events: Sequence[dict[str, Any]]) -> float:
+    """The time that some events cover. Kernels may overlap, and the host may leave gaps."""
+    total = reached = 0.0
+    for event in events:
+        end = event["ts"] + event["dur"]
+        total += min(event["dur"], max(0.0, end - reached))
+        reached = max(reached, end)
+    return total
 
 
-def microseconds_by_name(
-    calls: Mapping[str, Callable[[], object]], span: bool = False
-) -> dict[str, float]:
-    return dict(zip(calls, kernel_microseconds(list(calls.values()), span=span), strict=True))
+def microseconds_by_name(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    return dict(zip(calls, kernel_microseconds(list(calls.values())), strict=True))
 
 
 def gpu_events(profile: Any) -> list[dict[str, Any]]:

@@ -115,7 +115,12 @@ def at_corners(function: Callable[..., Any], operands: Sequence[Estimate]) -> Es
     ]
     corners = [value, *(function(*corner) for corner in product(*ends))]
     # `fmin` skips a NaN and `maximum` keeps it, so both a number and a NaN stay possible.
-    return Estimate(value, reduce(np.fmin, corners), reduce(np.maximum, corners))
+    low, high = reduce(np.fmin, corners), reduce(np.maximum, corners)
+    if value.dtype.kind == "f":
+        # The function may turn an operand's open end into either end of its own range.
+        is_open = sum(np.isnan(operand.low) | np.isnan(operand.high) for operand in operands)
+        low = np.where((is_open > 0) & ~np.isnan(value), -np.inf, low)
+    return Estimate(value, low, high)
 
 
 def rounded(estimate: Estimate, element: str, is_cast: bool = False) -> Estimate:
@@ -127,7 +132,11 @@ def rounded(estimate: Estimate, element: str, is_cast: bool = False) -> Estimate
         return estimate
     narrow = estimate.map(lambda array: nearest(array, element))
     if is_narrow(element):
-        return narrow
+        if narrow.is_exact:
+            return narrow
+        # Ends that both overflow still hold the value between them.
+        is_lost = np.isnan(narrow.low) & np.isnan(narrow.high) & ~np.isnan(narrow.value)
+        return Estimate(narrow.value, np.where(is_lost, -np.inf, narrow.low), narrow.high)
     if estimate.is_exact and np.array_equal(narrow.value, estimate.value, equal_nan=True):
         low = high = narrow.value
     else:
