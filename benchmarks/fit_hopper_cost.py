@@ -2,14 +2,15 @@
 
     python benchmarks/fit_hopper_cost.py benchmarks/hopper_timings.csv
 
-Each row has a shape, a form of `fp8-iree bench`, a kernel configuration and microseconds.
+Each row has a shape, a form of `fp8-iree bench`, a kernel configuration, microseconds and a card.
+The rates are an H100's, and an H200 is taken to differ only in the speed of its memory.
 """
 
 import csv
 import sys
 from collections import defaultdict
-from dataclasses import asdict, astuple
-from functools import cache
+from dataclasses import asdict, astuple, replace
+from functools import cache, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,8 @@ from fp8_iree_bench import weight_sections
 from fp8_iree_bench.cases import Case
 
 TARGET = find_target("sm_90a")
+#: The time that each card takes to stream weights, over an H100's.
+MEMORY_TIMES = {"H100": 1.0, "H200": 0.71}
 
 
 @cache
@@ -42,7 +45,12 @@ def predictor(row):
     m, n, k = map(int, row["shape"].split("x"))
     sizes = (n, m, k) if config.swap else (m, n, k)
     plan = planner(row["form"]).plan(config)
-    return lambda rates: hopper_cost.microseconds(plan, *sizes, rates)
+    return lambda rates: hopper_cost.microseconds(plan, *sizes, on_card(rates, row["card"]))
+
+
+@lru_cache(len(MEMORY_TIMES))
+def on_card(rates, card):
+    return replace(rates, memory_mib=rates.memory_mib * MEMORY_TIMES[card])
 
 
 def fit(loss):
@@ -62,7 +70,7 @@ def main(path):
     predictors = list(map(predictor, rows))
     problems = defaultdict(list)
     for number, row in enumerate(rows):
-        problems[row["shape"], row["form"]].append(number)
+        problems[row["shape"], row["form"], row["card"]].append(number)
 
     def predictions(logs):
         rates = Rates(*np.exp(logs).tolist())

@@ -1,4 +1,4 @@
-"""Times many kernels of one layer at several M, for `fit_hopper_cost.py`. It needs an H100.
+"""Times a layer's kernels at several M, for `fit_hopper_cost.py`. It needs an H100 or H200.
 
     python benchmarks/time_hopper_kernels.py 4096x11008 block >> benchmarks/hopper_timings.csv
 
@@ -45,11 +45,12 @@ def main(layer, form, *flags):
     if "--prepare" in flags:
         return
     programs = {config: case.compile(TARGET.name) for config, case in cases.items()}
+    card = timing.torch_on_gpu().cuda.get_device_name().split()[1]
     for m, own in by_rows.items():
         operands = Operands(Case((m, n, k), form))
         calls = [operands.checked_call(programs[config]) for config in own]
         for config, time in zip(own, timing.kernel_microseconds(calls, 3), strict=True):
-            csv.writer(sys.stdout).writerow([f"{m}x{n}x{k}", form, config, f"{time:.2f}"])
+            csv.writer(sys.stdout).writerow([f"{m}x{n}x{k}", form, config, f"{time:.2f}", card])
 
 
 if __name__ == "__main__":

@@ -256,7 +256,14 @@ class Widening:
         A permutation reads a table of eight bytes, and a code's top bit chooses between two tables.
         """
         target, each_pick = self.target, selector(self.target, 1, 1, 1, 1)
-        table = struct.unpack("<4I", _byte_table(self.stored, MINIFLOATS[self.element]))
+        values = _byte_table(self.stored, MINIFLOATS[self.element])
+        if target.driver == "cuda" and not any(value % 2 for value in values[8:]):
+            # A pick with its top bit set gives copies of a byte's sign. Halving the second table
+            # clears its signs, so each table gives zero for the other's codes.
+            table = struct.unpack("<4I", values[:8] + bytes(value // 2 for value in values[8:]))
+            low = permute(target, table[0], table[1], codes)
+            return low + permute(target, table[2], table[3], codes ^ 8 * each_pick) * 2
+        table = struct.unpack("<4I", values)
         low, high = (
             permute(target, a, b, codes & 7 * each_pick) for a, b in (table[:2], table[2:])
         )

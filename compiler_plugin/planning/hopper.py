@@ -61,8 +61,6 @@ class Family(ABC):
         yield base
         if base.unpack or (is_narrow(base) and base.groups_m == 1):
             yield from (replace(base, split_k=split) for split in (2, 4))
-        elif base.schedule == "cooperative" and base.tile_m * base.tile_n <= 128 * 192:
-            yield replace(base, split_k=2)
         if base.loader == "tma" and base.tile_m * base.tile_n >= 128 * 48:
             yield from (replace(base, cluster_m=2), replace(base, cluster_n=2))
         if base.loader == "tma" and not is_narrow(base):

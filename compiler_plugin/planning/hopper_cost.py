@@ -24,6 +24,8 @@ _SPARSE_KIB = 4.15
 _SPARSE_L2_KIB, _SPARSE_ROW, _SPARSE_MULTICAST_ROW = 13.0, 2.6, 2.0
 #: The bandwidth lost in streaming many experts' weights, if a row is read `ROW_BYTES` at a time.
 _SHORT_RUN_LOSS = 0.1
+#: The nanoseconds that a group's last tile takes longer to store, since TMA cannot do that.
+_GROUP_END = 300.0
 #: The nanoseconds that the first of their two dispatches adds to the dynamic scheduler and to
 #: stream-K, and those in which stream-K adds each thousand sums of a share.
 _DYNAMIC_START, _STREAM_START, _STREAM_SHARE = 2000.0, 5000.0, 75.0
@@ -36,14 +38,14 @@ class Rates:
     # Before the first multiplication, and after the last.
     launch: float = 1740.0
     tensor_maps: float = 705.0
-    cluster: float = 112.0
+    cluster: float = 372.0
     first_kib: float = 8.54
     # Multiplying one panel, for each thousand sums, or each KiB.
     multiply: float = 11.0
     shared_kib: float = 2.51
-    l2_kib: float = 1.9
+    l2_kib: float = 1.64
     cool_multiply: float = 6.36
-    promote: float = 0.194
+    promote: float = 0.106
     scale: float = 1.52
     column_scale: float = 3.29
     # What a promoting warpgroup waits for each batch, when no other one fills the gap.
@@ -52,17 +54,17 @@ class Rates:
     # Widening 64 rows of a panel in registers, for each instruction that a word takes.
     unpack: float = 8.01
     unpack_beside: float = 11.9
-    each_stage: float = 37.6
+    each_stage: float = 20.6
     # Loading one panel.
     tma_kib: float = 8.44
-    tma_outside_kib: float = 15.0
+    tma_outside_kib: float = 12.9
     copy_kib: float = 10.8
-    multicast_outside_kib: float = 10.3
+    multicast_outside_kib: float = 18.8
     multicast_trip: float = 1550.0
     reread_mib: float = 32.6
-    memory_mib: float = 314.0
+    memory_mib: float = 305.0
     # Finishing a tile, for each thousand results.
-    next_tile: float = 234.0
+    next_tile: float = 316.0
     instruction: float = 7.82
     unbuffered_byte: float = 8.25
     direct_byte: float = 48.6
@@ -81,8 +83,7 @@ def microseconds(
     plan: GemmPlan, m: int, n: int, k: int, rates: Rates = Rates(), g: int = 1
 ) -> float:
     config, processors = plan.config, plan.target.processors
-    rows = ceil_div(m, config.tile_m * config.cluster_m) * config.cluster_m
-    columns = ceil_div(n, config.tile_n * config.cluster_n) * config.cluster_n
+    rows, columns = _grid(plan, m, n)
     tiles = g * rows * columns * config.split_k
     # A cluster must fit in one GPC, and not all GPCs hold a whole number of the larger ones.
     resident = processors if plan.cluster <= 2 else max(1, processors * 10 // 11)
@@ -91,6 +92,8 @@ def microseconds(
     sums = config.tile_m * config.tile_n / _KIB
     heat = min(1.0, waves * panels * sums * rates.multiply / _THROTTLE_NANOSECONDS)
     multiplying, epilogue = _multiplying(plan, heat, rates), _finishing(plan, rates)
+    if plan.problem.grouping and config.writer == "tma":
+        epilogue += _GROUP_END / (columns if config.swap else rows)
     if plan.staged.converted:
         panel = converting_cost.panel_nanoseconds(plan, multiplying)
     else:
@@ -142,19 +145,31 @@ def _run_bytes(plan: GemmPlan) -> int:
 
 
 def _panel(plan: GemmPlan, m: int, n: int, waves: int, multiplying: float, rates: Rates) -> float:
-    """The time for one panel in the slowest workgroup, which meets the last row of tiles most."""
+    """The time for one panel in the slowest workgroup, which meets the tiles at an edge most."""
     config = plan.config
     if plan.problem.g != 1:
         # Past an edge lie another group's rows, which load like any others.
         return _slowest(multiplying, _loading(plan, config.tile_m, config.tile_n, rates))
     height, width = min(m, config.tile_m), min(n, config.tile_n)
-    whole = _slowest(multiplying, _loading(plan, height, width, rates))
-    if "m" in plan.scheduler.overlapping_axes:
-        return whole
-    rows = ceil_div(m, config.tile_m)
-    edge = _slowest(multiplying, _loading(plan, m - (rows - 1) * config.tile_m, width, rates))
-    edges = 1.0 if plan.target.processors % rows == 0 else ceil_div(waves, rows) / waves
-    return whole + edges * max(0.0, edge - whole)
+    time = whole = _slowest(multiplying, _loading(plan, height, width, rates))
+    rows, columns = _grid(plan, m, n)
+    last_tiles = {
+        "m": (rows, max(0, m - (rows - 1) * config.tile_m), width),
+        "n": (columns, height, max(0, n - (columns - 1) * config.tile_n)),
+    }
+    for axis, (count, *inside) in last_tiles.items():
+        if axis not in plan.scheduler.overlapping_axes and inside != [height, width]:
+            edge = _slowest(multiplying, _loading(plan, inside[0], inside[1], rates))
+            is_always = axis == "m" and plan.target.processors % count == 0
+            time += max(0.0, edge - whole) * (1.0 if is_always else ceil_div(waves, count) / waves)
+    return time
+
+
+def _grid(plan: GemmPlan, m: int, n: int) -> tuple[int, int]:
+    """The rows and columns of tiles, with any that only fill up a cluster."""
+    config = plan.config
+    rows = ceil_div(m, config.tile_m * config.cluster_m) * config.cluster_m
+    return rows, ceil_div(n, config.tile_n * config.cluster_n) * config.cluster_n
 
 
 def _multiplying(plan: GemmPlan, heat: float, rates: Rates) -> float:

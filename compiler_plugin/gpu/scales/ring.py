@@ -13,7 +13,7 @@ from compiler_plugin.gpu.scales.scales import Codes, ScaleReader, Scales
 from compiler_plugin.gpu.schedule.scheduler import Work
 from compiler_plugin.ir.control import all_of, loop, when
 from compiler_plugin.ir.memory import Pointer
-from compiler_plugin.ir.values import Int, Val, vector_type
+from compiler_plugin.ir.values import Int, Val, minimum, vector_type
 from compiler_plugin.planning.parts.scales import ScaleRingPlan, ScaleRun
 from compiler_plugin.spec.tensors import block_along
 from compiler_plugin.targets.layouts import Offset
@@ -69,12 +69,17 @@ class ScaleRing(Scales):
         first: Val,
         stride: int,
     ) -> None:
-        """Copy every `stride`-th of one operand's scales for a tile, starting from the `first`."""
-        evenly_spaced = block_along(tensor.spec.indexing, axis) == run.span and not tensor.rows
+        """Copy every `stride`-th of one operand's scales for a tile, starting from the `first`.
+
+        A block past the edge gets the last one's scale. Its codes may be the next group's, and with
+        a scale of zero their sums would look as if they had underflowed.
+        """
+        evenly_spaced = block_along(tensor.spec.indexing, axis) == 1 and not tensor.rows
         start = tensor.at({axis: corner + first * run.span, "k": k})
         # One warp's instructions follow each other slowly, so the loop does no more than it must.
         with loop(first, run.count, stride, carry=start) as entry:
             at = corner + entry.index * run.span
+            at = minimum(at, tensor.sizes[axis] - 1) if run.span > 1 else at
             source = entry.carry if evenly_spaced else tensor.at({axis: at, "k": k})
             valid = all_of(at < tensor.sizes[axis], k < tensor.sizes["k"])
             nvidia.copy_async(slot + (entry.index + run.offset) * 4, source, 4, valid)

@@ -78,7 +78,7 @@ def sum_of_products(
         slack += _truncation(np.abs(total.value), magnitude, spread, runs)
     total = total.widened(np.maximum(slack, 0))
     # A norm takes the root of such a sum, so its range must not reach below zero.
-    is_square = len(values) == 2 and np.array_equal(*values)
+    is_square = len(values) == 2 and np.array_equal(values[0], values[1])
     if is_square or all((factor.low >= 0).all() for factor in factors):
         return Estimate(total.value, np.maximum(total.low, 0), total.high)
     return total
