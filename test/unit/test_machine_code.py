@@ -13,6 +13,7 @@ from compiler_plugin.backend import iree_compile
 from compiler_plugin.layers import (
     BLOCKS,
     Activation,
+    Attend,
     Cast,
     Layer,
     Matmul,
@@ -23,6 +24,7 @@ from compiler_plugin.layers.build import bytecode
 from compiler_plugin.options import Options
 from compiler_plugin.planning import selection
 from compiler_plugin.planning.config import KernelConfig
+from compiler_plugin.spec.tensors import TensorSpec
 from compiler_plugin.targets import TARGETS, Gpu, find_target
 from fp8_iree_bench.format_sections import mx
 
@@ -235,3 +237,12 @@ def test_a_quantising_epilogue_has_one_cvt_a_pair_and_divides_only_for_scales(tm
     # A thread has 32 elements of each of its blocks.
     assert text.count("div.rn") + text.count("rcp.rn") <= 2 * elements // 32
     assert "min.NaN" not in text and "max.NaN" in text
+
+
+@pytest.mark.parametrize("name", ["sm_90a", "sm_89", "gfx942", "gfx950", "gfx1201"])
+def test_attention_does_not_spill(name, tmp_path):
+    target, places = find_target(name), ("m,h,q,d", "n,h,d", "n,h,e")
+    operands = tuple(Operand.parse(f"f8E4M3FN[b,{axes}]", "f32[h]") for axes in places)
+    step = Attend(operands, (8, 4, 128, 128), TensorSpec.parse("bf16[b,m,h,q,e]"), 0.1, (None, 0))
+    text = assemble(bytecode(Layer.of((4096, 4096, None, 1), step)), target, tmp_path)
+    assert re.search(r"(mma|mfma)\S*(e4m3|fp8|f8)", text)
