@@ -11,7 +11,7 @@ from typing import Any
 from fp8_iree.errors import Error
 from fp8_iree.measure import timing
 from fp8_iree.measure.tables import Row
-from fp8_iree_bench.cases import BYTES_A_MICROSECOND
+from fp8_iree_bench.cases import bytes_a_microsecond
 from fp8_iree_bench.gpu_sections import Section
 from fp8_iree_bench.torch_sections import captured
 
@@ -225,7 +225,7 @@ class Decoding(Section):
         peer = partial(torch.nn.functional.scaled_dot_product_attention, *floats, enable_gqa=True)
         call = case.ours(*floats)
         ours, result = _replayed(call)
-        error, floor = _error("ours", result, peer()), 2 * floats[1].numel() / BYTES_A_MICROSECOND
+        error, floor = _error("ours", result, peer()), 2 * floats[1].numel() / bytes_a_microsecond()
         times = timing.microseconds_by_name({"ours": ours, "torch_bf16": peer})
         shares = {"floor": floor, "of_floor": floor / times["ours"], "error": error}
         return {"sequences": case.batch, "keys": case.keys} | times | shares

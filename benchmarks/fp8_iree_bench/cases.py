@@ -12,6 +12,7 @@ from compiler_plugin.layers import (
 from fp8_iree import api
 from fp8_iree.compiler.layers import layer_source
 from fp8_iree.measure.tables import Row
+from fp8_iree.runtime import hardware
 from fp8_iree.runtime.program import Program
 
 Shape = tuple[int, int, int]
@@ -52,9 +53,13 @@ MODELS = tuple((m, n, k) for (n, k), m in product(_LAYERS.values(), (8, 96, 640,
 SHAPE_SETS = {"suite": LARGE + SMALL, "large": LARGE, "small": SMALL, "models": MODELS}
 FORMS = ("tensor-fast", "tensor-precise", "row-fast", "row-precise", "block")
 
-# The H100 SXM's dense FP8 rate, and the memory bandwidth that a copy reaches on it.
+#: The dense FP8 rate of an H100 SXM, and of an H200.
 _FLOPS_A_MICROSECOND = 1979e6
-BYTES_A_MICROSECOND = 3.0e6
+
+
+def bytes_a_microsecond() -> float:
+    """The most that the local card's memory moves in practice: an H200's, or else an H100's."""
+    return 4.3e6 if any("H200" in gpu.name for gpu in hardware.local_gpus()) else 3.0e6
 
 
 @dataclass(frozen=True)
@@ -98,7 +103,7 @@ class Case:
         """The least possible time in microseconds, for arithmetic or for memory."""
         m, n, k = self.shape
         moved = m * k + n * k + 2 * m * n
-        return max(2 * m * n * k / _FLOPS_A_MICROSECOND, moved / BYTES_A_MICROSECOND)
+        return max(2 * m * n * k / _FLOPS_A_MICROSECOND, moved / bytes_a_microsecond())
 
     def compile(self, target: str | None) -> Program:
         options = {"accumulate": self.accumulate, "config": self.config}

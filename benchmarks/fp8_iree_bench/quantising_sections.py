@@ -21,7 +21,7 @@ from fp8_iree.measure.tables import Row
 from fp8_iree.measure.timing import torch_on_gpu
 from fp8_iree.runtime.program import Program
 from fp8_iree_bench import peers
-from fp8_iree_bench.cases import BYTES_A_MICROSECOND, Case
+from fp8_iree_bench.cases import Case, bytes_a_microsecond
 from fp8_iree_bench.checking import BoundCall
 from fp8_iree_bench.gpu_sections import Section
 from fp8_iree_bench.operands import Operands
@@ -98,7 +98,7 @@ class Quantising(Section):
         return label | {
             "ours": ours,
             "cast": cast,
-            "of_bandwidth": moved / ours / BYTES_A_MICROSECOND,
+            "of_bandwidth": moved / ours / bytes_a_microsecond(),
         }
 
 

@@ -178,6 +178,22 @@ def test_on_cuda_a_stretch_launches_only_our_kernels(simulate):
     assert [name.split("_")[1] for name in cuda.launched] == ["quantise", "matmul"] * 2
 
 
+def test_on_cuda_a_rotary_embedding_is_an_epilogue(simulate):
+    def queries(x, cos, sin):
+        heads = layer(x).unflatten(-1, (2, -1)).transpose(1, 2)
+        low, high = heads.chunk(2, -1)
+        return heads * cos + torch.cat([-high, low], -1) * sin
+
+    torch.manual_seed(0)
+    layer = quantised(nn.Linear(WIDTH, WIDTH), "cpu")
+    arguments = random("cpu", 1, 3), *torch.randn(2, 3, WIDTH // 2, dtype=BF16)
+    with torch.no_grad():
+        wanted, cuda = queries(*arguments), simulate("sm_90a")
+        function, reports = compiled(queries)
+        assert_close(function(*arguments), wanted, 2e-2)
+    assert "cat" in ops_of(reports[0]) and len(cuda.launched) == 2
+
+
 def test_on_cuda_the_halves_of_a_joined_weight_are_read_in_place(simulate):
     def mlp(x, codes, scale, down, down_scale):
         gate, up = on_scaled_mm(x, codes.t(), scale.t()).chunk(2, -1)
