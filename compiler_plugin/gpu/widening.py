@@ -6,6 +6,7 @@ knows where words come from, or where they go.
 
 import math
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -62,6 +63,18 @@ class Pairs:
     def subtract(self, a: Int, b: Int) -> Val:
         """Subtract two pairs. The differences must be exact."""
         return self._apply("llvm.fsub", as_val(a), as_val(b))
+
+    def total(self, pairs: Sequence[Val]) -> Val:
+        """The sum of all the halves as an f32. Pairs are added as a tree, with roundings."""
+
+        def tree(part: Sequence[Val]) -> Val:
+            half = len(part) // 2
+            return (
+                self._apply("llvm.fadd", tree(part[:half]), tree(part[half:])) if half else part[0]
+            )
+
+        low, high = self._numbers(tree(pairs)).to("f32").elements()
+        return low + high
 
     def subtract_rounding(self, pair: Val, amount: Val) -> Val:
         """Subtract an f32 from both halves of a pair, with one rounding to `element`."""

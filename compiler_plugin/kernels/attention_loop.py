@@ -1,7 +1,7 @@
 """Attention's main loop, in which a consumer takes its rows of a tile through the tile's keys."""
 
 import math
-from functools import partial
+from functools import partial, reduce
 
 from compiler_plugin.dialects import attention
 from compiler_plugin.dialects.attention import steps_along
@@ -14,12 +14,16 @@ from compiler_plugin.gpu.fragments import Fragment, first_element, matmul
 from compiler_plugin.gpu.isa import nvidia
 from compiler_plugin.gpu.mma.operands import finished, pinned
 from compiler_plugin.gpu.teams import Team
+from compiler_plugin.gpu.widening import Widening
 from compiler_plugin.ir import expressions
 from compiler_plugin.ir.control import branch, keep_rolled, loop, rarely
 from compiler_plugin.ir.expressions import Expr, is_op
 from compiler_plugin.ir.values import Val, apply, constant, fma, magnitude, vector_of, vector_type
 from compiler_plugin.spec.formats import FLOAT8
 from compiler_plugin.targets.layouts import LaneLayout
+
+#: The most keys whose scores are multiplied at once.
+_STRIP_KEYS = 128
 
 
 class AttentionLoop:
@@ -49,8 +53,7 @@ class AttentionLoop:
         """The weighted sums of the values, and the softmax whose whole totals divide them."""
         start = self.zeros, Softmax.start(len(self.rows))
         sums, state = branch(self.tile.steps > 0, partial(self._steps, *start), lambda: start)
-        own = dict(zip(self.rows, state.totals, strict=True))
-        totals = softmax.across_lanes(self.team, self.layout, "arith.addf", own)
+        totals = softmax.across_lanes(self.team, self.layout, "arith.addf", state.totals)
         sums = self.pipeline.by_feature(sums.times(self.plan.averaging.factor))
         return sums, Softmax(state.shifts, totals)
 
@@ -65,15 +68,16 @@ class AttentionLoop:
             sums, state, factors, held = step.carry
             position, key = tile.position + step.index, tile.first_key + step.index * self.plan.keys
             held = pipeline.acquire_keys(tile, step.index, held)
-            scores = self._masked(self._scores(position, key), key)
-            powers, shrinks, state = state.step(scores, factors, self.team, headroom)
+            scores, tops = self._masked(*self._scores(position, key), key)
+            powers, shrinks, shifts = state.step(scores, tops, factors, self.team, headroom)
             # Scales are read while the exponentials are taken, so that no matmul waits for them.
             if self._has_factors and steps_along(self.work.score, "n"):
                 factors = self._pinned(self._factors(key + self.plan.keys))
+            totals = None if self._sums_codes else self._pinned(softmax.sums_of(powers))
             powers, scale = self._with_value_scales(powers, key)
             codes = pinned(self.plan, pipeline.for_values(powers).map(partial(_encode, element)))
-            state = Softmax(state.shifts, self._pinned(state.totals))
-            sums = self._add_values(sums, self._pinned(shrinks), codes, scale, position)
+            sums, of_codes = self._add_values(sums, self._pinned(shrinks), codes, scale, position)
+            state = state.after(shifts, shrinks, totals or of_codes)
             step.carry = sums, state, factors, held
         pipeline.end_turn()
         pipeline.release("queries", tile.ordinal)
@@ -105,30 +109,43 @@ class AttentionLoop:
         places = ({**row, "n": key} for row in self.positions.values())
         return tuple(self.evaluator.scalar(factor, place) for place in places)
 
-    def _scores(self, position: Val, key: Val) -> Fragment:
-        """A step's scores, less any factors."""
-        pipeline, plan = self.pipeline, self.plan
-        first = pipeline.consumer * plan.own_rows
-        tiles = pipeline.panels("queries", self.tile.ordinal), pipeline.panels("keys", position)
-        onto: Fragment | LaneLayout = self.layout
-        for queries, keys in zip(*tiles, strict=True):
-            onto = products = matmul(
-                queries.slice_rows(first, plan.own_rows).build(), keys.build(), onto
-            )
-        pipeline.end_turn()
-        products = pipeline.by_key(finished(plan, products))
-        pipeline.release("keys", position)
-        if self._has_factors:
-            return products
-        columns = {"n": self._first_column(products, key)}
-        scaled = products.times(plan.scoring.factor)
-        return self.evaluator.over(self.work.score, scaled, self.positions, columns)
+    def _scores(self, position: Val, key: Val) -> tuple[Fragment, ByRow]:
+        """A step's scores, less any factors, and their maxima.
 
-    def _masked(self, scores: Fragment, key: Val) -> Fragment:
+        The maxima of one strip of keys are taken while the next strip is multiplied.
+        """
+        pipeline, plan, issued = self.pipeline, self.plan, []
+        tiles = pipeline.panels("queries", self.tile.ordinal), pipeline.panels("keys", position)
+        width = min(plan.keys, _STRIP_KEYS)
+        for first in range(0, plan.keys, width):
+            onto: Fragment | LaneLayout = self.layout
+            for queries, keys in zip(*tiles, strict=True):
+                own = queries.slice_rows(pipeline.consumer * plan.own_rows, plan.own_rows)
+                onto = products = matmul(own.build(), keys.slice_rows(first, width).build(), onto)
+            issued.append(products)
+        pipeline.end_turn()
+        strips: list[Fragment] = []
+        tops = []
+        while issued:
+            scores = pipeline.by_key(finished(plan, issued.pop(0), len(issued) * len(tiles[0])))
+            if not issued:
+                pipeline.release("keys", position)
+            if not self._has_factors:
+                columns = {"n": self._first_column(scores, key + len(strips) * width)}
+                scaled = scores.times(plan.scoring.factor)
+                scores = self.evaluator.over(self.work.score, scaled, self.positions, columns)
+            strips.append(scores)
+            tops.append(self._pinned(softmax.maxima(scores)))
+        larger = partial(apply, "arith.maxnumf")
+        return Fragment.beside(strips), tuple(
+            reduce(larger, row) for row in zip(*tops, strict=True)
+        )
+
+    def _masked(self, scores: Fragment, tops: ByRow, key: Val) -> tuple[Fragment, ByRow]:
         """The scores, with minus infinity for each key that its row does not see."""
         first, end = self.tile.common
 
-        def mask() -> Fragment:
+        def mask() -> tuple[Fragment, ByRow]:
             start, seen = self._first_column(scores, key), {}
             for row, position in self.positions.items():
                 low, high = self.pipeline.tiles.bounds(position)
@@ -138,9 +155,10 @@ class AttentionLoop:
                 keeps = vector_of([seen[row][0] + column < seen[row][1] for row, column in offsets])
                 return keeps.select(own, -math.inf)
 
-            return scores.with_atoms([atom(scores.offsets(corner), own) for corner, own in scores])
+            masked = scores.with_atoms([atom(scores.offsets(c), own) for c, own in scores])
+            return masked, softmax.maxima(masked)
 
-        return rarely((key < first) | (key + self.plan.keys > end), mask, scores)
+        return rarely((key < first) | (key + self.plan.keys > end), mask, (scores, tops))
 
     def _with_value_scales(self, powers: Fragment, key: Val) -> tuple[Fragment, Val | None]:
         """The probabilities to multiply, and the scale of the step's values if they have one.
@@ -159,17 +177,37 @@ class AttentionLoop:
             for corner, _ in scales
         ]
         scales = scales.with_atoms(inside).map(lambda keeps, own: keeps.select(own, 0.0), scales)
-        own = scales.map(magnitude).reduce("arith.maximumf")
+        own = tuple(scales.map(magnitude).reduce("arith.maximumf").values())
         largest, *_ = softmax.across_lanes(self.team, scales.layout, "arith.maximumf", own)
         largest = apply("arith.maximumf", largest, largest.like(2.0**-126))
         inverse = spread(scales, (apply("arith.divf", largest.like(1.0), largest),) * len(rows))
         return powers.map(lambda p, own, by: p * (own * by), scales, inverse), largest
 
+    @property
+    def _sums_codes(self) -> bool:
+        """Whether the probabilities are summed as codes, while the consumer waits for wgmma.
+
+        With scales on the values, it has other work then, and no registers to spare.
+        """
+        return self.plan.is_async and expressions.literal_value(self.work.value_scale) == 1
+
+    def _sum_codes(self, codes: Fragment, element: str, position: Val) -> ByRow:
+        # These waits pass at once, but ptxas moves nothing across their branches.
+        self.pipeline.acquire_values(position)
+        widening = Widening(element, "f16", self.plan.target)
+        totals = self._pinned(softmax.sums_of_codes(codes, widening))
+        self.pipeline.acquire_values(position)
+        return totals
+
     def _add_values(
         self, sums: Fragment, shrinks: ByRow, codes: Fragment, scale: Val | None, position: Val
-    ) -> Fragment:
-        """Multiply by a step's values a strip at a time, and promote each strip's sums to f32."""
+    ) -> tuple[Fragment, ByRow]:
+        """Multiply by a step's values a strip at a time, and promote each strip's sums to f32.
+
+        This also gives the sums of the codes, if it `_sums_codes`.
+        """
         pipeline, plan, strips = self.pipeline, self.plan, []
+        totals: ByRow = ()
         element, panels = plan.averaging.operands["m"].element, pipeline.panels("values", position)
         pipeline.acquire_values(position)
         pipeline.begin_turn()
@@ -185,6 +223,8 @@ class AttentionLoop:
             earlier, shrink = sums.slice_columns(first, plan.strip), spread(added, shrinks)
             if scale is not None:
                 earlier = pinned(plan, earlier.map(Val.__mul__, shrink))
+            if self._sums_codes and first == 0:
+                totals = self._sum_codes(codes, element, position)
             added = finished(plan, added)
             if first + plan.strip == sums.columns:
                 pipeline.release("values", position)
@@ -193,7 +233,7 @@ class AttentionLoop:
             else:
                 strip = added.map(fma, spread(added, (scale,) * len(shrinks)), earlier)
             strips.append(pinned(plan, strip))
-        return Fragment.beside(strips)
+        return Fragment.beside(strips), totals
 
 
 def _is_multiple(score: Expr) -> bool:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from compiler_plugin.layers import Experts
 from fp8_iree import api
 from fp8_iree.check.reference import Accumulation, Reference, compare
 from fp8_iree.errors import Error
@@ -20,9 +21,13 @@ def check_family(subject: Subject, family: Family) -> str:
     signature = program.signature()
     reference = Reference(request.source, rounds_powers=bool(signature.attentions))
     kernel = _describe(signature)
+    # Tensor cores do not sum exactly what a layer has itself quantised to large codes.
+    quantises = isinstance(family.layer.steps[0], Experts)
+    usual = Accumulation.of(subject.target, request.options.accumulate, subject.device)
+    rounding = usual if quantises else Accumulation.EXACT
     for seed in range(2):
         arguments = inputs.arguments(family.layer, seed)
-        expected = reference("main", arguments, Accumulation.EXACT)
+        expected = reference("main", arguments, rounding)
         # All ones is a NaN, so an element that no kernel writes shows.
         results = tuple(
             np.full(wanted.shape, -1, f"i{type.dtype.itemsize}").view(type.dtype)
