@@ -146,9 +146,7 @@ def plans(problem: AttentionProblem, target: Gpu, batch_invariant: bool) -> list
     """The kernels to build. Of two, the first is for rows that fit in one of its tiles."""
     target = target.without_tensor_memory
     many = _with_wgmma(problem, target) if target.has_wgmma else _with_waves(problem, target)
-    few = replace(many, splits_keys=True)
-    if target.has_wgmma:
-        few = replace(few, consumers=1, keys=min(many.keys, 128))
+    few = replace(many, splits_keys=True, consumers=1 if target.has_wgmma else many.consumers)
     if batch_invariant or (problem.rows or 0) > few.rows:
         return [many]
     return [few] if problem.rows else [few, many]

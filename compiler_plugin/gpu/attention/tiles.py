@@ -14,7 +14,7 @@ from compiler_plugin.ir.control import loop
 from compiler_plugin.ir.values import Int, Val, as_val, ceil_div, clamped, maximum, minimum
 from compiler_plugin.planning.attention import AttentionPlan
 
-#: Keys are split until there are so many pieces for each processor, which evens out their lengths.
+#: Keys are split until each processor has so many pieces, or one where a producer loads ahead.
 _PIECES_A_PROCESSOR = 4
 _LEAST_KEYS_A_SPLIT = 512
 
@@ -42,7 +42,8 @@ class Counts:
     def splits(self) -> Int:
         if not self.plan.splits_keys:
             return 1
-        wanted = _PIECES_A_PROCESSOR * self.plan.target.processors // maximum(self.heads, 1)
+        pieces = self.plan.target.processors * (1 if self.plan.is_async else _PIECES_A_PROCESSOR)
+        wanted = pieces // maximum(self.heads, 1)
         return maximum(minimum(wanted, self.sizes["n"] // _LEAST_KEYS_A_SPLIT), 1)
 
     @property
