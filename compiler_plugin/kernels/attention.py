@@ -91,10 +91,12 @@ class AttentionKernel(Kernel):
         def compute(tile: Tile) -> None:
             main_loop = AttentionLoop(pipeline, tile)
             sums, softmax = main_loop.run()
-            rows, (_, column) = main_loop.rows, first_element(sums.layout, main_loop.lane)
+            rows, (_, column) = main_loop.rows(), first_element(sums.layout, main_loop.lane())
             inside = {offset: tile.first_row + row < counts.rows for offset, row in rows.items()}
             if not self.plan.splits_keys:
-                evaluator.store(_divided(sums, softmax.totals), main_loop.positions, column, inside)
+                evaluator.store(
+                    _divided(sums, softmax.totals), main_loop.positions(), column, inside
+                )
                 return
             for (offset, row), *state in zip(
                 rows.items(), softmax.shifts, softmax.totals, strict=True

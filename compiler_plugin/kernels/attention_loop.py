@@ -6,6 +6,7 @@ from functools import partial, reduce
 from compiler_plugin.dialects import attention
 from compiler_plugin.dialects.attention import steps_along
 from compiler_plugin.dialects.computation import SATURATE
+from compiler_plugin.gpu.arguments import Sizes
 from compiler_plugin.gpu.attention import softmax
 from compiler_plugin.gpu.attention.pipeline import Pipeline
 from compiler_plugin.gpu.attention.softmax import ByRow, Softmax, spread
@@ -28,30 +29,35 @@ _STRIP_KEYS = 128
 
 class AttentionLoop:
     def __init__(self, pipeline: Pipeline, tile: Tile) -> None:
-        self.pipeline, self.tile, self.plan, self.work = (
-            pipeline,
-            tile,
-            pipeline.plan,
-            pipeline.work,
-        )
-        plan, counts = self.plan, pipeline.tiles.counts
+        plan = pipeline.plan
+        self.pipeline, self.tile, self.plan, self.work = pipeline, tile, plan, pipeline.work
         self.evaluator, self.team = pipeline.tiles.evaluator, Team(plan.target, pipeline.thread)
-        self.layout, self.lane = (
-            plan.instruction.accumulator,
-            pipeline.thread % plan.consumer_threads,
-        )
+        self.layout = plan.instruction.accumulator
         self.zeros = Fragment.zeros(self.layout, plan.own_rows, plan.problem.head("e"))
-        first = pipeline.consumer * plan.own_rows + first_element(self.layout, self.lane)[0]
-        #: This thread's rows, by their offset from its first: each one's number in the tile.
-        self.rows = {offset: first + offset for offset in self.zeros.row_offsets}
-        self.positions = {
+
+    def lane(self) -> Val:
+        """The thread's number in its consumer.
+
+        Each use gets its own, so that nothing which follows from it holds a register in the loop.
+        """
+        return self._pinned((self.pipeline.thread,))[0] % self.plan.consumer_threads
+
+    def rows(self) -> dict[int, Val]:
+        """The thread's rows, by their offset from its first: each one's number in the tile."""
+        own, _ = first_element(self.layout, self.lane())
+        first = self.pipeline.consumer * self.plan.own_rows + own
+        return {offset: first + offset for offset in self.zeros.row_offsets}
+
+    def positions(self) -> dict[int, Sizes]:
+        counts, tile = self.pipeline.tiles.counts, self.tile
+        return {
             offset: counts.position(tile.head, tile.first_row + row)
-            for offset, row in self.rows.items()
+            for offset, row in self.rows().items()
         }
 
     def run(self) -> tuple[Fragment, Softmax]:
         """The weighted sums of the values, and the softmax whose whole totals divide them."""
-        start = self.zeros, Softmax.start(len(self.rows))
+        start = self.zeros, Softmax.start(len(self.zeros.row_offsets))
         sums, state = branch(self.tile.steps > 0, partial(self._steps, *start), lambda: start)
         totals = softmax.across_lanes(self.team, self.layout, "arith.addf", state.totals)
         sums = self.pipeline.by_feature(sums.times(self.plan.averaging.factor))
@@ -92,7 +98,7 @@ class AttentionLoop:
         return all(block % self.plan.keys == 0 for block in steps_along(expr, "n"))
 
     def _first_column(self, fragment: Fragment, key: Val) -> Val:
-        return key + first_element(fragment.layout, self.lane)[1]
+        return key + first_element(fragment.layout, self.lane())[1]
 
     @property
     def _has_factors(self) -> bool:
@@ -102,11 +108,11 @@ class AttentionLoop:
     def _factors(self, key: Val) -> ByRow:
         """For each row, the factor that turns what `_scores` gives into exponents of 2."""
         if not self._has_factors:
-            return (constant(math.log2(math.e), "f32"),) * len(self.rows)
+            return (constant(math.log2(math.e), "f32"),) * len(self.zeros.row_offsets)
         score = self.work.score
         unit = expressions.literal(self.plan.scoring.factor * math.log2(math.e), score.type)
         (factor,) = expressions.substitute([score], {attention.product(): unit})
-        places = ({**row, "n": key} for row in self.positions.values())
+        places = ({**row, "n": key} for row in self.positions().values())
         return tuple(self.evaluator.scalar(factor, place) for place in places)
 
     def _scores(self, position: Val, key: Val) -> tuple[Fragment, ByRow]:
@@ -133,7 +139,7 @@ class AttentionLoop:
             if not self._has_factors:
                 columns = {"n": self._first_column(scores, key + len(strips) * width)}
                 scaled = scores.times(plan.scoring.factor)
-                scores = self.evaluator.over(self.work.score, scaled, self.positions, columns)
+                scores = self.evaluator.over(self.work.score, scaled, self.positions(), columns)
             strips.append(scores)
             tops.append(self._pinned(softmax.maxima(scores)))
         larger = partial(apply, "arith.maxnumf")
@@ -147,7 +153,7 @@ class AttentionLoop:
 
         def mask() -> tuple[Fragment, ByRow]:
             start, seen = self._first_column(scores, key), {}
-            for row, position in self.positions.items():
+            for row, position in self.positions().items():
                 low, high = self.pipeline.tiles.bounds(position)
                 seen[row] = start - low, (low < high).select(high - low, 0)
 
@@ -165,7 +171,7 @@ class AttentionLoop:
 
         Scales of smaller blocks multiply the probabilities, relative to the largest of them.
         """
-        scale, rows = self.work.value_scale, self.positions
+        scale, rows = self.work.value_scale, self.positions()
         if expressions.literal_value(scale) == 1:
             return powers, None
         if self._is_uniform(scale):

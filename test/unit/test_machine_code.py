@@ -239,10 +239,14 @@ def test_a_quantising_epilogue_has_one_cvt_a_pair_and_divides_only_for_scales(tm
     assert "min.NaN" not in text and "max.NaN" in text
 
 
-@pytest.mark.parametrize("name", ["sm_90a", "sm_89", "gfx942", "gfx950", "gfx1201"])
-def test_attention_does_not_spill(name, tmp_path):
+@pytest.mark.parametrize(
+    "name, keys_before",
+    [("sm_90a", 1000), *((n, None) for n in ("sm_90a", "sm_89", "gfx942", "gfx950", "gfx1201"))],
+)
+def test_attention_does_not_spill(name, keys_before, tmp_path):
     target, places = find_target(name), ("m,h,q,d", "n,h,d", "n,h,e")
     operands = tuple(Operand.parse(f"f8E4M3FN[b,{axes}]", "f32[h]") for axes in places)
-    step = Attend(operands, (8, 4, 128, 128), TensorSpec.parse("bf16[b,m,h,q,e]"), 0.1, (None, 0))
+    result = TensorSpec.parse("bf16[b,m,h,q,e]")
+    step = Attend(operands, (8, 4, 128, 128), result, 0.1, (keys_before, 0))
     text = assemble(bytecode(Layer.of((4096, 4096, None, 1), step)), target, tmp_path)
     assert re.search(r"(mma|mfma)\S*(e4m3|fp8|f8)", text)
