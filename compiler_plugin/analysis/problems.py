@@ -47,6 +47,7 @@ def attention_problem_of(work: Attention) -> AttentionProblem:
         elements=(queries, keys, values),
         scale_block=math.gcd(*(block for block in blocks if block % LEAST_KEYS == 0)),
         is_triangular=end and not first,
+        loads_by_key=any(block % LEAST_KEYS for block in blocks),
     )
 
 

@@ -159,7 +159,8 @@ def _keys(problem: AttentionProblem, most: int) -> int:
 
 def _with_wgmma(problem: AttentionProblem, target: Gpu) -> AttentionPlan:
     is_wide = max(map(problem.head, "de")) > 128
-    keys = _keys(problem, 128 if is_wide else 256)
+    # Loaded values take registers beside the scores, so a step then has half as many keys.
+    keys = _keys(problem, 256 >> (is_wide + problem.loads_by_key))
     return AttentionPlan(problem, target, 2, 64, keys, min(problem.head("e"), 128))
 
 

@@ -19,6 +19,8 @@ class AttentionProblem:
     scale_block: int
     #: Whether later queries see more keys, as under a causal mask with no window.
     is_triangular: bool
+    #: Whether a step's scores each load a value of their own, as from a mask that is a tensor.
+    loads_by_key: bool
 
     def size(self, axis: str) -> int | None:
         return self.sizes[AXES.index(axis)]

@@ -240,13 +240,18 @@ def test_a_quantising_epilogue_has_one_cvt_a_pair_and_divides_only_for_scales(tm
 
 
 @pytest.mark.parametrize(
-    "name, keys_before",
-    [("sm_90a", 1000), *((n, None) for n in ("sm_90a", "sm_89", "gfx942", "gfx950", "gfx1201"))],
+    "name, masking",
+    [
+        *((name, {"window": (None, 0)}) for name in ("sm_90a", "sm_89", "gfx942", "gfx950")),
+        ("gfx1201", {"window": (None, 0)}),
+        ("sm_90a", {"window": (1000, 0)}),
+        ("sm_90a", {"mask": TensorSpec.parse("i1[b,m,n]")}),
+    ],
 )
-def test_attention_does_not_spill(name, keys_before, tmp_path):
+def test_attention_does_not_spill(name, masking, tmp_path):
     target, places = find_target(name), ("m,h,q,d", "n,h,d", "n,h,e")
     operands = tuple(Operand.parse(f"f8E4M3FN[b,{axes}]", "f32[h]") for axes in places)
     result = TensorSpec.parse("bf16[b,m,h,q,e]")
-    step = Attend(operands, (8, 4, 128, 128), result, 0.1, (keys_before, 0))
+    step = Attend(operands, (8, 4, 128, 128), result, 0.1, **masking)
     text = assemble(bytecode(Layer.of((4096, 4096, None, 1), step)), target, tmp_path)
     assert re.search(r"(mma|mfma)\S*(e4m3|fp8|f8)", text)
