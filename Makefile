@@ -33,7 +33,9 @@ wheel: .venv/installed
 docs: .venv/installed
 	$(BIN)/mkdocs build --quiet
 
+# Tests start hundreds of processes, which need the bytecode even if they may not write it.
 pytest: .venv/installed
+	$(BIN)/python -m compileall -q compiler_plugin python benchmarks
 	$(PYTEST)
 
 .venv/pyvenv.cfg:

@@ -12,9 +12,7 @@ from iree.compiler import ir
 from compiler_plugin import finishing, pipeline, report
 from compiler_plugin.abi import PROCESSORS, REFLECTION_KEY, STAGE, TARGET
 from compiler_plugin.analysis.problems import problem_of
-from compiler_plugin.backend import (
-    PHASES,
-)
+from compiler_plugin.backend import PHASES
 from compiler_plugin.dialects.matmul_reader import matmuls_in
 from compiler_plugin.errors import CompileError
 from compiler_plugin.flags import Flags

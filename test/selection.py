@@ -6,6 +6,7 @@ import pytest
 
 EXTENDED = "are marked extended; --device cpu or --device sim runs them"
 OTHER_TARGET = "repeat a test on another target; --device sim or --target runs them"
+NO_GPU = "need a GPU that this machine lacks"
 TOO_LARGE = "are too large for the CPU and the simulator, and run on a GPU"
 
 _COUNTS = pytest.StashKey[Counter]()

@@ -3,12 +3,7 @@
 from dataclasses import dataclass
 from itertools import product
 
-from compiler_plugin.layers import (
-    Activation,
-    Cast,
-    Layer,
-    Matmul,
-)
+from compiler_plugin.layers import Activation, Cast, Layer, Matmul
 from fp8_iree import api
 from fp8_iree.compiler.layers import layer_source
 from fp8_iree.measure.tables import Row

@@ -5,12 +5,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import product
 
-from compiler_plugin.layers import (
-    Cast,
-    Layer,
-    Matmul,
-    Operand,
-)
+from compiler_plugin.layers import Cast, Layer, Matmul, Operand
 from compiler_plugin.spec.formats import E8M0
 from fp8_iree.measure import timing
 from fp8_iree.measure.tables import Row

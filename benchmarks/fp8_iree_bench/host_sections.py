@@ -13,10 +13,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from compiler_plugin.layers import (
-    Layer,
-    Matmul,
-)
+from compiler_plugin.layers import Layer, Matmul
 from fp8_iree import api
 from fp8_iree.compiler import workers
 from fp8_iree.compiler.layers import layer_source

@@ -6,12 +6,7 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from compiler_plugin.layers import (
-    BLOCKS,
-    Input,
-    Layer,
-    Quantise,
-)
+from compiler_plugin.layers import BLOCKS, Input, Layer, Quantise
 from compiler_plugin.spec.tensors import block_along
 from fp8_iree import api
 from fp8_iree.compiler.layers import layer_source

@@ -7,9 +7,7 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from compiler_plugin.layers import (
-    Matmul,
-)
+from compiler_plugin.layers import Matmul
 from fp8_iree.measure import timing
 from fp8_iree.measure.tables import Row
 from fp8_iree.quant.sparsity import compress_2to4

@@ -6,9 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from compiler_plugin.layers import (
-    Layer,
-)
+from compiler_plugin.layers import Layer
 from compiler_plugin.spec.formats import E8M0, FLOAT8, INTEGERS
 from compiler_plugin.spec.tensors import TensorSpec
 from fp8_iree import api

@@ -4,12 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from compiler_plugin.layers import (
-    Cast,
-    Layer,
-    Matmul,
-    Operand,
-)
+from compiler_plugin.layers import Cast, Layer, Matmul, Operand
 from fp8_iree.measure import timing
 from fp8_iree.measure.tables import Row
 from fp8_iree_bench import peers

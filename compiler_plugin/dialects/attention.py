@@ -19,10 +19,10 @@ from dataclasses import dataclass, replace
 from iree.compiler import ir
 
 from compiler_plugin.dialects import computation, indexed
-from compiler_plugin.dialects.computation import Computation, Result
-from compiler_plugin.ir import expressions, ops, tensors
+from compiler_plugin.dialects.computation import Result, SizedByTensors
+from compiler_plugin.ir import expressions, ops
 from compiler_plugin.ir.expressions import Accumulator, Apply, Expr, Load, Position, binary, literal
-from compiler_plugin.ir.values import Int, as_val
+from compiler_plugin.ir.values import as_val
 from compiler_plugin.spec.attention import AXES
 from compiler_plugin.spec.tensors import Dim, Indexing
 
@@ -64,7 +64,7 @@ def steps_along(expr: Expr, axis: str) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Attention(Computation):
+class Attention(SizedByTensors):
     noun = "attention"
     axes = AXES
 
@@ -115,19 +115,6 @@ class Attention(Computation):
         queries, keys, values = map(change, self.data)
         epilogue = expressions.substitute(self.epilogue, {x: change(x) for x in self.inputs})
         return replace(self, queries=queries, keys=keys, values=values).with_epilogue(epilogue)
-
-    def _dimension(self, axis: str) -> tuple[ir.Value, int] | None:
-        """A dimension that spans `axis`, if it is longer than 1. A static one is preferred."""
-        spans = [(r.source, r.index.index(Dim(axis))) for r in self.data if Dim(axis) in r.index]
-        return min(spans, key=lambda s: tensors.static_shape(s[0])[s[1]] is None, default=None)
-
-    def static_size(self, axis: str) -> int | None:
-        span = self._dimension(axis)
-        return tensors.static_shape(span[0])[span[1]] if span else 1
-
-    def size(self, axis: str) -> Int:
-        span = self._dimension(axis)
-        return tensors.size_of(*span) if span else 1
 
     def build(self) -> ir.Operation:
         op = ops.create(

@@ -10,10 +10,10 @@ from iree.compiler import ir
 from compiler_plugin import rounding
 from compiler_plugin.dialects import halves, reductions, scaling
 from compiler_plugin.errors import CompileError
-from compiler_plugin.ir import expressions, ops
+from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Apply, Expr, Load, Position
 from compiler_plugin.ir.values import Int, Val, apply, ceil_div
-from compiler_plugin.spec.tensors import MN, Indexing, TensorSpec
+from compiler_plugin.spec.tensors import MN, Dim, Indexing, TensorSpec
 
 #: The op that casts to FP8 with saturation: overflow gives the largest finite value, and NaN stays.
 SATURATE = "fp8.saturate"
@@ -101,6 +101,28 @@ class Computation(ABC):
             ]
 
         return [ir.RankedTensorType.get(shape(r.indexing), r.value.type) for r in self.results]
+
+
+class SizedByTensors(Computation):
+    """An op whose size along an axis is that of a tensor which spans it, or else 1."""
+
+    @property
+    @abstractmethod
+    def data(self) -> Sequence[Load]:
+        """The operands that give the sizes."""
+
+    def _dimension(self, axis: str) -> tuple[ir.Value, int] | None:
+        """A tensor and its dimension that spans `axis`. A static one is preferred."""
+        spans = [(r.source, r.index.index(Dim(axis))) for r in self.data if Dim(axis) in r.index]
+        return min(spans, key=lambda s: tensors.static_shape(s[0])[s[1]] is None, default=None)
+
+    def static_size(self, axis: str) -> int | None:
+        span = self._dimension(axis)
+        return tensors.static_shape(span[0])[span[1]] if span else 1
+
+    def size(self, axis: str) -> Int:
+        span = self._dimension(axis)
+        return tensors.size_of(*span) if span else 1
 
 
 def require(condition: object, message: str) -> None:

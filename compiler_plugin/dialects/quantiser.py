@@ -13,18 +13,16 @@ from dataclasses import dataclass
 from iree.compiler import ir
 
 from compiler_plugin.dialects import computation
-from compiler_plugin.dialects.computation import Computation, Result
+from compiler_plugin.dialects.computation import Result, SizedByTensors
 from compiler_plugin.dialects.indexed import affine_map, load, read_indexing
-from compiler_plugin.ir import ops, tensors
+from compiler_plugin.ir import ops
 from compiler_plugin.ir.expressions import Load
-from compiler_plugin.ir.values import Int
-from compiler_plugin.spec.tensors import Dim
 
 NAME = "fp8.quantise"
 
 
 @dataclass(frozen=True)
-class Quantiser(Computation):
+class Quantiser(SizedByTensors):
     """`fp8.quantise` as a value: results that are computed from inputs and their maxima."""
 
     noun = "quantiser"
@@ -39,18 +37,9 @@ class Quantiser(Computation):
     def operands(self) -> list[Load]:
         return self.inputs
 
-    def _dimension(self, axis: str) -> tuple[ir.Value, int] | None:
-        """An input dimension that spans `axis`; a static one, if there is one."""
-        spans = [(r.source, r.index.index(Dim(axis))) for r in self.inputs if Dim(axis) in r.index]
-        return min(spans, key=lambda s: tensors.static_shape(s[0])[s[1]] is None, default=None)
-
-    def static_size(self, axis: str) -> int | None:
-        span = self._dimension(axis)
-        return tensors.static_shape(span[0])[span[1]] if span else 1
-
-    def size(self, axis: str) -> Int:
-        span = self._dimension(axis)
-        return tensors.size_of(*span) if span else 1
+    @property
+    def data(self) -> list[Load]:
+        return self.inputs
 
     def build(self) -> ir.Operation:
         inputs = self.inputs

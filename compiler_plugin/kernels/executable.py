@@ -10,10 +10,10 @@ from compiler_plugin.dialects import indexed
 from compiler_plugin.dialects.computation import Computation, Result
 from compiler_plugin.gpu.arguments import Arguments, GlobalTensor
 from compiler_plugin.gpu.isa import nvidia
-from compiler_plugin.ir import ops, tensors
+from compiler_plugin.ir import dispatching, ops, tensors
 from compiler_plugin.ir.expressions import Load
 from compiler_plugin.ir.memory import GLOBAL, Pointer
-from compiler_plugin.ir.values import Int, Val, apply, as_val, maximum
+from compiler_plugin.ir.values import Int, Val, as_val, maximum
 from compiler_plugin.kernels.kernel import Kernel
 from compiler_plugin.rounding import ceil_div
 from compiler_plugin.spec.formats import ELEMENT_BITS
@@ -59,6 +59,10 @@ class _Interface:
         static = {axis: work.static_size(axis) or 0 for axis in work.axes}
         return {**static, **dict(zip(self.dynamic_axes, dynamic, strict=True))}
 
+    def grid(self, dynamic: list[Val]) -> tuple[Int, Int, Int]:
+        """The workgroups. An empty result still launches one cluster, which finds nothing to do."""
+        return maximum(self.kernel.workgroups(self.sizes(dynamic)), self.kernel.cluster), 1, 1
+
     def layout(self) -> ir.Attribute:
         words = len(self.dynamic_axes) + sum(map(_word_count, self.scalars))
         read = len(self.tensors) + (self.kernel.workspace_access == "read")
@@ -80,18 +84,11 @@ def define(name: str, works: Sequence[Computation], kernel: Kernel) -> None:
         variant = ops.create("hal.executable.variant", regions=1, sym_name=_VARIANT, target=target)
         ops.create("hal.executable_end")
     with ops.inside(variant.regions[0]):
-        _export(name, interface)
+        dispatching.export(name, interface.layout(), len(interface.dynamic_axes), interface.grid)
         inner = ops.create("builtin.module", regions=1)
         ops.create("hal.executable.variant_end")
-    with ops.inside(inner.regions[0]):
-        function = ops.create(
-            "func.func",
-            regions=1,
-            sym_name=name,
-            function_type=ir.FunctionType.get([], []),
-            translation_info=iree_attributes.translation_info(kernel.threads, kernel.target),
-            **kernel.attributes(),
-        )
+    info = iree_attributes.translation_info(kernel.threads, kernel.target)
+    function = dispatching.function(inner, name, translation_info=info, **kernel.attributes())
     with ops.inside(function.regions[0]):
         if kernel.target.overlaps_launches and not kernel.waits_late:
             nvidia.wait_for_last_kernel()
@@ -106,44 +103,16 @@ def define(name: str, works: Sequence[Computation], kernel: Kernel) -> None:
                 del load.attributes["invariant"]
 
 
-def _export(name: str, interface: _Interface) -> None:
-    kernel, ordinal = interface.kernel, ops.integer_attribute(0, "index")
-    layout = interface.layout()
-    export = ops.create(
-        "hal.executable.export", regions=2, sym_name=name, ordinal=ordinal, layout=layout
-    )
-    types = ["!hal.device", *["index"] * len(interface.dynamic_axes)]
-    with ops.inside(export.regions[0], *map(ops.type_named, types)) as (_, *dynamic):
-        wanted = kernel.workgroups(interface.sizes(list(map(Val, dynamic))))
-        # An empty result still launches one cluster, which finds nothing to do.
-        grid = (maximum(wanted, kernel.cluster), 1, 1)
-        ops.create("hal.return", [as_val(size, "index").raw for size in grid])
-
-
 def _receive(interface: _Interface) -> list[Arguments]:
     layout, bindings, words = interface.layout(), count(), count()
 
     def word() -> Val:
-        ordinal = ops.integer_attribute(next(words), "index")
-        return apply(
-            "hal.interface.constant.load",
-            type=ops.type_named("i32"),
-            layout=layout,
-            ordinal=ordinal,
-        )
+        return dispatching.constant(layout, next(words))
 
     dynamic = [word() for _ in interface.dynamic_axes]
 
     def buffer() -> Pointer:
-        offset = as_val(0, "index")
-        memref = apply(
-            "hal.interface.binding.subspan",
-            offset,
-            type=ops.type_named("memref<1xi8, #hal.descriptor_type<storage_buffer>>"),
-            layout=layout,
-            binding=ops.integer_attribute(next(bindings), "index"),
-            operandSegmentSizes=ops.segments([offset.raw], []),
-        )
+        memref = dispatching.binding(layout, next(bindings), "i8", [1], as_val(0, "index"))
         start = Pointer.to_memref(memref.raw, GLOBAL)
         return nvidia.opaque(start) if interface.kernel.target.overlaps_launches else start
 
@@ -202,29 +171,16 @@ def dispatch(
     if buffers and all(map(_is_constant, buffers)):
         # IREE would try to evaluate the dispatch while compiling, on a CPU.
         buffers[0] = tensors.barrier(buffers[0])
-    input_shapes = list(map(tensors.shape_of, buffers))
-    result_shapes = [work.shape(r.indexing) for work in works for r in interface.results(work)]
-    result_types = [type for work in works for type in work.result_types()]
+    inputs = [(buffer, tensors.shape_of(buffer)) for buffer in buffers]
+    results = [
+        (type, work.shape(result.indexing))
+        for work in works
+        for type, result in zip(work.result_types(), interface.results(work), strict=False)
+    ]
     if kernel.workspace_access:
         shape = [kernel.workspace_words(interface.sizes(workload))]
         if kernel.workspace_access == "write":
-            result_shapes = [shape]
-            result_types = [tensors.tensor_type(shape, ops.type_named("i32"))]
+            results = [(tensors.tensor_type(shape, ops.type_named("i32")), shape)]
         else:
-            buffers += previous
-            input_shapes.append(shape)
-    segments = (
-        [size.raw for size in workload],
-        [*(word.raw for word in words), *buffers],
-        [size for shape in input_shapes for size in tensors.dynamic_sizes(shape)],
-        [size for shape in result_shapes for size in tensors.dynamic_sizes(shape)],
-    )
-    call = ops.create(
-        "flow.dispatch",
-        [value for segment in segments for value in segment],
-        result_types,
-        entry_points=[ir.SymbolRefAttr.get([name, _VARIANT, name])],
-        tied_operands=[ops.integer_attribute(-1, "index")] * len(result_types),
-        operandSegmentSizes=ops.segments(*segments),
-    )
-    return list(call.results)
+            inputs += [(workspace, shape) for workspace in previous]
+    return dispatching.dispatch([name, _VARIANT, name], workload, words, inputs, results)

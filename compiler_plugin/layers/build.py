@@ -15,6 +15,7 @@ from compiler_plugin.dialects.scaling import Factor, Scaled
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Apply, Load
 from compiler_plugin.ir.values import Val, apply
+from compiler_plugin.kernels.cpu_kernel import KEEPS_F64
 from compiler_plugin.layers import (
     Activation,
     Amax,
@@ -32,7 +33,6 @@ from compiler_plugin.layers import (
     quantising,
 )
 from compiler_plugin.parsing import to_bytecode
-from compiler_plugin.passes.cpu_kernel import KEEPS_F64
 from compiler_plugin.spec.problems import Grouping
 from compiler_plugin.spec.tensors import (
     MN,

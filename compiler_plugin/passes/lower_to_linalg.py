@@ -24,7 +24,7 @@ from compiler_plugin.dialects.scaled_matmul import Operand, ScaledMatmul
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.control import loop
 from compiler_plugin.ir.values import Int, Val, as_val, clamped, minimum
-from compiler_plugin.passes import cpu_kernel
+from compiler_plugin.kernels import cpu_kernel
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.planning.range_checks import sum_range
 from compiler_plugin.spec.tensors import MN, Dim, Indexing

@@ -1,7 +1,7 @@
 """Gives each test a `backend`: the CPU, and every GPU target on hardware and in the simulator."""
 
 import pytest
-from selection import EXTENDED, OTHER_TARGET, TOO_LARGE, deselect, is_default_run
+from selection import EXTENDED, NO_GPU, OTHER_TARGET, TOO_LARGE, deselect, is_default_run
 
 from compiler_plugin.targets import TARGETS, Gpu, find_target
 from fp8_iree.runtime import compatibility, hardware
@@ -43,8 +43,12 @@ def _applies(item):
 
 def _why_left_out(item):
     backend = _backend(item)
-    if not backend or backend.device not in ("cpu", "sim"):
+    if not backend:
         return None
+    if backend.device not in ("cpu", "sim"):
+        # A card that is asked for and absent is reported as a skip.
+        is_absent = any(mark.args[0] for mark in item.callspec.marks if mark.name == "skipif")
+        return NO_GPU if is_absent and is_default_run(item.config) else None
     if item.get_closest_marker("hardware"):
         return TOO_LARGE
     if not is_default_run(item.config):

@@ -10,12 +10,7 @@ from harness import GPUS_ONLY, by_default_on
 from programs import E4M3, E4M3_B11, E4M3_FNUZ, E5M2, E5M2_FNUZ
 
 import fp8_iree
-from compiler_plugin.layers import (
-    Cast,
-    Layer,
-    Matmul,
-    Operand,
-)
+from compiler_plugin.layers import Cast, Layer, Matmul, Operand
 from compiler_plugin.spec.formats import E8M0, ELEMENT_BYTES, INTEGERS, MINIFLOATS
 from compiler_plugin.spec.tensors import TensorSpec
 from fp8_iree.compiler.layers import layer_source

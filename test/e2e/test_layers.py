@@ -3,12 +3,7 @@
 import numpy as np
 import pytest
 
-from compiler_plugin.layers import (
-    Cast,
-    Layer,
-    Matmul,
-    Operand,
-)
+from compiler_plugin.layers import Cast, Layer, Matmul, Operand
 from compiler_plugin.spec.formats import ELEMENT_BYTES, storage_type
 from compiler_plugin.spec.tensors import Dim
 from fp8_iree.compiler.layers import layer_source

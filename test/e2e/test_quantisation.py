@@ -8,13 +8,7 @@ from programs import E4M3, E4M3_FNUZ, E5M2, Function
 from quantisers import amax, by_blocks, by_rows, by_squares, by_tensor, code, pad, scale_of
 
 import fp8_iree
-from compiler_plugin.layers import (
-    BLOCKS,
-    Cast,
-    Input,
-    Layer,
-    Quantise,
-)
+from compiler_plugin.layers import BLOCKS, Cast, Input, Layer, Quantise
 from fp8_iree.compiler.layers import layer_source
 
 BF16 = ml_dtypes.bfloat16

@@ -82,7 +82,9 @@ def group_of(name):
 
 
 @pytest.mark.xdist_group("onnx_nodes")
-@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize(
+    "group", ["quantisation", "casts", pytest.param("integers", marks=pytest.mark.all_imports)]
+)
 def test_a_group_of_cases_is_right(group):
     by_opset = defaultdict(list)
     for name, case in node_tests().items():

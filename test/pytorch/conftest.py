@@ -27,7 +27,8 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     def why_left_out(item):
         on_cpu = hasattr(item, "callspec") and item.callspec.params.get("device") == "cpu"
-        is_extended = on_cpu and item.get_closest_marker("extended")
+        is_simulated = {"simulate", "device"} & set(item.fixturenames) == {"simulate"}
+        is_extended = (on_cpu or is_simulated) and item.get_closest_marker("extended")
         return EXTENDED if is_extended and is_default_run(config) else None
 
     deselect(config, items, why_left_out)

@@ -77,9 +77,9 @@ def drawn_routes(tokens, count, top):
     ("target", "recipe"),
     [
         ("sm_90a", "block"),
-        ("sm_90a", "int4-weights"),
-        ("sm_89", "row"),
         ("gfx942", "row"),
+        pytest.param("sm_90a", "int4-weights", marks=pytest.mark.extended),
+        pytest.param("sm_89", "row", marks=pytest.mark.extended),
     ],
 )
 def test_the_block_is_a_few_launches_with_many_experts(simulate, target, recipe):

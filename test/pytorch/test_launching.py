@@ -14,11 +14,7 @@ from operands import assert_equal, product, row_scaled
 
 import fp8_iree
 from compiler_plugin.abi import LAUNCH_PLAN_VERSION
-from compiler_plugin.layers import (
-    Cast,
-    Layer,
-    Matmul,
-)
+from compiler_plugin.layers import Cast, Layer, Matmul
 from fp8_iree.compiler.layers import layer_source
 from fp8_iree.compiler.plans import compile_plan
 from fp8_iree.compiler.request import Request

@@ -8,26 +8,13 @@ from functools import partial
 
 import pytest
 import torch
-from float_layers import (
-    BF16,
-    K,
-    N,
-    assert_close,
-    expected,
-    float_layer,
-    rounded,
-    uneven,
-)
+from float_layers import BF16, K, N, assert_close, expected, float_layer, rounded, uneven
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
 
 from fp8_iree import ArgumentError, SlowPathWarning
-from fp8_iree.torch import (
-    Linear,
-    quantization_report,
-    quantize_model,
-)
+from fp8_iree.torch import Linear, quantization_report, quantize_model
 from fp8_iree.torch.nn.recipes import RECIPES
 from fp8_iree.torch.ops import calls
 

@@ -70,6 +70,8 @@ ONLY_FOR = {
     **dict.fromkeys(("mxfp8", "mxfp6_by_mxfp4"), ("sm_120a", "gfx950")),
     **dict.fromkeys(("mxfp4", "nvfp4"), ("sm_100a", "sm_120a")),
     **dict.fromkeys(("int4_weights", "batched", "grouped"), ("sm_90a",)),
+    "mlp": ("sm_90a", "sm_100a", "sm_89", "gfx950"),
+    "extend_fnuz": ("sm_90a", "sm_80", "gfx942", "gfx1201"),
     "sparse_weights": ("sm_90a", "sm_120a", "gfx950"),
     **dict.fromkeys(("gated", "quantise"), ("gfx942",)),
 }

@@ -4,12 +4,7 @@ import argparse
 from itertools import groupby
 from pathlib import Path
 
-from compiler_plugin.layers import (
-    SCALE_FORMS,
-    Cast,
-    Layer,
-    Matmul,
-)
+from compiler_plugin.layers import SCALE_FORMS, Cast, Layer, Matmul
 from fp8_iree.cli import flags
 from fp8_iree.compiler.layers import layer_source
 from fp8_iree.compiler.request import Request

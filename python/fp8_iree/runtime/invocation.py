@@ -65,6 +65,11 @@ class Function:
         with self._loaded.device.selected():
             return self._call(inputs, out)
 
+    def call_unchecked(self, arguments: runtime.VmVariantList) -> runtime.VmVariantList:
+        """Call on IREE's own values, which the caller knows to match the signature."""
+        self._loaded.device.check_process()
+        return self._invoke(self._allocating, arguments, [])
+
     def _call(self, inputs: Sequence[Any], out: Any) -> Any:
         signature = self._signature
         signature.check_count(len(inputs))

@@ -11,10 +11,7 @@ from typing import Any
 
 import torch
 
-from compiler_plugin.layers import (
-    Experts,
-    Layer,
-)
+from compiler_plugin.layers import Experts, Layer
 from compiler_plugin.targets import Gpu
 from fp8_iree import api
 from fp8_iree.compiler.layers import layer_source

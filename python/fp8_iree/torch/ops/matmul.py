@@ -5,12 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiler_plugin.layers import (
-    Cast,
-    Layer,
-    Matmul,
-    Operand,
-)
+from compiler_plugin.layers import Cast, Layer, Matmul, Operand
 from compiler_plugin.spec.tensors import Dim, Indexing, TensorSpec
 from fp8_iree.errors import ArgumentError
 from fp8_iree.torch.dtypes import F32, FLOATS, FP4, FP8, SCALES, element, text_of

@@ -41,7 +41,6 @@ class OnCpu(Bound):
         weights = max((view.numel() for view in views[1:]), default=0)
         has_threads = max(rows * weights, views[0].numel()) >= _LEAST_FOR_THREADS
         self._function = _function(program, has_threads)
-        self._cpu = get_device("cpu") if has_threads else _calling_thread()
 
     def _alignment(self, view: torch.Tensor) -> int:
         return _ALIGNMENT
@@ -49,14 +48,13 @@ class OnCpu(Bound):
     def __call__(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         if self._is_empty:  # such a tensor has no memory to take over
             return self._through_copies(tensors)
-        self._cpu.check_process()
         if not self._is_dense or any(tensor.data_ptr() % _ALIGNMENT for tensor in tensors):
             tensors = self._readable(tensors)
         arguments = runtime.VmVariantList(len(tensors))
         for tensor, layout in zip(tensors, self._layouts, strict=True):
             arguments.push_ref(_view_at(tensor.data_ptr(), *layout))
         # IREE cannot write its results to memory that it has taken over.
-        computed = self._function._invoke(self._function._allocating, arguments, [])
+        computed = self._function.call_unchecked(arguments)
         results = self._allocate()
         for number, result in enumerate(results):
             mapped = computed.get_as_object(number, runtime.HalBufferView).map()

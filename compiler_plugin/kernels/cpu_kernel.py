@@ -15,7 +15,7 @@ from iree.compiler.dialects import vector
 
 from compiler_plugin.dialects import decoding, evaluation, indexed, scaling
 from compiler_plugin.dialects.scaled_matmul import Operand, ScaledMatmul
-from compiler_plugin.ir import casts, ops, tensors
+from compiler_plugin.ir import casts, dispatching, ops, tensors
 from compiler_plugin.ir.control import loop
 from compiler_plugin.ir.expressions import Expr, Load
 from compiler_plugin.ir.values import (
@@ -116,7 +116,9 @@ class _Buffer:
         return apply("vector.load", self.memref, *self._place(at), type=type)
 
     def store(self, value: Val, **at: Int) -> None:
-        ops.create("memref.store", [each.raw for each in (value, self.memref, *self._place(at))])
+        ops.create(
+            "memref.store", [operand.raw for operand in (value, self.memref, *self._place(at))]
+        )
 
 
 @dataclass(frozen=True)
@@ -137,23 +139,16 @@ class _Kernel:
         given = iter(dynamic)
         return {axis: next(given) if size is None else size for axis, size in self.sizes.items()}
 
+    def _grid(self, dynamic: list[Val]) -> tuple[Int, Int, Int]:
+        sizes = self._sizes_with(dynamic)
+        return ceil_div(sizes["n"], _WORKGROUP_COLUMNS), sizes.get("g", 1), 1
+
     def dispatch(self, name: str, matmul: ScaledMatmul) -> ir.Value:
         workload = [as_val(matmul.size(axis), "index") for axis in self._dynamic_axes]
-        sources, shape = [read.source for read in self.inputs.values()], matmul.shape(MN)
-        segments = (
-            [size.raw for size in workload],
-            [*(size.to("i32").raw for size in workload), *sources],
-            [size for each in sources for size in tensors.dynamic_sizes(tensors.shape_of(each))],
-            tensors.dynamic_sizes(shape),
-        )
-        return ops.create(
-            "flow.dispatch",
-            [value for segment in segments for value in segment],
-            [tensors.tensor_type(shape, ops.type_named(self.element))],
-            entry_points=[ir.SymbolRefAttr.get([name, name])],
-            tied_operands=[ops.integer_attribute(-1, "index")],
-            operandSegmentSizes=ops.segments(*segments),
-        ).result
+        shape, words = matmul.shape(MN), [size.to("i32") for size in workload]
+        inputs = [(read.source, tensors.shape_of(read.source)) for read in self.inputs.values()]
+        result = tensors.tensor_type(shape, ops.type_named(self.element)), shape
+        return dispatching.dispatch([name, name], workload, words, inputs, [result])[0]
 
     def define(self, name: str) -> None:
         """Build the executable, as a source that IREE compiles for whichever CPU it is given."""
@@ -162,59 +157,24 @@ class _Kernel:
             "hal.executable.source", regions=1, sym_name=name, sym_visibility="private"
         )
         with ops.inside(source.regions[0]):
-            fields = {"ordinal": ops.integer_attribute(0, "index"), "layout": layout}
-            export = ops.create("hal.executable.export", regions=2, sym_name=name, **fields)
+            dispatching.export(name, layout, len(self._dynamic_axes), self._grid)
             inner = ops.create("builtin.module", regions=1)
             ops.create("hal.executable.source_end")
-        types = ["!hal.device", *["index"] * len(self._dynamic_axes)]
-        with ops.inside(export.regions[0], *map(ops.type_named, types)) as (_, *dynamic):
-            sizes = self._sizes_with(list(map(Val, dynamic)))
-            grid = ceil_div(sizes["n"], _WORKGROUP_COLUMNS), sizes.get("g", 1), 1
-            ops.create("hal.return", [as_val(size, "index").raw for size in grid])
-        with ops.inside(inner.regions[0]):
-            function = ops.create(
-                "func.func",
-                regions=1,
-                sym_name=name,
-                function_type=ir.FunctionType.get([], []),
-                translation_info=ir.Attribute.parse(_NO_PIPELINE),
-            )
-        with ops.inside(function.regions[0]):
+        info = ir.Attribute.parse(_NO_PIPELINE)
+        with ops.inside(dispatching.function(inner, name, translation_info=info).regions[0]):
             self._compute(*self._receive(layout))
             ops.create("func.return")
 
     def _receive(self, layout: ir.Attribute) -> tuple[dict[str, _Buffer], dict[str, Int]]:
-        def numbered(op: str, field: str, number: int, *operands: Val, **rest: object) -> Val:
-            fields = {field: ops.integer_attribute(number, "index"), "layout": layout, **rest}
-            return apply(f"hal.interface.{op}", *operands, **fields)
-
-        word, words = ops.type_named("i32"), range(len(self._dynamic_axes))
-        sizes = self._sizes_with(
-            [numbered("constant.load", "ordinal", n, type=word) for n in words]
-        )
+        words = range(len(self._dynamic_axes))
+        sizes = self._sizes_with([dispatching.constant(layout, number) for number in words])
         specs = {name: (read.index, str(read.type)) for name, read in self.inputs.items()}
         specs["codes"] = indexed.spec(self.inputs["codes"]).stored_indexing, "i8"
+        specs["sums"] = MN, self.element
         buffers = {}
-        for number, (name, (index, element)) in enumerate(
-            (specs | {"sums": (MN, self.element)}).items()
-        ):
+        for number, (name, (index, element)) in enumerate(specs.items()):
             shape = [ceil_div(sizes[dim.axis], dim.block) for dim in index]
-            type = ir.MemRefType.get(
-                tensors.tensor_type(shape, ops.type_named(element)).shape,
-                ops.type_named(element),
-                memory_space=ir.Attribute.parse("#hal.descriptor_type<storage_buffer>"),
-            )
-            dynamic = [size.to("index") for size in shape if isinstance(size, Val)]
-            segments = ops.segments([], [size.raw for size in dynamic])
-            memref = numbered(
-                "binding.subspan",
-                "binding",
-                number,
-                *dynamic,
-                type=type,
-                operandSegmentSizes=segments,
-            )
-            buffers[name] = _Buffer(memref, index)
+            buffers[name] = _Buffer(dispatching.binding(layout, number, element, shape), index)
         return buffers, sizes
 
     def _compute(self, buffers: dict[str, _Buffer], sizes: dict[str, Int]) -> None:
