@@ -11,6 +11,7 @@ from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.targets import Gpu
 from fp8_iree import files
 from fp8_iree.compiler import cache
+from fp8_iree.errors import LoadError, well_formed
 
 FORMAT_VERSION = 1
 
@@ -40,18 +41,12 @@ def load(target: Gpu) -> dict[str, KernelConfig]:
         paths = sorted(_directory(target).glob("*.json"))
     for path in paths:
         try:
-            record = json.loads(path.read_bytes())
-            if record["version"] > FORMAT_VERSION:
-                raise ValueError(f"it has format version {record['version']}")
-            winners[record["problem"]] = KernelConfig.parse(record["config"])
-        except (
-            OSError,
-            ValueError,
-            KeyError,
-            TypeError,
-            AttributeError,
-            errors.CompileError,
-        ) as error:
+            with well_formed("it"):
+                record = json.loads(path.read_bytes())
+                if record["version"] > FORMAT_VERSION:
+                    raise LoadError(f"it has format version {record['version']}")
+                winners[record["problem"]] = KernelConfig.parse(record["config"])
+        except (OSError, LoadError, errors.CompileError) as error:
             warnings.warn(
                 f"ignoring the tuning result {path}: {error}", RuntimeWarning, stacklevel=2
             )

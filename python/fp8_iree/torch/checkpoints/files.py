@@ -11,10 +11,12 @@ from typing import Any
 import safetensors
 from torch import Tensor
 
-from fp8_iree.errors import LoadError
+from fp8_iree.errors import Error, LoadError, well_formed
 
 _INDEX = ".safetensors.index.json"
 _LFS_POINTER = b"version https://git-lfs"
+#: The largest configuration or index. That of a trillion parameters has about 15 MB.
+_MOST_JSON_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -52,11 +54,22 @@ def read(path: Path) -> tuple[Tensors, Tensors]:
     return state, _tensors([file for file in files if file not in own], state)
 
 
+def check_json(file: Path) -> None:
+    """Refuse a configuration or an index that is not worth reading."""
+    _refuse_pointer(file)
+    if file.stat().st_size > _MOST_JSON_BYTES:
+        raise LoadError(f"{file} is over the limit of {_MOST_JSON_BYTES >> 20} MiB")
+
+
+def read_json(file: Path) -> Any:
+    with reading(file):
+        check_json(file)
+        return json.loads(file.read_bytes())
+
+
 def shard_names(index: Path) -> list[str]:
-    try:
-        return sorted(map(str, set(json.loads(index.read_bytes())["weight_map"].values())))
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise LoadError(f"cannot read the weight_map of {index}: {error}") from None
+    with well_formed(index):
+        return sorted(map(str, set(read_json(index)["weight_map"].values())))
 
 
 def _shards(index: Path) -> list[Path]:
@@ -80,9 +93,8 @@ def _tensors(files: list[Path], known: Tensors) -> Tensors:
 
 
 def _list(file: Path) -> Tensors:
-    with _reading(file), file.open("rb") as stream:
-        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise LoadError(f"{file} is a Git LFS pointer; `git lfs pull` fetches its tensors")
+    with reading(file):
+        _refuse_pointer(file)
         # Mapped pages would stay resident beside the model's copy of them.
         archive = safetensors.safe_open(file, "pt", backend="pread")
         types = {key: archive.get_slice(key).get_dtype() for key in archive.offset_keys()}
@@ -93,16 +105,27 @@ def _list(file: Path) -> Tensors:
 
 
 def _tensor(file: Path, archive: Any, key: str) -> Tensor:
-    with _reading(file):
+    with reading(file):
         tensor = archive.get_tensor(key)
     # A copy has the alignment that our CPU kernels need. They read no stored 16-bit matrix,
     # and a copy of an embedding would raise the peak of memory.
     return tensor if tensor.dim() > 1 and tensor.itemsize == 2 else tensor.clone()
 
 
+def _refuse_pointer(file: Path) -> None:
+    with file.open("rb") as stream:
+        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise LoadError(f"{file} is a Git LFS pointer; `git lfs pull` fetches its content")
+
+
 @contextmanager
-def _reading(file: Path) -> Iterator[None]:
+def reading(file: Path) -> Iterator[None]:
+    """Blame a file for whatever a library raises about it. Each has exceptions of its own."""
     try:
         yield
-    except (OSError, safetensors.SafetensorError) as error:
-        raise LoadError(f"cannot read {file}: {error}") from None
+    except Error:
+        raise
+    except Exception as error:
+        # For bad JSON, `transformers` raises an error that leaves out what is wrong.
+        cause = error.__context__ if isinstance(error.__context__, json.JSONDecodeError) else error
+        raise LoadError(f"cannot read {file}: {cause}") from None

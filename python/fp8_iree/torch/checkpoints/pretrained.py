@@ -11,6 +11,9 @@ import torch
 from fp8_iree.errors import ArgumentError, LoadError
 from fp8_iree.torch.checkpoints import files, formats, loading
 
+#: A model is built before its tensors are checked, which would take hours for millions of layers.
+_MOST_LAYERS = 4096
+
 
 def from_pretrained(
     name: str | os.PathLike[str],
@@ -40,16 +43,7 @@ def from_pretrained(
     import transformers
 
     folder = Path(name) if Path(name).is_dir() else _download(str(name), revision)
-    try:
-        config, unknown = transformers.AutoConfig.from_pretrained(
-            folder, trust_remote_code=False, return_unused_kwargs=True, **overrides
-        )
-    except (OSError, ValueError, TypeError, AttributeError) as error:
-        raise LoadError(f"cannot read the configuration in {folder}: {error}") from None
-    if unknown := unknown.keys() - {"name_or_path", "_from_auto"}:
-        raise ArgumentError(
-            f"{min(unknown)} is neither an argument nor a field of the configuration"
-        )
+    config, generation = _configuration(folder, overrides), _generation_configuration(folder)
     config.name_or_path = str(name)
     for own in (config, config.get_text_config()):
         vars(own).pop("quantization_config", None)
@@ -59,13 +53,44 @@ def from_pretrained(
         raise LoadError(f"{folder} names no class of transformers; give one as model_class")
     build = getattr(model_class, "_from_config", None) or model_class.from_config
     dtype = dtype or config.dtype or torch.bfloat16
-    with torch.device("meta"):
-        model = build(config, dtype=dtype)
+    try:
+        with torch.device("meta"):
+            model = build(config, dtype=dtype)
+    except (RuntimeError, ArithmeticError) as error:
+        raise LoadError(f"cannot build the model that {folder} describes: {error}") from None
     _keep_in_f32(model, dtype)
     loading.load(model, folder, accumulate, fuse, ignore, torch.device(device))
-    if model.can_generate() and (folder / "generation_config.json").exists():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    if generation and model.can_generate():
+        model.generation_config = generation
     return model.eval()
+
+
+def _configuration(folder: Path, overrides: dict[str, Any]) -> Any:
+    from transformers import AutoConfig
+
+    with files.reading(file := folder / "config.json"):
+        fields = files.read_json(file)
+        for name, value in (fields | (fields.get("text_config") or {})).items():
+            if name.endswith(("layer", "layers")) and type(value) is int and value > _MOST_LAYERS:
+                raise LoadError(f"{file} has {name}={value}, over the limit of {_MOST_LAYERS}")
+        config, unknown = AutoConfig.from_pretrained(
+            folder, trust_remote_code=False, return_unused_kwargs=True, **overrides
+        )
+    if unknown := unknown.keys() - {"name_or_path", "_from_auto"}:
+        raise ArgumentError(
+            f"{min(unknown)} is neither an argument nor a field of the configuration"
+        )
+    return config
+
+
+def _generation_configuration(folder: Path) -> Any:
+    from transformers import GenerationConfig
+
+    if not (file := folder / "generation_config.json").exists():
+        return None
+    with files.reading(file):
+        files.check_json(file)
+        return GenerationConfig.from_pretrained(folder)
 
 
 def _download(name: str, revision: str | None) -> Path:

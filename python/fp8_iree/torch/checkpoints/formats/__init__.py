@@ -1,10 +1,10 @@
 """The ways in which checkpoints store quantised layers, with a file for each."""
 
-import json
 from pathlib import Path
 from typing import Any
 
-from fp8_iree.errors import LoadError, well_formed
+from fp8_iree.errors import well_formed
+from fp8_iree.torch.checkpoints import files
 from fp8_iree.torch.checkpoints.formats.base import Format, refusal
 from fp8_iree.torch.checkpoints.formats.compressed_tensors import OWN_TENSORS, CompressedTensors
 from fp8_iree.torch.checkpoints.formats.fbgemm import Fbgemm
@@ -41,12 +41,8 @@ def stated_in(folder: Path) -> Format | None:
 
 
 def _read(file: Path, *keys: str) -> dict[str, Any]:
-    try:
-        fields = json.loads(file.read_bytes())
+    with files.reading(file):
+        fields = files.read_json(file) if file.exists() else {}
         for key in keys:
             fields = fields.get(key) or {}
         return dict(fields)
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError, TypeError, AttributeError) as error:
-        raise LoadError(f"cannot read {file}: {error}") from None
