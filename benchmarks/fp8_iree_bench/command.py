@@ -22,6 +22,7 @@ from fp8_iree_bench import (
     format_sections,
     gpu_sections,
     grouped_sections,
+    growth,
     host_sections,
     language,
     layer_sections,
@@ -64,6 +65,7 @@ _HOST_SECTIONS = {
     "loss": language.losses,
     "cpu-generate": language.generation_times,
     "load": language.loading_memory,
+    "growth": growth.growth,
 }
 _LAYER_SECTIONS = {
     "layer": layer_sections.layer_times,
@@ -75,7 +77,7 @@ _SECTIONS = ("speed", "drawn", *_FIXED_SECTIONS, *_LAYER_SECTIONS, *_HOST_SECTIO
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     sections = (
-        f"any of {', '.join(_SECTIONS)} (default: speed); memory and the last seven need no GPU"
+        f"any of {', '.join(_SECTIONS)} (default: speed); memory and the last eight need no GPU"
     )
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=sections)
     shapes = f"for speed and amd: MxNxK, or {', '.join(cases.SHAPE_SETS)} (default: suite)"

@@ -32,7 +32,7 @@ print(time.perf_counter() - start)
 """
 
 #: Runs a command, and prints the most KiB that it or one of its children had resident.
-_WITH_PEAK = (
+WITH_PEAK = (
     sys.executable,
     "-c",
     "import resource, subprocess, sys; subprocess.check_call(sys.argv[1:]);"
@@ -100,7 +100,7 @@ def _time_a_call(function: str, program: str, target: str | None) -> Row:
     command = [sys.executable, "-c", _TIME_A_COMPILE, function, program, target or "sm_90a"]
     with tempfile.TemporaryDirectory() as directory:
         environment = os.environ | {"FP8_IREE_CACHE": directory}
-        cold, peak = subprocess.check_output([*_WITH_PEAK, *command], env=environment).split()
+        cold, peak = subprocess.check_output([*WITH_PEAK, *command], env=environment).split()
         hit = subprocess.check_output(command, env=environment)
     return {"cold_ms": 1e3 * float(cold), "hit_ms": 1e3 * float(hit), "peak_mib": int(peak) >> 10}
 

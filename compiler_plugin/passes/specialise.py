@@ -33,10 +33,11 @@ class Specialise(Pass):
                 _separate_shared_starts(generic)
         for op in ops.walk(module, "arith.constant", "util.global"):
             _inline_small_resource(op, "value" if op.name == "arith.constant" else "initial_value")
+        for op in ops.walk(module, "tensor.collapse_shape", "tensor.expand_shape"):
+            _reshape_weight_in_place(op)
         for function in ops.children(ops.body(module)):
-            if (
-                ops.SHARED_LAYER in function.attributes
-            ):  # inlined, a whole model is one command buffer
+            # Once its layers are inlined, a whole model is one command buffer.
+            if ops.SHARED_LAYER in function.attributes:
                 del function.attributes["inlining_policy"]
         ops.run_upstream(module, "canonicalize")
 
@@ -77,6 +78,21 @@ def _read_weights_in_place(reduction: Generic) -> None:
             maps[number] = ir.AffineMap.get(maps[number].n_dims, 0, results)
             reduction.op.operands[number] = copy.op.operands[0]
     reduction.op.attributes["indexing_maps"] = ops.attribute(maps)
+
+
+def _reshape_weight_in_place(op: ir.Operation) -> None:
+    """Give a kernel's weight its shape by an op that IREE takes for a view.
+
+    For a reshape of the tensor dialect, it would compile and run an initialiser for each weight.
+    """
+    is_for_kernels = all(user.name.startswith("fp8.") for user in ops.users(op.result))
+    if (
+        is_for_kernels
+        and op.result.type.has_static_shape
+        and neighbours.is_constant(op.operands[0])
+    ):
+        with ops.before(op):
+            ops.replace(op, [tensors.reshape(op.operands[0], op.result.type.shape)])
 
 
 def _is_transpose(generic: Generic) -> bool:

@@ -63,6 +63,25 @@ util.func public @start_is_also_a_result(%x: tensor<64x576xf32>, %b: tensor<64xf
   util.return %sums, %start : tensor<64xf32>, tensor<64xf32>
 }
 
+// CHECK-LABEL: @scales_of_a_weight
+// CHECK: %[[SCALES:.*]] = flow.tensor.reshape %{{.*}} : tensor<8x1xf32> -> tensor<8xf32>
+// CHECK: %[[GIVEN:.*]] = tensor.collapse_shape %arg0
+// CHECK: "fp8.quantise"(%[[SCALES]], %[[GIVEN]])
+util.global private @scales = #flow.parameter.named<"model"::"s"> : tensor<8x1xf32>
+util.func public @scales_of_a_weight(%x: tensor<8x1xf32>) -> tensor<8x1xf32> {
+  %column = util.global.load @scales : tensor<8x1xf32>
+  %scales = tensor.collapse_shape %column [[0, 1]] : tensor<8x1xf32> into tensor<8xf32>
+  %given = tensor.collapse_shape %x [[0, 1]] : tensor<8x1xf32> into tensor<8xf32>
+  %y = "fp8.quantise"(%scales, %given) ({
+  ^bb0(%scale: f32, %value: f32):
+    %scaled = arith.divf %value, %scale : f32
+    "fp8.yield"(%scaled) : (f32) -> ()
+  }, {}) {input_maps = [affine_map<(m, n) -> (m)>, affine_map<(m, n) -> (m)>],
+          result_maps = [affine_map<(m, n) -> (m, n)>]}
+      : (tensor<8xf32>, tensor<8xf32>) -> tensor<8x1xf32>
+  util.return %y : tensor<8x1xf32>
+}
+
 // CHECK: util.func private @layer
 // CHECK-NOT: inlining_policy
 util.func private @layer(%x: f32) -> f32
