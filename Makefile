@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Each of pytest's workers has a core, and numpy's threads would only take turns on it.
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist loadgroup --quiet
+# Few of the frameworks' modules are ever imported, so Python compiles them and pip does not.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo quick test lint lit wheel docs pytest
 
@@ -33,9 +35,7 @@ wheel: .venv/installed
 docs: .venv/installed
 	$(BIN)/mkdocs build --quiet
 
-# Tests start hundreds of processes, which need the bytecode even if they may not write it.
 pytest: .venv/installed
-	$(BIN)/python -m compileall -q compiler_plugin python benchmarks
 	$(PYTEST)
 
 .venv/pyvenv.cfg:
@@ -46,5 +46,5 @@ pytest: .venv/installed
 	touch $@
 
 .venv/installed: pyproject.toml | .venv/pyvenv.cfg
-	$(BIN)/pip install --quiet --editable '.[test]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[test]'
 	touch $@ .venv/installed-core

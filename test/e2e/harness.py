@@ -159,7 +159,7 @@ class Suite:
     options: dict = field(default_factory=dict)
     #: Too large for the CPU and for the simulator.
     hardware_only: bool = False
-    #: For cases about what is matched and fused: the one GPU that a default run simulates them on.
+    #: The GPUs, between spaces, that a default run simulates them on, if they need fewer than usual.
     simulated_on: str | None = None
     cases: list = field(default_factory=list)
 
@@ -174,7 +174,9 @@ class Suite:
 
     @property
     def marks(self):
-        usual = [pytest.mark.usually("cpu", self.simulated_on)] if self.simulated_on else []
+        usual = (
+            [pytest.mark.usually("cpu", *self.simulated_on.split())] if self.simulated_on else []
+        )
         return [pytest.mark.hardware] * self.hardware_only + usual
 
     @cached_property

@@ -54,7 +54,7 @@ def scales_before_leave_the_accumulator_alone(f):
     return f.matmul(a, f.tensor(E4M3, N, K).to("f32"), out=f.tensor("f32", M, N))
 
 
-activations = Suite()
+activations = Suite(simulated_on="sm_90a gfx950")
 
 
 @activations.case(fused=["arith.addf", "arith.maximumf", "arith.truncf"])
@@ -133,7 +133,7 @@ def functions_that_iree_lacks(f):
     return f.map("m n, n -> m n", [sums(f), masks], body)
 
 
-results = Suite()
+results = Suite(simulated_on="sm_90a sm_89 gfx942")
 
 for element, largest in [(E4M3, 448), (E5M2, 57344), (E4M3_FNUZ, 240)]:
 

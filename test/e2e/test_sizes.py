@@ -40,7 +40,7 @@ def one_element_of_bitcast_bytes(f):
 empty = Suite(simulated_on="gfx942")
 add_cases(empty, layer, (8, 16, 0), (0, 16, 32), raised=0)
 
-dynamic = Suite()
+dynamic = Suite(simulated_on="sm_90a gfx942")
 EVERYTHING = [(1, 1, 1), (5, 40, 128), (70, 33, 100), (130, 136, 272), (0, 8, 16), (8, 0, 16)]
 dynamic.case(
     "all_dynamic", sizes=[dict(zip("MNK", each, strict=True)) for each in [*EVERYTHING, (4, 8, 0)]]
@@ -56,7 +56,7 @@ def dynamic_batch_and_sequence(f):
     return f.map("b s n, b s -> b s n", [sums, scale], product)
 
 
-fast = Suite({"accumulate": "fast"})
+fast = Suite({"accumulate": "fast"}, simulated_on="sm_90a sm_89")
 fast.case("fast_accumulation")(layer(40, 48, 512))
 
 large = Suite(hardware_only=True)

@@ -45,6 +45,8 @@ ENCODERS = "albert bert deberta-v2 distilbert electra modernbert roberta"
 SEQUENCE_TO_SEQUENCE = "bart mt5 t5 whisper"
 VISION = "clip_vision_model dinov2 siglip_vision_model vit"
 ARCHITECTURES = f"{DECODERS} {ENCODERS} {SEQUENCE_TO_SEQUENCE} {VISION}".split()
+#: A default run quantises the activations of these too.
+USUAL = "bert", "gpt2", "llama", "mixtral", "t5", "vit"
 
 
 def tiny(architecture):
@@ -106,8 +108,14 @@ def follow(twin_layer, layer, inputs, output):
 
 
 # With "row", a parent that multiplies by a weight itself quantises an input that the twin does not.
-@pytest.mark.parametrize(("recipe", "tolerance"), [("fp8-weights", 2e-4), ("row", 0.02)])
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(
+    ("architecture", "recipe", "tolerance"),
+    [(name, "fp8-weights", 2e-4) for name in ARCHITECTURES]
+    + [
+        pytest.param(name, "row", 0.02, marks=[pytest.mark.extended] * (name not in USUAL))
+        for name in ARCHITECTURES
+    ],
+)
 def test_only_the_rounding_changes(device, architecture, recipe, tolerance):
     model = tiny(architecture).to(device)
 
