@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs the project in a clean environment outside the checkout, as docs/install.md says:
 # first for running alone, and then whole. It takes the wheel, or any other source that pip does.
+# It then installs each extra that $EXTRAS names, with the newest packages, and has it do its job.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -30,3 +31,10 @@ grep -q 'iree-base-compiler is not installed' refusal
 install "$1"
 clean/bin/fp8-iree run "$sample" --target gfx942 --device sim --check >/dev/null
 echo "$1 installs and runs"
+
+if [ -e "$1" ]; then set -- "file://$(realpath "$1")"; fi
+for extra in ${EXTRAS:-}; do
+  install "fp8_iree[$extra] @ $1"
+  clean/bin/python "$root/test/extras.py" "$extra"
+  echo "the extra '$extra' does its job"
+done

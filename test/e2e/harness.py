@@ -159,7 +159,7 @@ class Suite:
     options: dict = field(default_factory=dict)
     #: Too large for the CPU and for the simulator.
     hardware_only: bool = False
-    #: The GPUs, between spaces, that a default run simulates them on, if they need fewer than usual.
+    #: The GPUs that a default run simulates them on, between spaces, if fewer than usual.
     simulated_on: str | None = None
     cases: list = field(default_factory=list)
 
