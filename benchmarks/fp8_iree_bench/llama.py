@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from fp8_iree.torch import quantize_model
+from fp8_iree.torch.exporting.decoders import cache_keyword
 
 _FP8 = torch.float8_e4m3fn
 _LARGEST = torch.finfo(_FP8).max
@@ -119,11 +120,13 @@ class Decoder:
         for layer in layers:
             layer.self_attn.layer_idx = 0  # each has a cache of its own
 
+        keyword = cache_keyword(layers[0])
+
         def step(tokens: Tensor) -> tuple[Tensor, Tensor]:
             x = body.embed_tokens(tokens)
             rotation = body.rotary_emb(x, self._position[None])
             for layer, cache in zip(compiled, self._caches, strict=True):
-                x = layer(x, position_embeddings=rotation, past_key_values=cache)
+                x = layer(x, position_embeddings=rotation, **{keyword: cache})
             logits = self._model.lm_head(body.norm(x))
             return logits, logits.argmax(-1)
 

@@ -115,6 +115,15 @@ def test_a_decoder_generates_what_pytorch_does_without_a_cache():
         program(np.array([1]), 20, 0, function="decode")
 
 
+def test_a_model_that_takes_no_notice_of_its_cache_is_refused():
+    sizes = {"vocab_size": 16, "n_embd": 16, "n_layer": 1, "n_head": 1}
+    model = transformers.OpenAIGPTLMHeadModel(transformers.OpenAIGPTConfig(**sizes)).eval()
+    forward = model.forward
+    model.forward = lambda attention_mask, **named: forward(**named)
+    with pytest.raises(fp8_iree.ArgumentError, match="did not use its KV cache"):
+        fp8_iree.torch.export_decoder(model, length=8, chunk=4)
+
+
 def encoder(matmul, opset):
     """A BERT layer of dynamic sizes. `matmul` adds the nodes of each product with a weight."""
     rng, nodes, weights = np.random.default_rng(0), [], {}

@@ -1,5 +1,6 @@
 """Exports a causal language model of `transformers` as prefill and decode over one KV cache."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -61,15 +62,23 @@ class Step(Module):
         positions = start + torch.arange(len(tokens), device=tokens.device)
         is_hidden = torch.arange(self.length, device=tokens.device) > positions[:, None]
         mask = torch.where(is_hidden, -torch.inf, 0).to(self.model.dtype)
+        cache = _Cache(self, positions)
         outputs = self.model(
             input_ids=tokens[None],
             position_ids=positions[None],
             attention_mask=mask[None, None],
-            past_key_values=_Cache(self, positions),
             logits_to_keep=last[None],
             use_cache=True,
+            **{cache_keyword(self.model): cache},
         )
+        if not cache.is_used:
+            raise ArgumentError("the model did not use its KV cache, so it would forget each step")
         return outputs.logits[0, 0].float()
+
+
+def cache_keyword(module: Module) -> str:
+    """The name under which a module takes its cache. Releases of `transformers` differ in this."""
+    return "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"
 
 
 class _Cache:
@@ -77,6 +86,7 @@ class _Cache:
 
     def __init__(self, step: Step, positions: Tensor) -> None:
         self._step, self._positions = step, positions
+        self.is_used = False
 
     def get_seq_length(self, *_: Any) -> Tensor:
         return self._positions[0]
@@ -87,4 +97,5 @@ class _Cache:
             cache[self._positions] = new[0].transpose(0, 1)
             return cache.transpose(0, 1)[None]
 
+        self.is_used = True
         return stored("keys", keys), stored("values", values)
