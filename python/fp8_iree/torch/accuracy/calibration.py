@@ -10,8 +10,9 @@ from torch.nn import Module
 from torch.utils._pytree import tree_leaves
 
 from fp8_iree.errors import ArgumentError
-from fp8_iree.torch.accuracy.batches import evaluating, run
+from fp8_iree.torch.accuracy.batches import run
 from fp8_iree.torch.nn import linear, products
+from fp8_iree.torch.nn.modes import evaluating
 from fp8_iree.torch.nn.stacks import Stack
 
 
@@ -64,5 +65,4 @@ def _static_weight(module: Module) -> Any:
     weight = module if isinstance(module, Stack) else linear.quantized_weight(module)
     if weight is None or not (recipe := weight.scheme.recipe).activations:
         return None
-    is_whole = recipe.activations == "tensor" or recipe.input_format == "nvfp4"
-    return weight if is_whole or weight.input_scale is not None else None
+    return weight if recipe.scales_whole_input or weight.input_scale is not None else None

@@ -15,9 +15,10 @@ from torch.utils._pytree import tree_leaves
 from tqdm import tqdm
 
 from fp8_iree.errors import ArgumentError
-from fp8_iree.torch.accuracy.batches import evaluating, run
+from fp8_iree.torch.accuracy.batches import run
 from fp8_iree.torch.nn import models
 from fp8_iree.torch.nn.models import Recipes, Weights
+from fp8_iree.torch.nn.modes import evaluating
 from fp8_iree.torch.nn.obstacles import find_obstacles
 
 _BAR_WIDTH = 30

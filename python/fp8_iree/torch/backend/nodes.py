@@ -139,6 +139,8 @@ def why_unfit(node: Node) -> str | None:
     if not tensors[0].is_contiguous():
         return "it reads through a transpose"
     if node.target in REDUCTIONS:
+        if not tensors[-1].dim():
+            return "it reduces a single number"
         shape, count = tensors[-1].shape, len(dimensions := reduced_dimensions(node))
         is_last = dimensions[0] == -count and len(shape) - count >= row_dimensions(shape)
         return None if is_last or count == len(shape) else "it does not reduce within rows"

@@ -1,1 +1,1 @@
-"""Loads checkpoints into models."""
+"""Loads checkpoints into models, and saves them."""

@@ -1,7 +1,13 @@
-"""Tells the models of `transformers` within a module that they have quantised layers."""
+"""Tells the models of `transformers` that they have quantised layers.
+
+This happens when we quantise or load one. It also happens in `save_pretrained`, which is wrapped,
+for a model that got its layers in another way.
+"""
 
 import copy
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, wraps
 from typing import Any
 
@@ -20,12 +26,12 @@ def adopt(module: Module) -> None:
     watch_saving()
     for model in reversed(list(filter(is_pretrained, module.modules()))):
         if any(isinstance(m, Stack) or quantized_weight(m) is not None for m in model.modules()):
-            from fp8_iree.torch.checkpoints.saving import Saver
+            from fp8_iree.torch.checkpoints.saving import OurDescription, Saver
 
             _forget_broken_ties(model)
             model.hf_quantizer = Saver()
             # A model around this one may share the configuration, and saves our own tensors.
-            model.config.quantization_config = copy.deepcopy(OWN_TENSORS)
+            model.config.quantization_config = OurDescription(copy.deepcopy(OWN_TENSORS))
 
 
 def watch_saving() -> None:
@@ -44,9 +50,28 @@ def _wrap_saving(base: Any) -> None:
     @wraps(save)
     def save_pretrained(model: Module, *args: Any, **kwargs: Any) -> Any:
         adopt(model)
-        return save(model, *args, **kwargs)
+        with _own_configuration(model):
+            return save(model, *args, **kwargs)
 
     base.save_pretrained = save_pretrained
+
+
+@contextmanager
+def _own_configuration(model: Any) -> Iterator[None]:
+    """Give a float model a true configuration for a while, if it shares a quantised model's."""
+    from fp8_iree.torch.checkpoints.saving import OurDescription
+
+    shared = model.config
+    is_ours = isinstance(getattr(shared, "quantization_config", None), OurDescription)
+    if is_ours and not hasattr(model, "hf_quantizer"):
+        model.config = copy.deepcopy(shared)
+        del model.config.quantization_config
+        if model.all_tied_weights_keys:
+            model.config.tie_word_embeddings = True
+    try:
+        yield
+    finally:
+        model.config = shared
 
 
 def _on_new_child(parent: Module, name: str, child: Module | None) -> None:

@@ -14,10 +14,11 @@ from torch.nn import Module
 from fp8_iree.errors import LoadError
 from fp8_iree.torch.checkpoints.files import Stored, Tensors
 from fp8_iree.torch.dtypes import can_load, text_of
+from fp8_iree.torch.nn import kv_scales
 from fp8_iree.torch.nn.state import State
 
-#: Scales for an FP8 attention or KV cache. Without them, attention is only more exact.
-_ATTENTION_SCALES = ("k_scale", "v_scale", "kv_scale", "q_scale", "prob_scale")
+#: The KV cache's scales are read separately. Those of queries and probabilities are not used.
+_ATTENTION_SCALES = (*kv_scales.BUFFERS, "q_scale", "prob_scale")
 #: Old checkpoints of `transformers` hold these buffers, which a model computes for itself.
 _DERIVED = ("rotary_emb.inv_freq", "position_ids", "attn.masked_bias")
 

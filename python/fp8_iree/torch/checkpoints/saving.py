@@ -15,9 +15,13 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fp8_iree.torch.checkpoints.formats import compressed_tensors
 from fp8_iree.torch.checkpoints.naming import Naming
-from fp8_iree.torch.nn import experts, linear, state
+from fp8_iree.torch.nn import experts, kv_scales, linear, state
 from fp8_iree.torch.nn.state import State
 from fp8_iree.torch.nn.weights import QuantizedWeight
+
+
+class OurDescription(dict[str, Any]):
+    """A `quantization_config` that we put in a configuration, which other models may share."""
 
 
 class Saver(HfQuantizer):
@@ -33,7 +37,7 @@ class Saver(HfQuantizer):
 
     def get_state_dict_and_metadata(self, model: Module) -> tuple[State, dict[str, str]]:
         """The tensors to save. The model's configuration, which is saved next, describes them."""
-        weights, tensors = dict(_weights(model)), model.state_dict()
+        weights, tensors = dict(_weights(model)), model.state_dict() | kv_scales.stored(model)
         if not weights:  # each has been replaced by floats
             vars(model.config).pop("quantization_config", None)
             return tensors, {}
@@ -45,12 +49,12 @@ class Saver(HfQuantizer):
                 RuntimeWarning,
                 stacklevel=3,
             )
-            config = copy.deepcopy(compressed_tensors.OWN_TENSORS)
+            config = compressed_tensors.OWN_TENSORS
         else:
             tensors, config = _compressed(model, weights, tensors)
         for owner in model.modules():
             if hasattr(owner, "hf_quantizer"):
-                owner.config.quantization_config = config
+                owner.config.quantization_config = OurDescription(copy.deepcopy(config))
         return tensors, {}
 
 
@@ -106,7 +110,15 @@ def _compressed(model: Module, weights: dict[str, Any], own: State) -> tuple[Sta
         "config_groups": {f"group_{number}": entry for number, entry in enumerate(entries)},
         "ignore": _with_stored_names(model, floats)
         + [f"re:.*{name}\\..*" for name, m in modules.items() if experts.is_float_experts(m)],
+        "kv_cache_scheme": _kv_cache_scheme(model),
     }
+
+
+def _kv_cache_scheme(model: Module) -> dict[str, Any] | None:
+    if not (scales := kv_scales.stored(model).values()):
+        return None
+    strategy = "attn_head" if any(scale.dim() > 1 for scale in scales) else "tensor"
+    return {"num_bits": 8, "type": "float", "strategy": strategy, "symmetric": True}
 
 
 def _has_matrix(module: Module) -> bool:

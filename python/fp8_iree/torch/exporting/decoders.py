@@ -8,7 +8,11 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.nn import Module
 
-from fp8_iree.errors import ArgumentError
+from fp8_iree.errors import ArgumentError, Error
+from fp8_iree.torch.nn.modes import evaluating
+
+#: The fields in which a configuration limits how far back some layers attend.
+_WINDOWS = "sliding_window", "window_size"
 
 
 def export_decoder(
@@ -20,7 +24,7 @@ def export_decoder(
     f32 logits it gives. They store the tokens' keys and values in a cache that they share.
 
     Args:
-        model: A causal language model of `transformers`, quantised or not.
+        model: A causal language model of `transformers`, quantised or not. Its dropout is left out.
         length: The most tokens that the cache holds.
         chunk: The number of tokens that `prefill` takes. `decode` takes one.
     """
@@ -31,8 +35,14 @@ def export_decoder(
     def export(count: int) -> ExportedProgram:
         shapes = (count,), (), ()
         examples = (torch.zeros(shape, dtype=torch.int64, device=model.device) for shape in shapes)
-        with torch.no_grad():
-            return torch.export.export(step, tuple(examples))
+        try:
+            with evaluating(step):
+                return torch.export.export(step, tuple(examples))
+        except Error:
+            raise
+        except Exception as error:  # a model's own code may raise anything
+            problem = f"cannot export {type(model).__name__} over a static KV cache"
+            raise ArgumentError(f"{problem}: {error}") from error
 
     return {"prefill": export(chunk), "decode": export(1)}
 
@@ -43,7 +53,7 @@ class Step(Module):
     def __init__(self, model: Module, length: int) -> None:
         super().__init__()
         config = model.config
-        window = getattr(config, "sliding_window", None) or length
+        window = next(filter(None, (getattr(config, name, None) for name in _WINDOWS)), length)
         kinds = {*(getattr(config, "layer_types", None) or ())} - {"sliding_attention"}
         if window < length or kinds - {"full_attention"}:
             raise ArgumentError(f"each of the model's layers must attend to all {length} positions")
@@ -73,7 +83,9 @@ class Step(Module):
         )
         if not cache.is_used:
             raise ArgumentError("the model did not use its KV cache, so it would forget each step")
-        return outputs.logits[0, 0].float()
+        # Some models give every token's logits, whatever they are asked to keep.
+        logits = outputs.logits[0]
+        return (logits if len(logits) == 1 else logits[last[None]])[0].float()
 
 
 def cache_keyword(module: Module) -> str:
@@ -94,6 +106,8 @@ class _Cache:
     def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> Any:
         def stored(kind: str, new: Tensor) -> Tensor:
             cache = getattr(self._step, f"{kind}_{layer}")
+            if (new.shape[1], new.shape[3]) != cache.shape[1:]:
+                raise ArgumentError(f"the model's cached {kind} are not a vector for each head")
             cache[self._positions] = new[0].transpose(0, 1)
             return cache.transpose(0, 1)[None]
 

@@ -21,7 +21,7 @@ _FEWEST_OPS = 32
 
 @dataclass(frozen=True)
 class Segment:
-    """Consecutive nodes of a graph."""
+    """Nodes of a graph, in order, that form one function."""
 
     nodes: tuple[Node, ...]
 
@@ -74,7 +74,7 @@ def whole(graph: fx.Graph) -> Segment:
 
 
 def split(graph: fx.Graph, weights: Container[Node]) -> list[Segment]:
-    """The graph as its repeated layers, and the stretches between them."""
+    """The graph as its repeated layers, and the runs of nodes between them."""
     runs = [Segment(tuple(nodes)) for _, nodes in groupby(whole(graph).nodes, _layer_of)]
     counts = Counter(run.key for run in runs if _can_share(run, weights))
     segments: list[Segment] = []

@@ -18,6 +18,12 @@ NAME = "fp8_iree"
 _CODES = torch.float8_e4m3fn
 #: With fewer queries, quantising a cache of floats would take longer than attending to it.
 _FEWEST_QUERIES = 32
+#: The arguments with which some models ask for what our kernels do not compute.
+_REFUSED = {
+    "s_aux": "attention sinks",
+    "position_bias": "position biases",
+    "block_indices": "a choice of blocks of keys",
+}
 
 
 def use_attention(model: Any) -> Any:
@@ -38,6 +44,8 @@ class KVCache(DynamicCache):
     def __init__(self, model: Any) -> None:
         if model.config._attn_implementation != NAME:
             raise ArgumentError("only FP8 attention reads this cache; call use_attention first")
+        if getattr(model.config.get_text_config(), "kv_lora_rank", None):
+            raise ArgumentError("this model caches latent vectors, which an FP8 cache cannot hold")
         super().__init__(config=model.config)
         layers = (module for module in model.modules() if hasattr(module, "layer_idx"))
         self._scales = {m.layer_idx: own for m in layers if (own := scales_of(m))[0] is not None}
@@ -54,7 +62,7 @@ class KVCache(DynamicCache):
 def _attend(
     module: Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **named: Any
 ) -> tuple[Tensor, None]:
-    for name, what in {"s_aux": "attention sinks", "position_bias": "position biases"}.items():
+    for name, what in _REFUSED.items():
         if named.get(name) is not None:
             raise ArgumentError(f"FP8 attention does not take {what}")
     softcap, is_causal, count = named.get("softcap"), named.get("is_causal"), query.shape[2]
@@ -75,5 +83,13 @@ def _attend(
     return result.transpose(1, 2).contiguous(), None
 
 
+def _mask(*positional: Any, **named: Any) -> Tensor | None:
+    """The mask that PyTorch's attention would get, or `None` where a causal one will do."""
+    # Layers that share keys may drop queries, and a causal mask would then be misaligned.
+    if getattr(named.get("config"), "num_kv_shared_layers", 0):
+        named["allow_is_causal_skip"] = False
+    return sdpa_mask(*positional, **named)
+
+
 AttentionInterface.register(NAME, _attend)
-AttentionMaskInterface.register(NAME, sdpa_mask)
+AttentionMaskInterface.register(NAME, _mask)

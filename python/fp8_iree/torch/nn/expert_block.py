@@ -8,14 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.modules import module as global_hooks
 
 from compiler_plugin.layers import Gate
-from fp8_iree.torch.nn import products
 from fp8_iree.torch.nn.gated import ACTIVATIONS
-from fp8_iree.torch.nn.linear import has_hooks
+from fp8_iree.torch.nn.linear import is_watched
 from fp8_iree.torch.nn.stacks import Stack
-from fp8_iree.torch.ops import layer_ops
+from fp8_iree.torch.ops import gradients, layer_ops
 
 _ROLES = "gate", "up", "down"
 #: The names under which `transformers`' configurations give the number of choices of a token.
@@ -60,7 +58,7 @@ def applies(module: Module) -> bool:
         return False
     if getattr(module, "has_post_expert_norm", False) or module.gate.scheme != module.up.scheme:
         return False
-    is_hooked = global_hooks._has_any_global_hook() or any(map(has_hooks, module.children()))
+    is_hooked = is_watched(module.children())
     return not is_hooked and all(_is_plain(getattr(module, role)) for role in _ROLES)
 
 
@@ -68,10 +66,7 @@ def _is_plain(stack: Stack) -> bool:
     """Whether each row of the stack's input is quantised alone, and alike for every expert."""
     recipe = stack.scheme.recipe
     by_expert = any(part is not None for part in (stack.input_scale, stack.input_order))
-    spans_rows = recipe.activations == "tensor" or (
-        recipe.activations and recipe.input_format == "nvfp4"
-    )
-    return not (by_expert or spans_rows or recipe.sparse or recipe.activation_limit)
+    return not (by_expert or recipe.scales_whole_input or recipe.sparse or recipe.activation_limit)
 
 
 def call(module: Module, x: Tensor, choices: Tensor, weights: Tensor, device: Any = None) -> Tensor:
@@ -102,14 +97,14 @@ def _how(stack: Stack) -> tuple[Any, ...]:
 
 
 def takes(module: Module, x: Tensor, weights: Tensor) -> bool:
-    """Whether this call can go to the block, which has no gradient and no f32 operands."""
+    """Whether the block can run this call. It has no gradient, and takes f32 only to quantise."""
     if not applies(module):
         return False
     if x.itemsize > 2 and not all(
         stack.scheme.recipe.activations for stack in (module.up, module.down)
     ):
         return False
-    return not products.needs_gradient(x, weights, *module.parameters())
+    return not gradients.are_needed((x, weights, *module.parameters()))
 
 
 def hollow_call(module: Module, x: Tensor) -> Tensor:

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch.nn import Module
-from torch.nn.modules import module as global_hooks
 
 from fp8_iree.torch.nn.gated import GatedMLP
-from fp8_iree.torch.nn.linear import has_hooks, quantized_weight
+from fp8_iree.torch.nn.linear import is_watched, quantized_weight
 
 
 def fuse_mlps(model: Module) -> None:
@@ -28,9 +27,8 @@ def is_fused(module: Module) -> bool:
 
 def _forward(module: Module, *args: Any, **kwargs: Any) -> Any:
     # A compiled function does not notice hooks that are added later.
-    is_hooked = global_hooks._has_any_global_hook() or any(map(has_hooks, module.children()))
     forward = type(module).forward
-    if is_hooked or torch.compiler.is_compiling():
+    if is_watched(module.children()) or torch.compiler.is_compiling():
         return forward(module, *args, **kwargs)
     return _compiled(forward)(module, *args, **kwargs)
 

@@ -6,14 +6,13 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn import Module, functional
-from torch.nn.modules import module as global_hooks
 from torch.overrides import has_torch_function_unary
 
 from fp8_iree.errors import ArgumentError
 from fp8_iree.torch.nn import products
-from fp8_iree.torch.nn.linear import Linear, has_hooks, quantized_weight
+from fp8_iree.torch.nn.linear import Linear, is_watched, quantized_weight
 from fp8_iree.torch.nn.recipes import FP8_FORMATS
-from fp8_iree.torch.ops import layer_ops
+from fp8_iree.torch.ops import gradients, layer_ops
 
 #: Each activation's name in the compiler, and PyTorch's function for it.
 ACTIVATIONS = {
@@ -27,7 +26,7 @@ class GatedMLP(Module):
     """`down(activation(gate(x)) * up(x))`, for `Linear`s that quantise their inputs.
 
     `names` are those that the three layers have in the module and in its state dict. A call that
-    `can_fuse` rules out goes through the layers one by one.
+    needs a gradient, or whose layers have hooks or stored input scales, takes them one by one.
     """
 
     def __init__(
@@ -101,16 +100,14 @@ def has_input_scales(gate: Module, up: Module) -> bool:
 def can_fuse(input: Tensor, gate: Module, up: Module, down: Module) -> bool:
     """Whether `fused` gives what calling the three layers would give, but for rounding."""
     layers = gate, up, down
-    if why_not_gated(*layers) or any(
-        type(layer) is not Linear or has_hooks(layer) for layer in layers
-    ):
+    if why_not_gated(*layers) or any(type(layer) is not Linear for layer in layers):
         return False
-    if global_hooks._has_any_global_hook() or has_torch_function_unary(input):
+    if is_watched(layers) or has_torch_function_unary(input):
         return False
     if has_input_scales(gate, up) or products.why_no_kernel(input):
         return False
     parameters = [p for layer in layers for p in (layer.weight, layer.bias)]
-    return not products.needs_gradient(input, *parameters)
+    return not gradients.are_needed((input, *parameters))
 
 
 def fused(input: Tensor, gate: Module, up: Module, down: Module, activation: str) -> Tensor:

@@ -18,10 +18,20 @@ def keep(model: Module, scales: Mapping[str, Tensor]) -> None:
     owners = {name: m for name, m in model.named_modules() if hasattr(m, "layer_idx")}
     for key, scale in scales.items():
         if around := [name for name in owners if key.startswith(f"{name}.")]:
+            owner = owners[max(around, key=len)]
+            device = next(owner.parameters(), scale).device
             for buffer in BUFFERS[key.rpartition(".")[2]]:
-                owners[max(around, key=len)].register_buffer(
-                    buffer, scale.float(), persistent=False
-                )
+                owner.register_buffer(buffer, scale.float().to(device), persistent=False)
+
+
+def stored(model: Module) -> dict[str, Tensor]:
+    """The model's scales as compressed-tensors stores them: one, or one for each head."""
+    return {
+        f"{name}.{key}": scale.reshape((-1, 1, 1) if scale.numel() > 1 else 1).clone()
+        for name, module in model.named_modules()
+        for key, scale in zip(("k_scale", "v_scale"), scales_of(module), strict=True)
+        if scale is not None
+    }
 
 
 def scales_of(attention: Module) -> tuple[Tensor | None, Tensor | None]:

@@ -1,6 +1,6 @@
 """Linear layers whose weight is quantised."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
@@ -185,6 +185,11 @@ def has_hooks(module: Module) -> bool:
     """Whether calling the module does more than its class's `forward`."""
     forward = module._forward_pre_hooks or module._forward_hooks or "forward" in vars(module)
     return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+
+
+def is_watched(modules: Iterable[Module]) -> bool:
+    """Whether a hook would miss a call of one of these modules, if that were fused away."""
+    return bool(torch.nn.modules.module._has_any_global_hook()) or any(map(has_hooks, modules))
 
 
 def why_not_copyable(layer: Module) -> str | None:

@@ -15,7 +15,7 @@ from fp8_iree.errors import ArgumentError, SlowPathWarning
 from fp8_iree.torch.dtypes import FLOATS, element
 from fp8_iree.torch.nn.recipes import FP8_FORMATS, Extents
 from fp8_iree.torch.nn.schemes import dequantized
-from fp8_iree.torch.ops import layer_ops
+from fp8_iree.torch.ops import gradients, layer_ops
 
 #: For each format of inputs, the largest magnitude that a tensor's scale of 1 stands for.
 _RANGES = {name: torch.finfo(dtype).max for dtype, name in FP8_FORMATS.items()}
@@ -51,7 +51,7 @@ def linear(input: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
         matrix = weight.dequantize().to(input.dtype)
         bias = None if bias is None else bias.to(input.dtype)
         return functional.linear(input, matrix.t() if weight.scheme.transposed else matrix, bias)
-    if needs_gradient(input, weight, bias):
+    if gradients.are_needed((input, weight, bias)):
         return _Linear.apply(input, weight, bias)
     return _forward(input, weight, bias)
 
@@ -74,10 +74,6 @@ def why_no_kernel(input: Tensor) -> str | None:
     if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         return "a torch.func transform"
     return None
-
-
-def needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
 def warn_of_dequantizing(purpose: str) -> None:

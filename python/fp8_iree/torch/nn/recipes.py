@@ -79,6 +79,12 @@ class Recipe:
         """Whether a layer can quantise its input with a stored scale. MX has no place for one."""
         return self.activations is not None and not self.input_format.startswith("mx")
 
+    @property
+    def scales_whole_input(self) -> bool:
+        """Whether one scale is for all of a call's input, as NVFP4's second level is."""
+        is_nvfp4 = self.activations is not None and self.input_format == "nvfp4"
+        return self.activations == "tensor" or is_nvfp4
+
     def quantize(self, weight: Array) -> Quantized:
         return quantisation.quantize(weight, self.format, self.block, zero_point=self.zero_point)
 

@@ -14,6 +14,7 @@ from fp8_iree.torch.nn import products, state
 from fp8_iree.torch.nn.products import Groups
 from fp8_iree.torch.nn.schemes import Scheme, dequantized
 from fp8_iree.torch.nn.weights import PARTS, QuantizedWeight
+from fp8_iree.torch.ops import gradients
 
 
 class Stack(Module):
@@ -53,7 +54,7 @@ class Stack(Module):
     def forward(self, input: Tensor, groups: Groups) -> Tensor:
         """Each row of `input` times its own matrix, transposed."""
         x = products.checked_rows(products.autocast(input), self)
-        if products.needs_gradient(x):
+        if gradients.are_needed([x]):
             return _Grouped.apply(x, self, groups)
         return products.product(x, self, None, groups)
 
