@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
@@ -10,6 +11,9 @@ from pathlib import Path
 from compiler_plugin.errors import CompileError
 
 ENTRY_POINTS = "fp8_iree.passes"
+
+#: The digest of each package whose passes this process has imported.
+_imported: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,15 @@ class Extension:
         for path in paths if folders else [Path(spec.origin or "")]:
             digest.update(path.read_bytes())
         return Extension(reference, digest.hexdigest())
+
+    def forget_older_import(self) -> None:
+        """Have the package imported again if it has changed, or old code would fill the cache."""
+        package = self.reference.partition(":")[0].partition(".")[0]
+        if _imported.get(package, self.digest) != self.digest:
+            for name in [name for name in sys.modules if name.partition(".")[0] == package]:
+                del sys.modules[name]
+            importlib.invalidate_caches()
+        _imported[package] = self.digest
 
 
 def with_installed(given: Iterable[str | type] = ()) -> tuple[Extension, ...]:

@@ -121,7 +121,9 @@ def extended(pipeline: Pipeline, extensions: Sequence[Extension]) -> Pipeline:
 def load(extensions: Sequence[Extension]) -> Pipeline:
     """Import other packages' passes, and check their names and places."""
     known = {stage.name: stage for stage in BUILT_IN}
-    for reference in (extension.reference for extension in extensions):
+    for extension in extensions:
+        reference = extension.reference
+        extension.forget_older_import()
         try:
             stage = pkgutil.resolve_name(reference)
         except Exception as error:

@@ -12,11 +12,10 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
-from compiler_plugin.dialects.computation import Computation, Result
+from compiler_plugin.dialects.computation import Result, SizedByTensors
 from compiler_plugin.dialects.indexed import affine_map, load, read_indexing
-from compiler_plugin.ir import ops, tensors
+from compiler_plugin.ir import ops
 from compiler_plugin.ir.expressions import Load
-from compiler_plugin.ir.values import Int
 from compiler_plugin.spec.tensors import Dim
 
 NAME = "fp8.repack"
@@ -24,7 +23,7 @@ K_MAJOR = (Dim("m"), Dim("k"))
 
 
 @dataclass(frozen=True)
-class Repacking(Computation):
+class Repacking(SizedByTensors):
     """`fp8.repack` as a value: the copy of an operand to a K-major, padded tensor."""
 
     noun = "repacking"
@@ -44,13 +43,9 @@ class Repacking(Computation):
     def operands(self) -> list[Load]:
         return self.inputs
 
-    def static_size(self, axis: str) -> int | None:
-        (read,) = self.inputs
-        return tensors.static_shape(read.source)[read.index.index(Dim(axis))]
-
-    def size(self, axis: str) -> Int:
-        (read,) = self.inputs
-        return tensors.size_of(read.source, read.index.index(Dim(axis)))
+    @property
+    def data(self) -> list[Load]:
+        return self.inputs
 
     def result_types(self) -> list[ir.Type]:
         (type,) = super().result_types()

@@ -15,8 +15,8 @@ from typing import ClassVar, Self
 from iree.compiler import ir
 
 from compiler_plugin.dialects import indexed
-from compiler_plugin.dialects.computation import Computation, Result
-from compiler_plugin.ir import ops, tensors
+from compiler_plugin.dialects.computation import Result, SizedByTensors
+from compiler_plugin.ir import ops
 from compiler_plugin.ir.expressions import Accumulator, Load
 from compiler_plugin.ir.values import Int
 from compiler_plugin.spec.tensors import Dim
@@ -35,7 +35,7 @@ def _result(element: ir.Type, axes: str) -> Result:
 
 
 @dataclass(frozen=True)
-class Routing(Computation):
+class Routing(SizedByTensors):
     """One of these ops as a value. Its sizes are those of the tensors that it reads."""
 
     name: ClassVar[str]
@@ -52,17 +52,9 @@ class Routing(Computation):
         indexings = [read.index for read in self.reads] + [r.indexing for r in self.results]
         return sorted({dim.axis for indexing in indexings for dim in indexing})
 
-    def _dimension(self, axis: str) -> tuple[ir.Value, int]:
-        return next(
-            (r.source, r.index.index(Dim(axis))) for r in self.reads if Dim(axis) in r.index
-        )
-
-    def static_size(self, axis: str) -> int | None:
-        source, dimension = self._dimension(axis)
-        return tensors.static_shape(source)[dimension]
-
-    def size(self, axis: str) -> Int:
-        return tensors.size_of(*self._dimension(axis))
+    @property
+    def data(self) -> list[Load]:
+        return self.operands
 
     def build(self) -> ir.Operation:
         return ops.create(self.name, [read.source for read in self.reads], self.result_types())

@@ -66,10 +66,6 @@ def element_in(type: ir.Type) -> str:
     return str(type).rpartition(",")[2].removesuffix(">")
 
 
-def is_unsigned(type: ir.Type) -> bool:
-    return re.search(r",ui\d+>$", str(type)) is not None
-
-
 def with_element(type: ir.Type, element: str) -> ir.Type:
     """A `!torch.vtensor` type's shape around another element type."""
     return ops.type_named(f"{str(type).rpartition(',')[0]},{element}>")

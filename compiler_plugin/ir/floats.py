@@ -9,7 +9,7 @@ import math
 
 from iree.compiler.dialects import arith
 
-from compiler_plugin.ir.values import Val, apply, constant
+from compiler_plugin.ir.values import Val, apply, constant, magnitude
 
 #: 2^168 / 2 pi, which has every bit of a turn that any f32 angle needs.
 _TURNS_PER_RADIAN = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F
@@ -34,10 +34,6 @@ def ordered_bits(bits: Val) -> Val:
     return bits ^ apply("arith.shrsi", bits, bits.like(31)) >> 1
 
 
-def _magnitude(value: Val) -> Val:
-    return apply("math.absf", value)
-
-
 def _has_sign_bit(value: Val) -> Val:
     return compare("slt", value.bitcast("i32"), 0)
 
@@ -51,7 +47,7 @@ def _is_whole(value: Val) -> Val:
 
 
 def power(base: Val, exponent: Val) -> Val:
-    size = _magnitude(base)
+    size = magnitude(base)
     is_one = compare("OEQ", size, 1) & compare("ORD", exponent, exponent)
     is_one |= compare("OEQ", base, 1) | compare("OEQ", exponent, 0)
     result = is_one.select(1, apply("math.powf", size, exponent))
@@ -62,7 +58,7 @@ def power(base: Val, exponent: Val) -> Val:
 
 
 def atan2(y: Val, x: Val) -> Val:
-    rise, run = _magnitude(y), _magnitude(x)
+    rise, run = magnitude(y), magnitude(x)
     angle = apply("math.atan", apply("arith.divf", rise, run))
     angle = compare("OEQ", rise, run).select(
         compare("OEQ", rise, 0).select(rise, math.pi / 4), angle
@@ -75,7 +71,7 @@ def _log_of_twice(value: Val) -> Val:
 
 
 def asinh(value: Val) -> Val:
-    size = _magnitude(value)
+    size = magnitude(value)
     square = size * size
     excess = apply("arith.divf", square, apply("math.sqrt", square + 1) + 1)
     result = compare("OGT", size, _LARGE).select(
@@ -93,7 +89,7 @@ def acosh(value: Val) -> Val:
 
 def small_angle(angle: Val) -> Val:
     """An angle with the same sine and cosine, by Payne and Hanek's reduction if it is large."""
-    bits = _magnitude(angle).bitcast("i32")
+    bits = magnitude(angle).bitcast("i32")
     significand = (bits & 2**23 - 1 | 2**23).to("i64")
     # The 64 bits of the constant that, times the significand, give the fraction of a turn.
     start = (254 - (bits >> 23)).to("i64")
@@ -102,6 +98,6 @@ def small_angle(angle: Val) -> Val:
     window = low >> (start & 63) | high << 1 << (63 - (start & 63))
     turn = (significand * window >> 32).to("i32").cast("arith.sitofp", "f32")
     reduced = _negated_if(_has_sign_bit(angle), turn * (2 * math.pi / 2**32))
-    size = _magnitude(angle)
+    size = magnitude(angle)
     is_large = compare("OGT", size, _LARGEST_SMALL_ANGLE) & compare("OLT", size, math.inf)
     return is_large.select(reduced, angle)

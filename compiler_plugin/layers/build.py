@@ -169,6 +169,7 @@ def _start(step: Step, reads: dict[str, Load], layer: Layer, is_fast: bool) -> L
             left = _left_operand(step, reads["a"].source, reads.get("a_scale"))
             return _product(step, reads | left, k, is_fast)
         case GatedPair(matmul, Activation(kind)):
+            reads = reads | _left_operand(matmul, reads["a"].source, reads.get("a_scale"))
             of_up = {name: reads[up] for name, up in step.up_names.items()}
             pair = [_product(matmul, own, k, is_fast) for own in (reads, reads | of_up)]
             return _elementwise(partial(_gated, Gate(kind)), pair, "f32", pair[0].index)
@@ -217,8 +218,9 @@ def _product(matmul: Matmul, reads: dict[str, Load], k: int | None, is_fast: boo
     op = ScaledMatmul(
         lhs, (rhs,), (Result(value, layout),), sum_type=sum_type, groups=groups
     ).build()
-    op.attributes["accumulate"] = ops.attribute("fast")
-    if not is_fast:
+    if is_fast:
+        op.attributes["accumulate"] = ops.attribute("fast")
+    else:  # `raise` then fills in the compile's own option
         del op.attributes["accumulate"]
     return indexed.load(op.result, layout)
 

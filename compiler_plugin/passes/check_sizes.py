@@ -60,6 +60,14 @@ def _check_generic(generic: Generic) -> None:
                 size = tensors.size_of(operand, dimension)
                 message = f"size {dimension} of {operand.type} does not match the other operands'"
                 _check_equal(size, extents.setdefault(expr.position, size), generic.op, message)
+    # A dimension that is indexed by blocks need only reach the last block.
+    for operand, map in zip(generic.op.operands, generic.maps, strict=True):
+        for dimension, expr in enumerate(map.results):
+            if isinstance(expr, ir.AffineFloorDivExpr) and isinstance(expr.lhs, ir.AffineDimExpr):
+                size, extent = tensors.size_of(operand, dimension), extents[expr.lhs.position]
+                message = f"size {dimension} of {operand.type} is too small for its blocks"
+                if isinstance(size, Val) or isinstance(extent, Val):
+                    check(as_val(extent, "index") <= size * expr.rhs.value, generic.op, message)
 
 
 def _check_equal(have: Int, want: Int, op: ir.Operation, message: str) -> None:

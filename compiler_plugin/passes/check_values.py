@@ -104,7 +104,7 @@ def _guard_element(access: ir.Operation) -> None:
         tensor = access.operands[0]
         if access.name == "tensor.extract" and not tensors.static_shape(tensor)[number - 1]:
             with ops.before(generic):
-                _check_not_empty(tensors.size_of(tensor, number - 1), generic.result, access)
+                _check_not_empty(tensors.size_of(tensor, number - 1), generic.operands[-1], access)
 
 
 def _check_not_empty(size: Int, result: ir.Value, user: ir.Operation) -> None:
@@ -176,8 +176,7 @@ def _guard_slice(op: ir.Operation) -> None:
 def _guard_division(op: ir.Operation) -> None:
     """Guard a division. A CPU traps on a zero divisor, and on the least integer divided by -1."""
     left, right = map(Val, op.operands)
-    is_guarded = ops.producer(right.raw, "arith.select") is not None
-    if is_guarded or not accesses.depends_on_data(right.raw):
+    if not accesses.depends_on_data(right.raw):
         return
     check(compare("ne", right, 0), op, "an integer is divided by zero")
     traps = right.equals(0)

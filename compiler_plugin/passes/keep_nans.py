@@ -59,8 +59,11 @@ def _either_nan(left: Val, right: Val) -> Val:
 
 
 def _is_combiner(op: ir.Operation) -> bool:
-    """Whether `op` is all that a reduction of one result does with its running value."""
-    generic = Generic.of(op.parent)
+    """Whether `op` is all that a reduction of one result does with its running value.
+
+    That value must fit in a key of 32 bits.
+    """
+    generic = ops.element_name(op.result) != "f64" and Generic.of(op.parent)
     if not generic or generic.is_elementwise or len(generic.op.results) > 1:
         return False
     running, terminator = op.block.arguments[generic.input_count], ops.children(op.block)[-1]

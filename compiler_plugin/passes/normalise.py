@@ -9,6 +9,7 @@ from iree.compiler.dialects import linalg
 from compiler_plugin.dialects import (
     attention,
     evaluation,
+    halves,
     kernel_ops,
     quantiser,
     reductions,
@@ -75,6 +76,22 @@ class Normalise(Pass):
             with ops.before(op):
                 if results := _without_steps(op):
                     ops.replace(op, results)
+        for generic in filter(None, map(Generic.of, ops.walk(module, "linalg.generic"))):
+            _refuse_partial_writes(generic)
+
+
+def _refuse_partial_writes(generic: Generic) -> None:
+    """Refuse an op that skips some of its result's elements, since IREE would lose their values."""
+    for start, map in list(zip(generic.op.operands, generic.maps, strict=True))[
+        generic.input_count :
+    ]:
+        sized = zip(map.results, tensors.static_shape(start), strict=True)
+        indices = [index for index, size in sized if size != 1]
+        has_gaps = any(isinstance(i, ir.AffineConstantExpr | ir.AffineMulExpr) for i in indices)
+        is_diagonal = any(indices.count(index) > 1 for index in indices)
+        if (has_gaps or is_diagonal) and not ops.producer(start, "tensor.empty"):
+            remedy = "select by linalg.index, or use tensor.insert_slice"
+            raise ops.error_at(generic.op, f"this op writes only part of its result; {remedy}")
 
 
 def _refuse_internal_forms(op: ir.Operation) -> None:
@@ -87,6 +104,9 @@ def _refuse_internal_forms(op: ir.Operation) -> None:
         raise ops.error_at(op, "gathered is internal; gather the rows before the matmul")
     if any(dim.period for read in matmul.inputs for dim in read.index):
         raise ops.error_at(op, "mod in an input map is internal; repeat the input instead")
+    for inner in ops.walk(op, *reductions.NAMES, *halves.NAMES, scaling.NAME):
+        if inner.name != scaling.NAME or "adds" in inner.attributes:
+            raise ops.error_at(inner, f"this {inner.name} is internal; write it as linalg instead")
 
 
 def _demote_f64(module: ir.Operation) -> None:

@@ -58,9 +58,7 @@ class RaiseAttention(Pass):
         data = _data(found)
         try:
             axes = _axes(found, data, index)
-            elements = tuple(str(read.type) for read in data)
-            if isinstance(self.target, Gpu) and (reason := why_no_kernel(elements, self.target)):
-                raise Opaque(reason)
+            self._check_target(data, axes)
             last, index, result = _with_views(op.results[0], index, axes)
             with ops.before(ops.producer(last)), op.location:
                 built = _bound(found, data, axes, result, index).build().result
@@ -69,6 +67,14 @@ class RaiseAttention(Pass):
             report.leave_attention_to_iree(op, str(reason))
             return False
         return True
+
+    def _check_target(self, data: tuple[Load, Load, Load], axes: Axes) -> None:
+        queries, keys, values = (str(read.type) for read in data)
+        heads = [loop.extent or 0 for axis in "de" for loop in axes.loops[axis]]
+        if isinstance(self.target, Gpu) and (
+            reason := why_no_kernel((queries, keys, values), heads, self.target)
+        ):
+            raise Opaque(reason)
 
 
 def _traced(op: ir.Operation) -> tuple[Pieces, Index]:

@@ -51,7 +51,7 @@ class Raise(Pass):
         # Last first, so that partial sums are taken together with the sum that finishes them.
         for op in reversed(ops.walk(module, "linalg.generic")):
             generic = Generic.of(op)
-            if generic and not any(map(ops.users, op.results)):
+            if generic and not any(map(ops.users, op.results)) and not ops.walk(op, "cf.assert"):
                 op.erase()
             elif generic and not generic.is_elementwise:
                 with ops.before(op):
@@ -105,7 +105,7 @@ def _scaled_matmul(found: Contraction, op: ir.Operation) -> ScaledMatmul:
     for factor in (_bound(factor, found.axes) for factor in found.scales):
         scales[_place(factor.expr)].append(factor)
     for factor in scales["either"]:
-        # An operand's only scale is read as it is stored.
+        # A lone scale is read in place, where two must be multiplied into a new tensor.
         scales["n" if scales["m"] and not scales["n"] else "m"].append(factor)
 
     sides = {"m": found.lhs, "n": found.rhs}

@@ -45,7 +45,7 @@ class Specialise(Pass):
 def _restore_fill(generic: Generic) -> None:
     """Name a fill as one. IREE cannot bufferize a generic that several reductions start from."""
     op, body = generic.op, ops.body(generic.op)
-    if len(body.operations) > 1 or len(op.results) > 1:
+    if len(body.operations) > 1 or len(op.results) > 1 or not generic.maps[-1].is_permutation:
         return
     (value,) = ops.children(body)[0].operands
     value = dict(zip(body.arguments, op.operands, strict=True)).get(value, value)

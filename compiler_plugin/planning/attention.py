@@ -1,6 +1,7 @@
 """Chooses an attention's kernels, and lays out their shared memory."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,7 +13,7 @@ from compiler_plugin.planning.tma import (
     SWIZZLE_ALIGNMENT,
     TENSOR_MAP_BYTES,
 )
-from compiler_plugin.spec.attention import AttentionProblem
+from compiler_plugin.spec.attention import HEAD_SIZES, AttentionProblem
 from compiler_plugin.spec.formats import ELEMENT_BITS
 from compiler_plugin.spec.problems import Problem
 from compiler_plugin.spec.tensors import TensorSpec
@@ -125,6 +126,10 @@ class AttentionPlan:
             regions |= {f"{name}_barriers": 2 * n * BARRIER_BYTES for name, n in self.slots.items()}
         return regions
 
+    @property
+    def fits(self) -> bool:
+        return sum(self.regions.values()) <= self.target.shared_bytes
+
     def offset(self, region: str) -> int:
         return sum(list(self.regions.values())[: list(self.regions).index(region)])
 
@@ -135,10 +140,15 @@ def staged(lhs: str, rhs: str, target: Gpu) -> Staged:
     return stage(Problem(256, 256, 256, left, right, None, None, (), (), True, 0), target)
 
 
-def why_no_kernel(elements: tuple[str, ...], target: Gpu) -> str | None:
-    """Why the target has no attention on these FP8 formats, if it has none."""
-    if target.has_wgmma and not all(target.instructions_for(one, one) for one in elements):
-        return f"{target.name} takes attention only in E4M3FN and E5M2"
+def why_no_kernel(elements: tuple[str, str, str], heads: Sequence[int], target: Gpu) -> str | None:
+    """Why the target has no attention on these FP8 formats and sizes D and E, if it has none."""
+    if target.has_wgmma:
+        is_known = all(target.instructions_for(one, one) for one in elements)
+        return None if is_known else f"{target.name} takes attention only in E4M3FN and E5M2"
+    padded = (min(size for size in HEAD_SIZES if size >= head) for head in heads)
+    problem = AttentionProblem((*[None] * 5, *padded), elements, 0, False, False)
+    if not _with_waves(problem, target.without_tensor_memory).fits:
+        return f"heads this large do not fit in {target.name}'s shared memory once they are widened"
     return None
 
 
@@ -170,4 +180,4 @@ def _with_waves(problem: AttentionProblem, target: Gpu) -> AttentionPlan:
     plan = AttentionPlan(problem, target, 4, rows, _keys(problem, 128), 32)
     takes_long_steps = plan.instruction.k == 128 and not is_wide
     plan = plan if takes_long_steps else replace(plan, keys=LEAST_KEYS)
-    return plan if sum(plan.regions.values()) <= target.shared_bytes else replace(plan, consumers=2)
+    return plan if plan.fits else replace(plan, consumers=2)

@@ -85,7 +85,7 @@ class TensorSpec:
 
     @staticmethod
     def parse(text: str) -> TensorSpec:
-        """The spec that prints as `text`, such as "f16[n,k/128]"."""
+        """The spec that prints as `text`, such as "f16[n,k/128]". It may have no period."""
         element, _, dims = text.removesuffix("]").partition("[")
         parts = [dim.partition("/") for dim in dims.split(",") if dim]
         return TensorSpec.of(element, tuple(Dim(axis, int(block or 1)) for axis, _, block in parts))

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from compiler_plugin.targets import TARGETS
-from fp8_iree.compiler import cache, explanation, iree_flags
-from fp8_iree.compiler.request import Mlir, Request
+from fp8_iree.compiler import explanation
+from fp8_iree.compiler.reading import Mlir
+from fp8_iree.compiler.request import Request
 from fp8_iree.errors import DeviceError, LoadError, from_compiler
 from fp8_iree.runtime import devices
 from fp8_iree.runtime.parameters import Sources
@@ -67,11 +68,7 @@ def compile_request(
 
 
 def vmfb_for(request: Request) -> bytes:
-    build = partial(request.run, "compiler_plugin.driver:compile")
-    inputs = iree_flags.input_digests(request.options.iree_flags)
-    if inputs is None:
-        return bytes(build())
-    return cache.fetch((request.name, request.options, inputs), request.source, build)
+    return request.module(partial(request.run, "compiler_plugin.driver:compile"))
 
 
 def compile_and_run(
@@ -141,7 +138,10 @@ def lower(
     Every function that takes a program also takes that IR, and goes on from there.
     """
     request = Request.of(mlir, target, None, options)
-    return str(request.run("compiler_plugin.driver:lower", stop_after))
+    text = str(request.run("compiler_plugin.driver:lower", stop_after))
+    if request.save_parameters:
+        request.save_parameters()
+    return text
 
 
 def explain(mlir: Mlir, target: str | None = None, **options: Any) -> str:

@@ -11,6 +11,7 @@ import pytest
 from harness import by_default_on, poisoned
 from programs import E4M3, E4M3_FNUZ, E5M2, Function, module_text
 
+import fp8_iree
 from fp8_iree.runtime.dtypes import NUMPY_TYPES
 
 
@@ -148,6 +149,11 @@ def test_attention(backend, name):
 @pytest.mark.extended
 def test_the_chips_own_format(backend):
     check(backend, "fnuz", Case(70, 100, format=E4M3_FNUZ))
+
+
+def test_heads_that_shared_memory_cannot_hold_are_left_to_iree():
+    source = module_text([Function("wide", Case(70, 100, 256, 256, format=E5M2).build)])
+    assert "do not fit in gfx942's shared memory" in fp8_iree.explain(source, "gfx942")
 
 
 @pytest.mark.hardware

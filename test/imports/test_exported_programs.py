@@ -155,6 +155,14 @@ def test_weights_can_stay_outside_and_new_ones_need_no_compiler(tmp_path, monkey
     assert safetensors.torch.load_file(file).keys() == {"0.weight", "0.weight_scale", "0.bias"}
 
 
+def test_a_compile_that_fails_leaves_the_saved_weights_alone(tmp_path):
+    (file := tmp_path / "weights.safetensors").write_bytes(b"an earlier model's")
+    program = export(nn.Linear(64, 64), (torch.ones(1, 64),))
+    with pytest.raises(fp8_iree.CompileError, match="iree-compile failed"):
+        fp8_iree.compile(program, "cpu", save_parameters=file, iree_flags=["--iree-no-such-flag"])
+    assert file.read_bytes() == b"an earlier model's"
+
+
 def test_the_command_line_runs_a_pt2_file_whose_result_class_it_lacks(tmp_path):
     save = """if True:
         import dataclasses, numpy, torch, fp8_iree.torch

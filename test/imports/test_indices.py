@@ -197,3 +197,15 @@ def test_a_gpu_program_checks_its_indices_too(target):
         program(TABLE, np.int64([[1, 4]]), inputs["points"])
     with pytest.raises(fp8_iree.ArgumentError, match="ScatterND node 'store'"):
         program(TABLE, inputs["ids"], np.int64([[0, 3]]))
+
+
+def test_a_recurrent_layer_refuses_a_sequence_that_is_cut_short():
+    inputs = {"x": np.ones((3, 2, 2), np.float32), "lengths": np.int32([3, 3])}
+    weights = {name: np.full((1, 2, 2), 0.3, np.float32) for name in "wr"}
+    weights["b"] = np.zeros((1, 4), np.float32)
+    node = make_node("RNN", ["x", "w", "r", "b", "lengths"], ["y", "last"], hidden_size=2)
+    model = onnx_model([node], inputs, weights, ("y", "last"), opset=17)
+    ours, theirs = run(model, *inputs.values()), run_onnx_runtime(model, inputs)
+    np.testing.assert_allclose(ours[0], theirs[0], rtol=1e-4)
+    with pytest.raises(fp8_iree.ArgumentError, match="the full length"):
+        run(model, inputs["x"], np.int32([3, 1]))

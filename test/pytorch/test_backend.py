@@ -238,3 +238,8 @@ def test_where_an_epilogue_ends(case):
     (stretch,) = cutting.stretches(graph, ())
     names = [node.target.overloadpacket.__name__ for node in filter(nodes.computes, stretch)]
     assert names == ["_scaled_mm", *taken]
+
+
+def test_a_reduction_of_one_number_is_left_to_inductor():
+    (function, _), x = compiled(lambda x, scale: x * scale.max()), torch.arange(4.0)
+    assert torch.equal(function(x, torch.tensor(2.0)), 2 * x)

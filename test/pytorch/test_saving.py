@@ -149,3 +149,23 @@ def test_a_model_saves_a_part_that_was_quantised_alone(tmp_path, way):
     model.save_pretrained(tmp_path)
     loaded = as_compressed_tensors_loads(tmp_path).model.layers[0].mlp.up_proj
     assert_close(loaded.weight, mlp.up_proj.weight.dequantize(), 1e-2)
+
+
+def test_the_scales_of_a_kv_cache_are_saved(tmp_path):
+    from_pretrained(PRODUCED / "ct-fp8-static").save_pretrained(tmp_path)
+    theirs, theirs_again = (
+        AutoModelForCausalLM.from_pretrained(folder).model.layers[0].self_attn
+        for folder in (PRODUCED / "ct-fp8-static", tmp_path)
+    )
+    ours = from_pretrained(tmp_path).model.layers[0].self_attn
+    assert theirs.k_scale == theirs_again.k_scale == ours.fp8_key_scale
+    assert theirs.v_scale == theirs_again.v_scale == ours.fp8_value_scale
+
+
+def test_a_float_model_that_shares_a_configuration_is_saved_as_it_is(tmp_path):
+    config = tiny("gemma").config
+    floats, other = (AutoModelForCausalLM.from_config(config).eval() for _ in range(2))
+    quantize_model(other, "fp8-weights").save_pretrained(tmp_path / "other")
+    floats.save_pretrained(tmp_path / "floats")
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "floats")
+    assert torch.equal(outputs(loaded, "cpu"), outputs(floats, "cpu"))

@@ -191,3 +191,38 @@ def test_an_error_is_one_line(cli, command, message):
     (line,) = errors.splitlines()
     assert status != 0 and not output
     assert line.startswith("fp8-iree: error: ") and message in line
+
+
+def test_a_negative_float_keeps_its_place_among_the_inputs(cli):
+    assert "[-0.5 -0.5]" in cli("run scale.mlir -25e-2 2 --dynamic-size 2 --target cpu")[1]
+
+
+def test_a_check_of_groups_has_all_the_rows_in_some_group(cli, monkeypatch):
+    monkeypatch.setattr(running.Program, "__call__", lambda _, *inputs: seen.extend(inputs) or 0)
+    seen = []
+    cli("run", SAMPLES / "grouped.mlir", "--target cpu")
+    (offsets,) = (array for array in seen if array.dtype == np.int32)
+    assert offsets[-1] == len(seen[0])
+
+
+def test_a_lowered_program_is_run_for_the_target_that_it_names(cli):
+    cli("lower", SAMPLES / "one_mfma.mlir", "--target mi300x --stop-after raise -o raised.mlir")
+    assert "on gfx942" in cli("run raised.mlir --device sim")[1]
+
+
+def test_an_output_keeps_its_mode_and_a_log_its_content(cli):
+    (private := Path("private.mlir")).touch(0o600)
+    cli("lower scale.mlir --target cpu -o private.mlir")
+    assert private.stat().st_mode & 0o777 == 0o600
+    with Path("log").open("a") as log:
+        print("earlier", file=log, flush=True)
+        cli(f"lower scale.mlir --target cpu -o /dev/fd/{log.fileno()}")
+    assert Path("log").read_text() == "earlier\n" + private.read_text()
+
+
+def test_only_the_matmuls_of_the_timed_function_are_tuned(cli):
+    text = (SAMPLES / "one_mfma.mlir").read_text()
+    other = text[text.index("func.func") :].replace("@main", "@other").replace("x32x", "x64x")
+    Path("two.mlir").write_text(text + other)
+    listing = cli("tune two.mlir --function other --target mi300x --list --limit 1")[1]
+    assert "16x16x64" in listing and "16x16x32" not in listing

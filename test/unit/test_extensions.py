@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import fp8_iree
-from fp8_iree.compiler.request import Request
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "extension"
 TOOLS = Path(sys.executable).parent
@@ -29,14 +28,13 @@ def package(tmp_path, monkeypatch):
     return path
 
 
-def test_a_class_changes_the_result_and_its_source_changes_the_key(package):
+def test_a_class_changes_the_result_and_so_does_an_edit_of_it(package):
     x = np.float32([1, 4000])
     passes = [__import__(package.stem).ClampResults]
     assert list(fp8_iree.compile_and_run(DOUBLE, x, target="cpu", passes=passes)) == [2, 1000]
     assert list(fp8_iree.compile_and_run(DOUBLE, x, target="cpu")) == [2, 8000]
-    before = repr(Request.of(DOUBLE, "cpu", None, {"passes": passes}).options)
     package.write_text(package.read_text().replace("1000.0", "10.0"))
-    assert repr(Request.of(DOUBLE, "cpu", None, {"passes": passes}).options) != before
+    assert list(fp8_iree.compile_and_run(DOUBLE, x, target="cpu", passes=passes)) == [2, 10]
 
 
 def test_an_entry_point_joins_every_compile_and_fp8_opt(package, tmp_path):

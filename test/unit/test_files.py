@@ -17,7 +17,7 @@ from compiler_plugin import parsing
 from compiler_plugin.targets import find_target
 from fp8_iree import CompileError
 from fp8_iree.cli import main
-from fp8_iree.compiler import request
+from fp8_iree.compiler import reading
 
 DOUBLE = """func.func @NAME(%x: tensor<2x3xf8E4M3FN>) -> tensor<2x3xf32> {
   %wide = arith.extf %x : tensor<2x3xf8E4M3FN> to tensor<2x3xf32>
@@ -144,17 +144,17 @@ def test_a_file_over_the_limit_is_refused_unread(start, gibibytes, tmp_path):
         file.truncate((gibibytes << 30) + 1)
         file.seek(0)
         with pytest.raises(CompileError, match=f"at most {gibibytes} GiB"):
-            request.read_program(file)
+            reading.read_program(file)
         assert file.tell() == 1
 
 
 def test_text_over_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(request, "MOST_SOURCE_BYTES", 100)
+    monkeypatch.setattr(reading, "MOST_SOURCE_BYTES", 100)
     with pytest.raises(CompileError, match="may have at most"):
         fp8_iree.compile(MAIN, "cpu")
 
 
 def test_an_endless_stream_is_refused(monkeypatch):
-    monkeypatch.setattr(request, "MOST_SOURCE_BYTES", 1 << 20)
+    monkeypatch.setattr(reading, "MOST_SOURCE_BYTES", 1 << 20)
     with pytest.raises(CompileError, match="may have at most"):
         fp8_iree.compile(Path("/dev/zero"), "cpu")

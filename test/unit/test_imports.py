@@ -17,7 +17,7 @@ from compiler_plugin import driver, errors
 from compiler_plugin.options import Options
 from compiler_plugin.targets import Cpu, find_target
 from fp8_iree.check.reference import Accumulation, Reference, compare
-from fp8_iree.compiler.request import read_source
+from fp8_iree.compiler.reading import read_source
 
 EXPORTS = Path(__file__).parents[1] / "exports"
 E4M3, E5M2, BF16 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.bfloat16
@@ -355,9 +355,9 @@ def test_an_onnx_file_follows_the_weights_beside_it(tmp_path):
     model, formula = onnx_layer(6)
     onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
     assert_close(fp8_iree.compile_and_run(path, x, target="cpu"), formula(x))
-    cache_key, _ = read_source(path)
+    cache_key = read_source(path).data
     (tmp_path / "weights").write_bytes((tmp_path / "weights").read_bytes()[::-1])
-    assert read_source(path)[0] != cache_key
+    assert read_source(path).data != cache_key
     with pytest.raises(fp8_iree.CompileError, match="weights in other files; pass its Path"):
         fp8_iree.compile(path.read_bytes(), "cpu")
     (tmp_path / "weights").unlink()

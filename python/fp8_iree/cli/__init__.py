@@ -1,6 +1,7 @@
 """`fp8-iree`: compile and run FP8 matmuls that are written in MLIR."""
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -10,6 +11,7 @@ from compiler_plugin.flags import Flags
 from fp8_iree.cli import compiling, flags, plugin, reporting, running
 from fp8_iree.errors import from_compiler
 
+_NEGATIVE_FLOAT = r"(?i)-([\d.]+e[+-]?\d+|\d+\.|inf|infinity|nan)"
 _PROGRAM = "fp8-iree"
 #: The module and the summary of each command whose code is imported only when it is run.
 _LATE_COMMANDS = {
@@ -59,6 +61,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser(argv[0] if argv else None)
     with from_compiler():
         iree_flags, words = Flags.among(argv)
+    # argparse takes -1e-3 and -inf for flags, unless they have a space. `float` ignores that.
+    words = [f" {word}" if re.fullmatch(_NEGATIVE_FLOAT, word) else word for word in words]
     arguments, rest = parser.parse_known_args(words)
     if "iree_flags" in arguments:
         arguments.iree_flags = iree_flags

@@ -16,7 +16,7 @@ from compiler_plugin.options import Options
 from fp8_iree import progress
 from fp8_iree.cli import flags as own_flags
 from fp8_iree.cli import reporting
-from fp8_iree.compiler import request
+from fp8_iree.compiler import reading, request
 from fp8_iree.errors import from_compiler
 from fp8_iree.runtime.signature import Signature
 
@@ -71,7 +71,8 @@ def _run(words: Sequence[str]) -> int:
 
     arguments.file, output = files[0], Path(flags.value("o") or "-")
     own_flags.refuse_to_overwrite_the_source(arguments, output)
-    source, name = request.read_source(own_flags.source(arguments))
+    read = reading.read_source(own_flags.source(arguments))
+    source, name = read.data, read.name
     name = "<stdin>" if arguments.file == "-" else arguments.file
     parts = _SEPARATOR.split(source) if flags.is_on("split-input-file") else [source]
     target = driver.named_target(parts[0], name, flags)

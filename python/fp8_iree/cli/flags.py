@@ -8,7 +8,8 @@ from typing import Any
 
 from compiler_plugin.flags import Flags
 from fp8_iree import files
-from fp8_iree.compiler.request import Mlir, Request, read_program
+from fp8_iree.compiler.reading import Mlir, read_program
+from fp8_iree.compiler.request import Request
 from fp8_iree.errors import Error
 
 STANDARD_OUTPUT = Path("-")

@@ -12,7 +12,8 @@ from fp8_iree import api
 from fp8_iree.check import examples
 from fp8_iree.check.reference import Accumulation, Reference, compare
 from fp8_iree.cli import flags, npy
-from fp8_iree.compiler.request import Request, read_source, resolve_options
+from fp8_iree.compiler.reading import read_source
+from fp8_iree.compiler.request import Request
 from fp8_iree.errors import ArgumentError, Error
 from fp8_iree.runtime import parameters
 from fp8_iree.runtime.arrays import Array
@@ -121,12 +122,13 @@ def _open(arguments: argparse.Namespace) -> tuple[Program, Reference | None]:
     """
     where = arguments.device, arguments.function, arguments.parameters or arguments.save_parameters
     options = flags.options(arguments)
-    source, name = read_source(flags.source(arguments), options.pop("save_parameters", None))
+    read = read_source(flags.source(arguments), options.pop("save_parameters", None))
+    source, name = read.data, read.name
     if name.endswith(".vmfb") or source.startswith(api.VMFB_MAGIC):
         if arguments.check or arguments.target or options:
             raise Error("--check and the compile options need the MLIR, not a .vmfb")
         return api.load_vmfb(source, name, *where), None
-    request = Request(source, name, resolve_options(arguments.target, arguments.device, options))
+    request = Request.for_source(read, arguments.target, arguments.device, options)
     program = api.compile_request(request, *where)
     if not arguments.check:
         return program, None
@@ -136,7 +138,8 @@ def _open(arguments: argparse.Namespace) -> tuple[Program, Reference | None]:
 
 
 def _inputs(arguments: argparse.Namespace, signature: Signature) -> list[Array]:
-    given = arguments.inputs or ["random"] * len(signature.arguments)
+    if not (given := arguments.inputs):
+        return examples.arguments(signature, arguments.dynamic_size, arguments.seed)
     signature.check_count(len(given))
     rng = np.random.default_rng(arguments.seed)
 

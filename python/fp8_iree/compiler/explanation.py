@@ -100,7 +100,7 @@ def _facts(matmul: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "kernel", f"{kernel['instruction']} on {tile} tiles{when}"
         yield "  config", kernel["config"]
     if not matmul["kernels"]:
-        yield "kernel", "IREE's f32 matmul, on operands that are widened once"
+        yield "kernel", "a matmul of widened operands, since a CPU has no matrix unit for these"
     for remark in matmul["remarks"]:
         yield "note", remark
     for warning in matmul["warnings"]:

@@ -4,13 +4,15 @@ import importlib
 import io
 import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from fp8_iree.errors import CompileError
 
 File = str | os.PathLike[str]
+#: An export's MLIR, and any function that saves the weights which it lacks.
+Source = tuple[bytes, Callable[[], None] | None]
 
 
 @runtime_checkable
@@ -24,10 +26,10 @@ class ExportedProgram(Protocol):
 Exported = ExportedProgram | Mapping[str, ExportedProgram]
 
 
-def source_of(program: object, parameters: File | None) -> bytes | None:
+def source_of(program: object, parameters: File | None) -> Source | None:
     """The MLIR of an export or a .pt2 file, or `None` for any other program.
 
-    With `parameters`, large weights are written to that file in place of the module.
+    With `parameters`, large weights are left out, and a function writes them to that file.
     """
     file = io.BytesIO(program) if isinstance(program, bytes) else program
     if not (isinstance(program, ExportedProgram | Mapping) or _is_pt2(file)):
@@ -38,7 +40,8 @@ def source_of(program: object, parameters: File | None) -> bytes | None:
         sources = importlib.import_module("fp8_iree.torch.exporting.sources")
     except ModuleNotFoundError as error:
         raise CompileError(f"a PyTorch export needs the package {error.name}") from None
-    return bytes(sources.source_of(file, None if parameters is None else Path(parameters)))
+    source: Source = sources.source_of(file, None if parameters is None else Path(parameters))
+    return source
 
 
 def _is_pt2(file: Any) -> bool:

@@ -6,15 +6,13 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from compiler_plugin import extensions, mapped
 from compiler_plugin.abi import TARGET
 from compiler_plugin.flags import Flags
-from compiler_plugin.importing import onnx_files
 from compiler_plugin.options import Options
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.targets import (
@@ -26,13 +24,11 @@ from compiler_plugin.targets import (
     names_another_card,
     notice_for,
 )
-from fp8_iree.compiler import cache, exports, iree_flags, tuning_store, workers
+from fp8_iree.compiler import cache, iree_flags, tuning_store, workers
+from fp8_iree.compiler.reading import Mlir, Source, read_source
 from fp8_iree.errors import CompileError, DeviceError, SlowPathWarning, from_compiler
 from fp8_iree.runtime import compatibility, devices, hardware
 
-Mlir = str | bytes | os.PathLike[str] | exports.Exported
-
-MOST_SOURCE_BYTES = 8 << 30
 #: How far into a program its module's attributes are looked for.
 _HEAD_BYTES = 16 << 20
 
@@ -45,14 +41,36 @@ class Request:
     #: The file name that MLIR locations give for the source.
     name: str
     options: Options
+    #: As in a `Source`.
+    save_parameters: Callable[[], None] | None = field(default=None, compare=False, repr=False)
 
     @staticmethod
     def of(
         mlir: Mlir, target: str | None, device: str | None, options: dict[str, Any]
     ) -> "Request":
         options = dict(options)
-        source, name = read_source(mlir, options.pop("save_parameters", None))
-        return Request(source, name, resolve_options(target, device, options, source, name))
+        source = read_source(mlir, options.pop("save_parameters", None))
+        return Request.for_source(source, target, device, options)
+
+    @staticmethod
+    def for_source(
+        source: Source, target: str | None, device: str | None, options: dict[str, Any]
+    ) -> "Request":
+        resolved = resolve_options(target, device, options, source.data, source.name)
+        return Request(source.data, source.name, resolved, source.save_parameters)
+
+    def module(self, build: Callable[[], bytes], *variant: object) -> bytes:
+        """The module that `build` compiles, from the cache unless a flag asks for other output.
+
+        `variant` has anything besides the request that the module depends on.
+        """
+        if (inputs := iree_flags.input_digests(self.options.iree_flags)) is None:
+            module = bytes(build())
+        else:
+            module = cache.fetch((self.name, self.options, inputs, *variant), self.source, build)
+        if self.save_parameters:
+            self.save_parameters()
+        return module
 
     def run(self, function: str, *more: Any) -> Any:
         """Call the compiler's `function(source, name, options, *more)` in a worker process."""
@@ -106,58 +124,6 @@ def _named_target(source: bytes, name: str, flags: Flags) -> Target | None:
         return None
     target, size = find_target(answer[0]), answer[1]
     return replace(target, processors=size) if isinstance(target, Gpu) else Cpu(size)
-
-
-def read_program(file: BinaryIO) -> bytes:
-    """Read a program, and refuse one that is too large.
-
-    A file's size is checked beforehand, and a pipe's as it is read.
-    """
-    size, pieces = os.fstat(file.fileno()).st_size, [file.read(1)]
-    _check_size(size, pieces[0])
-    while piece := file.read(max(size, 1 << 24)):
-        pieces.append(piece)
-        _check_size(sum(map(len, pieces)), pieces[0])
-    return b"".join(pieces)
-
-
-def _check_size(size: int, start: bytes) -> None:
-    """Refuse a program of `size` bytes that begins with `start`, if that is too large."""
-    if onnx_files.is_onnx(start):
-        with from_compiler():
-            onnx_files.check_size(size)
-    if size > MOST_SOURCE_BYTES:
-        raise CompileError(
-            f"a program may have at most {MOST_SOURCE_BYTES >> 30} GiB; make its weights parameters"
-        )
-
-
-def read_source(mlir: Mlir, save_parameters: exports.File | None = None) -> tuple[bytes, str]:
-    """The program's bytes, and the file name that MLIR locations give for it."""
-    if exported := exports.source_of(mlir, save_parameters):
-        return exported, "<export>"
-    if isinstance(mlir, str):
-        if mlir.endswith((".mlir", ".mlirbc", ".onnx", ".pt2")) and "\n" not in mlir:
-            raise CompileError(f"a string is taken as MLIR text; for a file, pass Path({mlir!r})")
-        mlir = mlir.encode()
-    if isinstance(mlir, bytes):
-        _check_size(len(mlir), mlir)
-        return mlir, "<mlir>"
-    if not isinstance(mlir, os.PathLike):
-        raise CompileError(
-            f"the program must be MLIR text, bytes or a Path, not {type(mlir).__name__}"
-        )
-    path = Path(mlir)
-    try:
-        with path.open("rb") as file:
-            source = read_program(file)
-    except OSError as error:
-        raise CompileError(f"cannot read {path}: {error.strerror}") from None
-    if onnx_files.is_onnx(source):
-        with from_compiler():
-            source = onnx_files.self_contained(source, path)
-    shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-    return source, bytes(shown).decode(errors="replace")
 
 
 @functools.cache

@@ -14,14 +14,14 @@ from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.targets import Gpu
 from fp8_iree import api
 from fp8_iree.check import examples
-from fp8_iree.compiler import cache, tuning_store
+from fp8_iree.compiler import cache, explanation, tuning_store
 from fp8_iree.compiler.request import Request
 from fp8_iree.errors import CompileError, Error
 from fp8_iree.measure import timing
 from fp8_iree.measure.tables import Row
 from fp8_iree.runtime import arrays
 from fp8_iree.runtime.program import Program
-from fp8_iree.runtime.signature import Signature
+from fp8_iree.runtime.signature import Signature, choose_function
 
 #: The relative error allowed between two kernels' results. Kernels sum in different orders, and in
 #: fast mode with few bits, but a broken one is far beyond this.
@@ -52,9 +52,14 @@ class Tuner:
 
         def build() -> bytes:
             problems = replace(request, options=options).run("compiler_plugin.driver:problems")
-            return json.dumps({p.key: selection.rank(p, options) for p in problems}).encode()
+            # Only the function that is timed can tell its matmuls' kernels apart.
+            functions = explanation.signatures(replace(request, options=options))
+            timed = choose_function({one.name: one for one in functions}, self.function)
+            keys = {matmul.get("key") for matmul in timed.matmuls}
+            ranks = {p.key: selection.rank(p, options) for p in problems if p.key in keys}
+            return json.dumps(ranks).encode()
 
-        ranked = json.loads(cache.fetch(("ranked", options), request.source, build))
+        ranked = json.loads(cache.fetch(("ranked", options, self.function), request.source, build))
         if not ranked:
             raise CompileError("the program has no FP8 matmul to tune")
         if dynamic := next((problem for problem in ranked if "?" in problem), None):

@@ -158,7 +158,7 @@ class Function:
 
     def _push_scalar(self, arguments: Any, given: Any, type: ValueType, number: int) -> None:
         value = self._number(given, type, number)
-        if type.element == "f32":
+        if type.element in ("f32", "f64"):
             arguments.push_float(float(value))
         else:
             arguments.push_int(int(value.view(f"i{value.itemsize}")))

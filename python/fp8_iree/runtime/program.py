@@ -11,12 +11,12 @@ from iree import runtime
 from compiler_plugin.abi import REFLECTION_KEY
 from compiler_plugin.targets import Gpu, Target, find_target
 from fp8_iree import files
-from fp8_iree.errors import ArgumentError, DeviceError, LoadError, SlowPathWarning, from_compiler
+from fp8_iree.errors import DeviceError, LoadError, SlowPathWarning, from_compiler
 from fp8_iree.runtime import compatibility, devices, hardware
 from fp8_iree.runtime.arrays import Array
 from fp8_iree.runtime.invocation import Function, Loaded
 from fp8_iree.runtime.parameters import Sources, find, find_all, provider
-from fp8_iree.runtime.signature import Parameter, Signature
+from fp8_iree.runtime.signature import Parameter, Signature, choose_function
 
 
 class Program:
@@ -53,18 +53,13 @@ class Program:
 
     def signature(self, function: str | None = None) -> Signature:
         """The signature of the named function; by default of the only one, or else of `main`."""
-        only = next(iter(self.functions)) if len(self.functions) == 1 else "main"
-        name = function or self._default or only
-        if name not in self.functions:
-            problem = f"there is no function '{name}'" if function else "say which function to call"
-            raise ArgumentError(f"{problem}; the module has {', '.join(self.functions)}")
-        return self.functions[name]
+        return choose_function(self.functions, function or self._default)
 
     def __call__(self, *inputs: Any, out: Any = None, function: str | None = None) -> Any:
         """Run a function, and give its result or a tuple of results.
 
         Results are numpy arrays, unless an argument is on the device, in which case they stay
-        there. With `out`, an array or a tuple of them, nothing is allocated and `out` is returned.
+        there. With `out`, an array or a tuple of them, the results go there and `out` is returned.
         """
         if function not in self._functions:
             signature = self.signature(function)

@@ -161,3 +161,12 @@ class Signature:
             ", ".join(map(str, types)) for types in (self.arguments, self.results)
         )
         return f"{self.name}({arguments}) -> ({results})"
+
+
+def choose_function(functions: dict[str, Signature], name: str | None) -> Signature:
+    """The function of this name; by default the only one, or else `main`."""
+    chosen = name or (next(iter(functions)) if len(functions) == 1 else "main")
+    if chosen not in functions:
+        problem = f"there is no function '{name}'" if name else "say which function to call"
+        raise ArgumentError(f"{problem}; the module has {', '.join(functions)}")
+    return functions[chosen]

@@ -53,8 +53,7 @@ class SimulatedProgram(Program):
             split: host.SplitProgram = request.run("fp8_iree.check.sim.host:split", cpu)
             return split.to_bytes()
 
-        description = _HOST_VERSION, request.name, request.options, cpu
-        split = host.SplitProgram.from_bytes(cache.fetch(description, request.source, build))
+        split = host.SplitProgram.from_bytes(request.module(build, _HOST_VERSION, cpu))
         super().__init__(split.vmfb, "sim", function, parameters)
         self._for_hardware = for_hardware
         self._launcher = _Launcher(split, self.target)

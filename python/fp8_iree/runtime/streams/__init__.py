@@ -1,1 +1,1 @@
-"""Runs compiled kernels on a CUDA stream of the caller's, which IREE's runtime cannot do."""
+"""Runs compiled kernels on the caller's CUDA or HIP stream, which IREE's runtime cannot do."""

@@ -1,5 +1,6 @@
 """Gives the MLIR of exported programs, from the compile cache if it can."""
 
+import functools
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -12,16 +13,16 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree
 
 from fp8_iree import files, progress
-from fp8_iree.compiler import cache
+from fp8_iree.compiler import cache, exports
 from fp8_iree.errors import CompileError, Error, from_compiler
 from fp8_iree.torch.exporting.segments import Segment, type_text
 from fp8_iree.torch.exporting.weights import Weight, weights_of
 
 
-def source_of(exported: Any, weights_file: Path | None) -> bytes:
+def source_of(exported: Any, weights_file: Path | None) -> exports.Source:
     """MLIR bytecode for a program, for several by their names, or for a .pt2 file.
 
-    With `weights_file`, large weights are written there, and are parameters of the module.
+    With `weights_file`, large weights are parameters, and a function writes them there, once.
     """
     if weights_file and weights_file.suffix != ".safetensors":
         raise CompileError(f"save_parameters must name a .safetensors file, not {weights_file}")
@@ -44,9 +45,7 @@ def source_of(exported: Any, weights_file: Path | None) -> bytes:
 
     description = graphs, held, digest.digest()
     source = _fetch(description, lambda module: module.bytecode(programs, weights, outside))
-    if weights_file:
-        _save(outside, weights_file)
-    return source
+    return source, functools.cache(lambda: _save(outside, weights_file)) if weights_file else None
 
 
 def source_of_segment(segment: Segment) -> bytes:
