@@ -36,7 +36,7 @@ _RESOURCES = b"\n{-#"
 
 
 def left_to_iree(options: Options, dump_to: Path | None) -> Flags:
-    """The user's flags, without what our stages have done and without the names of those."""
+    """The user's flags, without the conversions that our stages made or those stages' names."""
     flags = known_to_iree(options.iree_flags).without("iree-input-type")
     flags += [f"--iree-input-{name}=false" for name in CONVERSIONS if flags.only(f"*{name}")]
     if flags.value("compile-from") not in PHASES:

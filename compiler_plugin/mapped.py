@@ -36,7 +36,10 @@ def _open(name: str) -> Mapped:
 
 
 def written(write: Callable[[IO[bytes]], object], is_named: bool = False) -> Data:
-    """What `write` puts in a file. Only one that `is_named` can be sent to another process."""
+    """Have `write` fill a temporary file, and give its bytes, which are mapped if they are many.
+
+    A mapped file can be sent to another process only if it `is_named`.
+    """
     file = (tempfile.NamedTemporaryFile if is_named else tempfile.TemporaryFile)()
     write(file)
     if file.seek(0, os.SEEK_END) >= LARGE:

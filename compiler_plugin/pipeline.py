@@ -35,6 +35,7 @@ from compiler_plugin.passes.lower_contract import LowerContract
 from compiler_plugin.passes.lower_math import LowerMath
 from compiler_plugin.passes.lower_to_linalg import LowerToLinalg
 from compiler_plugin.passes.merge import Merge
+from compiler_plugin.passes.move_zero_points import MoveZeroPoints
 from compiler_plugin.passes.normalise import Normalise
 from compiler_plugin.passes.raise_attention import RaiseAttention
 from compiler_plugin.passes.raise_matmuls import Raise
@@ -63,8 +64,8 @@ GPU: Pipeline = (
     SplitHalves, RaiseQuantisation, FuseNorms, CheckValues, FuseEpilogue, FuseRotations, CheckSizes,
     KeepInstructions,
     # How to compute it.
-    LayOutHeads, ReadSwizzled, Align, Recode, Repack, FuseGathers, Merge, Select, ShareLaunches,
-    Describe, Specialise,
+    LayOutHeads, ReadSwizzled, Align, Recode, MoveZeroPoints, Repack, FuseGathers, Merge, Select,
+    ShareLaunches, Describe, Specialise,
     # The kernels.
     Saturate, Streamline, Tile, Vectorize, LowerContract, LowerMath,
     # What IREE needs.
@@ -92,7 +93,7 @@ CPU_EXECUTABLES: Pipeline = (KeepSubnormals,)
 #: or merges dispatches. It may give the dispatch back to IREE after either of the first two parts.
 HOOK: tuple[Pipeline, Pipeline, Pipeline] = (
     (ExpandNarrow, Normalise, ExpandMath, Raise, RaiseQuantisation, FuseEpilogue, CheckSizes),
-    (Repack, Select),
+    (MoveZeroPoints, Repack, Select),
     (Saturate, Streamline, Tile, Vectorize, LowerContract, LowerMath, LowerCasts, KeepNans),
 )
 

@@ -1,1 +1,1 @@
-"""Connects the ops to the planners, so that neither imports the other."""
+"""Answers questions about ops: for the planners, which do not import them, and of stock IREE."""

@@ -9,6 +9,7 @@ from compiler_plugin.dialects import attention, evaluation, indexed
 from compiler_plugin.dialects.attention import Attention
 from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Apply, Expr, Load, Position, binary, literal, select
+from compiler_plugin.spec.formats import SMALLEST_NORMAL_F32
 from compiler_plugin.spec.tensors import Dim, Indexing
 
 
@@ -38,7 +39,7 @@ def expand(work: Attention, is_final: bool = True) -> ir.Value:
     # With a finite maximum, a query that sees no key has no weight at all.
     largest = reduced(scores, "bhqmn", "arith.maximumf", -3.0e38)
     powers = stored(Apply(f32, "math.exp", (binary("arith.subf", scores, largest),)), "bhqmn")
-    total = binary("arith.maximumf", reduced(powers, "bhqmn"), literal(2.0**-126, f32))
+    total = binary("arith.maximumf", reduced(powers, "bhqmn"), literal(SMALLEST_NORMAL_F32, f32))
     scaled = stored(binary("arith.mulf", values, work.value_scale), "bhen")
     terms = binary("arith.mulf", stored(binary("arith.divf", powers, total), "bhqmn"), scaled)
     # A cache may hold anything past its length, even NaNs.

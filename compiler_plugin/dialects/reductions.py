@@ -38,15 +38,16 @@ def row_sum(value: Expr) -> Apply:
     return Apply(value.type, ROW_SUM, (value,))
 
 
+def within_row(node: Expr) -> Expr:
+    """A maximum with its blocks cut down to single rows, or any other node as it is."""
+    if not (isinstance(node, Apply) and node.name == BLOCK_MAX):
+        return node
+    return over(node, (Dim("m"), *(dim for dim in block_of(node) if dim.axis == "n")))
+
+
 def within_rows(roots: Sequence[Expr]) -> list[Expr]:
-    """Cut each maximum's blocks down to single rows. This changes nothing if there is only one."""
-
-    def cut(node: Expr) -> Expr:
-        if not (isinstance(node, Apply) and node.name == BLOCK_MAX):
-            return node
-        return over(node, (Dim("m"), *(dim for dim in block_of(node) if dim.axis == "n")))
-
-    return expressions.rewrite(roots, cut)
+    """Cut each maximum's blocks down to single rows, which changes nothing if M is 1."""
+    return expressions.rewrite(roots, within_row)
 
 
 def combiner_of(reduction: Apply) -> str:

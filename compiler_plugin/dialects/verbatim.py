@@ -1,6 +1,6 @@
 """`fp8.verbatim`: code that has to reach IREE exactly as it is.
 
-    %y = fp8.verbatim %a, %b {source = "module { func.func @main(%a, %b) ... }"}
+    %y = fp8.verbatim %a, %b {source = "module { func.func @fp8.main(%a, %b) ... }"}
 
 The code is held as text, where neither our passes nor upstream's can rewrite it.
 """

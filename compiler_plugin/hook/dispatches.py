@@ -78,7 +78,7 @@ def _lower(module: ir.Operation, options: Options, flags: Flags) -> list[str]:
 
 
 def _use_kernels(module: ir.Operation, options: Options) -> list[str] | None:
-    """Replace the module's function by kernels. If it has none, give the warnings instead."""
+    """Replace the module's function by kernels. If it gets none, give its slow-path warnings."""
     functions, target = ops.walk(module, "func.func"), options.target
     if len(functions) > 1:
         raise Unfit("its executable has several functions")

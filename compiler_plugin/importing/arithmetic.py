@@ -182,7 +182,9 @@ def _compare(op: ir.Operation, relation: str) -> None:
     if element == "i1" and (element_name(right) != "i1" or relation not in ("eq", "ne")):
         element = "si64" if _is_integer(right) else "f32"
     elif torch_values.is_tensor(right) or not _is_integer(right) or element == "si64":
-        return  # otherwise, the number wraps around to the tensor's type
+        # IREE is right for these. It is wrong for a narrow integer tensor against a Python int,
+        # which PyTorch wraps to the tensor's type.
+        return
 
     def compared(numbers: Numbers, first: Val, second: Val) -> Val:
         if first.is_float:

@@ -115,16 +115,8 @@ def _matrices(a: ir.Value, b: ir.Value, op: ir.Operation) -> tuple[ir.Value, ir.
     if ops.element_name(a) == "i8":
         a = packing.unpack(a, "f4E2M1FN")
     if ops.element_name(b) == "i8":
-        b = _transposed(packing.unpack(_transposed(b), "f4E2M1FN"))
+        b = tensors.transposed(packing.unpack(tensors.transposed(b, [1, 0]), "f4E2M1FN"), [1, 0])
     return a, b
-
-
-def _transposed(matrix: ir.Value) -> ir.Value:
-    empty = tensors.empty(tensors.shape_of(matrix)[::-1], matrix.type.element_type)
-    outputs = [(empty, ir.AffineMap.get_identity(2))]
-    return tensors.generic(
-        [(matrix, ir.AffineMap.get_permutation([1, 0]))], outputs, lambda e: e[:1]
-    )[0]
 
 
 def _extents(a: ir.Value, b: ir.Value) -> list[Int]:

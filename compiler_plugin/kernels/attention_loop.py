@@ -20,7 +20,7 @@ from compiler_plugin.ir import expressions
 from compiler_plugin.ir.control import branch, keep_rolled, loop, rarely
 from compiler_plugin.ir.expressions import Expr, is_op
 from compiler_plugin.ir.values import Val, apply, constant, fma, magnitude, vector_of, vector_type
-from compiler_plugin.spec.formats import FLOAT8
+from compiler_plugin.spec.formats import FLOAT8, SMALLEST_NORMAL_F32
 from compiler_plugin.targets.layouts import LaneLayout
 
 #: The most keys whose scores are multiplied at once.
@@ -185,7 +185,7 @@ class AttentionLoop:
         scales = scales.with_atoms(inside).map(lambda keeps, own: keeps.select(own, 0.0), scales)
         own = tuple(scales.map(magnitude).reduce("arith.maximumf").values())
         largest, *_ = softmax.across_lanes(self.team, scales.layout, "arith.maximumf", own)
-        largest = apply("arith.maximumf", largest, largest.like(2.0**-126))
+        largest = apply("arith.maximumf", largest, largest.like(SMALLEST_NORMAL_F32))
         inverse = spread(scales, (apply("arith.divf", largest.like(1.0), largest),) * len(rows))
         return powers.map(lambda p, own, by: p * (own * by), scales, inverse), largest
 

@@ -12,7 +12,7 @@ from compiler_plugin.ir import expressions, ops, tensors
 from compiler_plugin.ir.expressions import Apply, Expr, Load, Position, binary, literal, resize
 from compiler_plugin.ir.values import ceil_div
 from compiler_plugin.layers import Attend
-from compiler_plugin.spec.formats import FLOAT8
+from compiler_plugin.spec.formats import FLOAT8, SMALLEST_NORMAL_F32
 from compiler_plugin.spec.tensors import MN, Dim, G
 
 _FORMAT = "f8E4M3FN"
@@ -90,7 +90,7 @@ def _quantiser(x: Expr, blocks: tuple[Dim, Dim]) -> Quantiser:
     largest = FLOAT8[_FORMAT].largest
     amax = reductions.block_max(Apply(x.type, "math.absf", (x,)), "arith.maximumf", blocks)
     scale = binary(
-        "arith.maximumf", binary("arith.divf", amax, _number(largest)), _number(2.0**-126)
+        "arith.maximumf", binary("arith.divf", amax, _number(largest)), _number(SMALLEST_NORMAL_F32)
     )
     above = binary("arith.maximumf", binary("arith.divf", x, scale), _number(-largest))
     code = resize(binary("arith.minimumf", above, _number(largest)), _FORMAT)

@@ -13,12 +13,15 @@ from compiler_plugin.importing.blocks import saturate
 from compiler_plugin.ir import casts, ops, tensors
 from compiler_plugin.ir.expressions import Load
 from compiler_plugin.ir.values import Int, Val, apply, ceil_div
-from compiler_plugin.spec.formats import ELEMENT_BYTES, FLOAT8, MINIFLOATS, storage_type
+from compiler_plugin.spec.formats import (
+    ELEMENT_BYTES,
+    FLOAT8,
+    MINIFLOATS,
+    SMALLEST_NORMAL_F32,
+    storage_type,
+)
 from compiler_plugin.spec.tensors import MN, Dim, Indexing, block_along
 
-#: The lower bound on a scale: the smallest normal f32. It keeps a block of zeros from dividing by
-#: zero.
-_SMALLEST_SCALE = 2.0**-126
 _FP4 = "f4E2M1FN"
 
 
@@ -67,7 +70,8 @@ def _scale(format: str, scale_type: str, amax: Val, outer: Val | None = None) ->
         return (bits >= 0x7F800000).select(0xFF, exponent).to("i8").bitcast(scale_type)
     ratio = apply("arith.divf", amax, amax.like(largest))
     ratio = ratio if outer is None else apply("arith.divf", ratio, outer)
-    least = _SMALLEST_SCALE if scale_type == "f32" else FLOAT8[scale_type].smallest_subnormal
+    # The bound keeps a block of zeros from dividing by zero.
+    least = SMALLEST_NORMAL_F32 if scale_type == "f32" else FLOAT8[scale_type].smallest_subnormal
     return encode(apply("arith.maximumf", ratio, ratio.like(least)), scale_type)
 
 

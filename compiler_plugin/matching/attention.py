@@ -168,7 +168,8 @@ def _score_of(weight: Expr, keys: Loop, tracer: _Tracer) -> Expr:
         raise Opaque("its weights are not divided by their sum")
     score = unrounded(power.operands[0])
     is_shifted = is_op(score, "arith.subf") and keys not in loops_read(score.operands[1])
-    # Any shift cancels. But only after the maximum is the sum at least 1, or else 0.
+    # Subtracting a value for each row changes no softmax. A floor of up to 1 on the sum is harmless
+    # only if that value is the maximum: the sum is then at least 1, or 0 if the row is all masked.
     if floor and not (floor <= 1 and is_shifted and _takes_off_maximum(score, keys, tracer)):
         raise Opaque("the sum of its weights is clamped")
     return score.operands[0] if is_shifted else score

@@ -1,1 +1,1 @@
-"""The passes, one a file. `compiler_plugin.pipeline` puts them in order."""
+"""The passes, one a file, and their helpers. `compiler_plugin.pipeline` puts them in order."""

@@ -9,14 +9,13 @@ from compiler_plugin.analysis.problems import problem_of
 from compiler_plugin.dialects import kernel_ops, quantiser, reductions, scaled_matmul
 from compiler_plugin.dialects.scaled_matmul import ScaledMatmul
 from compiler_plugin.ir import expressions, ops
-from compiler_plugin.ir.expressions import Apply, Expr
+from compiler_plugin.ir.expressions import Expr
 from compiler_plugin.matching import neighbours
 from compiler_plugin.matching.merging import Candidate
 from compiler_plugin.passes.base import Pass
 from compiler_plugin.planning import selection
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.spec.problems import Problem
-from compiler_plugin.spec.tensors import Dim
 from compiler_plugin.targets import Gpu
 
 
@@ -88,13 +87,7 @@ def _with_quantiser(candidate: Candidate) -> ScaledMatmul | None:
     if merged.static_size("m") == 1:
         # With M = 1, nothing shows whether a maximum is taken row by row. Assume that it is, so
         # that the ops merge as they would with more rows.
-        rows: dict[Expr, Expr] = {node: _within_rows(node) for node in awaited}
+        rows: dict[Expr, Expr] = {node: reductions.within_row(node) for node in awaited}
         return merged.with_epilogue(expressions.substitute(merged.epilogue, rows))
     # No tile sees the whole tensor, so its maximum can only be a result.
     return merged if all(map(reductions.block_of, awaited)) else None
-
-
-def _within_rows(maximum: Apply) -> Apply:
-    """The maximum with its blocks cut down to single rows."""
-    columns = [dim for dim in reductions.block_of(maximum) if dim.axis == "n"]
-    return reductions.over(maximum, (Dim("m"), *columns))

@@ -157,7 +157,7 @@ class _Raising:
         seen.add(value)
         result = tracer.result(value)
         values = [kept.value for kept in (*self.stored.values(), result) if kept]
-        # A tensor's maximum may pass from one kernel to another.
+        # Each maximum counts as a binding, since a whole tensor's passes between two kernels.
         if result and neighbours.fits_one_kernel(
             values, len(values) + len(reductions.within(values))
         ):

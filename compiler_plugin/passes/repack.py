@@ -8,11 +8,10 @@ from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
 from compiler_plugin.analysis.problems import problem_of
-from compiler_plugin.dialects import evaluation, indexed, zero_points
+from compiler_plugin.dialects import evaluation, indexed
 from compiler_plugin.dialects.matmul_reader import matmuls_in
 from compiler_plugin.dialects.repacking import K_MAJOR, Repacking
 from compiler_plugin.dialects.scaled_matmul import Operand, ScaledMatmul
-from compiler_plugin.errors import CompileError
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.control import check
 from compiler_plugin.ir.expressions import Load
@@ -23,7 +22,6 @@ from compiler_plugin.planning import repacking
 from compiler_plugin.planning.config import KernelConfig
 from compiler_plugin.planning.parts.pipelines import LONGEST_BUFFER_ROW
 from compiler_plugin.planning.repacking import Repacked
-from compiler_plugin.planning.staging import stage
 from compiler_plugin.spec.problems import Problem
 from compiler_plugin.spec.tensors import Dim, unstacked
 from compiler_plugin.targets import Gpu
@@ -34,7 +32,7 @@ class Repack(Pass):
     """Transpose and pad the operands for which the cost model predicts a gain.
 
     IREE rewrites a constant at compile time. Any other operand costs a pass over it at run time,
-    so the matmul gets a note.
+    so the matmul gets a note. On AMD, this also checks the length of the rows that result.
     """
 
     name = "repack"
@@ -44,16 +42,6 @@ class Repack(Pass):
     config: KernelConfig | None = None
 
     def run(self, module: ir.Operation) -> None:
-        for op, matmul in matmuls_in(module):
-            if matmul.sum_type == "i32" and problem_of(matmul).zeros:
-                with ops.before(op):
-                    moved = zero_points.moved_to_epilogue(matmul, neighbours.is_constant)
-                    ops.replace(op, moved.build().results)
-        for axis in "nm":
-            for op, matmul in matmuls_in(module):
-                if _would_round(matmul, axis, self.target, op):
-                    with ops.before(op):
-                        ops.replace(op, zero_points.without_fraction(matmul, axis).build().results)
         choose = cache(partial(repacking.choose, options=self.options))
         # Matmuls of one block share the copy of an operand.
         rewrite = cache(lambda block, data, k: _rewritten(data, k))
@@ -66,16 +54,6 @@ class Repack(Pass):
                     _check_row_length(matmul, self.target, op)
                 if matmul != stored:
                     ops.replace(op, matmul.build().results)
-
-
-def _would_round(matmul: ScaledMatmul, axis: str, target: Gpu, op: ir.Operation) -> bool:
-    """Whether a kernel would round the `code - zero` along `axis` where the program does not."""
-    try:
-        staging = stage(problem_of(matmul), target).operands[axis]
-    except CompileError as error:
-        raise ops.error_at(op, str(error)) from None
-    operand = matmul.lhs if axis == "m" else matmul.rhs
-    return not staging.centres_exactly and staging.element not in operand.rounds_to
 
 
 def _as_row(operand: Operand) -> Operand:

@@ -9,7 +9,7 @@ from itertools import product
 
 from compiler_plugin.planning import converting_cost, wave_cost
 from compiler_plugin.planning.config import KernelConfig
-from compiler_plugin.planning.hopper import Family, is_narrow, useful_widths
+from compiler_plugin.planning.families import Family, is_narrow, useful_widths
 from compiler_plugin.planning.parts.tensor_memory import LANES, TensorMemoryMma
 from compiler_plugin.planning.plan import GemmPlan
 from compiler_plugin.planning.planner import Planner

@@ -108,7 +108,7 @@ class KernelConfig:
 
 @dataclass(frozen=True)
 class Variant:
-    """A kernel, and the inclusive ranges of a dynamic M that it is for. None means any M."""
+    """A kernel, and the inclusive ranges of a dynamic M that it is for. No range means any M."""
 
     config: KernelConfig
     rows: tuple[tuple[int, int], ...] = ()

@@ -46,7 +46,7 @@ class Staging:
     zero: TensorSpec | None = None
     #: A power of two, up to a chunk, that is known to divide the bytes of a stored row.
     alignment: int = CHUNK_BYTES
-    #: How many elements a stored row has, if that is known.
+    #: The elements in a stored row, or for a dynamic K any number that is known to divide them.
     length: int | None = None
     #: Whether the operand is 2:4 sparse, and the instruction takes it in that form.
     stays_sparse: bool = False

@@ -24,3 +24,16 @@ func.func @static(%a: tensor<4xf32>, %b: tensor<4xf32>) -> tensor<4xf32> {
   %c = arith.addf %a, %b : tensor<4xf32>
   return %c : tensor<4xf32>
 }
+
+// CHECK-LABEL: @by_blocks(
+// CHECK: cf.assert {{.*}}size 0 of tensor<?xf32> is too small for its blocks
+func.func @by_blocks(%scales: tensor<?xf32>, %x: tensor<300xf32>) -> tensor<300xf32> {
+  %y = linalg.generic {iterator_types = ["parallel"],
+      indexing_maps = [affine_map<(i) -> (i floordiv 128)>, affine_map<(i) -> (i)>]}
+      ins(%scales : tensor<?xf32>) outs(%x : tensor<300xf32>) {
+  ^bb0(%scale: f32, %value: f32):
+    %scaled = arith.mulf %value, %scale : f32
+    linalg.yield %scaled : f32
+  } -> tensor<300xf32>
+  return %y : tensor<300xf32>
+}

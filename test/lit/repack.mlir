@@ -52,24 +52,3 @@ func.func @large_and_odd(%a: tensor<4096x4099xf8E5M2>, %b: tensor<4096x4099xf8E5
   %d = linalg.matmul indexing_maps = [#mk, #nk, #mn] ins(%a, %b : tensor<4096x4099xf8E5M2>, tensor<4096x4099xf8E5M2>) outs(%c : tensor<4096x4096xf32>) -> tensor<4096x4096xf32>
   return %d : tensor<4096x4096xf32>
 }
-
-// A bf16 does not hold `code - zero`, so the kernel subtracts the nearest code, and no more.
-// CHECK-LABEL: @float_zero_point(
-// CHECK: %[[PARTS:.*]]:2 = linalg.generic
-// CHECK: math.floor
-// CHECK: "fp8.scaled_matmul"(%arg0, %{{.*}}) ({
-// CHECK: -> tensor<4x1xf32>
-// CHECK: "fp8.scaled_matmul"(%arg0, %arg1, %[[PARTS]]#1, %{{.*}}, %[[PARTS]]#0)
-// CHECK: "fp8.scale"
-// CHECK: arith.subf
-// CHECK: zero_format = ui8
-func.func @float_zero_point(%a: tensor<4x32xbf16>, %b: tensor<2x32xi8>, %zero: tensor<2xf32>) -> !c {
-  %d = "fp8.scaled_matmul"(%a, %b, %zero) ({
-  ^bb0(%sum: f32):
-    "fp8.yield"(%sum) : (f32) -> ()
-  }, {}) {
-    lhs = {format = bf16, map = #mk}, result_maps = [#mn],
-    rhs = {format = ui8, map = #nk, zero = affine_map<(m, n, k) -> (n)>}
-  } : (tensor<4x32xbf16>, tensor<2x32xi8>, tensor<2xf32>) -> !c
-  return %d : !c
-}

@@ -18,8 +18,9 @@ from compiler_plugin.spec.tensors import Dim, TensorSpec
 
 
 class Pipeline(ABC):
-    """A sum's probabilities become an operand with no shuffle, so a step's keys are out of order.
+    """Brings an attention's queries, keys and values to shared memory.
 
+    The scores' registers feed the second matmul with no shuffle, which permutes a step's keys.
     A pipeline puts either the keys or the values in the order that makes up for that.
     """
 

@@ -30,7 +30,7 @@ _FEATURE_WEIGHTS = (2, 4, 8, 1)
 
 
 class Specialised(Pipeline):
-    """Transposing reorders the values, at no cost."""
+    """The pipeline with a producer, which permutes the values' keys as it transposes them."""
 
     def __init__(self, tiles: Tiles) -> None:
         super().__init__(tiles)

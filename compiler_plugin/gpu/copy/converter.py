@@ -19,9 +19,9 @@ from compiler_plugin.planning.staging import WORD_BYTES
 from compiler_plugin.spec.formats import CHUNK_BYTES, ELEMENT_BITS
 from compiler_plugin.spec.tensors import TensorSpec
 from compiler_plugin.targets import Gpu
+from compiler_plugin.targets.layouts import Offset
 
 #: An offset in rows and in K from a thread's first element.
-Offset = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ Held = tuple[HeldBlock, ...]
 
 
 class Converter:
-    """One thread's share of the tile that starts at `row` and `k` of an operand.
+    """One thread's share of the tile that starts at `corner`, a row and a K of an operand.
 
     A kernel calls `read` early, does what else it can while memory answers, and then `write`.
     """

@@ -23,7 +23,7 @@ from compiler_plugin.planning.parts.mma import WARP
 
 
 class Specialised(Pipeline[Val]):
-    """A consumer holds whether it has already seen that the next stage is full."""
+    """The pipeline with a producer. A consumer holds whether the next stage is known to be full."""
 
     def __init__(self, workgroup: Workgroup, scheduler: Scheduler, stores: Sequence[Box]) -> None:
         """`stores` are the boxes of the results that TMA stores, whose maps the producer builds."""

@@ -21,7 +21,7 @@ Chunks = tuple[tuple[Val, ...], ...]
 
 
 class Streaming(LockStep):
-    """The last of what this holds is the weights, which are reloaded as soon as they are used."""
+    """Lock step with the weights in registers: the last item of `Held`, reloaded after each use."""
 
     def start(self, work: Work) -> Held:
         weights = self._stream(Stage(self.workgroup, work, 0))

@@ -36,7 +36,8 @@ class InstructionScales(Scales):
         return [_WordCopy(self, work, step, thread, threads)]
 
     def fetch(self, work: Work, step: Val, thread: Val, threads: int) -> None:
-        # In each round, a thread takes the share of another one of so many.
+        # The words are cut into `shares` parts. A thread copies one part a round, which limits the
+        # loads in flight.
         shares = self.plan.rounds(threads) * threads
         with loop(0, shares, threads) as trip:
             keep_rolled()

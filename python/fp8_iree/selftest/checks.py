@@ -21,7 +21,7 @@ def check_family(subject: Subject, family: Family) -> str:
     signature = program.signature()
     reference = Reference(request.source, rounds_powers=bool(signature.attentions))
     kernel = _describe(signature)
-    # Tensor cores do not sum exactly what a layer has itself quantised to large codes.
+    # Experts quantise their hidden values to large codes, whose sums are not exact.
     quantises = isinstance(family.layer.steps[0], Experts)
     usual = Accumulation.of(subject.target, request.options.accumulate, subject.device)
     rounding = usual if quantises else Accumulation.EXACT
