@@ -82,9 +82,8 @@ class Normalise(Pass):
 
 def _refuse_partial_writes(generic: Generic) -> None:
     """Refuse an op that skips some of its result's elements, since IREE would lose their values."""
-    for start, map in list(zip(generic.op.operands, generic.maps, strict=True))[
-        generic.input_count :
-    ]:
+    for number in range(generic.input_count, len(generic.maps)):
+        start, map = generic.op.operands[number], generic.maps[number]
         sized = zip(map.results, tensors.static_shape(start), strict=True)
         indices = [index for index, size in sized if size != 1]
         has_gaps = any(isinstance(i, ir.AffineConstantExpr | ir.AffineMulExpr) for i in indices)

@@ -21,8 +21,6 @@ from compiler_plugin.spec.tensors import TensorSpec
 from compiler_plugin.targets import Gpu
 from compiler_plugin.targets.layouts import Offset
 
-#: An offset in rows and in K from a thread's first element.
-
 
 @dataclass(frozen=True)
 class HeldBlock:

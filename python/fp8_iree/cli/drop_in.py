@@ -71,8 +71,7 @@ def _run(words: Sequence[str]) -> int:
 
     arguments.file, output = files[0], Path(flags.value("o") or "-")
     own_flags.refuse_to_overwrite_the_source(arguments, output)
-    read = reading.read_source(own_flags.source(arguments))
-    source, name = read.data, read.name
+    source = reading.read_source(own_flags.source(arguments)).data
     name = "<stdin>" if arguments.file == "-" else arguments.file
     parts = _SEPARATOR.split(source) if flags.is_on("split-input-file") else [source]
     target = driver.named_target(parts[0], name, flags)

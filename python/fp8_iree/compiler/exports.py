@@ -12,7 +12,7 @@ from fp8_iree.errors import CompileError
 
 File = str | os.PathLike[str]
 #: An export's MLIR, and any function that saves the weights which it lacks.
-Source = tuple[bytes, Callable[[], None] | None]
+Imported = tuple[bytes, Callable[[], None] | None]
 
 
 @runtime_checkable
@@ -26,7 +26,7 @@ class ExportedProgram(Protocol):
 Exported = ExportedProgram | Mapping[str, ExportedProgram]
 
 
-def source_of(program: object, parameters: File | None) -> Source | None:
+def source_of(program: object, parameters: File | None) -> Imported | None:
     """The MLIR of an export or a .pt2 file, or `None` for any other program.
 
     With `parameters`, large weights are left out, and a function writes them to that file.
@@ -40,7 +40,7 @@ def source_of(program: object, parameters: File | None) -> Source | None:
         sources = importlib.import_module("fp8_iree.torch.exporting.sources")
     except ModuleNotFoundError as error:
         raise CompileError(f"a PyTorch export needs the package {error.name}") from None
-    source: Source = sources.source_of(file, None if parameters is None else Path(parameters))
+    source: Imported = sources.source_of(file, None if parameters is None else Path(parameters))
     return source
 
 

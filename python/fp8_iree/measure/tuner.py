@@ -51,9 +51,10 @@ class Tuner:
         request, options = self.request, replace(self.request.options, target=self.target, tuned={})
 
         def build() -> bytes:
-            problems = replace(request, options=options).run("compiler_plugin.driver:problems")
+            untuned = replace(request, options=options)
+            problems = untuned.run("compiler_plugin.driver:problems")
             # Only the function that is timed can tell its matmuls' kernels apart.
-            functions = explanation.signatures(replace(request, options=options))
+            functions = explanation.signatures(untuned)
             timed = choose_function({one.name: one for one in functions}, self.function)
             keys = {matmul.get("key") for matmul in timed.matmuls}
             ranks = {p.key: selection.rank(p, options) for p in problems if p.key in keys}

@@ -66,8 +66,10 @@ class Function:
             return self._call(inputs, out)
 
     def call_unchecked(self, arguments: runtime.VmVariantList) -> runtime.VmVariantList:
-        """Call on IREE's own values, which the caller knows to match the signature."""
-        self._loaded.device.check_process()
+        """Call on IREE's own values, which the caller knows to match the signature.
+
+        The caller has also checked that this process may use the device.
+        """
         return self._invoke(self._allocating, arguments, [])
 
     def _call(self, inputs: Sequence[Any], out: Any) -> Any:

@@ -15,7 +15,7 @@ from fp8_iree.errors import Error, LoadError, well_formed
 
 _INDEX = ".safetensors.index.json"
 _LFS_POINTER = b"version https://git-lfs"
-#: The largest configuration or index. That of a trillion parameters has about 15 MB.
+#: The largest configuration or index. It has room for about a million tensors' names.
 _MOST_JSON_BYTES = 128 << 20
 
 

@@ -43,7 +43,7 @@ def from_pretrained(
     import transformers
 
     folder = Path(name) if Path(name).is_dir() else _download(str(name), revision)
-    config, generation = _configuration(folder, overrides), _generation_configuration(folder)
+    config = _configuration(folder, overrides)
     config.name_or_path = str(name)
     for own in (config, config.get_text_config()):
         vars(own).pop("quantization_config", None)
@@ -58,10 +58,10 @@ def from_pretrained(
             model = build(config, dtype=dtype)
     except (RuntimeError, ArithmeticError) as error:
         raise LoadError(f"cannot build the model that {folder} describes: {error}") from None
+    if model.can_generate() and (generation := _generation_configuration(folder)):
+        model.generation_config = generation
     _keep_in_f32(model, dtype)
     loading.load(model, folder, accumulate, fuse, ignore, torch.device(device))
-    if generation and model.can_generate():
-        model.generation_config = generation
     return model.eval()
 
 

@@ -19,7 +19,7 @@ from fp8_iree.torch.exporting.segments import Segment, type_text
 from fp8_iree.torch.exporting.weights import Weight, weights_of
 
 
-def source_of(exported: Any, weights_file: Path | None) -> exports.Source:
+def source_of(exported: Any, weights_file: Path | None) -> exports.Imported:
     """MLIR bytecode for a program, for several by their names, or for a .pt2 file.
 
     With `weights_file`, large weights are parameters, and a function writes them there, once.

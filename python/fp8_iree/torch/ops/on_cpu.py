@@ -40,6 +40,7 @@ class OnCpu(Bound):
         rows = max(shape[0] if shape else 1 for shape in self._shapes)
         weights = max((view.numel() for view in views[1:]), default=0)
         has_threads = max(rows * weights, views[0].numel()) >= _LEAST_FOR_THREADS
+        self._cpu = get_device("cpu") if has_threads else _calling_thread()
         self._function = _function(program, has_threads)
 
     def _alignment(self, view: torch.Tensor) -> int:
@@ -48,6 +49,7 @@ class OnCpu(Bound):
     def __call__(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         if self._is_empty:  # such a tensor has no memory to take over
             return self._through_copies(tensors)
+        self._cpu.check_process()
         if not self._is_dense or any(tensor.data_ptr() % _ALIGNMENT for tensor in tensors):
             tensors = self._readable(tensors)
         arguments = runtime.VmVariantList(len(tensors))
