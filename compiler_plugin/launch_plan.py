@@ -9,6 +9,7 @@ import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -17,7 +18,7 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.dialects import arith, stream
 
-from compiler_plugin import driver, launch_data, parsing
+from compiler_plugin import driver, launch_data, parsing, progress
 from compiler_plugin.abi import INTO_SUFFIX, LAUNCH_PLAN_VERSION, REFLECTION_KEY
 from compiler_plugin.backend import iree_compile
 from compiler_plugin.errors import CompileError
@@ -26,7 +27,7 @@ from compiler_plugin.ir.memory import GLOBAL
 from compiler_plugin.options import Options
 from compiler_plugin.targets import Gpu
 
-_MAIN = "main"
+_MAIN, _INITIALIZER = "main", "util.initializer"
 #: The phase of IREE at which the module is read. Kernels are in the LLVM dialect by then, and the
 #: host's work is still `stream` commands.
 _PHASE = "executable-targets"
@@ -65,21 +66,24 @@ def build(source: bytes, name: str, options: Options) -> dict[str, Any]:
         slices = launch_data.pass_slices_apart(*ops.entry_points(module))
         lowered = parsing.to_bytecode(module)
     scheduled = iree_compile(lowered, f"--compile-to={_PHASE}", _ONE_EXPORT, "--emit-mlir-bytecode")
-    with parsing.parsed(scheduled, name) as module, tempfile.TemporaryDirectory() as directory:
+    with tempfile.TemporaryDirectory() as directory, ThreadPoolExecutor(1) as pool:
         # Unlinked, a kernel is assembled only if it is launched.
         phases = f"--compile-from={_PHASE}", "--compile-to=hal", "--iree-hal-link-executables=false"
-        iree_compile(scheduled, *phases, f"--iree-hal-dump-executable-binaries-to={directory}")
-        ops.run_upstream(module, "lower-affine")
-        exports = {_symbol(op): op for op in ops.walk(module, "hal.executable.export")}
-        (main,) = ops.entry_points(module)
-        return {
-            "version": LAUNCH_PLAN_VERSION,
-            "record": record,
-            "kernels": {name: _kernel(op, Path(directory)) for name, op in exports.items()},
-            "slices": slices,
-            "setup": [_HostCode(op, exports).blocks for op in ops.walk(module, "util.initializer")],
-            "blocks": _HostCode(main, exports).blocks,
-        }
+        dump = f"--iree-hal-dump-executable-binaries-to={directory}"
+        serialising = pool.submit(iree_compile, scheduled, *phases, dump)
+        with parsing.parsed(scheduled, name) as module:
+            ops.run_upstream(module, "lower-affine")
+            exports = {_symbol(op): op for op in ops.walk_symbols(module, "hal.executable.export")}
+            kernels = {name: _kernel(op) for name, op in exports.items()}
+            setup = [_HostCode(op, exports).blocks for op in ops.walk_host(module, _INITIALIZER)]
+            (main,) = ops.entry_points(module)
+            blocks = _HostCode(main, exports).blocks
+            progress.enter("iree-compile")
+            serialising.result()
+            for symbol, export in exports.items():
+                kernels[symbol] |= _code(export.parent, Path(directory))
+    parts = {"kernels": kernels, "slices": slices, "setup": setup, "blocks": blocks}
+    return {"version": LAUNCH_PLAN_VERSION, "record": record, **parts}
 
 
 def _symbol(op: ir.Operation) -> str:
@@ -99,9 +103,9 @@ def _keep_only_in_place_main(module: ir.Operation) -> str:
     return record
 
 
-def _kernel(export: ir.Operation, dumped: Path) -> dict[str, Any]:
+def _kernel(export: ir.Operation) -> dict[str, Any]:
     variant, attributes = export.parent, ops.attributes_of(export)
-    for variable in ops.walk(variant, "llvm.mlir.global"):
+    for variable in ops.walk_symbols(variant, "llvm.mlir.global"):
         is_state = variable.attributes["addr_space"].value == GLOBAL
         # A workgroup locks its slot of the tensor maps, so launches that overlap may share them.
         if is_state and not _symbol(variable).endswith("tensor_maps"):
@@ -112,12 +116,12 @@ def _kernel(export: ir.Operation, dumped: Path) -> dict[str, Any]:
         "threads": [size.value for size in attributes["workgroup_size"]],
         "shared_bytes": 0 if shared is None else shared.value,
         "overlaps": bool(ops.walk(variant, "nvvm.griddepcontrol")),
-        **_code(dumped / f"module_{_symbol(variant.parent)}_{_symbol(variant)}", variant),
     }
 
 
-def _code(stem: Path, variant: ir.Operation) -> dict[str, str]:
+def _code(variant: ir.Operation, dumped: Path) -> dict[str, str]:
     """A kernel's PTX, or on AMD its code object, from the file that IREE has dumped."""
+    stem = dumped / f"module_{_symbol(variant.parent)}_{_symbol(variant)}"
     if "rocm" in str(variant.attributes["target"]):
         return {"hsaco": base64.b64encode(Path(f"{stem}.hsaco").read_bytes()).decode()}
     return {"ptx": Path(f"{stem}.ptx").read_text()}

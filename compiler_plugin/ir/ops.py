@@ -148,6 +148,19 @@ def walk_host(module: ir.Operation, *names: str) -> list[ir.Operation]:
     return [op for top in tops for op in walk(top, *names)]
 
 
+def walk_symbols(root: ir.Operation, *names: str) -> list[ir.Operation]:
+    """Like `walk`, but leave out the bodies of functions, which hold nearly all of a module."""
+    found = []
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        if op.name in names:
+            found.append(op)
+        return ir.WalkResult.SKIP if op.name.endswith(".func") else ir.WalkResult.ADVANCE
+
+    root.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return found
+
+
 def entry_points(module: ir.Operation) -> list[ir.Operation]:
     def is_public(op: ir.Operation) -> bool:
         visibility = attributes_of(op).get("sym_visibility")

@@ -57,7 +57,7 @@ class Export(Pass):
             )
         devices.assign_to(module)
         plain = iree_attributes.executable_target(self.target)
-        for variant in ops.walk(module, "hal.executable.variant"):
+        for variant in ops.walk_symbols(module, "hal.executable.variant"):
             if variant.attributes["target"] == plain:
                 variant.attributes["target"] = ir.Attribute.parse(devices.executables[0])
 

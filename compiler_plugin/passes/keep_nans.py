@@ -29,7 +29,7 @@ class KeepNans(Pass):
     target: Target
 
     def run(self, module: ir.Operation) -> None:
-        for executable in ops.walk(module, "hal.executable"):
+        for executable in ops.walk_symbols(module, "hal.executable"):
             for op in ops.walk(executable, *_ON_KEYS):
                 with ops.before(op):
                     ops.replace(op, [_as_intrinsic(op).raw])

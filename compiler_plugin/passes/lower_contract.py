@@ -59,7 +59,7 @@ class LowerContract(Pass):
     target: Gpu
 
     def run(self, module: ir.Operation) -> None:
-        for function in ops.walk(module, "func.func"):
+        for function in ops.walk_symbols(module, "func.func"):
             if ops.walk(function, tiles.SHARED_TILE):
                 for op in ops.walk(function, "vector.contract"):
                     _lower(op, self.target)

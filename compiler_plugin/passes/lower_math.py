@@ -22,7 +22,7 @@ class LowerMath(Pass):
     def run(self, module: ir.Operation) -> None:
         if self.target.driver != "cuda":
             return
-        for executable in ops.walk(module, "hal.executable"):
+        for executable in ops.walk_symbols(module, "hal.executable"):
             for op in filter(_is_approximate, ops.walk(executable, "math.exp2", "arith.divf")):
                 with ops.before(op):
                     *dividend, argument = map(Val, op.operands)

@@ -57,18 +57,18 @@ class Tile(Pass):
                 results = iter(library.call(matmuls, variants))
             for op in members:
                 ops.replace(op, [next(results).raw for _ in op.results])
-        for op in ops.walk(module, quantiser.NAME):
+        for op in ops.walk_host(module, quantiser.NAME):
             with ops.before(op):
                 ops.replace(op, library.quantise(Quantiser.read(op)))
-        for op in ops.walk(module, repacking.NAME):
+        for op in ops.walk_host(module, repacking.NAME):
             with ops.before(op):
                 ops.replace(op, library.repack(Repacking.read(op)))
-        for op in ops.walk(module, attention.NAME):
+        for op in ops.walk_host(module, attention.NAME):
             with ops.before(op):
                 work = Attention.read(op)
                 kernels = plans(attention_problem_of(work), self.target, self.batch_invariant)
                 ops.replace(op, [library.attend(work, kernels).raw])
-        for op in ops.walk(module, *routing.NAMES):
+        for op in ops.walk_host(module, *routing.NAMES):
             with ops.before(op):
                 ops.replace(op, library.route(routing.read(op)))
 

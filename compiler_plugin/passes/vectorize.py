@@ -28,7 +28,7 @@ class Vectorize(Pass):
             with ir.InsertionPoint(sequence.body):
                 structured.VectorizeChildrenAndApplyPatternsOp(sequence.bodyTarget)
                 transform.YieldOp()
-        for executable in ops.walk(module, "hal.executable"):
-            for kernel in ops.walk(executable, "func.func"):
+        for executable in ops.walk_symbols(module, "hal.executable"):
+            for kernel in ops.walk_symbols(executable, "func.func"):
                 if ops.walk(kernel, "linalg.matmul"):
                     interpreter.apply_named_sequence(kernel, sequence, script)

@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import groupby, product
 
+import numpy as np
+
 from compiler_plugin.abi import MAX_BINDINGS
 from compiler_plugin.errors import CompileError
 from compiler_plugin.options import Options
@@ -233,24 +235,23 @@ def _cover_rows(planner: Planner, legal: Sequence[KernelConfig]) -> list[Variant
     usable = [c for c in legal if all(r.axis != "m" for r in planner.requirements(c))]
     sampled = _sampled_rows(planner.problem)
     predicted = in_parallel(lambda c: [predicted_time(planner, c, m) for m in sampled], usable, 128)
-    times = dict(zip(usable, predicted, strict=True))
-    best = list(map(min, *times.values(), [float("inf")] * len(sampled)))
-    losses = {
-        config: [t / b for t, b in zip(times[config], best, strict=True)] for config in usable
-    }
+    # A row for each kernel, and a column for each M.
+    losses = np.array(predicted) / np.min(predicted, axis=0)
 
-    chosen: list[KernelConfig] = []
-    current = [float("inf")] * len(best)
-    while max(current) > _TOLERATED_LOSS and len(chosen) < planner.max_variants:
-        chosen.append(min(usable, key=lambda config: _excess(current, losses[config])))
-        current = list(map(min, current, losses[chosen[-1]]))
+    chosen: list[int] = []
+    current = np.full(len(sampled), np.inf)
+    while current.max() > _TOLERATED_LOSS and len(chosen) < planner.max_variants:
+        # Take the kernel that leaves the least over the tolerated loss, and then the least in all.
+        combined = np.minimum(current, losses)
+        excess = np.sqrt(np.maximum(combined - _TOLERATED_LOSS, 0)).sum(axis=1)
+        chosen.append(int(np.lexsort((combined.sum(axis=1), excess))[0]))
+        current = combined[chosen[-1]]
 
     ranges: dict[KernelConfig, list[tuple[int, int]]] = {}
     first = 0
     samples = range(len(sampled))
-    for config, run in groupby(
-        samples, lambda i: min(chosen, key=lambda choice: losses[choice][i])
-    ):
+    best = [usable[chosen[number]] for number in losses[chosen].argmin(axis=0)]
+    for config, run in groupby(samples, best.__getitem__):
         *_, end = run
         last = _LARGEST_SIZE if end == samples[-1] else sampled[end]
         ranges.setdefault(config, []).append((first, last))
@@ -267,9 +268,3 @@ def _sampled_rows(problem: Problem) -> Sequence[int]:
         return _SAMPLED_ROWS
     sharers = problem.g or _TYPICAL_GROUPS if problem.grouping.kind == "offsets" else 1
     return [max(1, (sharers << doublings) // 16) for doublings in (0, 4, *range(6, 17))]
-
-
-def _excess(current: Sequence[float], losses: Sequence[float]) -> tuple[float, float]:
-    """How far over the tolerated loss, and then how slow, a set is with one more kernel."""
-    combined = list(map(min, current, losses))
-    return sum(max(0.0, loss - _TOLERATED_LOSS) ** 0.5 for loss in combined), sum(combined)

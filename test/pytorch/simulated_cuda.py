@@ -25,7 +25,7 @@ class SimulatedCuda(SimulatedGpu):
         monkeypatch.setattr(cuda_driver, "api", lambda: self)
         monkeypatch.setattr(cuda_driver, "primary_context", lambda _: None)
 
-    cuCtxPushCurrent = cuCtxPopCurrent = _succeeding(lambda *_: None)
+    cuCtxPushCurrent = cuCtxPopCurrent = cuCtxGetCurrent = _succeeding(lambda *_: None)
     cuFuncSetAttribute = cuStreamDestroy = cuCtxPushCurrent
     cuDriverGetVersion = _succeeding(lambda _: 12090)
     cuStreamCreate = _succeeding(lambda *_: SIDE_STREAM)

@@ -20,6 +20,7 @@ from fp8_iree.runtime import compatibility
 from fp8_iree.runtime.streams import launching
 from fp8_iree.torch.backend import compiling
 from fp8_iree.torch.ops import calls
+from fp8_iree.torch.ops.kept import KeptCalls
 
 #: PyTorch's current stream, and the one that a stand-in creates. Neither fits in 32 bits.
 STREAM, SIDE_STREAM = 77 << 32, 78 << 32
@@ -33,7 +34,7 @@ class SimulatedGpu:
         self.launched, self.layers = [], []
         self._target, self._mode, self._graph = target, 0, None
         self._lowered, self._ends, self._kept = {}, {}, []
-        describe, data_ptr = launch_plan._kernel, torch.Tensor.data_ptr
+        describe, data_ptr = launch_plan._code, torch.Tensor.data_ptr
         compiled, driver_for = cache(calls._compiled.__wrapped__), launching.driver_for.__wrapped__
 
         def for_target(layer, mode, *_):
@@ -45,10 +46,10 @@ class SimulatedGpu:
         def request_for_target(source, _, device, options):
             return Request.of(source, target, None, options)
 
-        def keep_lowered(export, dumped):
-            kernel = describe(export, dumped)
+        def keep_lowered(variant, dumped):
+            kernel = describe(variant, dumped)
             code = kernel.get("ptx") or base64.b64decode(kernel["hsaco"])
-            self._lowered[code] = export.parent.parent.get_asm(use_local_scope=True)
+            self._lowered[code] = variant.parent.get_asm(use_local_scope=True)
             return kernel
 
         def note_extent(tensor):
@@ -59,13 +60,13 @@ class SimulatedGpu:
             return start
 
         for owner, name, value in [
-            (launch_plan, "_kernel", keep_lowered),
+            (launch_plan, "_code", keep_lowered),
             (workers, "run", _in_this_process),
             (torch.Tensor, "data_ptr", note_extent),
             (torch._C, "_cuda_getCurrentRawStream", lambda _: STREAM),
             (calls, "_compiled", for_target),
             (compiling, "Request", SimpleNamespace(of=request_for_target)),
-            (calls, "_bound", {}),
+            (calls, "kept", KeptCalls()),
             (calls, "_specialised", set()),
             (launching, "driver_for", cache(lambda target, _: driver_for(target, 0))),
             (compatibility, "VERIFIED", (target,)),

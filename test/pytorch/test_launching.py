@@ -25,6 +25,7 @@ from fp8_iree.selftest import with_torch
 from fp8_iree.selftest.families import Subject
 from fp8_iree.torch import scaled_mm
 from fp8_iree.torch.ops import calls
+from fp8_iree.torch.ops.kept import KeptCalls
 from fp8_iree.torch.ops.on_stream import OnStream
 
 BF16 = torch.bfloat16
@@ -248,7 +249,7 @@ def scheduler(request, monkeypatch):
         of = Request.of
         monkeypatch.setattr(Request, "of", lambda *given: of(*given[:3], {"config": config}))
         monkeypatch.setattr(calls, "_compiled", cache(calls._compiled.__wrapped__))
-        monkeypatch.setattr(calls, "_bound", {})
+        monkeypatch.setattr(calls, "kept", KeptCalls())
 
 
 @pytest.mark.hardware

@@ -217,3 +217,12 @@ def test_a_repeated_call_is_still_seen_by_whatever_watches_ops(device):
     assert seen.count("fp8_iree.scaled_mm.default") == 2
     negated = scaled_mm(*arguments[:3], arguments[3]._neg_view(), out_dtype=torch.bfloat16)
     assert torch.equal(negated, -first)
+
+
+def test_repeated_calls_on_the_same_shapes_are_told_apart(device):
+    """Each is made three times: through the dispatcher, by its key, and by its guards."""
+    a, b, scale = codes(device, 32, 32), codes(device, 32, 32), scales(device)
+    alike = [(a, b.T), (a, b), (a, a.T), (a, b.float().to(E5M2).T)]
+    for pair in alike * 3:
+        arguments = *pair, scale, scale
+        assert_equal(scaled_mm(*arguments, out_dtype=BF16), product(*arguments))

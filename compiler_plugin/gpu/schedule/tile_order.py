@@ -63,7 +63,8 @@ class TileOrder:
         if isinstance(rows, int) and (rows <= band or rows % band == 0):
             height = min(rows, band)
         else:
-            height = minimum(rows - first, band)
+            # A scheduler may ask where the tile after the last one would be.
+            height = maximum(minimum(rows - first, band), 1)
         return (first + within % height) * self.height, within // height * self.width
 
 

@@ -22,11 +22,15 @@ class CudaDriver(Driver):
         self._launching = f"a launch on {self._name}"
         self._setting_up = f"setting up a program's constants on {self._name}"
 
-    def enter(self) -> None:
-        self._cuda.cuCtxPushCurrent(self._context)
+    def enter(self) -> bool:
+        is_foreign: bool = self._cuda.cuCtxGetCurrent()[-1] != self._context
+        if is_foreign:
+            self._cuda.cuCtxPushCurrent(self._context)
+        return is_foreign
 
-    def leave(self, entered: None) -> None:
-        self._cuda.cuCtxPopCurrent()
+    def leave(self, entered: bool) -> None:
+        if entered:
+            self._cuda.cuCtxPopCurrent()
 
     def load(self, kernel: Kernel) -> Any:
         cuda, doing = self._cuda, f"loading {kernel.entry} on {self._name}"

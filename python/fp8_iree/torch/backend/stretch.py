@@ -20,7 +20,7 @@ from fp8_iree.torch.backend.nodes import add_node, aten, flat_shape, value
 from fp8_iree.torch.exporting import segments
 from fp8_iree.torch.exporting.segments import Segment
 from fp8_iree.torch.ops import calls, layer_ops
-from fp8_iree.torch.ops.bound import Results
+from fp8_iree.torch.ops.bound import Bound, Results
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class _Installed:
 
         return [(tuple(map(evaluate, shape)), dtype) for shape, dtype in self.results]
 
-    def bind(self, inputs: Sequence[Tensor], sizes: Sequence[int]) -> Callable[..., list[Tensor]]:
+    def bind(self, inputs: Sequence[Tensor], sizes: Sequence[int]) -> Bound:
         views = list(map(Tensor.view, inputs, self.input_shapes))
         results = self.results_for(sizes)
         return calls.bind_compiled(self.compiled, views, results, self.weights, self.general)
@@ -56,7 +56,7 @@ _INSTALLED: dict[str, _Installed] = {}
 
 def _kernel(inputs: list[Tensor], sizes: list[int], name: str) -> list[Tensor]:
     key = name, *sizes, *[(tensor.shape, tensor.stride()) for tensor in inputs]
-    return calls.bound_call(key, _INSTALLED[name].bind, inputs, sizes)(inputs)
+    return calls.kept.get(key, lambda: _INSTALLED[name].bind(inputs, sizes))(inputs)
 
 
 def _fake(inputs: list[Tensor], sizes: list[Any], name: str) -> list[Tensor]:

@@ -19,8 +19,8 @@ from fp8_iree.torch.nn.linear import BEFORE_FIRST_CALL, quantized_weight
 from fp8_iree.torch.nn.stacks import Stack
 from fp8_iree.torch.ops import calls
 
-#: The M of the example input. Any would do, since the kernels are built for every M.
-_SOME_ROWS = 2
+#: The least M of an example input for kernels that serve every M. One row may get its own.
+_FEWEST_ROWS = 2
 
 
 #: A layer to compile, its accumulation mode, and the device that will run it, if that is known.
@@ -33,7 +33,8 @@ class _Collecting(TorchDispatchMode):
     def __init__(self, device: Any = None, specialise: bool = False) -> None:
         super().__init__()
         self._device, self._specialise = device, specialise
-        self.jobs: list[_Job] = []
+        #: Each job, and a call that needs it.
+        self.jobs: dict[_Job, calls.Call] = {}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -45,11 +46,11 @@ class _Collecting(TorchDispatchMode):
             call = describe(*args)
             devices = [tensor.device for tensor in call.inputs if not tensor.is_meta]
             layer = call.layer if self._specialise else call.usual_layer
-            self._add((layer, call.accumulate, self._device or next(iter(devices), None)))
+            self._add((layer, call.accumulate, self._device or next(iter(devices), None)), call)
         return op(*args, **(kwargs or {}))
 
-    def _add(self, job: _Job) -> None:
-        self.jobs.append(job)
+    def _add(self, job: _Job, call: calls.Call) -> None:
+        self.jobs[job] = call
 
 
 class Compiling(_Collecting):
@@ -59,13 +60,13 @@ class Compiling(_Collecting):
         super().__init__()
         self._target = target
 
-    def _add(self, job: _Job) -> None:
-        _compile(job, self._target, loads=True)
+    def _add(self, job: _Job, call: calls.Call) -> None:
+        _compile(job, self._target)
 
 
-def _compile(job: _Job, target: str | None, loads: bool) -> None:
+def _compile(job: _Job, target: str | None, only: calls.Call | None = None) -> None:
     layer, accumulate, device = job
-    calls.compile_for(layer, accumulate, target, device, loads)
+    calls.compile_for(layer, accumulate, target, device, only)
 
 
 def compile_ahead(
@@ -91,44 +92,55 @@ def compile_ahead(
             model(*examples)
         return
     with ThreadPoolExecutor() as pool:
-        list(pool.map(partial(_compile, target=target, loads=True), _jobs(model, dtype, counts)))
+        list(pool.map(partial(_compile, target=target), _jobs(model, dtype, counts)))
 
 
 def compile_together(model: torch.nn.Module) -> None:
-    """Have the first eager call of any of the model's layers compile them all, in parallel."""
+    """Have the first eager call of any of the model's layers compile them all, in parallel.
+
+    The driver takes a fraction of a second to load a kernel, so those for that call's number of
+    rows are loaded in parallel too.
+    """
     reference = weakref.ref(model)
 
-    def compile_all(dtype: torch.dtype) -> None:
+    def compile_all(x: torch.Tensor) -> None:
         if (model := reference()) is None:
             return
+        rows = max(x.shape[:-1].numel(), _FEWEST_ROWS)
         # Any error comes again when its own layer is called, which may be never.
         with suppress(Error), ThreadPoolExecutor() as pool:
-            for job in _jobs(model, dtype, ()):
+            for job, call in _jobs(model, x.dtype, (), rows).items():
                 if job[2] is not None:
-                    pool.submit(_compile, job, None, loads=False)
+                    pool.submit(_compile, job, None, call)
 
     for module in model.modules():
         if quantized_weight(module) is not None:
             BEFORE_FIRST_CALL[module] = compile_all
 
 
-def _jobs(model: torch.nn.Module, dtype: torch.dtype | None, counts: Iterable[int]) -> list[_Job]:
-    """What the model's layers launch for any number of rows, and for each of `counts`."""
+def _jobs(
+    model: torch.nn.Module,
+    dtype: torch.dtype | None,
+    counts: Iterable[int],
+    rows: int = _FEWEST_ROWS,
+) -> dict[_Job, calls.Call]:
+    """What the model's layers launch for any number of rows, such as `rows`, and for `counts`."""
     for module in model.modules():  # whose first call then has nothing left to start
         BEFORE_FIRST_CALL.pop(module, None)
-    jobs, seen = [], set()
+    jobs: dict[_Job, calls.Call] = {}
+    seen = set()
     for module, weight, call in _hollow_calls(model):
         if (kind := _kind(module, weight)) in seen:
             continue
         seen.add(kind)
         device = None if weight.codes.is_meta else weight.codes.device
         for count in (None, *counts):
-            shape = count or _SOME_ROWS, weight.scheme.in_features
+            shape = count or rows, weight.scheme.in_features
             x = torch.empty(shape, dtype=dtype or _input_type(model, weight), device="meta")
             with torch.no_grad(), _Collecting(device, bool(count)) as collecting:
                 call(x)
-            jobs += collecting.jobs
-    return list(dict.fromkeys(jobs))
+            jobs |= collecting.jobs
+    return jobs
 
 
 def _kind(module: torch.nn.Module, weight: Any) -> Hashable:

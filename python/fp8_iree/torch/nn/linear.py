@@ -19,8 +19,8 @@ from fp8_iree.torch.ops import calls
 
 #: The attribute of a layer that shows each part of its weight.
 _ATTRIBUTES = {key: part for part, key in state.KEYS.items()} | {"weight_codes": "codes"}
-#: For a layer that has not run yet, what to call then, with the type of its input.
-BEFORE_FIRST_CALL = WeakKeyDictionary[Module, Callable[[torch.dtype], None]]()
+#: For a layer that has not run yet, what to call then, with its input.
+BEFORE_FIRST_CALL = WeakKeyDictionary[Module, Callable[[Tensor], None]]()
 
 
 class QuantizedLayer(Module):
@@ -45,7 +45,7 @@ class QuantizedLayer(Module):
 
     def _begin(self, input: Tensor) -> None:
         if not (input.is_meta or calls.is_observed([input]) or products.why_no_kernel(input)):
-            BEFORE_FIRST_CALL.pop(self, lambda _: None)(products.autocast(input).dtype)
+            BEFORE_FIRST_CALL.pop(self, lambda _: None)(products.autocast(input))
 
     @property
     def recipe(self) -> Recipe:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import _empty_strided_cuda
 
 from compiler_plugin.spec.formats import CHUNK_BYTES
 from fp8_iree.errors import SlowPathWarning
@@ -28,9 +29,16 @@ def stored_shapes(results: Results, signature: Signature) -> list[tuple[int, ...
 
 
 def allocator(shape: Any, dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
-    """A function that gives a new tensor. `empty_strided` takes less time than `empty` does."""
-    strides = torch.empty(shape, device="meta").stride()
-    return partial(torch.empty_strided, tuple(shape), strides, dtype=dtype, device=device)
+    """A function that gives a new tensor, in as little host time as PyTorch allows."""
+    dense = torch.empty(shape, device="meta")
+    layout = tuple(dense.shape), dense.stride()
+    on_any_device = partial(torch.empty_strided, *layout, dtype=dtype, device=device)
+    if device.type != "cuda":
+        return on_any_device
+    # Inductor's allocator skips the dispatcher.
+    on_current_device = partial(_empty_strided_cuda, *layout, dtype)
+    index, current = device.index, torch._C._cuda_getDevice
+    return lambda: on_current_device() if current() == index else on_any_device()
 
 
 class Bound(ABC):

@@ -20,10 +20,11 @@ from fp8_iree.compiler.request import Request
 from fp8_iree.errors import ArgumentError
 from fp8_iree.runtime.program import Program
 from fp8_iree.runtime.streams import launching
-from fp8_iree.runtime.streams.plan import Plan
+from fp8_iree.runtime.streams.plan import Kernel, Launch, Plan
 from fp8_iree.torch.dtypes import dtype_of
 from fp8_iree.torch.ops import portable
-from fp8_iree.torch.ops.bound import Bound, Empty, Results
+from fp8_iree.torch.ops.bound import Bound, Empty, Results, stored_shapes
+from fp8_iree.torch.ops.kept import KeptCalls, key_of
 from fp8_iree.torch.ops.on_cpu import OnCpu
 from fp8_iree.torch.ops.on_stream import OnStream
 
@@ -32,8 +33,6 @@ LIBRARY = torch.library.Library("fp8_iree", "DEF")
 #: A compiled program: a launch plan for a GPU, or else a module for IREE's runtime.
 Compiled = Plan | Program
 
-#: How many bound calls are kept. Each M that a model meets has one, and they are cheap to remake.
-_MOST_BOUND = 8192
 _PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter, type(None)))
 
 
@@ -68,7 +67,7 @@ Describe = Callable[..., Call]
 #: For each registered op, the function that describes its calls.
 DESCRIPTIONS: dict[Any, Describe] = {}
 
-_bound: dict[tuple[Any, ...], Bound] = {}
+kept = KeptCalls()
 #: The layers that were compiled ahead for one M.
 _specialised: set[tuple[Layer, str]] = set()
 
@@ -98,8 +97,8 @@ def define(
 
 def run(describe: Describe, tensors: Sequence[Any], *options: Any) -> list[torch.Tensor]:
     """Launch an op, compiling it first if it has not met such tensors before."""
-    key = _key(describe, tensors, options)
-    bound = _bound.get(key) or bound_call(key, _bind, describe(*tensors, *options))
+    key = key_of((describe, options), tensors)
+    bound = kept.get(key, lambda: _bind(describe(*tensors, *options)))
     return bound([tensor for tensor in tensors if tensor is not None])
 
 
@@ -108,10 +107,7 @@ def repeat(describe: Describe, tensors: Sequence[Any], *options: Any) -> list[to
 
     This gives `None` unless `run` has met such tensors, and nothing would observe the op.
     """
-    if is_observed(tensors):
-        return None
-    bound = _bound.get(_key(describe, tensors, options))
-    return bound([tensor for tensor in tensors if tensor is not None]) if bound else None
+    return None if is_observed(tensors) else kept.repeat((describe, options), tensors)
 
 
 def is_observed(tensors: Sequence[Any]) -> bool:
@@ -127,35 +123,31 @@ def is_observed(tensors: Sequence[Any]) -> bool:
     )
 
 
-def _key(describe: Describe, tensors: Sequence[Any], options: tuple[Any, ...]) -> tuple[Any, ...]:
-    layouts = [
-        t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.is_neg()) for t in tensors
-    ]
-    return describe, options, *layouts
-
-
-def bound_call(key: tuple[Any, ...], bind: Callable[..., Any], *arguments: Any) -> Bound:
-    """The call that is kept under `key`, which `bind(*arguments)` makes if there is none."""
-    bound = _bound.get(key)
-    if bound is None:
-        if len(_bound) >= _MOST_BOUND:
-            _bound.clear()
-        bound = _bound[key] = bind(*arguments)
-    return bound
-
-
 def compile_for(
-    layer: Layer, accumulate: str, target: str | None, device: torch.device | None, loads: bool
+    layer: Layer,
+    accumulate: str,
+    target: str | None,
+    device: torch.device | None,
+    only: Call | None = None,
 ) -> None:
-    """Fill the cache, and perhaps load the kernels. A layer with a static M then serves that M."""
+    """Fill the cache, and load the kernels, or just those that the call `only` would launch.
+
+    A layer with a static M then serves that M.
+    """
     name = None if target or device is None else device_name(device)
     compiled = _compiled(layer, accumulate, target, name)
-    if loads and isinstance(compiled, Plan) and not target and device and device.type == "cuda":
-        for kernel in compiled.kernels.values():
+    if isinstance(compiled, Plan) and not target and device and device.type == "cuda":
+        for kernel in _launched(compiled, only) if only else compiled.kernels.values():
             launching.load(kernel, launching.driver_for(compiled.signature.target, device.index))
     if layer.m is not None:
         _specialised.add((layer, accumulate))
-        _bound.clear()
+        kept.clear()
+
+
+def _launched(plan: Plan, call: Call) -> list[Kernel]:
+    shapes = [tuple(view.shape) for view in call.inputs]
+    schedule = plan.schedule(shapes, stored_shapes(call.results, plan.signature))
+    return [command.kernel for command in schedule.commands if isinstance(command, Launch)]
 
 
 def device_name(device: torch.device) -> str:

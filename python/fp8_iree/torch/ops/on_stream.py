@@ -34,7 +34,7 @@ class OnStream(Bound):
 
     def __call__(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         results = self._allocate()
-        addresses = [tensor.data_ptr() for tensor in tensors + results]
+        addresses = list(map(torch.Tensor.data_ptr, tensors + results))
         if not self._is_dense or any(map(operator.and_, addresses, self._low_bits)):
             tensors = self._readable(tensors)
             # An empty tensor has no address, and kernels may form one that they do not read.
