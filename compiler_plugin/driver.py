@@ -9,10 +9,11 @@ from pathlib import Path
 
 from iree.compiler import ir
 
-from compiler_plugin import finishing, pipeline, report
+from compiler_plugin import finishing, pipeline
 from compiler_plugin.abi import PROCESSORS, REFLECTION_KEY, STAGE, TARGET
 from compiler_plugin.analysis.problems import problem_of
 from compiler_plugin.backend import PHASES
+from compiler_plugin.dialects import marks
 from compiler_plugin.dialects.matmul_reader import matmuls_in
 from compiler_plugin.errors import CompileError
 from compiler_plugin.flags import Flags
@@ -130,7 +131,7 @@ def compile(
         on_records(_records(module))
         if last and not flags.is_on("emit-mlir-bytecode"):
             return to_text(module, flags).encode()
-        program, is_known_slow = written(module.write_bytecode), report.has_slow_matmul(module)
+        program, is_known_slow = written(module.write_bytecode), marks.has_slow_matmul(module)
         is_by_dispatch = _BY_DISPATCH in module.attributes
     if last:
         return program

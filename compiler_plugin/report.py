@@ -7,7 +7,7 @@ from iree.compiler import ir
 
 from compiler_plugin.analysis import selected
 from compiler_plugin.analysis.problems import attention_problem_of, plan_of, problem_of
-from compiler_plugin.dialects import attention, indexed, quantiser, scaled_matmul, verbatim
+from compiler_plugin.dialects import attention, indexed, marks, quantiser, scaled_matmul, verbatim
 from compiler_plugin.dialects.attention import Attention
 from compiler_plugin.dialects.computation import Computation
 from compiler_plugin.dialects.matmul_reader import read_matmul
@@ -26,41 +26,7 @@ from compiler_plugin.spec.formats import E8M0
 from compiler_plugin.spec.problems import Problem
 from compiler_plugin.targets import Gpu, Target
 
-_LEFT_TO_IREE = "fp8.left_to_iree"
-_QUANTISER_LEFT_TO_IREE = "fp8.quantiser_left_to_iree"
-_ATTENTION_LEFT_TO_IREE = "fp8.attention_left_to_iree"
-_SLOW, _COPIES = "fp8.slow", "fp8.copies"
 _SHARED_LAUNCH = "it shares a launch with other matmuls of its left operand"
-
-
-def leave_to_iree(op: ir.Operation, reason: str, slow: bool) -> None:
-    """Mark a matmul that gets no kernel. It is `slow` if the user could have expected one."""
-    op.attributes[_LEFT_TO_IREE] = ops.attribute(reason)
-    if slow:
-        op.attributes[_SLOW] = ir.UnitAttr.get()
-
-
-def why_left_to_iree(op: ir.Operation) -> str | None:
-    return op.attributes[_LEFT_TO_IREE].value if _LEFT_TO_IREE in op.attributes else None
-
-
-def has_slow_matmul(module: ir.Operation) -> bool:
-    """Whether any matmul in the module is left to IREE with a warning."""
-    return any(_SLOW in op.attributes for op in ops.walk_host(module, "linalg.generic"))
-
-
-def leave_quantiser_to_iree(op: ir.Operation, reason: str) -> None:
-    """Mark a step of a quantisation that gets no kernel."""
-    op.attributes[_QUANTISER_LEFT_TO_IREE] = ops.attribute(reason)
-
-
-def leave_attention_to_iree(op: ir.Operation, reason: str) -> None:
-    op.attributes[_ATTENTION_LEFT_TO_IREE] = ops.attribute(reason)
-
-
-def note_copies(op: ir.Operation) -> None:
-    """Mark an attention some of whose tensors are padded or transposed around it."""
-    op.attributes[_COPIES] = ir.UnitAttr.get()
 
 
 def _reached(function: ir.Operation, *names: str) -> Iterator[ir.Operation]:
@@ -82,8 +48,8 @@ def quantisers(function: ir.Operation) -> list[dict[str, Any]]:
         entry: dict[str, Any] = {"location": ops.describe_location(op.location)}
         if op.name == quantiser.NAME:
             entries.append(entry | _describe_quantiser(Quantiser.read(op)))
-        elif _QUANTISER_LEFT_TO_IREE in op.attributes:
-            reason = op.attributes[_QUANTISER_LEFT_TO_IREE].value
+        elif marks.QUANTISER_LEFT_TO_IREE in op.attributes:
+            reason = op.attributes[marks.QUANTISER_LEFT_TO_IREE].value
             warning = f"left to IREE, so quantising takes several passes: {reason}"
             entries.append(entry | {"left_to_iree": reason, "warnings": [warning]})
     return entries
@@ -96,12 +62,12 @@ def attentions(function: ir.Operation, options: Options) -> list[dict[str, Any]]
         entry: dict[str, Any] = {"location": ops.describe_location(op.location)}
         if op.name == attention.NAME:
             copies = "its heads are padded or transposed first, which takes a pass over memory"
-            warnings = [copies] * (_COPIES in op.attributes)
+            warnings = [copies] * (marks.COPIES in op.attributes)
             entries.append(
                 entry | _describe_attention(Attention.read(op), options) | {"warnings": warnings}
             )
-        elif _ATTENTION_LEFT_TO_IREE in op.attributes:
-            reason = op.attributes[_ATTENTION_LEFT_TO_IREE].value
+        elif marks.ATTENTION_LEFT_TO_IREE in op.attributes:
+            reason = op.attributes[marks.ATTENTION_LEFT_TO_IREE].value
             warnings = [f"this attention gets no fused kernel: {reason}"]
             is_gpu = isinstance(options.target, Gpu)
             entries.append(entry | {"left_to_iree": reason, "warnings": warnings * is_gpu})
@@ -169,9 +135,9 @@ def matmuls(function: ir.Operation, target: Target) -> list[dict[str, Any]]:
             if is_joined or selected.shares_next_launch(op):
                 entries[-1]["remarks"].append(_SHARED_LAUNCH)
             is_joined = selected.shares_next_launch(op)
-        elif _LEFT_TO_IREE in op.attributes:
-            reason = op.attributes[_LEFT_TO_IREE].value
-            slow = _SLOW in op.attributes and isinstance(target, Gpu)
+        elif marks.LEFT_TO_IREE in op.attributes:
+            reason = op.attributes[marks.LEFT_TO_IREE].value
+            slow = marks.SLOW in op.attributes and isinstance(target, Gpu)
             warnings = [f"left to IREE, without FP8 matrix instructions: {reason}"] * slow
             entries.append(entry | {"left_to_iree": reason, "warnings": warnings})
     return entries

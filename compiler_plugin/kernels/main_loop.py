@@ -12,7 +12,7 @@ from compiler_plugin.gpu.isa import nvidia
 from compiler_plugin.gpu.mma.operands import Operands, finished, pinned, sparse_rows
 from compiler_plugin.gpu.mma.unpacking import Unpacker
 from compiler_plugin.gpu.pipeline.pipeline import Held, Pipeline
-from compiler_plugin.gpu.promotion import promote
+from compiler_plugin.gpu.promotion import BlockScales, promote
 from compiler_plugin.gpu.scales.scales import ScaleReader
 from compiler_plugin.gpu.schedule.scheduler import Work
 from compiler_plugin.gpu.stage import Stage
@@ -124,6 +124,7 @@ class MainLoop(Generic[Held]):
         depth, layout = mma.interval, mma.instruction.accumulator
         groups_a_part = max(1, depth // mma.panel_k)
         parts = list(product(range(mma.intervals), range(len(corners))))
+        factors: dict[tuple[int, int], BlockScales] = {}
 
         for batch in [parts] if mma.overlaps_intervals else [[part] for part in parts]:
             if mma.is_async and batch[0] != parts[0]:
@@ -135,7 +136,11 @@ class MainLoop(Generic[Held]):
             if mma.is_async:
                 # wgmma starves other reads of shared memory, so issue it before waiting for them.
                 nvidia.sync_warp()
-            factors = [scales(interval, sums[piece], corners[piece]) for interval, piece in batch]
+            # One read then serves the pieces that share a scale.
+            together = parts if mma.is_async and mma.intervals == mma.strips == 1 else batch
+            for interval, piece in together:
+                if (interval, piece) not in factors:
+                    factors[interval, piece] = scales(interval, sums[piece], corners[piece])
             if batch[-1] == parts[-1]:
                 held = self.pipeline.end_turn(stage, held)
             for number, (interval, piece) in enumerate(batch):
@@ -144,8 +149,8 @@ class MainLoop(Generic[Held]):
                 )
                 if (interval, piece) == parts[-1]:
                     self.pipeline.release(stage)
-                promoted = promote(sums[piece], partial_sums, factors[number], self.plan.checks)
-                sums[piece] = pinned(mma, promoted)
+                own = factors[interval, piece]
+                sums[piece] = pinned(mma, promote(sums[piece], partial_sums, own, self.plan.checks))
         return tuple(sums), held
 
     def _chained(self) -> Fragment:

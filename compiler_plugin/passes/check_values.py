@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
-from compiler_plugin.ir import accesses, assertions, ops, tensors
+from compiler_plugin.ir import accesses, assertions, integers, ops, tensors
 from compiler_plugin.ir.control import check
 from compiler_plugin.ir.floats import compare
 from compiler_plugin.ir.values import Int, Val, as_val
@@ -159,7 +159,7 @@ def _guard_scatter(op: ir.Operation) -> None:
 
 def _guard_slice(op: ir.Operation) -> None:
     *_, (whole,), offsets, sizes, strides = ops.operand_groups(op)
-    if not any(map(accesses.depends_on_data, (*offsets, *sizes, *strides))):
+    if not any(map(integers.depends_on_data, (*offsets, *sizes, *strides))):
         return
 
     def mixed(name: str, dynamic: list[ir.Value]) -> list[Val]:
@@ -176,7 +176,7 @@ def _guard_slice(op: ir.Operation) -> None:
 def _guard_division(op: ir.Operation) -> None:
     """Guard a division. A CPU traps on a zero divisor, and on the least integer divided by -1."""
     left, right = map(Val, op.operands)
-    if not accesses.depends_on_data(right.raw):
+    if not integers.depends_on_data(right.raw):
         return
     check(compare("ne", right, 0), op, "an integer is divided by zero")
     traps = right.equals(0)

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
-from compiler_plugin import report
 from compiler_plugin.analysis import stock
-from compiler_plugin.dialects import verbatim
+from compiler_plugin.dialects import marks, verbatim
 from compiler_plugin.flags import Flags
 from compiler_plugin.ir import ops
 from compiler_plugin.passes.base import Pass
@@ -45,9 +44,9 @@ class KeepInstructions(Pass):
         devices.assign_to(program)
         if not stock.uses_fp8_instructions(program, self.iree_flags):
             return False
-        reason, hidden = report.why_left_to_iree(op), verbatim.replace(op, alone, inputs)
+        reason, hidden = marks.why_left_to_iree(op), verbatim.replace(op, alone, inputs)
         if reason:
-            report.leave_to_iree(hidden, f"{reason}; it gets IREE's FP8 instructions", slow=False)
+            marks.leave_to_iree(hidden, f"{reason}; it gets IREE's FP8 instructions", slow=False)
         return True
 
 

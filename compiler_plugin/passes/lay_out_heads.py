@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 
-from compiler_plugin import report
-from compiler_plugin.dialects import attention, evaluation, kernel_ops
+from compiler_plugin.dialects import attention, evaluation, kernel_ops, marks
 from compiler_plugin.dialects.attention import Attention
 from compiler_plugin.ir import ops, tensors
 from compiler_plugin.ir.expressions import Load
@@ -27,7 +26,7 @@ class LayOutHeads(Pass):
             with ops.before(op):
                 if (laid_out := _laid_out(work)) is not work:
                     built = laid_out.build()
-                    report.note_copies(built)
+                    marks.note_copies(built)
                     ops.replace(op, [_as_asked(built.result, laid_out, work)])
 
 

@@ -8,8 +8,7 @@ from itertools import pairwise
 
 from iree.compiler import ir
 
-from compiler_plugin import report
-from compiler_plugin.dialects import attention
+from compiler_plugin.dialects import attention, marks
 from compiler_plugin.dialects.attention import Attention, steps_along
 from compiler_plugin.dialects.computation import Result
 from compiler_plugin.dialects.scaling import Factor
@@ -64,7 +63,7 @@ class RaiseAttention(Pass):
                 built = _bound(found, data, axes, result, index).build().result
                 last.replace_all_uses_with(tensors.reshape(built, tensors.shape_of(last)))
         except Opaque as reason:
-            report.leave_attention_to_iree(op, str(reason))
+            marks.leave_attention_to_iree(op, str(reason))
             return False
         return True
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 
-from compiler_plugin import report
-from compiler_plugin.dialects import evaluation, indexed, offsets, scaled_matmul, scaling
+from compiler_plugin.dialects import evaluation, indexed, marks, offsets, scaled_matmul, scaling
 from compiler_plugin.dialects.computation import Result
 from compiler_plugin.dialects.indexed import common_blocks
 from compiler_plugin.dialects.scaled_matmul import Operand, ScaledMatmul
@@ -76,7 +75,7 @@ class Raise(Pass):
                 return
         if _looks_like_matmul(generic):
             slow = contraction.is_quantised(generic)
-            report.leave_to_iree(op, failures[0] if slow else _NOT_QUANTISED, slow=slow)
+            marks.leave_to_iree(op, failures[0] if slow else _NOT_QUANTISED, slow=slow)
 
 
 def _looks_like_matmul(generic: Generic) -> bool:

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 
 from iree.compiler import ir
 
-from compiler_plugin import report
 from compiler_plugin.analysis.problems import plan_of
-from compiler_plugin.dialects import indexed, kernel_ops, quantiser, reductions
+from compiler_plugin.dialects import indexed, kernel_ops, marks, quantiser, reductions
 from compiler_plugin.dialects.computation import Result
 from compiler_plugin.dialects.quantiser import Quantiser
 from compiler_plugin.ir import expressions, ops, tensors
@@ -114,7 +113,7 @@ class _Raising:
             tracer = self.reduction.tracer(set(self.near))
         except Opaque as reason:
             if is_amax:
-                report.leave_quantiser_to_iree(op, str(reason))
+                marks.leave_quantiser_to_iree(op, str(reason))
             return False
         inside, seen = set(self.near.values()), set[ir.Value]()
         for value in self.near:
@@ -125,7 +124,7 @@ class _Raising:
             return False
         if not is_narrow:
             for cast in (op for value, op in self.near.items() if _is_cast(op, value)):
-                report.leave_quantiser_to_iree(
+                marks.leave_quantiser_to_iree(
                     cast, "the cast is not laid out like the maximum's input"
                 )
         self._replace(tracer)

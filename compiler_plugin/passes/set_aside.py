@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
-from compiler_plugin import report
 from compiler_plugin.analysis import stock
 from compiler_plugin.backend import IreeError
-from compiler_plugin.dialects import verbatim
+from compiler_plugin.dialects import marks, verbatim
 from compiler_plugin.flags import PREPROCESSING_SCRIPT, TUNING_SPECS, Flags
 from compiler_plugin.ir import ops
 from compiler_plugin.passes.base import Pass
@@ -44,7 +43,7 @@ class SetAside(Pass):
                 is_matmul = linalg.isa_contraction_op(op)
                 hidden = verbatim.replace(op, *verbatim.extract(op))
                 if is_matmul:
-                    report.leave_to_iree(hidden, "you have tuned it", slow=False)
+                    marks.leave_to_iree(hidden, "you have tuned it", slow=False)
             elif is_product:
                 op.attributes[WAS_NAMED] = ir.UnitAttr.get()
 

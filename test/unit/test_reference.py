@@ -62,6 +62,19 @@ def test_sums_that_cancel_may_keep_their_rounding_error():
     assert not compare(np.float32([[1]]), expected).passed
 
 
+def test_an_uncertain_exponential_stays_positive():
+    """A range that held zero would have no bound on a quotient by it, as in SiLU."""
+    source = """
+    !t = tensor<1x1xf32>
+    func.func @main(%a: tensor<1x2xf32>, %b: tensor<2x1xf32>, %c: !t) -> !t {
+      %d = linalg.matmul ins(%a, %b : tensor<1x2xf32>, tensor<2x1xf32>) outs(%c : !t) -> !t
+      %e = math.exp %d : !t
+      return %e : !t
+    }"""
+    (expected,) = evaluate(source, [[2**24, 64 - 2**24]], [[1], [1]], [[0]])
+    assert 0 < expected.low < expected.value / 2**20
+
+
 def test_exact_sums_allow_no_error():
     expected, *_ = evaluate(LAYER, [[3, 2]], [[1], [2]], [[1]], mode=Accumulation.EXACT)
     assert compare(np.float32([[8]]), expected).passed

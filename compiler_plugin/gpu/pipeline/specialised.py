@@ -110,9 +110,11 @@ class Specialised(Pipeline[Val]):
         return self.ring.is_full(as_val(stage.position + 1))
 
     def release(self, stage: Stage) -> None:
-        if not self.workgroup.plan.mma.is_async:
-            # TMA may overwrite the stage only after every lane's own reads of it.
+        # The stage may be overwritten only after every lane's own reads of it.
+        plan = self.workgroup.plan
+        if not plan.mma.is_async:
             nvidia.fence_shared_for_async()
+        if not plan.mma.is_async or plan.staged.is_sparse:
             nvidia.sync_warp()
         self.ring.release(as_val(stage.position), self.workgroup.lane)
 

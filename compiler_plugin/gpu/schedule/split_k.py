@@ -35,9 +35,7 @@ class ClusterSplitK(StaticScheduler):
         return Barrier(self.workgroup.region("sums_barrier"))
 
     def initialise(self) -> None:
-        received = self._received
-        received.initialise(arrivals=1)
-        received.arrive_expecting(self.plan.split.received_bytes)
+        self._received.initialise(arrivals=1)
 
     def combine(self, work: Work, sums: Fragment, finish: Finish) -> None:
         slots, start = PartialSums.of(self.workgroup), self.workgroup.region("partial_sums")
@@ -47,6 +45,8 @@ class ClusterSplitK(StaticScheduler):
             for at, atom in slots.places(nvidia.in_workgroup(start, 0), rank - 1, sums):
                 remote.send(atom.bitcast("f32"), to=at)
         with when(rank.equals(0)):
+            with when(self.workgroup.multiplying_thread.equals(0)):
+                received.arrive_expecting(self.plan.split.received_bytes)
             received.wait(parity=as_val(0))
             for slot in range(self.plan.config.split_k - 1):
                 sums = slots.add(start, slot, sums)

@@ -184,3 +184,19 @@ def test_byte_permutations(target, intrinsic, words):
     text = f'%r = llvm.call_intrinsic "llvm.{intrinsic}"(%a, %b, %s) : (i32, i32, i32) -> i32'
     result = run_lanes(target, {n: ("i32", v) for n, v in lanes.items()}, "i32", np.uint32, text)
     assert result[:, 0].tolist() == list(words.values()) * count
+
+
+def test_lanes_meet_at_a_block_that_is_written_before_a_branch_to_it():
+    text = """%odd = llvm.trunc %thread : i32 to i1
+        llvm.br ^fork
+      ^join(%own: i1):
+        %all = llvm.mlir.constant(-1 : i32) : i32
+        %r = nvvm.vote.sync ballot %all, %own -> i32
+        llvm.br ^end
+      ^fork:
+        llvm.cond_br %odd, ^join(%odd : i1), ^detour
+      ^detour:
+        llvm.br ^join(%odd : i1)
+      ^end:"""
+    unused = {"x": ("i32", np.zeros(32, np.int32))}
+    assert (run_lanes("sm_89", unused, "i32", np.uint32, text) == 0xAAAA_AAAA).all()

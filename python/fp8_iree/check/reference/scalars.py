@@ -117,9 +117,17 @@ def apply(op: Op, operands: Sequence[Estimate]) -> Estimate:
         spans_zero = (operands[0].low < 0) & (operands[0].high > 0)
         result = Estimate(result.value, np.where(spans_zero, 0.0, result.low), result.high)
     if name in _RELATIVE or name in _ABSOLUTE:
-        size = np.maximum(np.abs(result.value), float(name in _ABSOLUTE))
-        result = result.widened(size * _APPROXIMATION)
+        result = _approximated(result, least_size=float(name in _ABSOLUTE))
     return estimates.rounded(result, element, is_cast=op.name in FLOAT_CASTS)
+
+
+def _approximated(result: Estimate, least_size: float) -> Estimate:
+    """Widen each end by a share of its own size, so that a positive range stays positive."""
+    below, above = (
+        np.where(np.isfinite(end), np.maximum(np.abs(end), least_size) * _APPROXIMATION, 0.0)
+        for end in (result.low, result.high)
+    )
+    return Estimate(result.value, result.low - below, result.high + above)
 
 
 def _scaled(op: Op, value: Estimate, scale: Estimate) -> Estimate:

@@ -19,6 +19,7 @@ from fp8_iree.check.sim import types
 from fp8_iree.check.sim.chips import Chip
 from fp8_iree.check.sim.code import MACHINE, Code, Edge, Segment, Step
 from fp8_iree.check.sim.errors import Fault
+from fp8_iree.check.sim.flow import in_flow_order
 from fp8_iree.check.sim.types import Array, Position, Type
 
 
@@ -113,7 +114,7 @@ class Decoder:
         self._op = ""
 
     def decode(self, function: ir.Operation) -> Code:
-        blocks = list(function.regions[0].blocks)
+        blocks = in_flow_order(function.regions[0])
         for number, block in enumerate(blocks):
             self._entries[block] = Segment((number, 0))
             for argument in block.arguments:
