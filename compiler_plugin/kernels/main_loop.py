@@ -1,7 +1,7 @@
 """The GEMM's main loop, in which a consumer multiplies the stages of one piece of work."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from typing import Generic
 
@@ -12,7 +12,7 @@ from compiler_plugin.gpu.isa import nvidia
 from compiler_plugin.gpu.mma.operands import Operands, finished, pinned, sparse_rows
 from compiler_plugin.gpu.mma.unpacking import Unpacker
 from compiler_plugin.gpu.pipeline.pipeline import Held, Pipeline
-from compiler_plugin.gpu.promotion import BlockScales, promote
+from compiler_plugin.gpu.promotion import promote
 from compiler_plugin.gpu.scales.scales import ScaleReader
 from compiler_plugin.gpu.schedule.scheduler import Work
 from compiler_plugin.gpu.stage import Stage
@@ -23,6 +23,8 @@ from compiler_plugin.targets.layouts import LaneLayout, Offset
 
 #: A consumer's sums, in the pieces that it multiplies at a time.
 Pieces = tuple[Fragment, ...]
+#: The numbers of an interval of K and of a piece, whose partial sums are promoted together.
+_Part = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -124,7 +126,7 @@ class MainLoop(Generic[Held]):
         depth, layout = mma.interval, mma.instruction.accumulator
         groups_a_part = max(1, depth // mma.panel_k)
         parts = list(product(range(mma.intervals), range(len(corners))))
-        factors: dict[tuple[int, int], BlockScales] = {}
+        factors = cache(lambda interval, piece: scales(interval, sums[piece], corners[piece]))
 
         for batch in [parts] if mma.overlaps_intervals else [[part] for part in parts]:
             if mma.is_async and batch[0] != parts[0]:
@@ -136,22 +138,25 @@ class MainLoop(Generic[Held]):
             if mma.is_async:
                 # wgmma starves other reads of shared memory, so issue it before waiting for them.
                 nvidia.sync_warp()
-            # One read then serves the pieces that share a scale.
-            together = parts if mma.is_async and mma.intervals == mma.strips == 1 else batch
-            for interval, piece in together:
-                if (interval, piece) not in factors:
-                    factors[interval, piece] = scales(interval, sums[piece], corners[piece])
+            for part in self._read_together(parts, batch):
+                factors(*part)
             if batch[-1] == parts[-1]:
                 held = self.pipeline.end_turn(stage, held)
             for number, (interval, piece) in enumerate(batch):
-                partial_sums = finished(
-                    mma, running[number], (len(batch) - 1 - number) * groups_a_part
-                )
+                own, behind = factors(interval, piece), (len(batch) - 1 - number) * groups_a_part
+                partial_sums = finished(mma, running[number], behind)
                 if (interval, piece) == parts[-1]:
                     self.pipeline.release(stage)
-                own = factors[interval, piece]
                 sums[piece] = pinned(mma, promote(sums[piece], partial_sums, own, self.plan.checks))
         return tuple(sums), held
+
+    def _read_together(self, parts: list[_Part], batch: list[_Part]) -> list[_Part]:
+        """The parts whose scales are read as soon as a batch is issued. Others' wait their turn."""
+        mma = self.plan.mma
+        if mma.is_async and mma.intervals == mma.strips == 1:
+            # One read then serves the pieces that share a scale.
+            return parts
+        return batch if self.plan.scales.fit_beside_sums else batch[:1]
 
     def _chained(self) -> Fragment:
         """Keep the sums in the tensor cores, and issue each stage before the last has finished."""

@@ -190,7 +190,7 @@ def test_tma_loads_assemble_for_the_rtx_50_series(has_scales, tmp_path):
     source = bytecode(mx(shape, e4m3)) if has_scales else matmul(*shape, e4m3, e4m3)
     tile = "tile_m=128,tile_n=128,tile_k=128,stages=2,groups_m=2,groups_n=4"
     config = KernelConfig.parse(f"{tile},loader=tma")
-    text = assemble(source, find_target("sm_120a"), tmp_path, config=config)
+    text = assemble(source, find_target("sm_120a"), tmp_path, config=KernelConfig.parse(config))
     assert "cp.async.bulk.tensor.2d.shared::cta" in text
     # The consumers copy only the first stages for themselves, before they claim their registers.
     assert "cp.async.cg" not in text[text.index("setmaxnreg.inc") : text.rindex("mma.sync")]
@@ -212,6 +212,14 @@ def test_hoppers_producers_convert_mx_without_spills(format, tmp_path):
     text = assemble(bytecode(layer), find_target("sm_90a"), tmp_path)
     assert text.count(".entry") == 1
     assert (".f32.e4m3.e4m3" if format == "f8E4M3FN" else ".f32.bf16.bf16") in text
+
+
+def test_hopper_has_room_for_the_scales_of_128_tokens_in_two_intervals(tmp_path):
+    layer = Layer.of([128, 4096, 4096], Matmul.of("block"), Cast("bf16"))
+    config = "tile_m=128,tile_n=128,tile_k=256,stages=3,groups_m=2,loader=tma,swap=true"
+    assert "m64n128k32" in assemble(
+        bytecode(layer), find_target("sm_90a"), tmp_path, config=KernelConfig.parse(config)
+    )
 
 
 def test_hopper_unpacks_groups_with_zero_points_without_spills(tmp_path):

@@ -15,6 +15,8 @@ from compiler_plugin.spec.tensors import Dim, TensorSpec, block_along
 
 #: The number of f32 scales in a 32-byte sector, which is the least that memory delivers.
 _SECTOR_SCALES = 8
+#: With more registers of sums and of columns' scales than this, ptxas spills in the main loop.
+_MOST_SUMS_AND_SCALES = 208
 #: The most pieces of words that a producer's thread has in flight together.
 _MOST_PIECES = 12
 
@@ -39,6 +41,11 @@ class ScalesPlan(Part):
     def loads(self) -> int:
         """How many scales a consumer's thread reads from global memory for each interval."""
         return 0
+
+    @property
+    def fit_beside_sums(self) -> bool:
+        """Whether there are registers for the scales of all the intervals that are in flight."""
+        return True
 
     def loader_registers(self, threads: int) -> int:
         """About how many registers each of `threads` holds, if they fetch a step's scales."""
@@ -152,6 +159,11 @@ class ScaleRingPlan(ScalesPlan):
         # Short intervals leave no time to read the columns' scales one by one.
         is_short = self.plan.mma.interval < self.plan.mma.panel_k and "n" in self.runs
         return 6 + (self.runs["n"].count // 4 if is_short else 0)
+
+    @property
+    def fit_beside_sums(self) -> bool:
+        mma, columns = self.plan.mma, self.runs["n"].count if "n" in self.runs else 0
+        return mma.accumulator_registers + mma.intervals * columns // 4 <= _MOST_SUMS_AND_SCALES
 
 
 @dataclass(frozen=True)
