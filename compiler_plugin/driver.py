@@ -51,18 +51,19 @@ def lowered(
 
 def _resumed(module: ir.Operation, options: Options) -> tuple[Options, str | None]:
     """Mark a module as being lowered. Give the options to go on with, and the last stage done."""
-    marks, target, flags = ops.attributes_of(module), options.target, options.iree_flags
-    if TARGET in marks and marks[TARGET].value != target.name:
-        raise CompileError(f"the program is lowered for {marks[TARGET].value}, not {target.name}")
+    attributes, target, flags = ops.attributes_of(module), options.target, options.iree_flags
+    if TARGET in attributes and attributes[TARGET].value != target.name:
+        other = attributes[TARGET].value
+        raise CompileError(f"the program is lowered for {other}, not {target.name}")
     if isinstance(target, Gpu):
-        if PROCESSORS in marks:
-            target = replace(target, processors=marks[PROCESSORS].value)
+        if PROCESSORS in attributes:
+            target = replace(target, processors=attributes[PROCESSORS].value)
         module.attributes[PROCESSORS] = ops.attribute(target.processors)
     devices, first = Devices.of(module, flags, target), flags.value("compile-from") or "start"
-    done = first if first not in PHASES else marks[STAGE].value if STAGE in marks else ""
+    done = first if first not in PHASES else attributes[STAGE].value if STAGE in attributes else ""
     # Once stock IREE has wrapped the entry points, only the dispatches can still get kernels.
     is_late = not done and first in PHASES[2:]
-    is_by_dispatch = options.single_dispatch or is_late or _BY_DISPATCH in marks
+    is_by_dispatch = options.single_dispatch or is_late or _BY_DISPATCH in attributes
     options = replace(
         options, target=target, single_dispatch=is_by_dispatch or len(devices.executables) > 1
     )

@@ -115,6 +115,18 @@ def test_a_hit_does_not_list_the_cache(monkeypatch):
     assert not store("key")
 
 
+def test_a_large_cache_is_seldom_listed_and_keeps_to_its_limit(folder, monkeypatch):
+    monkeypatch.setenv("FP8_IREE_CACHE_SIZE", "2000000")
+    listings, listed = [], Path.iterdir
+    monkeypatch.setattr(Path, "iterdir", lambda path: listings.append(path) or listed(path))
+    for key in range(1000):
+        store(key)
+    assert len(listings) < 20
+    for key in range(1000, 2050):
+        store(key)
+    assert 1850 < len(list(folder.iterdir())) <= 2000
+
+
 @pytest.mark.filterwarnings("error")
 def test_writers_evict_under_each_other(folder, monkeypatch):
     monkeypatch.setenv("FP8_IREE_CACHE_SIZE", "4K")

@@ -2,7 +2,7 @@
 
 An entry is a file named by the hash of all that decides its content, holding a digest and then the
 content. Writers rename finished files into place, so any number may run at once. An entry's
-modification time is that of its last use, and each writer evicts the oldest beyond the size limit.
+modification time is that of its last use, and writers evict the oldest beyond the size limit.
 """
 
 import hashlib
@@ -25,6 +25,11 @@ _DEFAULT_LIMIT = "4G"
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}")
 #: The age after which a partial file is taken to have lost its writer, and is deleted.
 _ABANDONED_SECONDS = 24 * 60 * 60
+#: Listing a large cache takes as long as a compile. So a process lists it again only once it has
+#: filled this share of the room that it last found, and evicting frees this share of the limit.
+_SHARE = 1 / 16
+#: For a folder and a limit, the bytes that this process may store before it lists the folder.
+_allowances: dict[tuple[Path, int], float] = {}
 
 
 def directory() -> Path:
@@ -79,15 +84,16 @@ def fetch(description: object, source: bytes, produce: Callable[[], bytes]) -> b
         path.parent.mkdir(parents=True, exist_ok=True)
         if _DIGEST_BYTES + len(content) <= limit:
             files.write_atomically(path, hashlib.sha256(content).digest(), content)
-        _evict(path.parent, limit)
+        left = _allowances.get((path.parent, limit), 0) - _DIGEST_BYTES - len(content)
+        _allowances[path.parent, limit] = left if left > 0 else _evict(path.parent, limit) * _SHARE
     except OSError as error:
         message = f"cannot write to the compile cache in {directory()} ({error.strerror})"
         warnings.warn(f"{message}; FP8_IREE_CACHE moves it", RuntimeWarning, stacklevel=2)
     return content
 
 
-def _evict(folder: Path, limit: int) -> None:
-    """Delete the least recently used entries until the rest fit in `limit` bytes.
+def _evict(folder: Path, limit: int) -> int:
+    """Delete the least recently used entries if they exceed `limit` bytes. Give the room left.
 
     This needs no lock: a reader that has opened an entry keeps it, and one that has not misses.
     """
@@ -99,10 +105,11 @@ def _evict(folder: Path, limit: int) -> None:
                 entries.append((status.st_mtime_ns, status.st_size, path.name))
             elif files.is_partial(path) and time.time() - status.st_mtime > _ABANDONED_SECONDS:
                 path.unlink()
-    excess = sum(size for _, size, _ in entries) - limit
-    for _, size, name in sorted(entries):
-        if excess <= 0:
+    room = limit - sum(size for _, size, _ in entries)
+    for _, size, name in sorted(entries) if room < 0 else ():
+        if room >= 0 and room + size > limit * _SHARE:
             break
         with suppress(OSError):
             (folder / name).unlink()
-        excess -= size
+        room += size
+    return room
