@@ -35,10 +35,19 @@ class Specialised(Pipeline[Val]):
             workgroup.region("stage_barriers"),
             config.stages,
             self.loader.fillers,
-            readers=workgroup.plan.mma.threads // WARP,
+            readers=workgroup.plan.mma.threads // (1 if self._each_lane_releases else WARP),
             sharers=config.cluster_m * config.cluster_n,
         )
         self.maps = Maps.allocate(workgroup, self.loader.boxes(), stores)
+
+    @property
+    def _each_lane_releases(self) -> bool:
+        """Whether lanes read metadata that `cp.async` wrote, and so release a stage one by one.
+
+        NVIDIA's racecheck does not credit one lane's release to the rest of its warp.
+        """
+        plan = self.workgroup.plan
+        return plan.staged.is_sparse and plan.config.loader == "copy" and not plan.mma.has_issuer
 
     def run(self, consume: Callable[[], None]) -> None:
         warp, second = self.workgroup.wave, self.workgroup.config.producers > 1
@@ -110,6 +119,9 @@ class Specialised(Pipeline[Val]):
         return self.ring.is_full(as_val(stage.position + 1))
 
     def release(self, stage: Stage) -> None:
+        if self._each_lane_releases:
+            self.ring.free(as_val(stage.position)).arrive()
+            return
         # The stage may be overwritten only after every lane's own reads of it.
         plan = self.workgroup.plan
         if not plan.mma.is_async:
