@@ -75,6 +75,30 @@ def test_an_uncertain_exponential_stays_positive():
     assert 0 < expected.low < expected.value / 2**20
 
 
+@pytest.mark.parametrize("hidden", [5.0, np.nan])
+def test_a_masked_term_counts_for_nothing(hidden):
+    source = """
+    !t = tensor<2x2xf32>
+    func.func @main(%a: !t, %b: !t, %seen: tensor<2xi1>, %c: !t) -> !t {
+      %d = linalg.generic {
+        indexing_maps = [affine_map<(m, n, k) -> (m, k)>, affine_map<(m, n, k) -> (k, n)>,
+                         affine_map<(m, n, k) -> (k)>, affine_map<(m, n, k) -> (m, n)>],
+        iterator_types = ["parallel", "parallel", "reduction"]
+      } ins(%a, %b, %seen : !t, !t, tensor<2xi1>) outs(%c : !t) {
+      ^bb0(%x: f32, %y: f32, %is_seen: i1, %sum: f32):
+        %zero = arith.constant 0.0 : f32
+        %product = arith.mulf %x, %y : f32
+        %term = arith.select %is_seen, %product, %zero : f32
+        %next = arith.addf %sum, %term : f32
+        linalg.yield %next : f32
+      } -> !t
+      return %d : !t
+    }"""
+    a, b = [[1, 2], [3, 4]], [[1, 10], [hidden, hidden]]
+    (expected,) = evaluate(source, a, b, np.array([True, False]), np.zeros((2, 2)))
+    assert expected.value.tolist() == [[1, 10], [3, 30]]
+
+
 def test_exact_sums_allow_no_error():
     expected, *_ = evaluate(LAYER, [[3, 2]], [[1], [2]], [[1]], mode=Accumulation.EXACT)
     assert compare(np.float32([[8]]), expected).passed

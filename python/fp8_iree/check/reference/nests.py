@@ -122,7 +122,19 @@ class Nest:
                 return [*self.factors(op.operands[0]), self.spread(Estimate.exactly(-1.0))]
             if _is_wide_cast(op):
                 return self.factors(op.operands[0])
+            if op.name == "arith.select" and (masked := self._masked_factors(*op.operands)):
+                return masked
         return [self.spread(self.value(number))]
+
+    def _masked_factors(self, condition: int, kept: int, other: int) -> list[Estimate]:
+        """The factors of a choice between a product and zero, if a mask of 0s and 1s equals it."""
+        if self._spans_all_loops(condition) or self._spans_all_loops(other):
+            return []
+        mask, zero, factors = self.value(condition), self.value(other), self.factors(kept)
+        is_finite = all(np.isfinite([factor.low, factor.high]).all() for factor in factors)
+        if not (is_finite and mask.is_exact and zero.is_exact) or zero.value.any():
+            return []
+        return [*factors, self.spread(Estimate.exactly((mask.value != 0).astype(zero.value.dtype)))]
 
     def uncast(self, number: int) -> int:
         while (op := self.producers.get(number)) and _is_wide_cast(op):
