@@ -1,5 +1,7 @@
 """Schedulers whose workgroups stay resident, and take tile after tile."""
 
+from functools import partial
+
 from compiler_plugin.gpu.arguments import Sizes
 from compiler_plugin.gpu.isa import nvidia
 from compiler_plugin.gpu.pipeline.ring import Ring
@@ -7,7 +9,7 @@ from compiler_plugin.gpu.schedule.grouped_order import Cursor, GroupedOrder
 from compiler_plugin.gpu.schedule.scheduler import Scheduler, Visit, Work
 from compiler_plugin.gpu.schedule.tile_order import Place
 from compiler_plugin.gpu.workgroup import SPARE_WARP, Workgroup
-from compiler_plugin.ir.control import loop, loop_while, when
+from compiler_plugin.ir.control import branch, loop, loop_while, when
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val, as_val, maximum, minimum
 from compiler_plugin.planning.parts.mma import WARP
@@ -133,6 +135,8 @@ class DynamicScheduler(StaticScheduler):
             tile, ordinal = state.carry
             visit(self.work(tile, ordinal))
             self.ring.wait_until_full(ordinal)
-            following = nvidia.uniform(self._ticket(ordinal).load("i32"))
+            # Only the lane that releases the ticket reads it, so that racecheck can follow.
+            read = partial(self._ticket(ordinal).load, "i32")
+            following = nvidia.uniform(branch(self.workgroup.lane.equals(0), read, lambda: tile))
             self.ring.release(ordinal, self.workgroup.lane)
             state.carry = following, ordinal + 1
