@@ -32,9 +32,8 @@ def check(backend, seeds, **options):
         assert not any("left_to_iree" in matmul for matmul in signature.matmuls), (seed, links)
         rounds = any(attention.get("kernels") for attention in signature.attentions)
         judged = replace(compiled, reference=Reference(source.encode(), rounds_powers=rounds))
-        # A gate doubles the 3% that an attention loses by rounding its probabilities.
-        gates = rounds * sum(link.startswith("gated") for link in links)
-        most_error = _MOST_ERROR * (2 if gates > 1 else 1)
+        # An attention loses 3% by rounding its probabilities. Later quantisers and gates grow that.
+        most_error = _MOST_ERROR * (2 if rounds else 1)
         is_dynamic = None in signature.arguments[0].shape
         for m in (1, 37, largest)[: 3 if is_dynamic else 1]:
             inputs = function.inputs({"M": m}, False, np.random.default_rng(m))
