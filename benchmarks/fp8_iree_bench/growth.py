@@ -1,26 +1,17 @@
 """How time and memory grow with a model: SmolLM2-135M's shape, and ten times its layers."""
 
-import os
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 
 from fp8_iree.measure.tables import Row
 from fp8_iree_bench.decoding import SMOLLM2
-from fp8_iree_bench.host_sections import WITH_PEAK
+from fp8_iree_bench.processes import seconds_and_mib
 
 _FACTOR = 10
 
-#: Runs `argv[1]`, and then prints the seconds that `argv[2]` takes.
-_TIME_A_STEP = """
-import sys, time, torch, fp8_iree, fp8_iree.torch as fp8
+_IMPORTS = """
+import torch, fp8_iree, fp8_iree.torch as fp8
 from fp8_iree_bench.decoding import float_model
-layers, target = int(sys.argv[3]), sys.argv[4]
-exec(sys.argv[1])
-start = time.perf_counter()
-exec(sys.argv[2])
-print(time.perf_counter() - start)
 """
 _LOAD = "model = fp8.from_pretrained('saved')"
 #: What prepares each step, and the step. The first saves the checkpoint that the others load.
@@ -53,11 +44,9 @@ def growth(target: str | None) -> Iterator[Row]:
 
 
 def _measure(layers: int, target: str) -> dict[str, tuple[float, int]]:
-    measured = {}
+    common = f"{_IMPORTS}layers, target = {layers}, {target!r}\n"
     with tempfile.TemporaryDirectory() as folder:
-        environment = os.environ | {"FP8_IREE_CACHE": folder}
-        for step, code in _STEPS.items():
-            command = *WITH_PEAK, sys.executable, "-c", _TIME_A_STEP, *code, str(layers), target
-            seconds, peak = subprocess.check_output(command, cwd=folder, env=environment).split()
-            measured[step] = float(seconds), int(peak) >> 10
-    return measured
+        return {
+            step: seconds_and_mib(common + setup, statement, folder)
+            for step, (setup, statement) in _STEPS.items()
+        }

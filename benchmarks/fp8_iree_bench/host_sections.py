@@ -1,9 +1,6 @@
 """The benchmark's measurements that need no GPU."""
 
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -21,23 +18,7 @@ from fp8_iree.errors import Error
 from fp8_iree.measure.tables import Row
 from fp8_iree.runtime import arrays
 from fp8_iree_bench.cases import Case
-
-#: Calls the function `argv[1]` of `fp8_iree` on `program`, which `argv[2]` defines.
-_TIME_A_COMPILE = """
-import pathlib, sys, time, fp8_iree
-exec(sys.argv[2])
-start = time.perf_counter()
-getattr(fp8_iree, sys.argv[1])(program, sys.argv[3])
-print(time.perf_counter() - start)
-"""
-
-#: Runs a command, and prints the most KiB that it or one of its children had resident.
-WITH_PEAK = (
-    sys.executable,
-    "-c",
-    "import resource, subprocess, sys; subprocess.check_call(sys.argv[1:]);"
-    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)",
-)
+from fp8_iree_bench.processes import seconds_and_mib
 
 _MODEL = """
 import torch, fp8_iree.torch
@@ -97,12 +78,11 @@ def compile_times(target: str | None) -> Iterator[Row]:
 
 def _time_a_call(function: str, program: str, target: str | None) -> Row:
     """The times of a first and a second process, and the peak of the first or of its compiler."""
-    command = [sys.executable, "-c", _TIME_A_COMPILE, function, program, target or "sm_90a"]
-    with tempfile.TemporaryDirectory() as directory:
-        environment = os.environ | {"FP8_IREE_CACHE": directory}
-        cold, peak = subprocess.check_output([*WITH_PEAK, *command], env=environment).split()
-        hit = subprocess.check_output(command, env=environment)
-    return {"cold_ms": 1e3 * float(cold), "hit_ms": 1e3 * float(hit), "peak_mib": int(peak) >> 10}
+    setup = f"import pathlib, fp8_iree\n{program}"
+    call = f"fp8_iree.{function}(program, {target or 'sm_90a'!r})"
+    with tempfile.TemporaryDirectory() as folder:
+        (cold, peak), (hit, _) = (seconds_and_mib(setup, call, folder) for _ in range(2))
+    return {"cold_ms": 1e3 * cold, "hit_ms": 1e3 * hit, "peak_mib": peak}
 
 
 def _matmul(name: str, m: int, n: int, k: int, is_constant: bool = False) -> str:
