@@ -1,23 +1,23 @@
 """The benchmark's measurements of attention. Tensors are stored as batch, token, head."""
 
-import statistics
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from fp8_iree.errors import Error
 from fp8_iree.measure import timing
 from fp8_iree.measure.tables import Row
 from fp8_iree_bench.cases import bytes_a_microsecond
-from fp8_iree_bench.gpu_sections import Section
-from fp8_iree_bench.torch_sections import captured
+from fp8_iree_bench.checking import checked_error
+from fp8_iree_bench.gpu_sections import Section, speedups_over
+from fp8_iree_bench.graphs import captured
+from fp8_iree_bench.peers import Call
 
-Call = Callable[[], Any]
 #: The most relative error against bf16 attention. Rounding to FP8 gives about 0.055.
 _MOST_ERROR = 0.1
+_error = partial(checked_error, most=_MOST_ERROR)
 
 
 @dataclass(frozen=True)
@@ -65,13 +65,6 @@ def _compile(call: Call, target: str | None) -> None:
 def _quantised(x: Any) -> tuple[Any, Any]:
     scale = x.abs().amax().float() / 448
     return (x.float() / scale).to(timing.import_torch().float8_e4m3fn), scale
-
-
-def _error(name: str, result: Any, wanted: Any) -> float:
-    error = float((result.float() - wanted.float()).norm() / wanted.float().norm())
-    if not error < _MOST_ERROR:
-        raise Error(f"'{name}' is wrong: its relative error is {error:.2g}")
-    return error
 
 
 def _replayed(call: Call) -> tuple[Call, Any]:
@@ -179,12 +172,8 @@ class Attention(Section):
             ("ours", "flash", rows),
             ("ours_bf16", "cudnn_bf16", wide),
         ):
-            if ratios := [row[peer] / row[ours] for row in own if peer in row]:
-                yield {
-                    "peer": peer,
-                    "geomean": statistics.geometric_mean(ratios),
-                    "worst": min(ratios),
-                }
+            if speedups := speedups_over(peer, own, ours):
+                yield speedups
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,14 @@ _TOLERANCE = {"precise": 2e-3, "fast": 1e-1}
 _MOST_PEER_ERROR = 1e-2
 
 
+def checked_error(who: str, result: Any, wanted: Any, most: float) -> float:
+    """The relative L2 error of a contender's result, which must be under `most`."""
+    error = float((result.float() - wanted.float()).norm() / wanted.float().norm())
+    if not error < most:
+        raise Error(f"'{who}' is wrong: its relative error is {error:.2g}")
+    return error
+
+
 class BoundCall:
     """Runs a program on tensors that are wrapped once."""
 

@@ -8,11 +8,11 @@ from importlib.util import find_spec
 from itertools import product
 from typing import Any
 
-from fp8_iree.errors import Error
 from fp8_iree.measure import timing
 from fp8_iree.measure.tables import Row
+from fp8_iree_bench.checking import checked_error
 from fp8_iree_bench.gpu_sections import Section, speedups_over
-from fp8_iree_bench.torch_sections import captured
+from fp8_iree_bench.graphs import captured
 
 #: Each model's number of experts, its width, and an expert's width on one of its GPUs.
 _MODELS = {"Qwen3-30B": (128, 2048, 768), "DeepSeek-V3, an eighth": (256, 7168, 256)}
@@ -20,11 +20,6 @@ _TOKENS = 1, 16, 256, 4096
 #: The most relative error of a block against one that rounds no activation. FP8 gives about 0.04.
 _MOST_ERROR = 0.07
 _PEERS = "deep_gemm", "humming"
-
-
-def _check(name: str, result: Any, wanted: Any, most: float) -> None:
-    if not (error := float((result - wanted).float().norm() / wanted.float().norm())) < most:
-        raise Error(f"'{name}' is wrong: its relative error is {error:.2g}")
 
 
 @dataclass(frozen=True)
@@ -87,7 +82,7 @@ class ExpertMatmuls(Section):
         calls = {"ours": partial(scaled_grouped_mm, *arguments)}
         if find_spec("deep_gemm"):
             calls["deep_gemm"], places = _padded_deep_gemm(*arguments)
-            _check("ours", calls["ours"](), calls["deep_gemm"]()[places], 5e-3)
+            checked_error("ours", calls["ours"](), calls["deep_gemm"]()[places], 5e-3)
         times = timing.microseconds_by_name(calls)
         speedup = times["deep_gemm"] / times["ours"] if "deep_gemm" in times else None
         return case.label | {"matmul": case.roles[-1], "speedup": speedup} | times
@@ -135,7 +130,7 @@ class ExpertBlocks(Section):
         def replay(name: str, block: Callable[..., Any]) -> Callable[[], object]:
             graph, result = captured(lambda x: block(x, *routes), x)
             graph.replay()
-            _check(name, result, wanted, _MOST_ERROR)
+            checked_error(name, result, wanted, _MOST_ERROR)
             return lambda: (graph.replay(), block)  # the graph uses the block's tensors
 
         torch.compiler.reset()

@@ -12,6 +12,7 @@ from transformers import MixtralConfig
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 from fp8_iree.torch import quantize_model
+from fp8_iree_bench.peers import column_major
 
 TOP = 8
 _FP8, _BLOCK = torch.float8_e4m3fn, 128
@@ -80,10 +81,6 @@ def padded_places(choices: Tensor, count: int, rows: int) -> tuple[Tensor, Tenso
     return places, of_rows, flat.new_full((rows,), -1).scatter(0, places, flat).int()
 
 
-def _column_major(scales: Tensor) -> Tensor:
-    return scales.T.contiguous().T
-
-
 def _gate_and_quantise(pairs: Tensor) -> Quantised:
     gate, up = pairs.float().chunk(2, 1)
     return quantise(functional.silu(gate) * up)
@@ -111,14 +108,14 @@ class Peers:
                 padded_places(choices, count, rows),
             )
             return (
-                (codes.view(torch.uint8)[tokens].view(_FP8), _column_major(scales[tokens])),
+                (codes.view(torch.uint8)[tokens].view(_FP8), column_major(scales[tokens])),
                 experts,
                 places,
             )
 
         def between(pairs: Tensor) -> Quantised:
             codes, scales = _gate_and_quantise(pairs)
-            return codes, _column_major(scales)
+            return codes, column_major(scales)
 
         def combine(rows: Tensor, places: Tensor, shares: Tensor) -> Tensor:
             return (rows[places].unflatten(0, (-1, TOP)) * shares[..., None]).sum(1).bfloat16()

@@ -45,9 +45,9 @@ class Section(ABC):
         return timing.kernel_microseconds([self._checked(Operands(case)) for case in cases])
 
 
-def speedups_over(peer: str, rows: Sequence[Row]) -> Row | None:
+def speedups_over(peer: str, rows: Sequence[Row], ours: str = "ours") -> Row | None:
     """A summary of the rows that have a time for `peer`, if any has."""
-    ratios = [row[peer] / row["ours"] for row in rows if peer in row]
+    ratios = [row[peer] / row[ours] for row in rows if peer in row]
     if not ratios:
         return None
     mean = statistics.geometric_mean(ratios)

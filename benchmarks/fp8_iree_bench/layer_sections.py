@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from fp8_iree.errors import Error
 from fp8_iree.measure import timing
 from fp8_iree.measure.tables import Row
-from fp8_iree_bench.torch_sections import captured, in_turns, replay_microseconds
+from fp8_iree_bench.checking import checked_error
+from fp8_iree_bench.graphs import captured, in_turns, replay_microseconds
 
 _LLAMA_3_8B, _LAYERS, _VOCABULARY = (4096, 14336, 32, 8), 32, 128256
 _PEERS = "serving", "bf16", "torchao"
@@ -56,13 +56,6 @@ def _inputs(model: Any, batch: int, length: int) -> tuple[Any, Any]:
     return model.model.rotary_emb(x, torch.arange(1, length + 1, device=x.device)[None]), x
 
 
-def _check(name: str, result: Any, wanted: Any, most: float) -> float:
-    error = float((result - wanted).float().norm() / wanted.float().norm())
-    if not error < most:
-        raise Error(f"'{name}' is wrong: its relative error against bf16 is {error:.2g}")
-    return error
-
-
 def layer_times(arguments: argparse.Namespace) -> Iterator[Row]:
     """Microseconds a layer, with each compiled alone and all in one CUDA graph; then by kernel."""
     torch = timing.torch_on_gpu()
@@ -86,7 +79,7 @@ def layer_times(arguments: argparse.Namespace) -> Iterator[Row]:
                 compiled = [_compiled(layer, name) for layer in layers]
                 graphs[name], results = captured(partial(_in_series, compiled, rotation), x)
                 graphs[name].replay()
-                _check(name, torch.stack(results) - x, wanted, _MOST_ERROR)
+                checked_error(name, torch.stack(results) - x, wanted, _MOST_ERROR)
         times = _graph_times(graphs, count)
         peer = min((times[name] for name in times if name in _PEERS), default=None)
         speedups = {f"{name}_speedup": peer / times[name] for name in arguments.recipes if peer}
@@ -172,7 +165,7 @@ def generation_times(arguments: argparse.Namespace) -> Iterator[Row]:
                 graphs[name].replay()
                 # With random weights, the layers' errors add up as a random walk.
                 most = min(_MOST_ERROR * len(layers) ** 0.5, 0.7)
-                errors[name] = _check(name, logits, wanted, most)
+                errors[name] = checked_error(name, logits, wanted, most)
         for name, microseconds in _graph_times(graphs).items():
             speed = {"step": microseconds, "tokens_a_second": batch * 1e6 / microseconds}
             yield {"batch": batch, "model": name} | speed | {"error_against_bf16": errors[name]}

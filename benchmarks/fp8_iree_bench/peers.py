@@ -13,7 +13,7 @@ Call = Callable[[], Any]
 TORCH = "torch"
 
 
-def _column_major(matrix: Any) -> Any:
+def column_major(matrix: Any) -> Any:
     return matrix.T.contiguous().T
 
 
@@ -22,7 +22,7 @@ def scaled_mm_arguments(operands: Operands) -> tuple[Any, ...]:
     if case.scales == "row":
         a_scale, b_scale = a_scale[:, None], b_scale[None, :]
     elif case.scales.startswith("block"):
-        a_scale = _column_major(a_scale)
+        a_scale = column_major(a_scale)
         b_scale = b_scale.T if case.scales == "block" else b_scale.T.contiguous()
     is_fast = case.accumulate == "fast"
     return operands.a, operands.b.T, a_scale, b_scale, None, None, operands.dtype, is_fast

@@ -1,6 +1,5 @@
 """The benchmark's measurements of the PyTorch ops. PyTorch is imported only when they are used."""
 
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,14 +11,8 @@ from fp8_iree.measure.timing import import_torch, torch_on_gpu
 from fp8_iree_bench import peers
 from fp8_iree_bench.cases import Case
 from fp8_iree_bench.gpu_sections import Section
+from fp8_iree_bench.graphs import captured, in_turns, replay_microseconds
 from fp8_iree_bench.operands import Operands
-
-_ROUNDS = 15
-
-
-def in_turns(contenders: Sequence[Any], time_one: Callable[[Any], float]) -> list[float]:
-    rounds = [[time_one(contender) for contender in contenders] for _ in range(_ROUNDS)]
-    return list(map(statistics.median, zip(*rounds, strict=True)))
 
 
 def _host_time(
@@ -147,25 +140,3 @@ class Mlp(Section):
         mlp.check(block, x, dict(zip(contenders, results, strict=True)))
         label = {"tokens": case.tokens, "form": f"{case.recipe}-{case.accumulate}"}
         return label | dict(zip(contenders, times, strict=True)) | {"speedup": min(theirs) / ours}
-
-
-def captured(function: Callable[[Any], Any], x: Any) -> tuple[Any, Any]:
-    """A graph of one call, and where it puts its result."""
-    torch = torch_on_gpu()
-    function(x)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        result = function(x)
-    for tensor in result if isinstance(result, list | tuple) else [result]:
-        tensor.fill_(float("nan") if tensor.is_floating_point() else -1)
-    return graph, result
-
-
-def replay_microseconds(graph: Any, replays: int = 4) -> float:
-    start, end = (torch_on_gpu().cuda.Event(enable_timing=True) for _ in "12")
-    graph.replay()  # which the later ones queue behind, so the host's time is hidden
-    start.record()
-    for _ in range(replays):
-        graph.replay()
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end)) / replays * 1e3

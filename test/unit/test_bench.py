@@ -5,9 +5,11 @@ import pytest
 
 from fp8_iree import Error
 from fp8_iree.measure import tuner
+from fp8_iree.measure.timing import import_torch
 from fp8_iree.runtime import devices
 from fp8_iree_bench import drawn, memory
 from fp8_iree_bench.cases import Case
+from fp8_iree_bench.checking import checked_error
 from fp8_iree_bench.operands import Operands
 
 
@@ -23,6 +25,14 @@ def test_one_wrong_element_is_found(form, fault):
         operands.check(result, "ours")
     with pytest.raises(Error, match="theirs has a relative error"):
         operands.check_peer(result, "theirs")
+
+
+@pytest.mark.parametrize("wrong", [1.2, np.nan])
+def test_a_contender_is_held_to_its_relative_error(wrong):
+    ones = import_torch().ones(4)
+    assert checked_error("peer", ones * 1.05, ones, 0.1) == pytest.approx(0.05, 1e-4)
+    with pytest.raises(Error, match="'peer' is wrong"):
+        checked_error("peer", ones * wrong, ones, 0.1)
 
 
 def test_drawn_shapes_follow_the_seed_and_meet_the_fastest_peer():
