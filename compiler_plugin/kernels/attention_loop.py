@@ -1,11 +1,15 @@
 """Attention's main loop, in which a consumer takes its rows of a tile through the tile's keys."""
 
 import math
+from dataclasses import replace
 from functools import partial, reduce
+
+from iree.compiler import ir
 
 from compiler_plugin.dialects import attention
 from compiler_plugin.dialects.attention import steps_along
 from compiler_plugin.dialects.computation import SATURATE
+from compiler_plugin.dialects.tiles import SharedTile
 from compiler_plugin.gpu.arguments import Sizes
 from compiler_plugin.gpu.attention import softmax
 from compiler_plugin.gpu.attention.pipeline import Pipeline
@@ -19,6 +23,7 @@ from compiler_plugin.gpu.widening import Widening
 from compiler_plugin.ir import expressions
 from compiler_plugin.ir.control import branch, keep_rolled, loop, rarely
 from compiler_plugin.ir.expressions import Expr, is_op
+from compiler_plugin.ir.memory import SHARED, Pointer
 from compiler_plugin.ir.values import Val, apply, constant, fma, magnitude, vector_of, vector_type
 from compiler_plugin.spec.formats import FLOAT8, SMALLEST_NORMAL_F32
 from compiler_plugin.targets.layouts import LaneLayout
@@ -115,6 +120,15 @@ class AttentionLoop:
         places = ({**row, "n": key} for row in self.positions().values())
         return tuple(self.evaluator.scalar(factor, place) for place in places)
 
+    def _operand(self, tile: SharedTile) -> ir.Value:
+        """A tile as an operand, which for wgmma has an address that is not taken apart.
+
+        The parts of its descriptor would be kept in registers, and the softmax has none to spare.
+        """
+        if self.plan.is_async:
+            tile = replace(tile, start=Pointer.from_integer(tile.start.integer("i32"), SHARED))
+        return tile.build()
+
     def _scores(self, position: Val, key: Val) -> tuple[Fragment, ByRow]:
         """A step's scores, less any factors, and their maxima.
 
@@ -127,7 +141,8 @@ class AttentionLoop:
             onto: Fragment | LaneLayout = self.layout
             for queries, keys in zip(*tiles, strict=True):
                 own = queries.slice_rows(pipeline.consumer * plan.own_rows, plan.own_rows)
-                onto = products = matmul(own.build(), keys.slice_rows(first, width).build(), onto)
+                right = self._operand(keys.slice_rows(first, width))
+                onto = products = matmul(self._operand(own), right, onto)
             issued.append(products)
         pipeline.end_turn()
         strips: list[Fragment] = []
@@ -224,7 +239,7 @@ class AttentionLoop:
                     element
                 )
                 onto = added = matmul(
-                    left.build(), values.slice_rows(first, plan.strip).build(), onto
+                    left.build(), self._operand(values.slice_rows(first, plan.strip)), onto
                 )
             earlier, shrink = sums.slice_columns(first, plan.strip), spread(added, shrinks)
             if scale is not None:

@@ -190,7 +190,7 @@ def test_tma_loads_assemble_for_the_rtx_50_series(has_scales, tmp_path):
     source = bytecode(mx(shape, e4m3)) if has_scales else matmul(*shape, e4m3, e4m3)
     tile = "tile_m=128,tile_n=128,tile_k=128,stages=2,groups_m=2,groups_n=4"
     config = KernelConfig.parse(f"{tile},loader=tma")
-    text = assemble(source, find_target("sm_120a"), tmp_path, config=KernelConfig.parse(config))
+    text = assemble(source, find_target("sm_120a"), tmp_path, config=config)
     assert "cp.async.bulk.tensor.2d.shared::cta" in text
     # The consumers copy only the first stages for themselves, before they claim their registers.
     assert "cp.async.cg" not in text[text.index("setmaxnreg.inc") : text.rindex("mma.sync")]
