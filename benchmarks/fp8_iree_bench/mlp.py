@@ -9,6 +9,7 @@ from torch.nn.functional import silu
 
 from fp8_iree.errors import Error
 from fp8_iree.torch import GatedMLP, Linear
+from fp8_iree_bench.peers import column_major
 
 _MODEL, _HIDDEN = 4096, 14336
 _FP8 = torch.float8_e4m3fn
@@ -30,7 +31,7 @@ def _quantised(x: Tensor, width: int) -> tuple[Tensor, Tensor]:
     """The codes as rows x blocks x width, and the column-major scales that `_scaled_mm` wants."""
     blocks, largest = x.float().unflatten(1, (-1, width)), torch.finfo(_FP8).max
     scale = (blocks.abs().amax(dim=2, keepdim=True) / largest).clamp(min=1e-30)
-    return (blocks / scale).clamp(-largest, largest).to(_FP8), scale[..., 0].T.contiguous().T
+    return (blocks / scale).clamp(-largest, largest).to(_FP8), column_major(scale[..., 0])
 
 
 def _width(layer: Linear) -> int:

@@ -129,14 +129,17 @@ def children(block: ir.Block) -> list[ir.Operation]:
     return [op.operation for op in block.operations]
 
 
-def walk(root: ir.Operation, *names: str) -> list[ir.Operation]:
-    """`root` and the operations in it, in program order; only those called `names`, if given."""
+def walk(root: ir.Operation, *names: str, skip: Sequence[str] = ()) -> list[ir.Operation]:
+    """`root` and the operations in it, in program order; only those called `names`, if given.
+
+    The walk does not enter the operations that `skip` names.
+    """
     found = []
 
     def visit(op: ir.Operation) -> ir.WalkResult:
         if not names or op.name in names:
             found.append(op)
-        return ir.WalkResult.ADVANCE
+        return ir.WalkResult.SKIP if skip and op.name in skip else ir.WalkResult.ADVANCE
 
     root.walk(visit, ir.WalkOrder.PRE_ORDER)
     return found
@@ -144,21 +147,12 @@ def walk(root: ir.Operation, *names: str) -> list[ir.Operation]:
 
 def walk_host(module: ir.Operation, *names: str) -> list[ir.Operation]:
     """Like `walk`, but leave out the kernels, which are inside `hal.executable` ops."""
-    tops = [op for op in children(body(module)) if op.name != "hal.executable"]
-    return [op for top in tops for op in walk(top, *names)]
+    return walk(module, *names, skip=("hal.executable",))
 
 
 def walk_symbols(root: ir.Operation, *names: str) -> list[ir.Operation]:
     """Like `walk`, but leave out the bodies of functions, which hold nearly all of a module."""
-    found = []
-
-    def visit(op: ir.Operation) -> ir.WalkResult:
-        if op.name in names:
-            found.append(op)
-        return ir.WalkResult.SKIP if op.name.endswith(".func") else ir.WalkResult.ADVANCE
-
-    root.walk(visit, ir.WalkOrder.PRE_ORDER)
-    return found
+    return walk(root, *names, skip=(*FUNCTIONS, "llvm.func"))
 
 
 def entry_points(module: ir.Operation) -> list[ir.Operation]:
