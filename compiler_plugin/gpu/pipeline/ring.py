@@ -7,6 +7,7 @@ from compiler_plugin.gpu.isa.nvidia import Barrier
 from compiler_plugin.ir.control import when
 from compiler_plugin.ir.memory import Pointer
 from compiler_plugin.ir.values import Int, Val
+from compiler_plugin.planning.parts.mma import WARP
 from compiler_plugin.planning.tma import BARRIER_BYTES
 
 
@@ -22,6 +23,8 @@ class Ring:
     readers: int
     #: The number of workgroups whose producers write to a slot, and must all hear that it is free.
     sharers: int = 1
+    #: Whether each lane of a warp releases a slot for itself, as it may if there is one sharer.
+    by_lane: bool = False
 
     def slot(self, position: Val) -> Val:
         return position % self.size
@@ -40,9 +43,10 @@ class Ring:
 
         Lanes with different addresses would each cost a fence.
         """
+        releases = self.readers * (WARP if self.by_lane else self.sharers)
         for slot in range(self.size):
             self._barrier(slot).initialise(self.fillers)
-            self._barrier(slot + self.size).initialise(self.readers * self.sharers)
+            self._barrier(slot + self.size).initialise(releases)
 
     def wait_until_free(self, position: Val) -> None:
         self.free(position).wait((position // self.size + 1) & 1)
@@ -57,7 +61,7 @@ class Ring:
     def release(self, position: Val, lane: Val) -> None:
         """Mark a slot as free. Each consumer warp calls this once it has read the slot."""
         free = self.free(position)
-        with when(lane < self.sharers):
+        with when(None if self.by_lane else lane < self.sharers):
             (Barrier(nvidia.in_workgroup(free.at, lane)) if self.sharers > 1 else free).arrive()
 
 

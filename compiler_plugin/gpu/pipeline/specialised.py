@@ -35,13 +35,14 @@ class Specialised(Pipeline[Val]):
             workgroup.region("stage_barriers"),
             config.stages,
             self.loader.fillers,
-            readers=workgroup.plan.mma.threads // (1 if self._each_lane_releases else WARP),
+            readers=workgroup.plan.mma.threads // WARP,
             sharers=config.cluster_m * config.cluster_n,
+            by_lane=self._lanes_read_copies,
         )
         self.maps = Maps.allocate(workgroup, self.loader.boxes(), stores)
 
     @property
-    def _each_lane_releases(self) -> bool:
+    def _lanes_read_copies(self) -> bool:
         """Whether lanes read metadata that `cp.async` wrote, and so release a stage one by one.
 
         NVIDIA's racecheck does not credit one lane's release to the rest of its warp.
@@ -119,14 +120,11 @@ class Specialised(Pipeline[Val]):
         return self.ring.is_full(as_val(stage.position + 1))
 
     def release(self, stage: Stage) -> None:
-        if self._each_lane_releases:
-            self.ring.free(as_val(stage.position)).arrive()
-            return
         # The stage may be overwritten only after every lane's own reads of it.
         plan = self.workgroup.plan
-        if not plan.mma.is_async:
-            nvidia.fence_shared_for_async()
-        if not plan.mma.is_async or plan.staged.is_sparse:
+        if not self.ring.by_lane and (plan.staged.is_sparse or not plan.mma.is_async):
+            if not plan.mma.is_async:
+                nvidia.fence_shared_for_async()
             nvidia.sync_warp()
         self.ring.release(as_val(stage.position), self.workgroup.lane)
 
