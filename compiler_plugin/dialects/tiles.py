@@ -55,6 +55,8 @@ class SharedTile:
     row_bytes: int
     first_byte: int = 0
     bank_bytes: int = _BANK_BYTES
+    #: Whether descriptors are built anew from `start`, which keeps none of its parts in registers.
+    saves_registers: bool = False
 
     @staticmethod
     def whole(
@@ -94,6 +96,8 @@ class SharedTile:
         layout = {"row_bytes": self.row_bytes, "first_byte": self.first_byte}
         if self.bank_bytes != _BANK_BYTES:
             layout["bank_bytes"] = self.bank_bytes
+        if self.saves_registers:
+            layout["saves_registers"] = True
         return _build(self, name, [self.start.address, *more], **layout)
 
     @staticmethod
@@ -113,6 +117,7 @@ class SharedTile:
             row_bytes=attributes["row_bytes"].value,
             first_byte=attributes["first_byte"].value if "first_byte" in attributes else 0,
             bank_bytes=getattr(attributes.get("bank_bytes"), "value", _BANK_BYTES),
+            saves_registers="saves_registers" in attributes,
         )
 
 

@@ -23,7 +23,6 @@ from compiler_plugin.gpu.widening import Widening
 from compiler_plugin.ir import expressions
 from compiler_plugin.ir.control import branch, keep_rolled, loop, rarely
 from compiler_plugin.ir.expressions import Expr, is_op
-from compiler_plugin.ir.memory import SHARED, Pointer
 from compiler_plugin.ir.values import Val, apply, constant, fma, magnitude, vector_of, vector_type
 from compiler_plugin.spec.formats import FLOAT8, SMALLEST_NORMAL_F32
 from compiler_plugin.targets.layouts import LaneLayout
@@ -121,13 +120,8 @@ class AttentionLoop:
         return tuple(self.evaluator.scalar(factor, place) for place in places)
 
     def _operand(self, tile: SharedTile) -> ir.Value:
-        """A tile as an operand, which for wgmma has an address that is not taken apart.
-
-        The parts of its descriptor would be kept in registers, and the softmax has none to spare.
-        """
-        if self.plan.is_async:
-            tile = replace(tile, start=Pointer.from_integer(tile.start.integer("i32"), SHARED))
-        return tile.build()
+        """A tile as an operand. The softmax has no registers to spare for its descriptors."""
+        return replace(tile, saves_registers=self.plan.is_async).build()
 
     def _scores(self, position: Val, key: Val) -> tuple[Fragment, ByRow]:
         """A step's scores, less any factors, and their maxima.

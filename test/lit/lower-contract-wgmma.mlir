@@ -74,3 +74,21 @@ func.func @left_operand_in_registers(%x: vector<4xi32>, %y: vector<4xi32>, %b: !
   %r = "fp8.split"(%d) : (vector<64x8xf32>) -> !atom
   return %r : !atom
 }
+
+// An offset of whole chunks is added to the converted address, unless the tile saves registers.
+// CHECK-LABEL: @descriptors_of_an_offset(
+// CHECK-SAME: %[[BASE:.*]]: !llvm.ptr<3>
+// CHECK: %[[MOVED:.*]] = llvm.getelementptr %[[BASE]][4096]
+// CHECK: llvm.ptrtoint %[[BASE]]
+// CHECK: arith.addi {{.*}}%c256_i32
+// CHECK: llvm.ptrtoint %[[MOVED]]
+// CHECK-NOT: arith.addi
+func.func @descriptors_of_an_offset(%base: !llvm.ptr<3>) -> !atom {
+  %moved = llvm.getelementptr %base[4096] : (!llvm.ptr<3>) -> !llvm.ptr<3>, i8
+  %lhs = "fp8.shared_tile"(%moved) {row_bytes = 32} : (!llvm.ptr<3>) -> vector<64x32xf8E5M2>
+  %rhs = "fp8.shared_tile"(%moved) {row_bytes = 32, saves_registers} : (!llvm.ptr<3>) -> vector<8x32xf8E5M2>
+  %c = arith.constant dense<0.0> : vector<64x8xf32>
+  %d = vector.contract #matmul %lhs, %rhs, %c : vector<64x32xf8E5M2>, vector<8x32xf8E5M2> into vector<64x8xf32>
+  %r = "fp8.split"(%d) : (vector<64x8xf32>) -> !atom
+  return %r : !atom
+}
