@@ -26,10 +26,10 @@ def permute(target: Gpu, low: Int, high: Int, picks: Int) -> Val:
     return Val(llvm.CallIntrinsicOp(operands[0].type, name, operands, [], []).result)
 
 
-def transpose(target: Gpu, words: Sequence[Val], turn: Int = 0) -> list[Val]:
+def transpose(target: Gpu, words: Sequence[Val], row_mask: Int = 0) -> list[Val]:
     """Transpose a square matrix that has a word for each row: 4x4 bytes, or 2x2 halves.
 
-    Row `i` of the result is column `i ^ turn`, at no cost even if `turn` differs by lane.
+    Row `i` of the result is column `i ^ row_mask`, at no cost even if `row_mask` differs by lane.
     """
     each_pick = selector(target, 1, 1, 1, 1)
 
@@ -38,7 +38,7 @@ def transpose(target: Gpu, words: Sequence[Val], turn: Int = 0) -> list[Val]:
         return [permute(target, low, high, pick ^ flip) for pick in picks]
 
     if len(words) == 2:
-        return halves(words[0], words[1], turn * (2 * each_pick))
-    zips = [selector(target, i, i + 4, i + 1, i + 5) ^ turn * each_pick for i in (0, 2)]
+        return halves(words[0], words[1], row_mask * (2 * each_pick))
+    zips = [selector(target, i, i + 4, i + 1, i + 5) ^ row_mask * each_pick for i in (0, 2)]
     upper, lower = ([permute(target, a, b, z) for z in zips] for a, b in (words[:2], words[2:]))
     return [row for pair in zip(upper, lower, strict=True) for row in halves(*pair, 0)]

@@ -11,7 +11,7 @@ from iree.compiler.dialects import arith
 
 from compiler_plugin.ir.values import Val, apply, constant, magnitude
 
-#: 2^168 / 2 pi, which has every bit of a turn that any f32 angle needs.
+#: 2^168 / 2 pi, which has every bit of a revolution that any f32 angle needs.
 _TURNS_PER_RADIAN = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F
 _LARGEST_SMALL_ANGLE = 16
 #: The magnitude above which adding 1 no longer changes the square of an f32.
@@ -91,13 +91,13 @@ def small_angle(angle: Val) -> Val:
     """An angle with the same sine and cosine, by Payne and Hanek's reduction if it is large."""
     bits = magnitude(angle).bitcast("i32")
     significand = (bits & 2**23 - 1 | 2**23).to("i64")
-    # The 64 bits of the constant that, times the significand, give the fraction of a turn.
+    # The 64 bits of the constant that, times the significand, give the fraction of a revolution.
     start = (254 - (bits >> 23)).to("i64")
     words = [constant(_TURNS_PER_RADIAN >> 64 * n & 2**64 - 1, start.type) for n in range(3)]
     low, high = ((start < 64).select(words[n], words[n + 1]) for n in (0, 1))
     window = low >> (start & 63) | high << 1 << (63 - (start & 63))
-    turn = (significand * window >> 32).to("i32").cast("arith.sitofp", "f32")
-    reduced = _negated_if(_has_sign_bit(angle), turn * (2 * math.pi / 2**32))
+    fraction = (significand * window >> 32).to("i32").cast("arith.sitofp", "f32")
+    reduced = _negated_if(_has_sign_bit(angle), fraction * (2 * math.pi / 2**32))
     size = magnitude(angle)
     is_large = compare("OGT", size, _LARGEST_SMALL_ANGLE) & compare("OLT", size, math.inf)
     return is_large.select(reduced, angle)

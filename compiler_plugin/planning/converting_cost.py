@@ -24,10 +24,10 @@ def panel_nanoseconds(plan: GemmPlan, multiplying: float) -> float:
     assert isinstance(loader, ConvertingLoaderPlan)
     blocks = loader.blocks.values()
     instructions = sum(operand.instructions for operand in blocks)
-    turn = (_ROUND_TRIP + instructions * _LONE_INSTRUCTION) / loader.teams
+    team = (_ROUND_TRIP + instructions * _LONE_INSTRUCTION) / loader.teams
     each_one = _LONE_INSTRUCTION if plan.config.producers == 1 else _INSTRUCTION
     issuing = instructions * loader.team_threads / WARP / _SCHEDULERS * each_one
     requests = sum(operand.requests for operand in blocks)
     consuming = multiplying * plan.stage.panels + requests * _REQUEST_BESIDE
-    times = turn, issuing + requests * _REQUEST, consuming
+    times = team, issuing + requests * _REQUEST, consuming
     return (max(times) + _EXPOSED * (sum(times) - max(times))) / plan.stage.panels

@@ -64,7 +64,8 @@ class Converter:
         self.source, self.blocks, self.staging, self.thread = source, blocks, staging, thread
         self.target, self.deal = target, Deal(blocks, tile, panel_bytes)
         (self.axis,) = set(staging.stored.axes) - {"k"}
-        self.own, self.turn = self.deal.corner(thread % blocks.threads), self.deal.turn(thread)
+        self.own = self.deal.corner(thread % blocks.threads)
+        self.row_mask = self.deal.row_mask(thread)
         self.has_spare_threads, self.row_weights = has_spare_threads, row_weights
         self.dequantiser = Dequantiser(source, staging, target)
         # A thread that has no block in the last pass reads one that lies below the tile.
@@ -90,7 +91,7 @@ class Converter:
             left = blocks.count - number * blocks.threads
             with when(all_of(is_working, self.thread < left if left < blocks.threads else None)):
                 for at, chunk in self._chunks(corner, block):
-                    place = tile.start + self.deal.offset(self.own, self.turn, *at)
+                    place = tile.start + self.deal.offset(self.own, self.row_mask, *at)
                     place.store(vector_of(chunk))
 
     @property
@@ -123,7 +124,7 @@ class Converter:
     def _position(self, at: Offset) -> dict[str, Int]:
         """The position of an offset in the operand, clamped to lie inside it."""
         reader, sizes = self.reader, self.source.data.sizes
-        offsets = {self.axis: at[0] ^ self.turn, "k": at[1]}
+        offsets = {self.axis: at[0] ^ self.row_mask, "k": at[1]}
         position = {a: reader.corner[a] + reader.own[a] + offsets[a] for a in offsets}
         return {
             a: p if a in reader.inside else minimum(p, sizes[a] - 1) for a, p in position.items()
@@ -161,11 +162,11 @@ class Converter:
             yield runs[0]
             return
         stored = self.staging.stored
-        side, turn = 8 * WORD_BYTES // max(stored.bits, 8), self.turn // stored.packing
+        side, row_mask = 8 * WORD_BYTES // max(stored.bits, 8), self.row_mask // stored.packing
         for column in zip(*runs, strict=True):
             squares = [column[first : first + side] for first in range(0, len(column), side)]
-            turned = (permuting.transpose(self.target, square, turn) for square in squares)
-            for words in zip(*turned, strict=True):
+            transposed = (permuting.transpose(self.target, square, row_mask) for square in squares)
+            for words in zip(*transposed, strict=True):
                 for nibble in range(stored.packing):
                     yield [word >> 4 * nibble for word in words]
 

@@ -24,7 +24,7 @@ class Move:
     k: int = 0
     #: A mask that is XORed into the order in which a lane writes its rows. Transposing applies it
     #: for free.
-    turn: int = 0
+    row_mask: int = 0
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,11 @@ class Deal:
         first: list[Move] = []
         banks: set[Int] = {0}
         for move in list(waiting):
-            for turned in (replace(move, turn=turn) for turn in self._turns):
-                offset = self._offset(turned.rows ^ turned.turn, turned.k % self.tile.columns)
+            for masked in (replace(move, row_mask=row_mask) for row_mask in self._row_masks):
+                offset = self._offset(masked.rows ^ masked.row_mask, masked.k % self.tile.columns)
                 if (bank := offset // CHUNK_BYTES % _LANES_TOGETHER) not in banks:
                     banks |= {used ^ bank for used in banks}
-                    first.append(turned)
+                    first.append(masked)
                     waiting.remove(move)
                     break
         return first + waiting
@@ -59,8 +59,8 @@ class Deal:
         return self.blocks.rows & -self.blocks.rows
 
     @property
-    def _turns(self) -> range:
-        """The values that `Move.turn` may take.
+    def _row_masks(self) -> range:
+        """The values that `Move.row_mask` may take.
 
         Only rows that are stored in the same word can change places, a byte at a time.
         """
@@ -74,13 +74,13 @@ class Deal:
         row = weighted_bits(number, [move.rows for move in self._moves])
         return beyond + row, weighted_bits(number, [move.k for move in self._moves])
 
-    def turn(self, thread: Val) -> Int:
-        """The thread's row mask: it writes row `i ^ turn` of a block as its `i`-th."""
-        turn: Int = 0
+    def row_mask(self, thread: Val) -> Int:
+        """The thread writes row `i ^ row_mask` of a block as its `i`-th."""
+        row_mask: Int = 0
         for bit, move in enumerate(self._moves):
-            if move.turn:
-                turn = (thread >> bit & 1) * move.turn ^ turn
-        return turn
+            if move.row_mask:
+                row_mask = (thread >> bit & 1) * move.row_mask ^ row_mask
+        return row_mask
 
     def _offset(self, row: Int, k: Int) -> Int:
         """The swizzled byte offset of a row and a K within a panel."""
@@ -88,15 +88,15 @@ class Deal:
         byte = k * (bits // 8) if bits >= 8 else k // 2
         return row * tile.row_bytes + (byte ^ tile.swizzle_mask(row))
 
-    def offset(self, own: tuple[Int, Int], turn: Int, row: int, k: int) -> Int:
+    def offset(self, own: tuple[Int, Int], row_mask: Int, row: int, k: int) -> Int:
         """The byte offset in the tile of the chunk that is `row` and `k` from the corner `own`.
 
         Few bits need an XOR. The rest are added, which a store does for free.
         """
-        tile, turned = self.tile, max(self._turns)
-        mixed = min(tile.row_bytes, tile.bank_bytes) - 1 | turned * tile.row_bytes
+        tile, masked = self.tile, max(self._row_masks)
+        mixed = min(tile.row_bytes, tile.bank_bytes) - 1 | masked * tile.row_bytes
         within = self._offset(row, k % tile.columns)
-        start = self._offset(own[0] + turn, own[1] % tile.columns) ^ within & mixed
+        start = self._offset(own[0] + row_mask, own[1] % tile.columns) ^ within & mixed
         panels = own[1] // tile.columns + k // tile.columns
         return start + panels * self.panel_bytes + (within & ~mixed)
 

@@ -122,16 +122,16 @@ class Recomputer:
         Registers cannot be indexed, so each iteration takes the first sum and appends its result.
         """
         elements = tuple(element for atom in sums.atoms for element in atom.elements())
-        with loop(0, len(elements), carry=elements) as turn:
+        with loop(0, len(elements), carry=elements) as trip:
             keep_rolled()
-            first, *rest = turn.carry
-            position = self._position(sums, turn.index)
+            first, *rest = trip.carry
+            position = self._position(sums, trip.index)
             is_wanted = all_of(is_lost(first), self.is_stored(position))
             result = rarely(is_wanted, lambda: self._sum(position, power_of(first)), first)
-            turn.carry = *rest, result
+            trip.carry = *rest, result
         size = len(sums.layout.registers)
         starts = range(0, len(elements), size)
-        return sums.with_atoms([vector_of(turn.carry[start : start + size]) for start in starts])
+        return sums.with_atoms([vector_of(trip.carry[start : start + size]) for start in starts])
 
     def _position(self, sums: Fragment, element: Val) -> dict[str, Int]:
         layout, size = sums.layout, len(sums.layout.registers)

@@ -34,7 +34,7 @@ def _quad_words(tile: SharedTile, thread: Val, first: int, chunk: int) -> Iterat
     row = thread // 32 * 16 + is_lower * 8 + thread % 32 // 4
     # A quad's two rows lie in the same banks, so they read a chunk's halves in opposite orders.
     start = tile.at(row, chunk) + (first * tile.row_bytes) + (thread & 2) * 2
-    early, late = ((start + (is_lower ^ turn) * 8).load("i32") for turn in range(2))
+    early, late = ((start + (is_lower ^ half) * 8).load("i32") for half in range(2))
     for upper, lower in ((early, late), (late, early)):
         yield is_lower.equals(0).select(upper, lower)
 

@@ -234,7 +234,7 @@ class ConvertingLoader(Loader):
 
             first = (team - work.position) % teams
             held = read(minimum(first, work.steps - 1))
-            # Reads end a turn, or ptxas would convert the first blocks before it read the last.
+            # Reads end a trip, or ptxas would convert the first blocks before it read the last.
             with loop(first, work.steps, teams, carry=held) as step:
                 keep_rolled()
                 self._fill(Stage(workgroup, work, step.index), ring, maps, member, step.carry)

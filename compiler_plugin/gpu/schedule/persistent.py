@@ -84,10 +84,10 @@ class GroupedScheduler(StaticScheduler):
 
         with loop_while(
             lambda at: tile(at[0]) < at[1].tiles, carry=(as_val(0), self.start)
-        ) as turn:
-            ordinal, cursor = turn.carry
+        ) as trip:
+            ordinal, cursor = trip.carry
             visit(self._work(tile(ordinal), ordinal, cursor))
-            turn.carry = ordinal + 1, self.groups.seek(tile(ordinal + 1), cursor)
+            trip.carry = ordinal + 1, self.groups.seek(tile(ordinal + 1), cursor)
 
 
 class DynamicScheduler(StaticScheduler):

@@ -115,8 +115,8 @@ class ConvertingLoaderPlan(LoaderPlan):
     _BESIDE_SUMS, _BESIDE_BLOCKS = 40, 28
     #: ptxas was seen to need so many more in Blackwell's code, for a consumer and for a producer.
     _BESIDE_LOADS, _MORE_FOR_BLACKWELL = 16, 28
-    #: The most instructions in a team's turn. Twice this many ran far slower, for no more work.
-    #: The second figure is Blackwell's, where ptxas spills in a longer turn.
+    #: The most instructions in a team's trip. Twice this many ran far slower, for no more work.
+    #: The second figure is Blackwell's, where ptxas spills in a longer trip.
     _LONGEST_TURNS = 1500, 1000
 
     @cached_property
@@ -149,9 +149,9 @@ class ConvertingLoaderPlan(LoaderPlan):
             # Scales are fetched once the blocks have been written.
             held = max(held, self.plan.scales.loader_registers(threads)) + self._BESIDE_BLOCKS
             held += self._MORE_FOR_BLACKWELL * self.plan.mma.has_issuer
-            turn = sum(operand.instructions for operand in blocks)
+            trip = sum(operand.instructions for operand in blocks)
             longest = self._LONGEST_TURNS[self.plan.mma.has_issuer]
-            return (teams == 1 or turn <= longest) and held <= self.own_registers
+            return (teams == 1 or trip <= longest) and held <= self.own_registers
 
         most = min(self.config.stages, self.warps)
         return next((teams for teams in (8, 4, 2, 1) if teams <= most and fits(teams)), 0)
