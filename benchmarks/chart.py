@@ -1,6 +1,6 @@
 """Draws the speed section of a benchmark's CSV as an SVG: speed-up over torch._scaled_mm.
 
-python benchmarks/chart.py benchmarks/h200.csv > docs/h200.svg
+python benchmarks/chart.py benchmarks/h100.csv > docs/h100.svg
 """
 
 import csv
