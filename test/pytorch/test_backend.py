@@ -194,7 +194,7 @@ def test_on_cuda_a_rotary_embedding_is_an_epilogue(simulate):
     assert "cat" in ops_of(reports[0]) and len(cuda.launched) == 2
 
 
-def test_on_cuda_the_halves_of_a_joined_weight_are_read_in_place(simulate):
+def test_on_cuda_the_halves_of_a_joined_weight_are_read_in_place(simulate, monkeypatch):
     def mlp(x, codes, scale, down, down_scale):
         gate, up = on_scaled_mm(x, codes.t(), scale.t()).chunk(2, -1)
         return on_scaled_mm(F.silu(gate) * up, down.t(), down_scale.t())
@@ -204,8 +204,15 @@ def test_on_cuda_the_halves_of_a_joined_weight_are_read_in_place(simulate):
     arguments += tuple(tensor[:WIDTH].clone() for tensor in arguments[1:])
     cuda = simulate("sm_90a")
     cuda.cuMemcpyDtoDAsync = None
-    assert_close(compiled(mlp)[0](*arguments), mlp(*arguments), 3e-2)
+    result = compiled(mlp)[0](*arguments)
     assert sum("matmul" in name for name in cuda.launched) == 2
+
+    def dequantising(a, b, a_scale, b_scale, out_dtype):
+        """PyTorch's own op does not take row scales on every CPU."""
+        return ((a.float() * a_scale) @ (b.float() * b_scale)).to(out_dtype)
+
+    monkeypatch.setattr(torch, "_scaled_mm", dequantising)
+    assert_close(result, mlp(*arguments), 3e-2)
 
 
 @pytest.mark.hardware
